@@ -1,0 +1,88 @@
+cmake_minimum_required(VERSION 3.25)
+project(Ferrule VERSION 0.1.0 DESCRIPTION "PyTorch custom operators in plain C" LANGUAGES C)
+
+if(SKBUILD)
+  set(standalone OFF)
+  set(CMAKE_INSTALL_LIBDIR lib)
+else()
+  set(standalone ON)
+endif()
+option(FERRULE_STANDALONE "Build the host for C programs, and the C tests" ${standalone})
+option(FERRULE_WERROR "Treat warnings as errors" OFF)
+option(FERRULE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(FERRULEC "" CACHE FILEPATH "A ferrulec that runs on this machine; needed when cross-compiling")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+find_package(Threads REQUIRED)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(FERRULE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(FERRULE_SANITIZE)
+  add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(headers INTERFACE)
+add_library(Ferrule::headers ALIAS headers)
+target_include_directories(headers INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+include(cmake/Compiler.cmake)
+include(cmake/FerruleLibrary.cmake)
+
+function(add_shared_library target name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  add_library(${target} SHARED ${sources})
+  add_library(Ferrule::${target} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} INSTALL_RPATH $ORIGIN)
+  # A wheel cannot hold the symbolic links of a versioned library.
+  if(NOT SKBUILD)
+    set_target_properties(${target} PROPERTIES SOVERSION 1)
+  endif()
+  install(TARGETS ${target} EXPORT FerruleTargets)
+endfunction()
+
+add_shared_library(runtime ferrule src/runtime)
+target_link_libraries(runtime PUBLIC headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_shared_library(torch_bridge ferrule_torch src/torch)
+target_link_libraries(torch_bridge PRIVATE runtime ${CMAKE_DL_LIBS})
+# PyTorch raises by unwinding through the bridge's frames.
+target_compile_options(torch_bridge PRIVATE -fexceptions)
+
+ferrule_add_library(builtin_ops MANIFEST ops/ops.yaml DESTINATION ${CMAKE_INSTALL_LIBDIR}/ferrule/ops)
+
+if(FERRULE_STANDALONE)
+  add_shared_library(standalone ferrule_standalone src/standalone)
+  target_link_libraries(standalone PUBLIC runtime)
+  find_package(OpenMP COMPONENTS C)
+  if(OpenMP_C_FOUND)
+    target_link_libraries(standalone PRIVATE OpenMP::OpenMP_C)
+  else()
+    message(WARNING "OpenMP was not found, so the standalone host will use one thread")
+  endif()
+  file(RELATIVE_PATH pkgconfig_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(cmake/ferrule.pc.in ferrule.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/ferrule.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Ferrule)
+configure_package_config_file(cmake/FerruleConfig.cmake.in FerruleConfig.cmake
+                              INSTALL_DESTINATION ${package_folder} PATH_VARS CMAKE_INSTALL_BINDIR)
+write_basic_package_version_file(FerruleConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS headers EXPORT FerruleTargets)
+install(EXPORT FerruleTargets NAMESPACE Ferrule:: DESTINATION ${package_folder})
+install(FILES ${PROJECT_BINARY_DIR}/FerruleConfig.cmake ${PROJECT_BINARY_DIR}/FerruleConfigVersion.cmake
+              cmake/FerruleLibrary.cmake DESTINATION ${package_folder})
+install(DIRECTORY include/ferrule TYPE INCLUDE)

@@ -1,0 +1,63 @@
+/* The runtime, for programs that load and call operators. Link with -lferrule. */
+#ifndef FERRULE_RUNTIME_H
+#define FERRULE_RUNTIME_H
+
+#include <ferrule/library.h>
+
+FR_BEGIN_C
+
+typedef struct fr_host fr_host;
+
+/* Memory from malloc and threads from OpenMP. Link with -lferrule_standalone. */
+FR_EXPORT const fr_host *fr_standalone_host(void);
+
+/* Contexts. One belongs to one thread at a time, and owns the results of the calls made with it. */
+
+FR_EXPORT fr_context *fr_context_new(const fr_host *host);
+FR_EXPORT void fr_context_free(fr_context *ctx);
+
+/* Frees every result, tensor and piece of scratch memory that the context owns, and forgets its error. */
+FR_EXPORT void fr_context_clear(fr_context *ctx);
+
+/* Why the latest function failed. */
+FR_EXPORT const char *fr_error(const fr_context *ctx);
+
+/* Libraries. One stays loaded for the life of the process, since a thread may be running its code. */
+
+FR_EXPORT const fr_library *fr_library_open(fr_context *ctx, const char *path);
+
+/* Finds "demo::scale_rows" or "demo::scale_rows.out", or returns NULL. */
+FR_EXPORT const fr_op *fr_library_find(const fr_library *library, const char *name);
+
+/* Calls with boxed values. A library's generated `_calls.h` has typed forms of these three. */
+
+/* The whole path: device check, guard, hooks, contract, allocation and kernel. */
+FR_EXPORT fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+
+/* Runs the back end's kernel, else the composite one, under the contract but with no guard or hooks. */
+FR_EXPORT fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count, fr_value *out);
+
+/* Gives the dtypes, sizes and strides of the results. It reads no data and allocates none. */
+FR_EXPORT fr_status fr_infer(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+
+/* Checks the contract alone, for a tracer: any size or integer may be FR_UNKNOWN, and data may be NULL. */
+FR_EXPORT fr_status fr_check_shapes(fr_context *ctx, const fr_op *op, const fr_value *in, int count);
+
+/* Makes every check that a call would make, for a host that is about to run the operator its own way. */
+FR_EXPORT fr_status fr_check_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count);
+
+/* CPU tiers. The best one is used, up to the cap in the environment variable FERRULE_CPU_TIER. */
+
+/* NULL for a number that is no tier. */
+FR_EXPORT const char *fr_tier_name(fr_tier tier);
+FR_EXPORT bool fr_tier_available(fr_tier tier);
+
+/* Fails if FERRULE_CPU_TIER names no tier. */
+FR_EXPORT fr_status fr_current_tier(fr_context *ctx, fr_tier *tier);
+
+/* Replaces the cap for every later call in the process. */
+FR_EXPORT fr_status fr_cap_tier(fr_context *ctx, const char *name);
+
+FR_END_C
+
+#endif

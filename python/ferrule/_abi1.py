@@ -1,0 +1,23 @@
+"""All that a generated module of library ABI version 1 imports. Built libraries depend on these names and
+their signatures, so they can only be added to."""
+
+from collections.abc import Sequence
+from typing import Any as Value
+from typing import overload
+
+from torch.compiler import is_dynamo_compiling as compiling
+
+from ferrule._definition import Formula
+from ferrule._library import Library, Overloads, check_outs
+from ferrule._private import watched
+from ferrule._signature import tensors
+from ferrule._symbolic import (
+    among, assume, both, broadcast, choose, dtype, each, either, empty, every, given, is_pow2, item, least, length, like, maybe, most, needs, negate,
+    prod, promote, run, shape, unbacked,
+)
+
+__all__ = [
+    "Formula", "Library", "Overloads", "Sequence", "Value", "among", "assume", "both", "broadcast", "check_outs", "choose", "compiling", "dtype",
+    "each", "either", "empty", "every", "given", "is_pow2", "item", "least", "length", "like", "maybe", "most", "needs", "negate", "overload",
+    "prod", "promote", "run", "shape", "tensors", "unbacked", "watched",
+]  # fmt: skip

@@ -1,0 +1,186 @@
+"""The Autograd kernel of every declared operator: it differentiates, or it raises."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ferrule import _private, _values
+from ferrule._definition import Definition, Formula
+from ferrule._signature import apart_from, map_tensors, tensors
+
+
+class _Slot:
+    """Marks a tensor's place in a value whose tensors autograd holds."""
+
+
+def _hollow(value: Any) -> Any:
+    return map_tensors(lambda _: _Slot, value)
+
+
+def _fill(value: Any, source: Iterator[Any]) -> Any:
+    if isinstance(value, list):
+        return [_fill(item, source) for item in value]
+    return next(source) if value is _Slot else value
+
+
+class _Call:
+    """One differentiable call. After `forward` it refers to no tensor, so the graph alone keeps them."""
+
+    def __init__(self, definition: Definition, values: list[Any], run: Callable[[list[Any]], Any]) -> None:
+        self.definition, self.run = definition, run
+        signature = definition.signature
+        self.arguments = {p.name: value for p, value in zip(signature.arguments, values, strict=True)}
+        self.written = [p.name for p in signature.arguments if p.written]
+        self.results = {i: p.name for i, p in enumerate(signature.results) if p.holds_tensors and not p.returns_argument}
+        # Autograd takes a view that is written in place to be the first input.
+        self.order = self.written + [p.name for p in signature.arguments if p.holds_tensors and not p.written]
+        wanted = [name for name in self.order if any(t.requires_grad for t in tensors(self.arguments[name]))]
+        self.formulas = [f for f in definition.formulas if not set(f.inputs).isdisjoint(wanted)]
+        for name in wanted:
+            if not any(name in formula.inputs for formula in self.formulas):
+                raise RuntimeError(
+                    f"{signature.label}: {name} requires grad, but the operator has no backward formula for it. "
+                    f"Call it under torch.no_grad(), detach {name}, or add a `backward` to its declaration."
+                )
+        self.uses = {name for f in self.formulas for name in (f.uses if f.function else self.arguments)}
+        self.in_place = len(tensors([self.arguments[n] for n in self.written])) == 1 and not self.results
+
+    def refuse_leaves(self) -> None:
+        for name in self.written:
+            for tensor in tensors(self.arguments[name]):
+                base = _private.view_base(tensor)
+                if tensor.requires_grad and (tensor if base is None else base).is_leaf:
+                    label = self.definition.signature.label
+                    raise RuntimeError(f"{label}: {name} is written in place, but it is a leaf that requires grad, or a view of one")
+                self.in_place &= base is None or _private.is_ordinary_view(tensor)
+
+    def inputs_to_save(self) -> dict[str, Any]:
+        """The arguments that the formulas use. Those that the call will overwrite are cloned."""
+        written = tensors([self.arguments[name] for name in self.written])
+        saved = {name: apart_from(written, value) for name, value in self.arguments.items() if name in self.uses}
+        if self.definition.names:
+            saved |= {name: value for name, value in self.definition.names(*self.arguments.values()).items() if name in self.uses}
+        return saved
+
+    def forward(self, ctx: Any, saved: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+        arguments = self.arguments
+        if not self.in_place:
+            arguments = arguments | {name: map_tensors(torch.clone, arguments[name]) for name in self.written}
+        returned = self.definition.signature.unpack(self.run(list(arguments.values())))
+        outputs = {name: arguments[name] for name in self.written} | {name: returned[i] for i, name in self.results.items()}
+        if self.in_place:
+            ctx.mark_dirty(*tensors(list(outputs.values())))
+        for name, value in outputs.items():
+            alias = f"new_{name}" if name in self.written else name
+            if alias in self.uses and alias not in saved:
+                saved[alias] = value
+        ctx.save_for_backward(*tensors(list(saved.values())))
+        self.saved = {name: _hollow(value) for name, value in saved.items()}
+        self.outputs = {name: _hollow(value) for name, value in outputs.items()}
+        self.returned = [_hollow(value) for value in returned]
+        self.arguments = {name: _hollow(value) for name, value in self.arguments.items()}
+        return tuple(tensors(list(outputs.values())))
+
+    def through_reference(self, formula: Formula, scope: dict[str, Any], grads: tuple[torch.Tensor, ...]) -> list[Any]:
+        assert self.definition.reference
+        again = torch.is_grad_enabled()
+
+        def traced(t: torch.Tensor) -> torch.Tensor:
+            return t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_(t.is_floating_point() or t.is_complex())
+
+        with torch.enable_grad():
+            inputs = {name: map_tensors(traced, scope[name]) if name in formula.inputs else scope[name] for name in self.arguments}
+            values = inputs | {name: map_tensors(torch.clone, inputs[name]) for name in self.written}
+            returned = self.definition.call(self.definition.reference, list(values.values()))
+        results = self.definition.signature.unpack(returned) if self.results else []
+        outputs = tensors([[values[name] for name in self.written], [results[i] for i in self.results]])
+        pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if out.requires_grad]
+        leaves = tensors([inputs[name] for name in formula.inputs])
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        if not pairs:
+            raise RuntimeError(f"{self.definition.signature.label}: autograd cannot differentiate its reference")
+        found = iter(torch.autograd.grad([o for o, _ in pairs], wanted, [g for _, g in pairs], create_graph=again, materialize_grads=True))
+        source = iter([next(found) if leaf.requires_grad else None for leaf in leaves])
+        return [_fill(self.arguments[name], source) for name in formula.inputs]
+
+    def through_formula(self, formula: Formula, scope: dict[str, Any]) -> list[Any]:
+        assert formula.function
+        values = [scope[name] for name in formula.uses]
+        code = formula.function.__code__
+        # Other branches of the graph may hold the same gradient, so a formula that writes gets copies.
+        if any(name.endswith("_") for name in code.co_names) or any("out" in c for c in code.co_consts if isinstance(c, tuple)):
+            values = [map_tensors(torch.clone, value) for value in values]
+        result = formula.function(*values)
+        return self.definition.signature.unpack(result, len(formula.inputs))
+
+    def backward(self, ctx: Any, grads: tuple[torch.Tensor, ...]) -> list[Any]:
+        saved, incoming = iter(ctx.saved_tensors), iter(grads)
+        scope = {name: _fill(value, saved) for name, value in self.saved.items()}
+        for name, value in self.outputs.items():
+            scope["grad" if len(self.outputs) == 1 else f"grad_{name}"] = _fill(value, incoming)
+        found: dict[str, Any] = {}
+        for formula in self.formulas:
+            results = self.through_formula(formula, scope) if formula.function else self.through_reference(formula, scope, grads)
+            found |= zip(formula.inputs, results, strict=True)
+        flat: list[Any] = []
+        for name in self.order:
+            places, grad = self.arguments[name], found.get(name)
+            if not isinstance(places, list):
+                flat += [grad] if places is _Slot else []
+            elif grad is not None and len(grad) != len(places):
+                raise RuntimeError(f"{self.definition.signature.label}: {name} has {len(places)} tensors, but its formula gave {len(grad)} gradients")
+            else:
+                flat += [None if grad is None else grad[i] for i, place in enumerate(places) if place is _Slot]
+        return flat
+
+
+@functools.cache
+def _function_for(name: str) -> Any:
+    """A class for each operator, so that a grad_fn shows the operator's name."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        ctx.call, saved = inputs[-2:]
+        return ctx.call.forward(ctx, saved)
+
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        flat = ctx.call.backward(ctx, grads)
+        return *(grad if needed else None for grad, needed in zip(flat, ctx.needs_input_grad, strict=False)), None, None
+
+    return type(name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+
+def differentiate(definition: Definition, values: list[Any], run: Callable[[list[Any]], Any]) -> Any:
+    signature = definition.signature
+    if not any(p.written for p in signature.arguments) and not any(p.holds_tensors for p in signature.results):
+        return run(values)
+    if any(param.described for param in signature.arguments):
+        raise RuntimeError(f"{signature.label}: an argument requires grad, but calls with out= cannot be differentiated")
+    if _private.transforms_active():
+        raise RuntimeError(f"{signature.label}: torch.func cannot differentiate this operator; use torch.autograd.grad")
+    call = _Call(definition, values, run)
+    call.refuse_leaves()
+    given = call.arguments
+    if definition.has_contract and (definition.names or (call.written and not call.in_place)):
+        # The names need a contract that holds, and clones would hide an overlap.
+        real = call.written and all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors(values))
+        (_values.check_call if real else _values.check_shapes)(definition.native, signature.arguments, values)
+    function = _function_for(definition.name.replace("::", "_").replace(".", "_"))
+    source = iter(function.apply(*tensors([given[name] for name in call.order]), call, call.inputs_to_save()))
+    for tensor in tensors([given[name] for name in call.written]):
+        new = next(source)
+        if not call.in_place:
+            tensor.copy_(new)
+    results = zip(signature.results, call.returned, strict=True)
+    return signature.pack([values[p.argument] if p.returns_argument else _fill(value, source) for p, value in results])
+
+
+def refuse_tangents(definition: Definition, values: list[Any]) -> None:
+    for param, value in zip(definition.signature.arguments, values, strict=True):
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors(value)):
+            label = definition.signature.label
+            raise NotImplementedError(f"{label}: {param.name} has a tangent, but the operator has no forward-mode derivative")

@@ -1,0 +1,53 @@
+"""What one loaded version of an operator consists of. Reloading swaps it as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ferrule import _native
+from ferrule._signature import Signature
+
+Function = Callable[..., Any]
+
+
+class Formula(NamedTuple):
+    """The gradients of `inputs`, from the values named in `uses`. No function means through the reference."""
+
+    inputs: tuple[str, ...]
+    uses: tuple[str, ...]
+    function: Function | None
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    native: _native.Op
+    signature: Signature
+    digest: str  # of all that a compiled graph may have built in
+    describe: Function | None = None
+    names: Function | None = None
+    formulas: tuple[Formula, ...] = ()
+    reference: Function | None = None
+    fake: Function | None = None
+    tags: tuple[str, ...] = ()
+    autocast: str | None = None
+    inline: bool = False
+    has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
+
+    @property
+    def name(self) -> str:
+        return self.native.name.decode()
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(key for key, kernel in zip(_native.BACKENDS, self.native.kernels, strict=True) if kernel)
+
+    def inputs(self, values: list[Any]) -> list[Any]:
+        """The values less those of a generated `.out` overload's outs."""
+        return values[: sum(not param.described for param in self.signature.arguments)]
+
+    def call(self, function: Function, values: list[Any]) -> Any:
+        """Calls an author's function, which has the schema's arguments."""
+        args, kwargs = self.signature.split(self.inputs(values))
+        return function(*args, **kwargs)

@@ -1,0 +1,117 @@
+"""A built library, as its generated module declares it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ferrule import _native, _operator, _private
+from ferrule._definition import Definition, Formula, Function
+from ferrule._signature import Signature
+
+_opened: dict[Path, bytes] = {}
+
+
+def _open(path: Path) -> dict[str, _native.Op]:
+    """The loader knows a library by its path, so one that was rebuilt in place is opened through a copy."""
+    code = path.read_bytes()
+    digest = hashlib.sha256(code).digest()
+    if _opened.setdefault(path, digest) == digest:
+        return _native.open_library(str(path))
+    with tempfile.NamedTemporaryFile(prefix=digest.hex()[:16], suffix=".so") as copy:
+        copy.write(code)
+        copy.flush()
+        return _native.open_library(copy.name)
+
+
+class _PythonFile:
+    """A file of references or fakes. It is read at once, in case the folder changes, and run on first use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.source = path, path.read_bytes()
+        self.digest = hashlib.sha256(self.source).hexdigest()[:16]
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        module = ModuleType(f"_ferrule_reference_{self.digest}")
+        module.__file__ = str(self.path)
+        sys.modules[module.__name__] = module
+        exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+        return module
+
+    def function(self, name: str) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self.module, name)(*args, **kwargs)
+
+        call.resolve = lambda: getattr(self.module, name)  # type: ignore[attr-defined]
+        return call
+
+
+class Library:
+    def __init__(self, module_file: str, shared_object: str) -> None:
+        self.folder = Path(module_file).resolve().parent
+        self.ops = _open(self.folder / shared_object)
+        self.definitions: dict[str, Definition] = {}
+        self.file = functools.cache(lambda path: _PythonFile(self.folder / path))
+
+    def _native(self, name: str) -> _native.Op:
+        if name not in self.ops:
+            raise RuntimeError(f"the shared object in {self.folder} does not have {name}; build the library again")
+        return self.ops[name]
+
+    def operator(
+        self, name: str, *, digest: str, describe: Function | None = None, names: Function | None = None, formulas: tuple[Formula, ...] = (),
+        reference: tuple[str, str] | None = None, fake: tuple[str, str] | None = None, tags: tuple[str, ...] = (),
+        autocast: str | None = None, inline: bool = False,
+    ) -> _operator.Operator:
+        native = self._native(name)
+        traces_reference = inline or any(formula.function is None for formula in formulas)
+        for traced in (fake, reference if traces_reference else None):
+            digest += self.file(traced[0]).digest if traced else ""
+        functions = [self.file(found[0]).function(found[1]) if found else None for found in (reference, fake)]
+        self.definitions[name] = Definition(native, Signature(native), digest, describe, names, formulas, functions[0], functions[1], tags, autocast, inline)
+        return _operator.operator_named(name)
+
+    def out_operator(self, name: str, base: str) -> _operator.Operator:
+        native = self._native(name)
+        self.definitions[name] = dataclasses.replace(self.definitions[base], native=native, signature=Signature(native), formulas=(), inline=False)
+        return _operator.operator_named(name)
+
+    def register(self) -> None:
+        _operator.install(list(self.definitions.values()))
+
+
+def check_outs(label: str, out: Any, count: int) -> None:
+    if not isinstance(out, tuple | list) or len(out) != count:
+        found = f"{len(out)} items" if isinstance(out, tuple | list) else type(out).__name__
+        raise TypeError(f"{label}: out must be a tuple of {count} tensors, got {found}")
+
+
+class Overloads:
+    """Chooses among the wrappers of one name: the first whose schema accepts the call."""
+
+    def __init__(self, *choices: tuple[_operator.Operator, Callable[..., Any]]) -> None:
+        self.choices = choices
+
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        for op, wrapper in self.choices:
+            params = op.definition.signature.arguments
+            keywords = dict(kwargs)
+            if "input" in keywords and all(param.name != "input" for param in params):
+                keywords["self"] = keywords.pop("input")
+            outs = [param.name for param in params if param.is_out]
+            if len(outs) > 1 and isinstance(keywords.get("out"), tuple | list):
+                keywords.update(zip(outs, keywords.pop("out"), strict=False))
+            elif "out" in (wrapper.__kwdefaults__ or {}) and all(param.name != "out" for param in params):
+                keywords.pop("out", None)
+            if _private.accepts(op.public, args, keywords):
+                return wrapper
+        schemas = "".join(f"\n    {op.definition.signature.schema}" for op, _ in self.choices)
+        raise TypeError(f"{self.choices[0][0].short_name.partition('.')[0]}: the arguments match none of its overloads:{schemas}")

@@ -1,0 +1,66 @@
+"""Opens built libraries as modules."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from ferrule._cache import StrPath, build, is_built_library
+from ferrule._paths import builtin_library
+
+ABI_VERSION = 1
+
+
+def _open(folder: Path, name: str | None = None) -> ModuleType:
+    import torch  # noqa: F401  (before the lock: importing it loads the built-in library)
+
+    from ferrule._operator import lock
+
+    description = json.loads((folder / "library.json").read_bytes())
+    if description["abi_version"] > ABI_VERSION:
+        raise RuntimeError(
+            f"{folder} was built for library ABI version {description['abi_version']}, but this Ferrule reads "
+            f"versions up to {ABI_VERSION}; upgrade Ferrule or rebuild the library"
+        )
+    source = folder / "__init__.py"
+    if name is None:
+        digest = hashlib.sha256(bytes(folder))
+        for path in [source, folder / f"lib{description['name']}_ops.so", *sorted(folder.glob("references/*.py"))]:
+            digest.update(path.read_bytes())
+        name = f"_ferrule_{description['name']}_{digest.hexdigest()[:12]}"
+    with lock:
+        if name in sys.modules:
+            sys.modules[name]._fr_library.register()
+            return sys.modules[name]
+        module = ModuleType(name)
+        module.__file__ = str(source)
+        exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
+        sys.modules[name] = module
+        return module
+
+
+def find_library(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Path:
+    folder = Path(path).expanduser()
+    if is_built_library(folder) and not (folder / "ops.yaml").is_file():
+        return folder.resolve()
+    return build(folder, namespace=namespace, sources=sources)
+
+
+def load(path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> ModuleType:
+    """Register a library's operators with PyTorch, and return a module of typed functions.
+
+    `path` is a manifest, a folder with an ops.yaml, or a built library. A manifest is built unless the cache
+    has it, and loading it again after an edit replaces its kernels in this process.
+    """
+    folder = find_library(path, namespace, sources)
+    return load_builtins() if folder == builtin_library() else _open(folder)
+
+
+@functools.cache
+def load_builtins() -> ModuleType:
+    return _open(builtin_library(), "ferrule.ops")

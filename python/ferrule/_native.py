@@ -1,0 +1,174 @@
+"""The runtime's structs and functions, as its headers declare them."""
+
+from __future__ import annotations
+
+import ctypes as c
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ferrule._paths import prefix
+
+UNKNOWN = -(2**63)
+WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW = (1 << bit for bit in range(6))
+DATA_DEPENDENT = 2
+BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
+DTYPES = (
+    "None bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 "
+    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+)
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Device(c.Structure):
+    _fields_ = _fields(type=c.c_int32, index=c.c_int32)
+
+
+class Tensor(c.Structure):
+    _fields_ = _fields(
+        data=c.c_void_p, dtype=c.c_int32, rank=c.c_int32, sizes=c.POINTER(c.c_int64), strides=c.POINTER(c.c_int64), device=Device, handle=c.c_void_p
+    )
+
+
+class List(c.Structure):
+    _fields_ = _fields(data=c.c_void_p, size=c.c_int64)
+
+
+class _Payload(c.Union):
+    """Each member is named by its letter in a type code."""
+
+    _fields_ = _fields(T=Tensor, i=c.c_int64, e=c.c_int64, f=c.c_double, b=c.c_bool, s=c.c_char_p, d=c.c_int32, D=Device, list=List)
+
+
+class Value(c.Structure):
+    _anonymous_ = ("payload",)
+    _fields_ = _fields(payload=_Payload, absent=c.c_bool)
+
+
+class Param(c.Structure):
+    _fields_ = _fields(
+        name=c.c_char_p, type=c.c_char_p, flags=c.c_uint32, layout=c.c_int32, offset=c.c_int32, presence=c.c_int32, argument=c.c_int32, padding=c.c_int32
+    )
+
+
+class Op(c.Structure):
+    _fields_ = _fields(
+        abi_version=c.c_uint32, flags=c.c_uint32, name=c.c_char_p, label=c.c_char_p, schema=c.c_char_p,
+        arguments=c.POINTER(Param), results=c.POINTER(Param), argument_count=c.c_int32, result_count=c.c_int32,
+        args_size=c.c_int64, steps=c.c_void_p * 4, kernels=c.c_void_p * len(BACKENDS),
+    )
+
+
+class Library(c.Structure):
+    _fields_ = _fields(abi_version=c.c_uint32, op_count=c.c_uint32, name=c.c_char_p, ops=c.POINTER(c.POINTER(Op)))
+
+
+class Event(c.Structure):
+    _fields_ = _fields(op=c.POINTER(Op), arguments=c.POINTER(Value), results=c.POINTER(Value), error=c.c_char_p, note=c.c_void_p)
+
+
+HookFunction = c.CFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(Event), c.c_void_p)
+Release = c.CFUNCTYPE(None, c.c_void_p)
+Body = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
+
+
+class Hook(c.Structure):
+    _fields_ = _fields(before=HookFunction, after=HookFunction, release=Release, data=c.c_void_p)
+
+
+class ProfileRow(c.Structure):
+    _fields_ = _fields(op=c.c_char_p, shapes=c.c_char_p, calls=c.c_int64, failures=c.c_int64, nanoseconds=c.c_int64)
+
+
+def _open() -> c.CDLL:
+    # Global, so that a user's C hook finds the runtime without linking to it.
+    c.CDLL(str(prefix() / "lib/libferrule.so"), c.RTLD_GLOBAL)
+    library = c.CDLL(str(prefix() / "lib/libferrule_torch.so"))
+    pointer, text, status, integer = c.c_void_p, c.c_char_p, c.c_int, c.c_int
+    prototypes: dict[str, list[Any]] = {
+        "fr_context_new": [pointer, pointer],
+        "fr_context_free": [None, pointer],
+        "fr_error": [text, pointer],
+        "fr_library_open": [c.POINTER(Library), pointer, text],
+        "fr_check_shapes": [status, pointer, pointer, pointer, integer],
+        "fr_check_call": [status, pointer, pointer, pointer, integer],
+        "fr_tier_name": [text, integer],
+        "fr_tier_available": [c.c_bool, integer],
+        "fr_current_tier": [status, pointer, pointer],
+        "fr_cap_tier": [status, pointer, text],
+        "fr_add_hook": [c.c_int64, pointer],
+        "fr_remove_hook": [None, c.c_int64],
+        "fr_has_hooks": [c.c_bool],
+        "fr_hook_fail": [status, pointer, text],
+        "fr_run_hooked": [status, pointer, pointer, pointer, pointer, Body, pointer],
+        "fr_detect_nonfinite": [c.c_int64, c.c_bool],
+        "fr_profile_start": [pointer],
+        "fr_profile_stop": [None, pointer],
+        "fr_profile_row_at": [c.c_bool, pointer, c.c_int64, pointer],
+        "fr_profile_free": [None, pointer],
+        "fr_torch_host": [pointer],
+        "fr_torch_start": [status, pointer],
+        "fr_torch_slot_count": [integer],
+        "fr_torch_set_slot": [None, integer, pointer],
+        "fr_torch_register": [pointer, pointer, integer, text, text, text],
+        "fr_torch_unregister": [None, pointer],
+        "fr_torch_register_handle_ops": [status, pointer, text],
+        "fr_torch_adopt": [status, pointer, pointer, pointer],
+    }
+    for name, (result, *parameters) in prototypes.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+lib = _open()
+
+
+class Context(c.c_void_p):
+    def check(self, failed: object, kind: type[Exception] = RuntimeError) -> None:
+        if failed:
+            raise kind(lib.fr_error(self).decode(errors="replace"))
+
+
+@contextmanager
+def context() -> Iterator[Context]:
+    ctx = Context(lib.fr_context_new(lib.fr_torch_host()))
+    if not ctx.value:
+        raise MemoryError
+    try:
+        yield ctx
+    finally:
+        lib.fr_context_free(ctx)
+
+
+def open_library(path: str) -> dict[str, Op]:
+    with context() as ctx:
+        library = lib.fr_library_open(ctx, os.fsencode(path))
+        ctx.check(not library)
+    ops = library.contents.ops[: library.contents.op_count]
+    return {op.contents.name.decode(): op.contents for op in ops}
+
+
+def cpu_tier() -> str:
+    """The CPU tier that kernels run on."""
+    tier = c.c_int()
+    with context() as ctx:
+        ctx.check(lib.fr_current_tier(ctx, c.byref(tier)), ValueError)
+    return lib.fr_tier_name(tier).decode()
+
+
+def cpu_tiers() -> list[str]:
+    """The tiers that this processor can run, slowest first."""
+    tiers = itertools.takewhile(lib.fr_tier_name, itertools.count())
+    return [lib.fr_tier_name(tier).decode() for tier in tiers if lib.fr_tier_available(tier)]
+
+
+def set_cpu_tier(cap: str | None) -> None:
+    """Cap the tier for the whole process, in place of FERRULE_CPU_TIER. None lifts the cap."""
+    with context() as ctx:
+        ctx.check(lib.fr_cap_tier(ctx, (cap or "").encode()), ValueError)

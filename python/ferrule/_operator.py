@@ -1,0 +1,182 @@
+"""An operator's place in PyTorch's dispatcher, which lasts for the process while its definition may change."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ferrule import _autograd, _compile, _hooks, _native, _private
+from ferrule._definition import Definition
+from ferrule._fake import fake_call
+from ferrule._native import lib
+from ferrule._reference import reference_call
+from ferrule._signature import map_tensors
+
+COMPOSITE = "CompositeExplicitAutograd"
+
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_operators: dict[str, Operator] = {}
+_slots_used = 0
+
+
+class Operator:
+    """`public` is torch.ops.ns.op. `direct` is a private twin with the same kernels and no Python on its
+    path, for calls that need no autograd. Whenever anything is watching, the twin calls `public` instead."""
+
+    definition: Definition
+    public: _private.OpOverload
+    direct: Callable[..., Any]
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.namespace, _, self.short_name = name.partition("::")
+        self.twin_namespace = f"_ferrule_{self.namespace}"
+        self.slot = -1
+        self.defined = False
+        self.libraries: list[torch.library.Library] = []
+        self.native_kernels: dict[tuple[str, str], int] = {}
+        self.python_kernels: dict[tuple[str, str], torch.library.Library] = {}
+
+    def check(self, definition: Definition) -> None:
+        """Raises if `definition` cannot be installed."""
+        if not self.defined:
+            existing = _private.find_operator(self.name)
+            if existing is not None:
+                raise RuntimeError(f"{self.name} is already defined by something other than Ferrule, as {_private.schema_of(existing)}")
+            return
+        old, new = (f"{d.signature.schema}" + (f" with tags {sorted(d.tags)}" if d.tags else "") for d in (self.definition, definition))
+        if old != new:
+            raise RuntimeError(
+                f"{self.name} is loaded as\n    {old}\nand cannot become\n    {new}\n"
+                "since PyTorch cannot change a schema safely. Restart Python, or use another name or namespace."
+            )
+
+    def install(self, definition: Definition) -> None:
+        global _slots_used
+        self.definition = definition
+        if definition.has_contract:
+            if self.slot < 0:
+                self.slot, _slots_used = _slots_used, _slots_used + 1
+            lib.fr_torch_set_slot(self.slot, ctypes.byref(definition.native))
+        if not self.defined:
+            self.define()
+        self.register_kernels()
+
+    def define(self) -> None:
+        schema = self.definition.native.schema.decode()
+        own, twin = self.libraries = [torch.library.Library(ns, "FRAGMENT") for ns in (self.namespace, self.twin_namespace)]
+        own.define(schema, tags=_tags(self.definition))
+        twin.define(schema)
+        self.defined = True
+        public, private = (_private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace))
+        assert public is not None and private is not None
+        self.public, self.direct = public, _private.entry_point(private)
+        torch.library.register_fake(self.name, self.fake, lib=own)
+        own.impl(self.short_name, self.autograd, "Autograd", with_keyset=True)
+        twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
+        for key in _private.WATCHING_KEYS:
+            twin.impl(self.short_name, self.call_public, key)
+        _hooks.relay_exceptions_of(self)
+
+    def register_kernels(self) -> None:
+        definition = self.definition
+        backends = definition.backends
+        # A call with no tensor has no back end's key, so it arrives at the composite one.
+        always_has_tensor = any(param.code == "T" for param in definition.signature.arguments)
+        uses_reference = definition.reference and COMPOSITE not in backends and (always_has_tensor or not backends)
+        native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
+        python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
+        if definition.autocast:
+            python["AutocastCPU"] = self.autocast
+        namespaces = (self.namespace, self.twin_namespace)
+        for place in [place for place in self.python_kernels if place[1] not in python]:
+            _private.unregister(self.python_kernels.pop(place))
+        for place in [place for place in self.native_kernels if place[1] not in native]:
+            lib.fr_torch_unregister(self.native_kernels.pop(place))
+        for ns, key in {(ns, key) for ns in namespaces for key in python} - self.python_kernels.keys():
+            library = self.python_kernels[ns, key] = torch.library.Library(ns, "IMPL")
+            library.impl(self.short_name, python[key], key)
+        with _native.context() as ctx:
+            for ns, key in {(ns, key) for ns in namespaces for key in native} - self.native_kernels.keys():
+                handle = lib.fr_torch_register(ctx, self.slot, ns.encode(), self.short_name.encode(), key.encode())
+                ctx.check(not handle)
+                self.native_kernels[ns, key] = handle
+
+    def call_public(self, *args: Any, **kwargs: Any) -> Any:
+        return self.public(*args, **kwargs)
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        _compile.tag_caches()
+        definition = self.definition
+        return fake_call(definition, definition.signature.bind(args, kwargs))
+
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        definition = self.definition
+        return reference_call(definition, definition.signature.bind(args, kwargs))
+
+    def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        definition = self.definition
+        if _private.in_dual_level():
+            _autograd.refuse_tangents(definition, definition.signature.bind(args, kwargs))
+        if not _private.needs_grad(args, kwargs):
+            return _private.call_below_autograd(self.public, keys, args, kwargs)
+        signature = definition.signature
+        return _autograd.differentiate(
+            definition, signature.bind(args, kwargs), lambda values: _private.call_below_autograd(self.public, keys, *signature.split(values))
+        )
+
+    def autocast(self, *args: Any, **kwargs: Any) -> Any:
+        definition = self.definition
+        wanted = definition.autocast or "lower"
+        dtype = torch.get_autocast_dtype("cpu") if wanted == "lower" else getattr(torch, wanted)
+
+        def cast(t: torch.Tensor) -> torch.Tensor:
+            return t.to(dtype) if t.is_cpu and t.is_floating_point() and t.dtype != torch.float64 else t
+
+        pairs = zip(definition.signature.arguments, definition.signature.bind(args, kwargs), strict=True)
+        positional, keywords = definition.signature.split([map_tensors(cast, v) if p.holds_tensors and not p.written else v for p, v in pairs])
+        with _private.autocast_off():
+            return self.public(*positional, **keywords)
+
+
+def _tags(definition: Definition) -> list[torch.Tag]:
+    """Tags that this PyTorch lacks are left out: none of them changes a result."""
+    signature = definition.signature
+    names = {*definition.tags, "pt2_compliant_tag"} if definition.describe or not signature.results else {*definition.tags}
+    written = [i for i, param in enumerate(signature.arguments) if param.written]
+    returns_written = written and [param.argument for param in signature.results] == written
+    if returns_written and all(signature.arguments[i].described for i in written):
+        names.add("out")
+    elif returns_written and written == [0] and signature.positional and signature.arguments[0].code == "T":
+        names.add("inplace")
+    if definition.native.flags & _native.DATA_DEPENDENT:
+        names.add("dynamic_output_shape")
+    return [getattr(torch.Tag, name) for name in sorted(names) if hasattr(torch.Tag, name)]
+
+
+def operator_named(name: str) -> Operator:
+    with lock:
+        return _operators.setdefault(name, Operator(name))
+
+
+def install(definitions: Sequence[Definition]) -> None:
+    """Makes these the current definitions of their operators: all of them, or none."""
+    with lock:
+        pairs = [(operator_named(definition.name), definition) for definition in definitions]
+        pairs = [(op, definition) for op, definition in pairs if not op.defined or op.definition is not definition]
+        for op, definition in pairs:
+            op.check(definition)
+        needed = _slots_used + sum(op.slot < 0 and definition.has_contract for op, definition in pairs)
+        if needed > lib.fr_torch_slot_count():
+            raise RuntimeError(f"a process can load {lib.fr_torch_slot_count()} Ferrule operators, and this would make {needed}")
+        stale = any(op.defined and op.definition.digest != definition.digest for op, definition in pairs)
+        for op, definition in pairs:
+            op.install(definition)
+        _compile.declare([(op.public, definition) for op, definition in pairs], stale)

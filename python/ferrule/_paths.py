@@ -1,0 +1,30 @@
+"""Where the compiled parts of the package are."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from pathlib import Path
+
+
+@functools.cache
+def prefix() -> Path:
+    # An editable install keeps the Python in the checkout, and the rest in site-packages.
+    for folder in [Path(__file__).parent, *(Path(entry) / "ferrule" for entry in sys.path)]:
+        if (folder / "native/lib/libferrule.so").is_file():
+            return folder.resolve() / "native"
+    raise ImportError("Ferrule's compiled parts are missing; install the package with pip")
+
+
+def include_path() -> str:
+    """The folder to give a C compiler with -I, for <ferrule/kernel.h> and the rest."""
+    return str(prefix() / "include")
+
+
+def cmake_prefix_path() -> str:
+    """The folder to put in CMAKE_PREFIX_PATH, for find_package(Ferrule)."""
+    return str(prefix())
+
+
+def builtin_library() -> Path:
+    return prefix() / "lib/ferrule/ops"

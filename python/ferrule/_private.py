@@ -1,0 +1,135 @@
+"""Every private name of PyTorch that Ferrule uses. Each has a test, so that an upgrade shows which moved."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+__all__ = ["OpOverload"]
+
+parse_schema = torch._C.parse_schema
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+transforms_active = torch._C._are_functorch_transforms_active
+assume = torch._check
+
+# Keys that are on only while something watches or rewrites calls: a mode, a subclass, a tracer, a transform.
+WATCHING_KEYS = ("PreDispatch", "PythonTLSSnapshot", "Python", "FuncTorchDynamicLayerFrontMode", "Tracer", "Functionalize", "Batched", "Meta")
+
+_any_requires_grad = torch._C._any_requires_grad
+_grad_enabled = torch.is_grad_enabled
+_overrides = torch.overrides.has_torch_function
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_after_autograd = torch._C._after_autograd_keyset
+
+
+def watched(*tensors: Any) -> bool:
+    """Whether a call must go through autograd or __torch_function__. This is on every wrapper's path."""
+    return _overrides(tensors or (None,)) or forward_ad._current_level >= 0 or (_grad_enabled() and _any_requires_grad(*tensors))
+
+
+def needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return _grad_enabled() and _any_requires_grad(*args, **kwargs)
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _below_autograd():
+        return op.redispatch(keys & _after_autograd, *args, **kwargs)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_ordinary_view(tensor: torch.Tensor) -> bool:
+    """False for the views that autograd will not let be written, such as those of unbind."""
+    autograd: Any = torch._C._autograd
+    return autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hint(value: Any) -> Any:
+    """The example's value of a symbolic number, without guarding on it. None if it depends on data."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def entry_point(op: Any) -> Callable[..., Any]:
+    """What calling an operator or its packet does, less one Python frame."""
+    return op._op
+
+
+def set_entry_point(op: Any, function: Callable[..., Any]) -> None:
+    op._op = function
+
+
+def find_operator(name: str) -> OpOverload | None:
+    """The operator named "ns::op" or "ns::op.overload", if it is defined."""
+    qualified, _, overload = name.partition(".")
+    namespace, _, short = qualified.partition("::")
+    overload = "" if overload == "default" else overload
+    if not any(schema.overload_name == overload for schema in torch._C._jit_get_schemas_for_operator(qualified)):
+        return None
+    packet = getattr(getattr(torch.ops, namespace), short)
+    if (overload or "default") not in packet.overloads():
+        torch._ops._refresh_packet(packet)
+    # Not getattr: an overload may share its name with an attribute of the packet.
+    found = vars(packet).get(overload or "default")
+    return found if isinstance(found, OpOverload) else packet.__getattr__(overload or "default")
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def has_fake(op: OpOverload) -> bool:
+    name = op.name()
+    registered = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
+    return registered or has_kernel(name, "Meta") or has_kernel(name, "CompositeImplicitAutograd")
+
+
+def accepts(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        torch._C._check_schema_allow_fake_script_object(op._schema, *args, **kwargs)
+    except RuntimeError:
+        return False
+    return True
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def reset_dynamo() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+INDUCTOR = "torch._inductor.lowering"
+
+
+def set_inductor_decomposition(op: OpOverload, function: Callable[..., Any] | None) -> None:
+    from torch._inductor import decomposition
+
+    decomposition.decompositions.pop(op, None)
+    if function:
+        decomposition.decompositions[op] = function
+    decomposition.fast_random_decomps.cache_clear()
+
+
+def autocast_off() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))

@@ -1,0 +1,115 @@
+"""An operator's arguments and results, as Python needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ferrule import _native, _private
+
+# By PyTorch's number, which is how a schema holds a default.
+_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    code: str
+    flags: int
+    layout: int
+    argument: int
+
+    @property
+    def written(self) -> bool:
+        return bool(self.flags & _native.WRITTEN)
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.flags & _native.OUT)
+
+    @property
+    def described(self) -> bool:
+        return bool(self.flags & _native.DESCRIBED)
+
+    @property
+    def holds_tensors(self) -> bool:
+        return "T" in self.code
+
+    @property
+    def returns_argument(self) -> bool:
+        return self.argument >= 0 and not self.flags & _native.VIEW
+
+
+def _params(array: Any, count: int) -> list[Param]:
+    return [Param(p.name.decode(), p.type.decode(), p.flags, p.layout, p.argument) for p in array[:count]]
+
+
+def _default(argument: Any, code: str) -> Any:
+    value = argument.default_value
+    if value is not None and code.endswith("d"):
+        return getattr(torch, _DTYPES.split()[value])
+    if value is not None and code.endswith("e"):
+        return torch.strided if "Layout" in str(argument.real_type) else torch.contiguous_format
+    return value
+
+
+class Signature:
+    def __init__(self, op: _native.Op) -> None:
+        self.label: str = op.label.decode()
+        self.schema = _private.parse_schema(op.schema.decode())
+        self.arguments = _params(op.arguments, op.argument_count)
+        self.results = _params(op.results, op.result_count)
+        declared = self.schema.arguments
+        self.positional = sum(not argument.kwarg_only for argument in declared)
+        self.defaults = [_default(a, p.code) for a, p in zip(declared, self.arguments, strict=True)]
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Every argument in schema order. The dispatcher leaves out those that equal their defaults."""
+        rest = range(len(args), len(self.arguments))
+        return [*args, *(kwargs.get(self.arguments[i].name, self.defaults[i]) for i in rest)]
+
+    def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inverse of bind. `values` may stop short of the outs."""
+        keywords = zip(self.arguments[self.positional :], values[self.positional :], strict=False)
+        return values[: self.positional], {param.name: value for param, value in keywords}
+
+    def device(self, values: Sequence[Any]) -> torch.device:
+        """Where the results live: the runtime's rule."""
+        pairs = list(zip(self.arguments, values, strict=True))
+        for param, value in pairs:
+            if param.flags & _native.GUARD and not param.holds_tensors and value is not None:
+                return torch.device(value)
+        pairs.sort(key=lambda pair: (not pair[0].flags & _native.GUARD, not pair[0].is_out))
+        return next((t.device for _, value in pairs for t in tensors(value)), torch.device("cpu"))
+
+    def pack(self, results: Sequence[Any]) -> Any:
+        return tuple(results) if len(results) > 1 else results[0] if results else None
+
+    def unpack(self, returned: Any, count: int | None = None) -> list[Any]:
+        count = len(self.results) if count is None else count
+        if count <= 1:
+            return [returned] * count
+        if not isinstance(returned, tuple | list) or len(returned) != count:
+            raise RuntimeError(f"{self.label}: expected {count} results, got {type(returned).__name__}")
+        return list(returned)
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors in an argument: none, one or a list."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def map_tensors(function: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple) and tensors(value):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def apart_from(others: Sequence[torch.Tensor], value: Any) -> Any:
+    """`value`, with a clone in place of each tensor that shares its storage with one of `others`."""
+    return map_tensors(lambda t: t.clone() if any(_private.shares_storage(t, other) for other in others) else t, value)

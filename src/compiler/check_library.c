@@ -1,0 +1,122 @@
+/* Names each operator, runs its checks, and refuses names that clash across the library. */
+#include "model.h"
+
+typedef struct names {
+    map operators, in_c;
+} names;
+
+static const char *place_of(compiler *c, const op *o) {
+    const node *n = o->schema->where.node;
+    return format(c->memory, "%s:%zu", n->file->path, n->line + 1);
+}
+
+static void name_operator(compiler *c, op *o) {
+    const schema *s = o->schema;
+    o->label = format(c->memory, "%s%s%s", s->name, *s->overload ? "." : "", s->overload);
+    o->name = format(c->memory, "%s::%s", o->ns, o->label);
+    o->c_name = format(c->memory, "%s_%s%s%s", o->ns, s->name, *s->overload ? "_" : "", s->overload);
+}
+
+static bool claim_names(compiler *c, names *taken, op *o) {
+    const op *other = map_add(c->memory, &taken->operators, o->name, o);
+    if (other) return error(c, o->schema->where, "`%s` is already declared, at %s", o->label, place_of(c, other));
+    /* Another project's names cannot be edited, so a clash there gets a suffix. */
+    while ((other = map_add(c->memory, &taken->in_c, format(c->memory, "%s_args", o->c_name), o))) {
+        if (!o->foreign)
+            return error(c, o->schema->where, "`%s` and `%s`, at %s, would both be `%s` in C", o->label, other->label, place_of(c, other), o->c_name);
+        o->c_name = format(c->memory, "%s_", o->c_name);
+    }
+    static const char *const suffixes[] = {"call", "redispatch", "infer", "op"};
+    for (int i = 0; i < COUNT(suffixes); i++) {
+        const char *name = format(c->memory, "%s_%s", o->c_name, suffixes[i]);
+        map_add(c->memory, &taken->in_c, name, o);
+    }
+    return true;
+}
+
+static void claim_python_name(compiler *c, library *lib, op *o) {
+    const char *why = reserved(o->schema->name, IN_PYTHON);
+    if (why && !o->foreign) error(c, o->schema->where, "`%s` is %s; choose another name", o->schema->name, why);
+    o->python_name = why ? format(c->memory, "op_%s", o->schema->name) : o->schema->name;
+    op *first = map_get(&lib->python_names, o->python_name);
+    if (first && !same(first->ns, o->ns)) o->python_name = format(c->memory, "%s_%s", o->ns, o->python_name);
+    first = map_add(c->memory, &lib->python_names, o->python_name, o);
+    o->first_overload = !first;
+    if (!first) return;
+    while (first->next_overload) first = first->next_overload;
+    first->next_overload = o;
+}
+
+/* A kernel's prototype has its operator's struct, so two operators cannot share one. */
+static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool shared_within) {
+    if (!k->name) return;
+    const char *why = reserved(k->name, IN_C | (field_languages(o) & IN_CUDA));
+    if (!why && is_among(k->name, "ctx args a in main ferrule_library")) why = "reserved for generated code";
+    const op *other = why ? NULL : map_add(c->memory, &taken->in_c, k->name, o);
+    if (!why && (!other || shared_within)) return;
+    if (!o->foreign) {
+        if (why) error(c, k->where, "`%s` is %s; choose another name", k->name, why);
+        else error(c, k->where, "`%s` already names a C function or type of `%s`, at %s", k->name, other->label, place_of(c, other));
+        return;
+    }
+    const char *renamed = format(c->memory, "%s_%s", o->c_name, k->name);
+    note(c, k->where, "the name `%s` is taken, so this kernel is `%s`", k->name, renamed);
+    k->name = renamed;
+    map_add(c->memory, &taken->in_c, renamed, o);
+}
+
+static void claim_kernels(compiler *c, names *taken, op *o) {
+    bool any = o->reference.name != NULL;
+    for (int i = 0; i < FR_BACKEND_END; i++) any |= o->kernels[i].name != NULL;
+    if (!any && o->foreign) o->kernels[o->default_backend] = (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where};
+    for (int i = 0; i < FR_BACKEND_END; i++) {
+        bool shared = false;
+        for (int j = 0; j < i; j++) shared |= o->kernels[i].name && o->kernels[j].name && same(o->kernels[i].name, o->kernels[j].name);
+        claim_kernel(c, taken, o, &o->kernels[i], shared);
+    }
+    claim_kernel(c, taken, o, &o->prepare, false);
+}
+
+static void check_options(compiler *c, op *o) {
+    bool writes = false;
+    EACH(param, p, o->arguments) writes |= p->written;
+    if (o->inlined && (!o->reference.name || writes || o->elements.count || o->prepare.name))
+        error(c, at(lookup(o->entry, "inline")), "`inline` needs a `reference`, and an operator that writes no argument and checks no data");
+    if (o->autocast && writes) error(c, at(lookup(o->entry, "autocast")), "`autocast` would make the operator write to a copy; it is for operators that write no argument");
+}
+
+static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
+    if (!o->ns) {
+        if (!map_add(c->memory, &c->noted, "no namespace", o))
+            error(c, o->schema->where, "`%s` has no namespace; add `namespace:` to the manifest, or pass --namespace", o->schema->name);
+        o->ns = "unnamed";
+    }
+    if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") || starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
+        error(c, o->schema->where, "the namespace `%s` is reserved", o->ns);
+    name_operator(c, o);
+    if (!check_signature(c, o)) return false;
+    claim_names(c, taken, o);
+    claim_python_name(c, lib, o);
+    check_contract(c, o);
+    check_samples(c, o);
+    check_options(c, o);
+    if (o->wants_out) add_out_overload(c, o, at(lookup(o->entry, "out")));
+    if (o->out) {
+        name_operator(c, o->out);
+        claim_names(c, taken, o->out);
+    }
+    return true;
+}
+
+void check_library(compiler *c, library *lib) {
+    names taken = {0};
+    int kept = 0;
+    EACH(op *, o, lib->ops)
+        if (c->errors <= MAX_ERRORS && check_operator(c, lib, &taken, *o)) lib->ops.items[kept++] = *o;
+    lib->ops.count = kept;
+    EACH(op *, o, lib->ops) {
+        claim_kernels(c, &taken, *o);
+        check_backward(c, lib, *o);
+    }
+    if (!lib->name) lib->name = lib->given_namespace ? lib->given_namespace : kept ? lib->ops.items[0]->ns : "ops";
+}

@@ -1,0 +1,152 @@
+/* Reads a manifest's top level, and the manifests that it includes. */
+#include "model.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static const char *const KEYS = "namespace doc include sources tiered_sources ops cflags ldflags nvcc_flags include_dirs library_dirs libraries";
+
+typedef struct reading {
+    compiler *c;
+    library *lib;
+    VECTOR(struct stat) seen;
+} reading;
+
+static void read_file(reading *r, const char *path, const char *folder, span from, const char *ns);
+
+static const char *folder_of(arena *memory, const char *path) {
+    const char *slash = strrchr(path, '/');
+    return copy_text(memory, path, slash ? (size_t)(slash + 1 - path) : 0);
+}
+
+static const char *beneath(arena *memory, const char *folder, const char *path) { return *path == '/' ? path : format(memory, "%s%s", folder, path); }
+
+located locate(compiler *c, const node *n, const char *path) { return (located){beneath(c->memory, n->file->folder, path), at(n)}; }
+
+static bool has_suffix(const char *path, const char *suffixes) {
+    const char *dot = strrchr(path, '.');
+    return dot && is_among(dot, suffixes);
+}
+
+static void read_build_item(compiler *c, library *lib, const char *key, const node *item) {
+    const char *text = as_text(c, item, format(c->memory, "an item of `%s`", key));
+    if (!text) return;
+    located place = locate(c, item, text);
+    if (same(key, "sources")) {
+        if (!has_suffix(text, ".c .cu")) error(c, at(item), "a source is a .c or .cu file");
+        PUSH(c->memory, lib->sources, place);
+    } else if (same(key, "tiered_sources")) {
+        if (!has_suffix(text, ".c")) error(c, at(item), "a tiered source is a .c file");
+        PUSH(c->memory, lib->tiered_sources, place);
+    } else if (same(key, "include_dirs")) {
+        PUSH(c->memory, lib->include_dirs, place);
+    } else if (same(key, "library_dirs")) {
+        PUSH(c->memory, lib->library_dirs, place);
+    } else if (same(key, "libraries")) {
+        if (*text == '-') error(c, at(item), "give a library's name, such as `m`, or its path; flags belong under `ldflags`");
+        PUSH(c->memory, lib->libraries, strchr(text, '/') || has_suffix(text, ".a .so") ? beneath(c->memory, "./", place.path) : text);
+    } else {
+        strings *flags = same(key, "cflags") ? &lib->cflags : same(key, "ldflags") ? &lib->ldflags : &lib->nvcc_flags;
+        PUSH(c->memory, *flags, text);
+    }
+}
+
+static const char *read_namespace(compiler *c, const node *n) {
+    lexer l = start_lexer(c, n, "`namespace`");
+    const char *ns = expect_name(&l, "a name");
+    return expect_end(&l) ? ns : "invalid";
+}
+
+static void read_entries(reading *r, const node *entries, const char *what, const op *defaults) {
+    EACH(const node *, entry, as_list(r->c, entries, what)->children) read_entry(r->c, r->lib, *entry, defaults);
+}
+
+static void read_includes(reading *r, const node *paths, const char *ns) {
+    arena *memory = r->c->memory;
+    EACH(const node *, item, as_list(r->c, paths, "`include`")->children) {
+        const char *path = as_text(r->c, *item, "an item of `include`");
+        const source *parent = (*item)->file;
+        if (path)
+            read_file(r, beneath(memory, folder_of(memory, parent->path), path), folder_of(memory, beneath(memory, parent->folder, path)), at(*item), ns);
+    }
+}
+
+static void read_root(reading *r, const node *root, const char *ns) {
+    compiler *c = r->c;
+    library *lib = r->lib;
+    op defaults = {.ns = ns, .foreign = is_foreign_manifest(root), .default_backend = FR_BACKEND_COMPOSITE};
+    if (root->kind == SEQUENCE) {
+        read_entries(r, root, "the manifest", &defaults);
+        return;
+    }
+    root = as_mapping(c, root, "a manifest");
+    const node *own = lookup(root, "namespace");
+    if (own) defaults.ns = read_namespace(c, own);
+    if (own && root->file->number == 0 && lib->given_namespace && !same(lib->given_namespace, defaults.ns))
+        error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns, lib->given_namespace);
+    if (!lib->name) lib->name = defaults.ns;
+
+    EACH_PAIR(key, value, root) {
+        const char *what = format(c->memory, "`%s`", key->text);
+        if (is_among(key->text, "ops custom custom_autograd")) {
+            defaults.default_backend = same(key->text, "ops") ? FR_BACKEND_COMPOSITE : FR_BACKEND_PRIVATE_USE1;
+            read_entries(r, value, what, &defaults);
+        } else if (same(key->text, "include")) {
+            read_includes(r, value, defaults.ns);
+        } else if (same(key->text, "doc")) {
+            if (root->file->number == 0) lib->doc = as_text(c, value, what);
+        } else if (!is_among(key->text, KEYS)) {
+            if (!pass_over_manifest_key(c, key)) error(c, at(key), "unknown key %s%s", what, suggest(c->memory, key->text, split_words(c->memory, KEYS)));
+        } else if (value != own) {
+            EACH(const node *, item, as_list(c, value, what)->children) read_build_item(c, lib, key->text, *item);
+        }
+    }
+}
+
+static void read_text(reading *r, source given, const char *ns) {
+    source *file = NEW(r->c->memory, source);
+    *file = given;
+    file->number = r->lib->manifests.count;
+    PUSH(r->c->memory, r->lib->manifests, file);
+    const node *root = parse_yaml(r->c, file);
+    if (root) read_root(r, root, ns);
+}
+
+static bool may_read(reading *r, const char *path, span from, struct stat *status) {
+    if (stat(path, status) != 0) return error(r->c, from, "cannot read %s: %s", path, strerror(errno));
+    if (!S_ISREG(status->st_mode)) return error(r->c, from, "%s is not a regular file", path);
+    if (status->st_size > MAX_FILE_BYTES) return error(r->c, from, "%s is larger than the limit of %d MiB", path, MAX_FILE_BYTES >> 20);
+    if (r->seen.count == MAX_MANIFESTS) return error(r->c, from, "a library has at most %d manifests", MAX_MANIFESTS);
+    EACH(struct stat, other, r->seen)
+        if (other->st_dev == status->st_dev && other->st_ino == status->st_ino) return error(r->c, from, "%s is already part of this library", path);
+    PUSH(r->c->memory, r->seen, *status);
+    return true;
+}
+
+static void read_file(reading *r, const char *path, const char *folder, span from, const char *ns) {
+    struct stat status;
+    if (!may_read(r, path, from, &status)) return;
+    FILE *stream = fopen(path, "rb");
+    if (!stream) {
+        error(r->c, from, "cannot read %s: %s", path, strerror(errno));
+        return;
+    }
+    char *text = allocate(r->c->memory, (size_t)status.st_size + 1);
+    size_t size = fread(text, 1, (size_t)status.st_size, stream);
+    bool failed = ferror(stream);
+    (void)fclose(stream);
+    if (failed)
+        error(r->c, from, "cannot read %s", path);
+    else
+        read_text(r, (source){.path = path, .folder = folder, .text = text, .size = size}, ns);
+}
+
+void read_manifest_file(compiler *c, library *lib, const char *path) {
+    read_file(&(reading){.c = c, .lib = lib}, path, "", at(NULL), lib->given_namespace);
+}
+
+void read_manifest_text(compiler *c, library *lib, const char *path, const char *text, size_t size) {
+    source file = {.path = path, .folder = "", .text = copy_text(c->memory, text, size), .size = size};
+    read_text(&(reading){.c = c, .lib = lib}, file, lib->given_namespace);
+}

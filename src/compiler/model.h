@@ -1,0 +1,186 @@
+/* A library as the reader builds it, the checker completes it and the emitters see it. */
+#ifndef FERRULEC_MODEL_H
+#define FERRULEC_MODEL_H
+
+#include "contract.h"
+#include "schema.h"
+
+typedef enum origin {
+    FROM_ARGUMENT,
+    FROM_RESULT,
+    FROM_CHOICE,  /* T: [float32, int8] */
+    FROM_PATTERN,
+    FROM_LET,     /* a computed dtype too */
+    FROM_PREPARE
+} origin;
+
+typedef enum progress { WAITING, RESOLVING, RESOLVED } progress;
+
+typedef struct symbol {
+    const char *name;
+    const char *field; /* in C and Python: the name, unless another project's manifest chose a reserved one */
+    span where;
+    origin origin;
+    value_type type;
+    progress progress;
+    bool maybe;       /* may be absent at this point of the contract */
+    bool has_flag;    /* the kernel's struct says whether it is present */
+    bool late;        /* known only after `prepare` */
+    int argument;     /* its index in the schema */
+    clause value;     /* of a let */
+    clause unpacked;  /* of `start, end: list`, the check of the list's length */
+    VECTOR(expr *) choices; /* of a dtype; none for `any` */
+    strings words;    /* that a str is compared with */
+} symbol;
+
+typedef VECTOR(symbol *) symbols;
+
+/* An argument or a result. */
+typedef struct param {
+    const parameter *declared;
+    const char *name;
+    const char *code; /* its type, as in fr_param */
+    symbol *symbol;   /* NULL for a result that the contract does not describe */
+    pattern *pattern;
+    bool written, is_view, is_out, viewed;
+    int argument; /* that a result returns or views, or -1 */
+} param;
+
+typedef VECTOR(param) params;
+
+typedef enum step_kind {
+    STEP_CHOOSE,  /* binds a dtype variable from the tensors that use it */
+    STEP_LET,
+    STEP_BIND,    /* a tensor's dtype and rank, and its new names */
+    STEP_DIVIDE,  /* the names that it binds by division */
+    STEP_MATCH,   /* the rest of its sizes */
+    STEP_CONVERT, /* what follows `as` */
+    STEP_REQUIRE,
+    STEP_RESULT
+} step_kind;
+
+typedef struct step {
+    step_kind kind;
+    symbol *symbol;
+    const param *param;
+    clause clause;
+} step;
+
+typedef VECTOR(step) steps;
+
+typedef struct formula {
+    strings inputs;
+    strings uses;
+    const char *text; /* NULL: differentiate the reference */
+} formula;
+
+typedef struct kernel {
+    const char *name;
+    span where;
+} kernel;
+
+/* A path in the manifest, relative to the first manifest's folder. */
+typedef struct located {
+    const char *path;
+    span where;
+} located;
+
+typedef struct python_function {
+    int file; /* in the library's python_files */
+    const char *name;
+    span where;
+} python_function;
+
+typedef struct op {
+    const node *entry;
+    schema *schema;
+    const char *ns, *label, *name, *c_name; /* demo, scale.out, demo::scale.out, demo_scale_out */
+    const char *python_name;
+    bool foreign; /* from a manifest in another project's format */
+    fr_backend default_backend;
+
+    const char *doc, *autocast;
+    strings tags;
+    kernel kernels[FR_BACKEND_END], prepare;
+    python_function reference, fake;
+    bool wants_out, mixed_devices, inlined;
+
+    params arguments, results;
+    symbols symbols;
+    steps bind, elements, describe;
+    bool data_dependent;
+    VECTOR(formula) formulas;
+    const char *samples, *tolerance, *ranges; /* as JSON */
+    uint64_t digest;
+
+    struct op *out;        /* the generated overload */
+    const struct op *base; /* of a generated overload */
+    struct op *next_overload; /* that shares its Python function */
+    bool first_overload;
+} op;
+
+typedef struct library {
+    const char *name, *doc;
+    const char *given_namespace;
+    VECTOR(source *) manifests;
+    VECTOR(op *) ops; /* generated overloads are not listed */
+    VECTOR(located) sources, tiered_sources, python_files, include_dirs, library_dirs;
+    strings cflags, ldflags, nvcc_flags, libraries;
+    map python_names; /* to the first overload */
+    bool only_schemas;
+} library;
+
+/* manifest.c */
+void read_manifest_file(compiler *c, library *lib, const char *path);
+void read_manifest_text(compiler *c, library *lib, const char *path, const char *text, size_t size);
+located locate(compiler *c, const node *n, const char *path);
+
+/* entry.c */
+void read_entry(compiler *c, library *lib, const node *entry, const op *defaults);
+
+/* foreign.c: other projects' manifests */
+bool is_foreign_manifest(const node *root);
+bool pass_over_manifest_key(compiler *c, const node *key);
+bool pass_over_entry_key(compiler *c, const node *key);
+bool pass_over_dispatch_key(compiler *c, token key);
+void read_executorch_kernels(compiler *c, op *o, const node *kernels);
+
+/* names.c */
+enum { IN_C = 1, IN_PYTHON = 2, IN_CUDA = 4 };
+/* Why a name cannot be used in those languages, or NULL. */
+const char *reserved(const char *name, int languages);
+int field_languages(const op *o);
+kernel read_kernel_name(compiler *c, const node *n);
+fr_dtype find_dtype(const char *name);
+symbol *find_symbol(const op *o, const char *name);
+symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from, value_type type);
+const char *suggest_symbol(compiler *c, const op *o, const char *name, const char *more);
+
+/* The checks, in the order that they run. */
+void check_library(compiler *c, library *lib);
+bool check_signature(compiler *c, op *o);
+void check_contract(compiler *c, op *o);
+void check_backward(compiler *c, const library *lib, op *o);
+void check_samples(compiler *c, op *o);
+void add_out_overload(compiler *c, op *o, span where);
+
+/* check_expression.c and check_pattern.c, for check_contract.c */
+typedef struct scope {
+    compiler *c;
+    op *op;
+    bool allows_elements;
+    bool has_elements, is_late, is_maybe; /* what the expression turned out to use */
+} scope;
+
+value_type check_expression(scope *s, expr *e);
+bool check_as(scope *s, expr *e, value_type wanted);
+bool resolve(compiler *c, op *o, symbol *named, span use);
+void check_argument_pattern(compiler *c, op *o, param *p);
+void check_computed_form(compiler *c, op *o, form *f, bool is_result);
+
+static inline const op *declaration_of(const op *o) { return o->base ? o->base : o; }
+static inline bool is_optional(const param *p) { return p->code[0] == FR_TYPE_OPTIONAL; }
+static inline bool is_list(const param *p) { return p->code[is_optional(p)] == FR_TYPE_LIST; }
+static inline bool holds_tensors(const param *p) { return strchr(p->code, FR_TYPE_TENSOR) != NULL; }
+
+#endif

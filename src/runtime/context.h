@@ -1,0 +1,70 @@
+/* The runtime's side of a context: its memory, the tensors it owns and its error. */
+#ifndef FERRULE_RUNTIME_CONTEXT_H
+#define FERRULE_RUNTIME_CONTEXT_H
+
+#include <ferrule/glue.h>
+#include <ferrule/host.h>
+#include <stdatomic.h>
+
+enum { MESSAGE_SIZE = 1024 };
+
+typedef struct block block;
+
+typedef struct arena {
+    char *next, *end;
+    block *blocks;
+} arena;
+
+typedef struct owned {
+    struct owned *next;
+    fr_tensor tensor;
+} owned;
+
+typedef struct context {
+    fr_context base;
+    const fr_host *host;
+    struct frame *frame; /* the call in progress, or NULL for a context that a program made */
+    const char *label;   /* prefixed to messages */
+    arena arena;
+    owned *tensors;
+    atomic_bool failed;
+    char message[MESSAGE_SIZE];
+    _Alignas(64) char first_block[2816];
+} context;
+
+static inline context *context_of(fr_context *ctx) { return (context *)ctx; }
+
+void context_start(context *self, const fr_host *host);
+
+/* Fails `to` with the message of `from`, in a way that its owner may recover from. */
+fr_status pass_error(context *to, const context *from);
+
+/* Allocates a tensor whose dtype, sizes, strides and device are set, and owns it. */
+fr_status allocate_tensor(context *self, fr_tensor *tensor);
+
+/* Allocates a dense tensor on `device`, with its own copy of `sizes`. */
+fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout, fr_device device);
+
+/* arena.c. These return NULL, with no message, when memory has run out. */
+void *arena_take(arena *memory, size_t bytes, size_t alignment);
+void arena_release(arena *memory);
+
+/* Memory for bookkeeping, aligned to 8. Fails the context and returns NULL if there is none. */
+void *take(context *self, int64_t count, size_t size);
+
+/* parallel.c */
+int thread_count(fr_context *ctx);
+void parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data);
+void parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data);
+
+/* copy.c. `from` broadcasts to the sizes of `to`. */
+fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *from);
+double load_real(const void *element, fr_dtype dtype);
+
+/* promote.c */
+fr_dtype promote_tensors(fr_context *ctx, const fr_tensor *tensors, int count);
+
+/* contract.c */
+extern const fr_contract_services contract_services;
+
+#endif

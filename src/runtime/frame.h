@@ -1,0 +1,66 @@
+/* One call in progress. */
+#ifndef FERRULE_RUNTIME_FRAME_H
+#define FERRULE_RUNTIME_FRAME_H
+
+#include "context.h"
+
+/* A tensor argument, or one tensor of a list. */
+typedef struct operand {
+    const fr_param *param;
+    int64_t element;     /* its place in the list, or -1 */
+    fr_tensor *given;    /* as the caller passed it */
+    fr_tensor *seen;     /* the kernel's field */
+    const fr_view *view; /* what the contract asked for, or NULL */
+    fr_tensor *stand_in; /* the copy that the kernel uses in its place, or NULL */
+} operand;
+
+typedef struct frame {
+    context context;
+    const fr_op *op;
+    fr_value *in; /* a copy of the arguments, since an out may be resized */
+    fr_value *out;
+    char *args; /* the kernel's struct */
+    operand *operands;
+    int64_t operand_count;
+} frame;
+
+static inline fr_context *ctx_of(frame *f) { return &f->context.base; }
+static inline bool is_written(const operand *o) { return o->param->flags & FR_PARAM_WRITTEN; }
+static inline bool is_generated_out(const operand *o) { return o->param->flags & FR_PARAM_DESCRIBED; }
+static inline const char *without_optional(const char *type) { return type + (*type == FR_TYPE_OPTIONAL); }
+
+static inline bool is_tensor_list(const char *type) {
+    return type[0] == FR_TYPE_LIST && *without_optional(type + 1) == FR_TYPE_TENSOR;
+}
+
+/* Of a field of the kernel's struct, for a type that is not optional. */
+size_t field_size(const char *type);
+
+/* The tensors in a value: none, one or a list. */
+fr_tensors tensors_in(const fr_value *value, const char *type);
+
+/* arguments.c: fills the kernel's struct and lists the operands. */
+fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data);
+
+/* device.c: sets the call's device and refuses a mix. */
+fr_status choose_device(frame *f);
+fr_backend choose_backend(const frame *f);
+
+/* staging.c: gives the kernel the layouts that it asked for, free of overlap. */
+fr_status request_view(fr_context *ctx, const fr_tensor *argument, const fr_view *view);
+fr_status stage_arguments(frame *f);
+fr_status announce_writes(frame *f);
+fr_status copy_back(frame *f);
+
+/* results.c */
+fr_status check_outs(frame *f);
+fr_status allocate_results(frame *f);
+fr_status collect_results(frame *f, bool with_data);
+fr_status hand_over_results(frame *f, context *caller, fr_value *out);
+fr_status resize_argument(fr_context *ctx, const fr_tensor *out, fr_ints sizes);
+fr_value *result_slot(fr_context *ctx, int index);
+
+/* hooks.c */
+extern struct hook_list *_Atomic active_hooks;
+
+#endif

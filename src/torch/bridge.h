@@ -1,0 +1,62 @@
+/* The bridge between PyTorch's dispatcher and the runtime. */
+#ifndef FERRULE_TORCH_BRIDGE_H
+#define FERRULE_TORCH_BRIDGE_H
+
+#include "shim.h"
+
+/* host.c */
+extern const fr_host torch_host;
+
+/* Fills in `t` from a handle that it then borrows. Returns what is wrong with the tensor, or NULL. */
+const char *read_tensor(void *handle, bool written, fr_tensor *t);
+
+/* A new handle with exactly the geometry of `t`, which a contract or a kernel may have changed; or NULL. */
+void *wrap_tensor(const fr_tensor *t);
+
+/* Calls an ATen operator whose first argument and only result are tensors. `stack[0]` is filled in here. */
+bool call_aten(const char *name, void *self, boxed *stack, void **result);
+
+/* boxing.c */
+
+typedef struct site {
+    fr_context *ctx;
+    const fr_op *op;
+    const fr_param *param;
+} site;
+
+/* Consumes `value`, even on failure. What `out` points to belongs to the context. */
+fr_status unbox(const site *at, const char *type, boxed value, fr_value *out);
+fr_status box(const site *at, const char *type, const fr_value *value, boxed *out);
+void discard(const char *type, boxed value);
+
+static inline boxed box_pointer(const void *pointer) { return (boxed)(uintptr_t)pointer; }
+static inline void *unbox_pointer(boxed value) { return (void *)(uintptr_t)value; } /* NOLINT(performance-no-int-to-ptr) */
+
+/* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
+enum { SLOT_COUNT = 4096 };
+extern const boxed_kernel trampolines[SLOT_COUNT];
+
+/* dispatch.c */
+void run_slot(boxed *stack, int slot);
+
+/* What the Python package calls. */
+
+FR_EXPORT const fr_host *fr_torch_host(void);
+FR_EXPORT fr_status fr_torch_start(fr_context *ctx);
+FR_EXPORT int fr_torch_slot_count(void);
+
+/* Points a slot at an operator. A call in progress finishes with the one that it began with. */
+FR_EXPORT void fr_torch_set_slot(int slot, const fr_op *op);
+
+/* Makes a slot the kernel of ns::name for a dispatch key. Gives a handle for fr_torch_unregister, or NULL. */
+FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name, const char *key);
+FR_EXPORT void fr_torch_unregister(void *registration);
+
+/* PyTorch's ABI cannot turn a handle into a Python object or back, but an operator call does both. These
+ * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int. */
+FR_EXPORT fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns);
+
+/* Describes a tensor from `lend`, and has the context own the handle. */
+FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, void *handle, fr_tensor *t);
+
+#endif

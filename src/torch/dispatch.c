@@ -1,0 +1,84 @@
+/* Registration with PyTorch's dispatcher, and the kernel that every slot runs. */
+#include "bridge.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+
+static const fr_op *_Atomic slots[SLOT_COUNT];
+
+static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *out, boxed *stack) {
+    for (int i = 0; i < op->result_count; i++) {
+        if (box(&(site){ctx, op, &op->results[i]}, op->results[i].type, &out[i], &stack[i]) == FR_OK) continue;
+        while (i-- > 0) discard(op->results[i].type, stack[i]);
+        return FR_ERROR;
+    }
+    return FR_OK;
+}
+
+static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
+    fr_value in[FR_MAX_PARAMS], out[FR_MAX_PARAMS];
+    for (int i = 0; i < op->argument_count; i++) {
+        if (unbox(&(site){ctx, op, &op->arguments[i]}, op->arguments[i].type, stack[i], &in[i]) == FR_OK) continue;
+        while (++i < op->argument_count) discard(op->arguments[i].type, stack[i]);
+        return FR_ERROR;
+    }
+    FR_TRY(fr_call(ctx, op, in, op->argument_count, out));
+    return box_results(ctx, op, out, stack);
+}
+
+void run_slot(boxed *stack, int slot) {
+    fr_context_storage storage;
+    fr_context *ctx = fr_context_init(&storage, &torch_host);
+    if (call(ctx, atomic_load_explicit(&slots[slot], memory_order_acquire), stack) == FR_OK) {
+        fr_context_clear(ctx);
+        return;
+    }
+    /* Raising unwinds through this frame, so everything is freed first and the message is on the stack. */
+    char message[1024];
+    (void)snprintf(message, sizeof message, "%s", fr_error(ctx));
+    fr_context_clear(ctx);
+    shim.aoti_torch_check(false, "ferrule", "ferrule", 0, message);
+}
+
+const fr_host *fr_torch_host(void) { return &torch_host; }
+fr_status fr_torch_start(fr_context *ctx) { return shim_load(ctx); }
+int fr_torch_slot_count(void) { return SLOT_COUNT; }
+void fr_torch_set_slot(int slot, const fr_op *op) { atomic_store_explicit(&slots[slot], op, memory_order_release); }
+
+static void *register_kernel(fr_context *ctx, boxed_kernel kernel, const char *ns, const char *name, const char *key) {
+    void *library = NULL;
+    if (shim.aoti_torch_library_init_impl(ns, key, "ferrule", 0, &library) == 0 && shim.torch_library_impl(library, name, kernel, TORCH_ABI) == 0)
+        return library;
+    fr_fail(ctx, "cannot register %s::%s for %s: %s", ns, name, key, shim_error());
+    if (library) shim.aoti_torch_delete_library_object(library);
+    return NULL;
+}
+
+void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name, const char *key) {
+    return register_kernel(ctx, trampolines[slot], ns, name, key);
+}
+
+void fr_torch_unregister(void *registration) { shim.aoti_torch_delete_library_object(registration); }
+
+static void borrow(boxed *stack, uint64_t arguments, uint64_t results) {
+    (void)arguments, (void)results;
+    void *handle = wrap_tensor(unbox_pointer(stack[0]));
+    shim.aoti_torch_check(handle != NULL, "ferrule", "ferrule", 0, "cannot show this tensor to Python");
+    stack[0] = box_pointer(handle);
+}
+
+/* The argument's handle is already in the slot from which the integer result is read. */
+static void lend(boxed *stack, uint64_t arguments, uint64_t results) { /* NOLINT(readability-non-const-parameter) */
+    (void)stack, (void)arguments, (void)results;
+}
+
+fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns) {
+    const char *key = "CompositeExplicitAutograd";
+    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key) ? FR_OK : FR_ERROR;
+}
+
+fr_status fr_torch_adopt(fr_context *ctx, void *handle, fr_tensor *t) {
+    FR_TRY(fr_context_own(ctx, handle));
+    const char *problem = read_tensor(handle, false, t);
+    return problem ? fr_fail(ctx, "%s", problem) : FR_OK;
+}

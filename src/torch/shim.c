@@ -1,0 +1,60 @@
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+torch_shim shim;
+
+static bool find(void *library, const char *name, void *function) {
+    void *symbol = dlsym(library, name);
+    memcpy(function, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+static int32_t constant(void *library, const char *prefix, const char *name) {
+    char symbol[64];
+    int32_t (*getter)(void);
+    (void)snprintf(symbol, sizeof symbol, "aoti_torch_%s_%s", prefix, name);
+    return find(library, symbol, &getter) ? getter() : -1;
+}
+
+fr_status shim_load(fr_context *ctx) {
+    void *library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
+    if (!library) return fr_fail(ctx, "libtorch_cpu.so is not loaded; import torch first");
+#define FIND_REQUIRED(result, name, parameters) \
+    if (!find(library, #name, &shim.name)) return fr_fail(ctx, "Ferrule needs PyTorch 2.10 or newer; this one has no %s", #name);
+#define FIND_OPTIONAL(result, name, parameters) find(library, #name, &shim.name);
+    SHIM_REQUIRED(FIND_REQUIRED)
+    SHIM_OPTIONAL(FIND_OPTIONAL)
+    if (!find(library, "_Znwm", &shim.operator_new) || !find(library, "_ZdlPv", &shim.operator_delete))
+        return fr_fail(ctx, "cannot find the C++ allocator that PyTorch uses");
+    void *cuda = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    if (cuda) find(cuda, "aoti_torch_get_current_cuda_stream", &shim.aoti_torch_get_current_cuda_stream);
+
+    static const char *const devices[FR_DEVICE_OTHER] = {"cpu", "cuda", "privateuse1", "meta", "xpu", "mps"};
+    for (int i = 0; i < FR_DEVICE_OTHER; i++) shim.devices[i] = constant(library, "device_type", devices[i]);
+    for (int i = 0; i < FR_DTYPE_END; i++) shim.dtypes[i] = constant(library, "dtype", fr_dtype_name((fr_dtype)i));
+    shim.strided_layout = constant(library, "layout", "strided");
+    return FR_OK;
+}
+
+const char *shim_error(void) {
+    if (!shim.torch_exception_get_what_without_backtrace) return "PyTorch refused (releases before 2.13 do not say why)";
+    return shim.torch_exception_get_what_without_backtrace();
+}
+
+fr_dtype dtype_from_torch(int32_t code) {
+    if (code == shim.dtypes[FR_FLOAT32]) return FR_FLOAT32;
+    for (int i = 1; i < FR_DTYPE_END; i++)
+        if (shim.dtypes[i] == code) return (fr_dtype)i;
+    return FR_NO_DTYPE;
+}
+
+fr_device_type device_from_torch(int32_t code) {
+    for (int i = 0; i < FR_DEVICE_OTHER; i++)
+        if (shim.devices[i] == code) return (fr_device_type)i;
+    return (fr_device_type)(FR_DEVICE_OTHER + code);
+}
+
+int32_t device_to_torch(fr_device_type type) { return type < FR_DEVICE_OTHER ? shim.devices[type] : (int32_t)type - FR_DEVICE_OTHER; }
