@@ -221,12 +221,12 @@ static inline fr_status fr_match_axis(const fr_match *m, int64_t *axis, const ch
 /* Tier selection. A kernel may be defined in a plain or in a tiered source. Each tier's name has a weak
  * definition that forwards to the plain name; a tiered source replaces it, and the linker drops it. */
 
-#define FR_TIER_FALLBACK(constant, tier, flags, kernel) \
-    __attribute__((visibility("hidden"))) fr_status kernel##_##tier(fr_context *ctx, kernel##_fr_args *a); \
-    __attribute__((weak)) fr_status kernel##_##tier(fr_context *ctx, kernel##_fr_args *a) { return kernel(ctx, a); }
+#define FR_TIER_FALLBACK(constant, suffix, flags, kernel) \
+    __attribute__((visibility("hidden"))) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a); \
+    __attribute__((weak)) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a) { return kernel(ctx, a); }
 
-#define FR_TIER_CASE(constant, tier, flags, kernel) \
-    if (ctx->tier == (constant)) return kernel##_##tier(ctx, args);
+#define FR_TIER_CASE(constant, suffix, flags, kernel) \
+    if (ctx->tier == (constant)) return kernel##_##suffix(ctx, args);
 
 #define FR_TIERED_KERNEL(kernel, args_type) \
     typedef args_type kernel##_fr_args; \

@@ -60,6 +60,7 @@ def declare(operators: Sequence[tuple[_private.OpOverload, Definition]], stale: 
 
 
 def _prepare_inductor() -> None:
+    _private.keep_storage_offsets()
     _update_inlining()
 
 

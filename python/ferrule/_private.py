@@ -133,3 +133,19 @@ def set_inductor_decomposition(op: OpOverload, function: Callable[..., Any] | No
 
 def autocast_off() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+def keep_storage_offsets() -> None:
+    """Inductor has no lowering for a view's storage offset and ends up with 0, so with dynamic sizes a custom
+    operator's write to cache[1] lands in cache[0]. The traced value is the right one."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    def traced_offset(tensor: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    op = torch.ops.aten.sym_storage_offset.default
+    if op not in lowering.lowerings or op in lowering.fallbacks:
+        lowering.fallbacks.discard(op)
+        lowering.register_lowering(op)(traced_offset)

@@ -1,0 +1,234 @@
+/* The vector layer: write a kernel once, list its file under `tiered_sources`, and it is compiled for each
+ * CPU tier. fr_vf holds FR_LANES floats and fr_vi as many int32. C's operators work on both, lane by lane.
+ *
+ * A tier's header has only what needs its instructions; the rest is here. No load or store needs alignment,
+ * and none touches a byte outside the elements that it names. */
+#ifndef FERRULE_VEC_H
+#define FERRULE_VEC_H
+
+#include <ferrule/half.h>
+
+#define FR_INLINE static inline __attribute__((always_inline))
+#define FR_UNROLL _Pragma("GCC unroll 32")
+
+#define FR_IS_PORTABLE_portable 1
+#define FR_IS_PORTABLE_TOKENS(tier) FR_IS_PORTABLE_##tier
+#define FR_IS_PORTABLE(tier) FR_IS_PORTABLE_TOKENS(tier)
+
+#if !defined(FR_TIER) || FR_IS_PORTABLE(FR_TIER)
+#include <ferrule/vec/portable.h>
+#elif defined(__AVX512F__)
+#include <ferrule/vec/avx512.h>
+#elif defined(__AVX2__)
+#include <ferrule/vec/avx2.h>
+#elif defined(__aarch64__)
+#include <ferrule/vec/neon.h>
+#else
+#error "FR_TIER is set without that tier's compiler flags"
+#endif
+
+/* What each tier defines, besides FR_LANES and FR_REGISTERS:
+ *
+ *   fr_vfma(a, b, c)         a * b + c; rounded once where FR_FUSED is 1
+ *   fr_vmax(a, b), fr_vmin   NaN if b is NaN; if only a is, either NaN or b
+ *   fr_vsqrt(a)
+ *   fr_vany(mask)            whether a comparison, such as a < b, holds in some lane
+ *   fr_vload_bytes(p, n)     the first n bytes of a vector, and zeros; fr_vstore_bytes(p, v, n)
+ *   fr_vload_u16(p), fr_vload_i8(p), fr_vload_f16(p), and their stores
+ *   fr_vload_i8_pairs(p)     2 * FR_LANES int8, as int16
+ *   fr_vdot_pairs(sum, a, b) adds products of int16, so that the total over all lanes is exact
+ *   fr_vdot_bytes(sum, a, b) only with FR_BYTE_DOT: the same for bytes. b's are signed, and a's are signed
+ *                            values plus FR_BYTE_DOT_BIAS
+ */
+
+/* Floats. */
+
+FR_INLINE fr_vf fr_vsplat(float value) { return value - (fr_vf){0}; }
+FR_INLINE fr_vi fr_vsplat_int(int32_t value) { return value + (fr_vi){0}; }
+FR_INLINE fr_vi fr_viota(void) { return (fr_vi){FR_EACH_LANE(FR_LANE_ITSELF)}; }
+
+FR_INLINE fr_vf fr_vload(const float *p) {
+    fr_vf v;
+    __builtin_memcpy(&v, p, sizeof v);
+    return v;
+}
+
+FR_INLINE void fr_vstore(float *p, fr_vf v) { __builtin_memcpy(p, &v, sizeof v); }
+FR_INLINE fr_vi fr_vload_int(const void *p) { return (fr_vi)fr_vload(p); }
+FR_INLINE void fr_vstore_int(void *p, fr_vi v) { fr_vstore(p, (fr_vf)v); }
+
+FR_INLINE fr_vf fr_vselect(fr_vi mask, fr_vf a, fr_vf b) { return (fr_vf)((mask & (fr_vi)a) | (~mask & (fr_vi)b)); }
+FR_INLINE fr_vf fr_vabs(fr_vf a) { return (fr_vf)((fr_vi)a & INT32_MAX); }
+FR_INLINE fr_vf fr_vfrom_int(fr_vi a) { return __builtin_convertvector(a, fr_vf); }
+
+/* To the nearest integer, ties to even. For |a| < 2^22. */
+FR_INLINE fr_vi fr_vround(fr_vf a) { return (fr_vi)(a + 0x1.8p23f) - (fr_vi)fr_vsplat(0x1.8p23f); }
+
+/* `a` in the first `count` lanes, and `rest` in the others. */
+FR_INLINE fr_vf fr_vkeep(fr_vf a, int64_t count, float rest) {
+    return fr_vselect(fr_viota() < (int32_t)fr_min(count, FR_LANES), a, fr_vsplat(rest));
+}
+
+/* Hints for hot loops; each returns its argument. */
+
+/* Keeps the compiler from loading a value again for each instruction that uses it. */
+FR_INLINE fr_vf fr_vin_register(fr_vf v) {
+#ifdef FR_REGISTER_CLASS
+    __asm__("" : FR_REGISTER_CLASS(v));
+#endif
+    return v;
+}
+
+/* Keeps it from hoisting what it loads or computes through a pointer, and running out of registers. */
+FR_INLINE const void *fr_opaque(const void *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
+}
+
+/* Dtypes. Pass a constant where speed matters, so that the choice is made when compiling. */
+
+FR_INLINE fr_vf fr_vload_bf16(const uint16_t *p) { return (fr_vf)((fr_vu)fr_vload_u16(p) << 16); }
+
+/* Rounds to nearest even, leaving the result in each lane's upper half. */
+FR_INLINE fr_vu fr_vround_bf16(fr_vf v) {
+    fr_vu bits = (fr_vu)v, rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    return (fr_vu)fr_vselect((fr_vi)fr_vabs(v) > 0x7F800000, (fr_vf)fr_vsplat_int(0x7FC00000), (fr_vf)rounded);
+}
+
+FR_INLINE void fr_vstore_bf16(uint16_t *p, fr_vf v) { fr_vstore_u16(p, (fr_vi)(fr_vround_bf16(v) >> 16)); }
+
+/* Elements index.. of an array of float32, bfloat16, float16 or int8. */
+FR_INLINE fr_vf fr_vload_as(const void *data, int64_t index, fr_dtype dtype) {
+    if (dtype == FR_FLOAT32) return fr_vload((const float *)data + index);
+    if (dtype == FR_BFLOAT16) return fr_vload_bf16((const uint16_t *)data + index);
+    if (dtype == FR_FLOAT16) return fr_vload_f16((const uint16_t *)data + index);
+    return fr_vfrom_int(fr_vload_i8((const int8_t *)data + index));
+}
+
+/* To int8, values must already be within its range. */
+FR_INLINE void fr_vstore_as(void *data, int64_t index, fr_dtype dtype, fr_vf v) {
+    if (dtype == FR_FLOAT32) fr_vstore((float *)data + index, v);
+    else if (dtype == FR_BFLOAT16) fr_vstore_bf16((uint16_t *)data + index, v);
+    else if (dtype == FR_FLOAT16) fr_vstore_f16((uint16_t *)data + index, v);
+    else fr_vstore_i8((int8_t *)data + index, fr_vround(v));
+}
+
+FR_INLINE int64_t fr_vwidth(fr_dtype dtype) { return dtype == FR_FLOAT32 ? 4 : dtype == FR_INT8 ? 1 : 2; }
+
+/* The same for up to `count` elements, which may be more than FR_LANES. Other lanes load as zero. */
+FR_INLINE fr_vf fr_vload_some(const void *data, int64_t index, fr_dtype dtype, int64_t count) {
+    if (__builtin_expect(count >= FR_LANES, 1)) return fr_vload_as(data, index, dtype);
+    fr_vi bytes = fr_vload_bytes((const char *)data + index * fr_vwidth(dtype), count * fr_vwidth(dtype));
+    return fr_vload_as(&bytes, 0, dtype);
+}
+
+FR_INLINE void fr_vstore_some(void *data, int64_t index, fr_dtype dtype, int64_t count, fr_vf v) {
+    if (__builtin_expect(count >= FR_LANES, 1)) {
+        fr_vstore_as(data, index, dtype, v);
+        return;
+    }
+    fr_vi bytes = {0};
+    fr_vstore_as(&bytes, 0, dtype, v);
+    fr_vstore_bytes((char *)data + index * fr_vwidth(dtype), bytes, count * fr_vwidth(dtype));
+}
+
+/* Across lanes. */
+
+FR_INLINE fr_vf fr_vzip_low(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_ZIP_LOW); }
+FR_INLINE fr_vf fr_vzip_high(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_ZIP_HIGH); }
+FR_INLINE fr_vf fr_veven(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_EVEN); }
+FR_INLINE fr_vf fr_vodd(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_ODD); }
+
+/* Lane i takes lane i ^ distance, for a constant power of two below FR_LANES. */
+FR_INLINE fr_vf fr_vswap(fr_vf a, int distance) {
+    if (distance == 1) return FR_SHUFFLE(a, a, FR_LANE_SWAP1);
+    if (distance == 2) return FR_SHUFFLE(a, a, FR_LANE_SWAP2);
+    return distance == 4 ? FR_SHUFFLE(a, a, FR_LANE_SWAP4) : FR_SHUFFLE(a, a, FR_LANE_SWAP8);
+}
+
+FR_INLINE float fr_vsum(fr_vf a) {
+    FR_UNROLL
+    for (int step = 1; step <= FR_LANES_LOG2; step++) a += fr_vswap(a, FR_LANES >> step);
+    return a[0];
+}
+
+/* Unspecified if a lane is NaN. */
+FR_INLINE float fr_vlargest(fr_vf a) {
+    FR_UNROLL
+    for (int step = 1; step <= FR_LANES_LOG2; step++) a = fr_vmax(a, fr_vswap(a, FR_LANES >> step));
+    return a[0];
+}
+
+#ifndef FR_OWN_TRANSPOSE
+FR_INLINE void fr_vtranspose(fr_vf rows[FR_LANES]) {
+    FR_UNROLL
+    for (int round = 0; round < FR_LANES_LOG2; round++) {
+        fr_vf zipped[FR_LANES];
+        FR_UNROLL
+        for (int i = 0; i < FR_LANES / 2; i++) {
+            zipped[2 * i] = fr_vzip_low(rows[i], rows[i + FR_LANES / 2]);
+            zipped[2 * i + 1] = fr_vzip_high(rows[i], rows[i + FR_LANES / 2]);
+        }
+        FR_UNROLL
+        for (int i = 0; i < FR_LANES; i++) rows[i] = zipped[i];
+    }
+}
+
+/* Lane i of the result is the sum of rows[i]. It overwrites `rows`. */
+#define FR_SUM_EACH(name, type) \
+    FR_INLINE type name(type rows[FR_LANES]) { \
+        FR_UNROLL \
+        for (int round = 1; round <= FR_LANES_LOG2; round++) { \
+            FR_UNROLL \
+            for (int i = 0; i < FR_LANES >> round; i++) { \
+                fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1]; \
+                rows[i] = (type)fr_veven(a, b) + (type)fr_vodd(a, b); \
+            } \
+        } \
+        return rows[0]; \
+    }
+FR_SUM_EACH(fr_vsum_each, fr_vf)
+FR_SUM_EACH(fr_vsum_each_int, fr_vi)
+#undef FR_SUM_EACH
+#endif
+
+/* Functions. Each keeps a NaN, and is within 2 units in the last place. */
+
+/* e^x = 2^n * e^r. Gives e^r, and n in the low bits of `shifted`. */
+FR_INLINE fr_vf fr_vexp_reduced(fr_vf x, fr_vf *shifted) {
+    const fr_vf magic = fr_vsplat(0x1.8p23f + 127);
+    *shifted = fr_vfma(x, fr_vsplat(1.44269504f), magic);
+    fr_vf n = *shifted - magic;
+    fr_vf r = fr_vfma(n, fr_vsplat(2.12194440e-4f), fr_vfma(n, fr_vsplat(-0.693359375f), x)); /* ln 2, in two parts */
+    fr_vf p = fr_vfma(fr_vsplat(0.00138145592f), r, fr_vsplat(0.00836873613f));
+    p = fr_vfma(p, r, fr_vsplat(0.041668389f));
+    p = fr_vfma(p, r, fr_vsplat(0.166665211f));
+    p = fr_vfma(p, r, fr_vsplat(0.49999994f));
+    p = fr_vfma(p, r, fr_vsplat(1.0f));
+    return fr_vfma(p, r, fr_vsplat(1.0f));
+}
+
+/* e^x for x <= 0, as a softmax needs it. Below -87.7 it is 0. */
+FR_INLINE fr_vf fr_vexp_negative(fr_vf x) {
+    fr_vf shifted, mantissa = fr_vexp_reduced(fr_vmax(fr_vsplat(-88.0f), x), &shifted);
+    return mantissa * (fr_vf)((fr_vu)shifted << 23);
+}
+
+FR_INLINE fr_vf fr_vexp(fr_vf x) {
+    fr_vf shifted, mantissa = fr_vexp_reduced(fr_vmin(fr_vsplat(89.0f), fr_vmax(fr_vsplat(-104.0f), x)), &shifted);
+    /* In two halves, so that the largest results and the subnormal ones have a power of two to use. */
+    fr_vu twice_biased = (fr_vu)shifted - (fr_vu)fr_vsplat(0x1.8p23f) + 127, half = twice_biased >> 1;
+    return mantissa * (fr_vf)(half << 23) * (fr_vf)((twice_biased - half) << 23);
+}
+
+FR_INLINE fr_vf fr_vtanh(fr_vf x) {
+    fr_vf size = fr_vabs(x), square = x * x, e = fr_vexp_negative(-2.0f * size);
+    fr_vf p = fr_vfma(fr_vsplat(-0.00571704237f), square, fr_vsplat(0.0206505843f));
+    p = fr_vfma(p, square, fr_vsplat(-0.0537434965f));
+    p = fr_vfma(p, square, fr_vsplat(0.133314908f));
+    p = fr_vfma(p, square, fr_vsplat(-0.333332837f));
+    fr_vf magnitude = fr_vselect(size < 0.625f, fr_vfma(p * square, size, size), (1.0f - e) / (1.0f + e));
+    return (fr_vf)((fr_vi)magnitude | ((fr_vi)x & INT32_MIN));
+}
+
+#endif

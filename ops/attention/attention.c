@@ -1,0 +1,103 @@
+/* The attention kernels: each states its problem, and the number of query rows picks the algorithm. */
+#include "ferrule.h"
+
+#include "problem.h"
+
+enum { MOST_DECODE_ROWS = 2 * FR_LANES, PRODUCTS_PER_WORKER = 1 << 15 };
+
+/* The arguments that the three operators share, and that decide which keys are attended. */
+typedef struct limits {
+    int64_t capacity, start_pos;
+    const fr_tensor *starts, *lengths;
+    bool all_keys;
+} limits;
+
+static int64_t integer_at(const fr_tensor *t, int64_t index) {
+    if (!fr_present(t)) return 0;
+    return t->dtype == FR_INT64 ? ((const int64_t *)t->data)[index] : ((const int32_t *)t->data)[index];
+}
+
+static extent extent_of(const problem *p, const limits *given, int64_t batch) {
+    int64_t begin = integer_at(given->starts, batch);
+    if (fr_present(given->lengths)) {
+        int64_t end = begin + integer_at(given->lengths, batch);
+        return (extent){begin, end, end - p->queries};
+    }
+    bool open = given->all_keys || (p->mask && !p->causal);
+    return (extent){begin, open ? given->capacity : given->start_pos + p->queries, given->start_pos};
+}
+
+static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamble before) {
+    if (fr_numel(p->out) == 0) return FR_OK;
+    extent *extents = fr_scratch(ctx, p->batch, sizeof *extents);
+    if (!extents) return FR_ERROR;
+    p->extents = extents;
+    int64_t longest = 0;
+    double products = 0;
+    for (int64_t b = 0; b < p->batch; b++) {
+        extents[b] = extent_of(p, given, b);
+        range keys = keys_of(p, b, 0, p->queries - 1);
+        longest = fr_max(longest, keys.end - keys.begin);
+        products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
+    }
+    int threads = fr_threads(ctx), workers = products >= (double)threads * PRODUCTS_PER_WORKER ? threads : (int)fmax(products / PRODUCTS_PER_WORKER, 1);
+    bool decodes = p->queries * p->group <= MOST_DECODE_ROWS;
+    FR_TRY((decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before));
+    merge_partials(ctx, p);
+    return FR_OK;
+}
+
+/* The three argument structs have these names in common. */
+#define PROBLEM_OF(a) \
+    .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .out = &(a)->out, .batch = (a)->B, .queries = (a)->S, .heads = (a)->Hq, \
+    .kv_heads = (a)->Hkv, .group = (a)->Hq / (a)->Hkv, .width = (a)->D, .softcap = (float)(a)->softcap, .causal = (a)->is_causal, \
+    .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)), .window = (a)->has_window ? (a)->window : INT64_MAX
+#define LIMITS_OF(a, cross) (&(limits){(a)->L, (a)->start_pos, &(a)->starts, &(a)->lengths, cross})
+
+fr_status attention_cpu(fr_context *ctx, const ferrule_attention_args *a) {
+    problem p = {.query.values = &a->query, .key.values = &a->key, .value.values = &a->value, PROBLEM_OF(a)};
+    return attend(ctx, &p, LIMITS_OF(a, a->cross), (preamble){NULL, NULL});
+}
+
+fr_status quantized_attention_cpu(fr_context *ctx, const ferrule_quantized_attention_args *a) {
+    problem p = {.query = {&a->query, &a->q_zero_points, &a->q_scales},
+                 .key = {&a->key, &a->k_zero_points, &a->k_scales},
+                 .value = {&a->value, &a->v_zero_points, &a->v_scales},
+                 PROBLEM_OF(a)};
+    return attend(ctx, &p, LIMITS_OF(a, a->cross), (preamble){NULL, NULL});
+}
+
+typedef struct cache_write {
+    const ferrule_cached_attention_args *a;
+    const problem *p;
+} cache_write;
+
+static void write_row(void *to, fr_dtype to_dtype, const void *from, fr_dtype from_dtype, int64_t width) {
+    if (to_dtype == from_dtype)
+        __builtin_memcpy(to, from, (size_t)(width * fr_dtype_size(to_dtype)));
+    else
+        for (int64_t d = 0; d < width; d += FR_LANES) fr_vstore_some(to, d, to_dtype, width - d, fr_vload_some(from, d, FR_FLOAT32, width - d));
+}
+
+static void write_tokens(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const cache_write *job = data;
+    const ferrule_cached_attention_args *a = job->a;
+    for (int64_t token = begin; token < end; token++) {
+        int64_t b = token / a->S, s = token % a->S, position = job->p->extents[b].position + s;
+        for (int64_t h = 0; h < a->Hkv; h++) {
+            write_row(element_at(&a->key_cache, b, position, h), a->C, element_at(&a->key, b, s, h), a->N, a->D);
+            write_row(element_at(&a->value_cache, b, position, h), a->C, element_at(&a->value, b, s, h), a->N, a->D);
+        }
+    }
+}
+
+static void write_caches(fr_context *ctx, const void *data) {
+    const ferrule_cached_attention_args *a = ((const cache_write *)data)->a;
+    fr_parallel_for(ctx, a->B * a->S, 16384 / (a->Hkv * a->D), write_tokens, (void *)data);
+}
+
+fr_status cached_attention_cpu(fr_context *ctx, const ferrule_cached_attention_args *a) {
+    problem p = {.query.values = &a->query, .key.values = &a->key_cache, .value.values = &a->value_cache, PROBLEM_OF(a)};
+    return attend(ctx, &p, LIMITS_OF(a, false), (preamble){write_caches, &(cache_write){a, &p}});
+}

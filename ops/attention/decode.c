@@ -1,0 +1,351 @@
+/* Attention for a few query rows, where the cost is reading the cache. Each K and V row is read once for its
+ * whole group of rows, and in the order that it lies in memory.
+ *
+ * The context goes by in blocks. A block is FR_LANES stretches of `steps` keys, read side by side, since one
+ * stream cannot fill the memory bus: lane i of tile t is key i * steps + t. Softmax does not mind the order. */
+#include "decode_tiles.h"
+#include "problem.h"
+
+#include <string.h>
+
+enum { STRETCH_BYTES = 32 << 10, MOST_SCORES = 32 << 10, MOST_SUMS = 8 << 10 };
+
+#ifdef FR_BYTE_DOT
+enum { KEY_SUM_ROWS = 1 }; /* a query of ones gives each key's sum, which the query's zero point multiplies */
+#else
+enum { KEY_SUM_ROWS = 0 };
+#endif
+
+typedef struct plan {
+    const problem *p;
+    fr_dtype dtype;
+    int64_t rows, scored_rows, heads; /* heads that one item of work takes together */
+    int64_t padded, steps;            /* the head's width in whole loop steps; the most steps in a block */
+    char *scratch;
+    int64_t scratch_size;
+} plan;
+
+typedef struct row_state {
+    float peak, total;
+    float offset;       /* int8: the weighted sum of the values' zero points */
+    float factor;       /* int8: the query's scale times the problem's */
+    int32_t sum, shift; /* int8: the query's sum, and what multiplies a key's sum */
+} row_state;
+
+/* One item of work: some heads of a batch row, over one part of the context. */
+typedef struct item {
+    const plan *plan;
+    int64_t batch, first_head, heads;
+    fr_vf *scores;         /* [head][row][step] */
+    float *queries, *sums; /* [head][group of rows][vector][row][lane] */
+    float *line;           /* room for one row of queries or of a mask */
+    fr_vf *key_scales, *key_zeros;
+    char *spare_tile;
+    row_state *states;
+} item;
+
+typedef struct block {
+    int64_t first, count, steps;
+} block;
+
+/* Returns the bytes needed. */
+static int64_t lay_out(const plan *pl, char *base, item *it) {
+    int64_t used = 0, rows = pl->heads * pl->scored_rows, vector = sizeof(fr_vf);
+    it->scores = carve(base, &used, rows * pl->steps * vector);
+    it->queries = carve(base, &used, rows * pl->padded * 4);
+    it->sums = carve(base, &used, rows * pl->padded * 4);
+    it->line = carve(base, &used, fr_max(pl->padded * 4, pl->steps * vector));
+    it->key_scales = carve(base, &used, pl->steps * vector);
+    it->key_zeros = carve(base, &used, pl->steps * vector);
+    it->spare_tile = carve(base, &used, pl->padded * vector);
+    it->states = carve(base, &used, rows * (int64_t)sizeof(row_state));
+    return used;
+}
+
+/* Rows go into registers in groups of nearly equal size. */
+FR_INLINE int64_t group_size(int64_t rows) { return rows <= ROWS_AT_ONCE ? rows : fr_ceil_div(rows, fr_ceil_div(rows, ROWS_AT_ONCE)); }
+
+/* Where a row's first vector is among a head's queries or sums, and the floats from one to the next. */
+static float *row_in(float *head, const plan *pl, int64_t rows, int64_t row, int64_t *step) {
+    int64_t size = group_size(rows), first = row / size * size;
+    *step = fr_min(size, rows - first) * FR_LANES;
+    return head + first * pl->padded + (row - first) * FR_LANES;
+}
+
+static void load_float_query(const item *it, const void *query, float *to, int64_t step) {
+    const problem *p = it->plan->p;
+    fr_dtype dtype = p->query.values->dtype;
+    for (int64_t d = 0; d < it->plan->padded; d += PAIR, to += 2 * step) {
+        fr_vf a = fr_vload_some(query, d, dtype, p->width - d) * p->scale, b = {0};
+        if (d + FR_LANES < p->width) b = fr_vload_some(query, d + FR_LANES, dtype, p->width - d - FR_LANES) * p->scale;
+        bool interleaved = it->plan->dtype == FR_BFLOAT16;
+        fr_vstore(to, interleaved ? fr_veven(a, b) : a);
+        fr_vstore(to + step, interleaved ? fr_vodd(a, b) : b);
+    }
+}
+
+/* (q - zq).(k - zk) = (q - zq).k - zk * sum(q - zq). A NULL query is the row of ones. */
+static void load_integer_query(const item *it, const int8_t *query, int zero, row_state *state, float *to, int64_t step) {
+    int64_t width = it->plan->p->width;
+    int32_t sum = 0;
+    for (int64_t d = 0; query && d < width; d++) sum += query[d] - zero;
+    state->sum = sum;
+    memset(it->line, 0, (size_t)it->plan->padded * 2);
+#ifdef FR_BYTE_DOT
+    for (int64_t d = 0; d < width; d++) ((uint8_t *)it->line)[d] = (uint8_t)(query ? query[d] + FR_BYTE_DOT_BIAS : 1);
+    state->shift = zero + FR_BYTE_DOT_BIAS;
+#else
+    for (int64_t d = 0; query && d < width; d++) memcpy((char *)it->line + 2 * d, &(int16_t){(int16_t)(query[d] - zero)}, 2);
+#endif
+    for (int64_t i = 0; i < it->plan->padded / INT8_STEP; i++) fr_vstore(to + i * step, fr_vload(it->line + i * FR_LANES));
+}
+
+static void start_item(const item *it) {
+    const plan *pl = it->plan;
+    const problem *p = pl->p;
+    memset(it->sums, 0, (size_t)(it->heads * pl->scored_rows * pl->padded) * sizeof(float));
+    for (int64_t h = 0; h < it->heads; h++) {
+        for (int64_t row = 0, step; row < pl->scored_rows; row++) {
+            row_state *state = &it->states[h * pl->scored_rows + row];
+            *state = (row_state){.peak = -INFINITY};
+            float *to = row_in(it->queries + h * pl->scored_rows * pl->padded, pl, pl->scored_rows, row, &step);
+            if (row == pl->rows) {
+                load_integer_query(it, NULL, 0, state, to, step);
+                continue;
+            }
+            int64_t position = row / p->group, head = (it->first_head + h) * p->group + row % p->group;
+            const void *query = element_at(p->query.values, it->batch, position, head);
+            if (pl->dtype == FR_INT8) {
+                state->factor = p->scale * scale_at(&p->query, it->batch, position, head);
+                load_integer_query(it, query, zero_point_at(&p->query, it->batch, position, head), state, to, step);
+            } else {
+                load_float_query(it, query, to, step);
+            }
+        }
+    }
+}
+
+/* A tile that lacks keys, or whose rows end within a loop step, is copied and padded with zeros. */
+static tile pad_tile(const item *it, tile t, int64_t count) {
+    size_t size = (size_t)fr_vwidth(it->plan->dtype), used = (size_t)it->plan->p->width * size, padded = (size_t)t.width * size;
+    for (int64_t lane = 0; lane < FR_LANES; lane++) {
+        char *to = it->spare_tile + (size_t)lane * padded;
+        if (lane < count) memcpy(to, t.first + lane * t.lane_step, used);
+        memset(to + (lane < count ? used : 0), 0, padded - (lane < count ? used : 0));
+    }
+    return (tile){it->spare_tile, (int64_t)padded, t.width};
+}
+
+FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores, int64_t stride) {
+    if (of_values) weigh_tile(t, dtype, rows, vectors, scores, stride);
+    else if (dtype == FR_INT8) score_integer_tile(t, rows, vectors, scores, stride);
+    else score_tile(t, dtype, rows, vectors, scores, stride);
+}
+
+/* Goes through a block's keys to score them, or its values to weigh them. */
+FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
+    const plan *pl = it->plan;
+    const fr_tensor *cache = of_values ? pl->p->value.values : pl->p->key.values;
+    const int64_t rows = of_values ? pl->rows : pl->scored_rows, size = group_size(rows), padded = pl->padded, stride = pl->steps;
+    const int64_t token_step = cache->strides[1] * fr_vwidth(dtype), head_step = cache->strides[2] * fr_vwidth(dtype);
+    const char *first = element_at(cache, it->batch, b.first, it->first_head);
+    const bool whole = b.count >= FR_LANES && padded == pl->p->width;
+    for (int64_t step = 0; step < b.steps; step++) {
+        for (int64_t h = 0; h < it->heads; h++) {
+            tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded};
+            if (dtype == FR_INT8 && !of_values)
+                for (int lane = 0; lane < FR_LANES; lane++)
+                    for (int64_t line = 0; line < padded; line += 64) __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
+            if (!whole) t = pad_tile(it, t, b.count);
+            for (int64_t row = 0; row < rows; row += size) {
+                float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
+                fr_vf *scores = it->scores + (h * pl->scored_rows + row) * stride + step;
+                switch (fr_min(size, rows - row)) {
+                case 1: run_tile(t, dtype, of_values, 1, vectors, scores, stride); break;
+                case 2: run_tile(t, dtype, of_values, 2, vectors, scores, stride); break;
+                case 3: run_tile(t, dtype, of_values, 3, vectors, scores, stride); break;
+                default: run_tile(t, dtype, of_values, 4, vectors, scores, stride);
+                }
+            }
+        }
+    }
+}
+
+FR_INLINE void sweep_any(const item *it, block b, bool of_values) {
+    switch (it->plan->dtype) {
+    case FR_FLOAT32: sweep(it, b, FR_FLOAT32, of_values); break;
+    case FR_BFLOAT16: sweep(it, b, FR_BFLOAT16, of_values); break;
+    case FR_FLOAT16: sweep(it, b, FR_FLOAT16, of_values); break;
+    default: sweep(it, b, FR_INT8, of_values);
+    }
+}
+
+__attribute__((noinline)) static void score_block(const item *it, block b) { sweep_any(it, b, false); }
+__attribute__((noinline)) static void weigh_block(const item *it, block b) { sweep_any(it, b, true); }
+
+/* Gathers one number for each key of a block, in the block's order. Keys that it lacks get zero. */
+FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b, fr_vf *to) {
+    int64_t step = 0;
+    for (; stride == 1 && step + FR_LANES <= b.steps; step += FR_LANES) {
+        fr_vf square[FR_LANES];
+        FR_UNROLL
+        for (int lane = 0; lane < FR_LANES; lane++) square[lane] = fr_vload_as(first, lane * b.steps + step, dtype);
+        fr_vtranspose(square);
+        FR_UNROLL
+        for (int lane = 0; lane < FR_LANES; lane++) to[step + lane] = square[lane];
+    }
+    for (int64_t lane = 0; lane < FR_LANES; lane++) {
+        for (int64_t rest = step; rest < b.steps; rest++) {
+            int64_t index = (lane * b.steps + rest) * stride;
+            to[rest][lane] = lane >= b.count ? 0 : dtype == FR_INT8 ? (float)((const int8_t *)first)[index] : ((const float *)first)[index];
+        }
+    }
+}
+
+static void gather_parameters(const item *it, const operand *o, block b, int64_t head) {
+    gather(element_at(o->scales, it->batch, b.first, head), FR_FLOAT32, o->scales->strides[1], b, it->key_scales);
+    gather(element_at(o->zero_points, it->batch, b.first, head), FR_INT8, o->zero_points->strides[1], b, it->key_zeros);
+}
+
+static void dequantize_scores(const item *it, block b, int64_t h) {
+    const plan *pl = it->plan;
+    fr_vf *scores = it->scores + h * pl->scored_rows * pl->steps;
+    gather_parameters(it, &pl->p->key, b, it->first_head + h);
+    for (int64_t row = 0; row < pl->rows; row++) {
+        row_state state = it->states[h * pl->scored_rows + row];
+        for (int64_t step = 0; step < b.steps; step++) {
+            fr_vi dot = (fr_vi)scores[row * pl->steps + step] - fr_vround(it->key_zeros[step]) * state.sum;
+            if (KEY_SUM_ROWS) dot -= (fr_vi)scores[pl->rows * pl->steps + step] * state.shift;
+            scores[row * pl->steps + step] = fr_vfrom_int(dot) * (it->key_scales[step] * state.factor);
+        }
+    }
+}
+
+/* A weight takes its value's scale, and the zero points are taken off at the end. */
+static void scale_weights(const item *it, block b, int64_t h) {
+    const plan *pl = it->plan;
+    gather_parameters(it, &pl->p->value, b, it->first_head + h);
+    for (int64_t row = h * pl->scored_rows; row < h * pl->scored_rows + pl->rows; row++) {
+        fr_vf *weights = it->scores + row * pl->steps, offset = {0};
+        for (int64_t step = 0; step < b.steps; step++) {
+            weights[step] *= it->key_scales[step];
+            offset = fr_vfma(weights[step], it->key_zeros[step], offset);
+        }
+        it->states[row].offset += fr_vsum(offset);
+    }
+}
+
+static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
+    const problem *p = it->plan->p;
+    for (int64_t step = 0; p->softcap != 0 && step < b.steps; step++) scores[step] = cap_scores(p, scores[step]);
+    if (p->mask) {
+        load_mask(p, it->batch, it->first_head + h, row, b.first, b.count, it->line);
+        gather(it->line, FR_FLOAT32, 1, b, it->key_scales);
+        for (int64_t step = 0; step < b.steps; step++) scores[step] = apply_mask(p, scores[step], it->key_scales[step]);
+    }
+    int64_t position = p->queries == 1 ? 0 : row / p->group;
+    range keys = keys_of(p, it->batch, position, position);
+    int32_t begin = (int32_t)fr_min(fr_max(keys.begin - b.first, 0), b.count), end = (int32_t)fr_max(fr_min(keys.end - b.first, b.count), 0);
+    if (begin == 0 && end == b.steps * FR_LANES) return;
+    fr_vi key = fr_viota() * (int32_t)b.steps;
+    for (int64_t step = 0; step < b.steps; step++, key += 1) scores[step] = fr_vselect((key >= begin) & (key < end), scores[step], fr_vsplat(-INFINITY));
+}
+
+/* Turns a row's scores into weights, relative to the largest score so far. */
+static void soften(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
+    const plan *pl = it->plan;
+    row_state *state = &it->states[h * pl->scored_rows + row];
+    fr_vf largest = fr_vsplat(state->peak), total = {0};
+    for (int64_t step = 0; step < b.steps; step++) largest = fr_vmax(largest, scores[step]);
+    float peak = fr_vlargest(largest);
+    fr_vf shift = shift_for(fr_vsplat(peak));
+    for (int64_t step = 0; step < b.steps; step++) total += scores[step] = fr_vexp_negative(scores[step] - shift);
+    if (peak != state->peak && state->peak != -INFINITY) {
+        fr_vf shrink = fr_vexp_negative(state->peak - shift);
+        int64_t step;
+        float *sums = row_in(it->sums + h * pl->scored_rows * pl->padded, pl, pl->rows, row, &step);
+        for (int64_t i = 0; i < pl->padded / FR_LANES; i++) fr_vstore(sums + i * step, fr_vload(sums + i * step) * shrink);
+        state->total *= shrink[0];
+        state->offset *= shrink[0];
+    }
+    state->peak = peak;
+    state->total += fr_vsum(total);
+}
+
+static void attend_block(const item *it, block b) {
+    const plan *pl = it->plan;
+    score_block(it, b);
+    for (int64_t h = 0; h < it->heads; h++) {
+        if (pl->dtype == FR_INT8) dequantize_scores(it, b, h);
+        for (int64_t row = 0; row < pl->rows; row++) {
+            fr_vf *scores = it->scores + (h * pl->scored_rows + row) * pl->steps;
+            mask_scores(it, b, h, row, scores);
+            soften(it, b, h, row, scores);
+        }
+        if (pl->dtype == FR_INT8) scale_weights(it, b, h);
+    }
+    weigh_block(it, b);
+}
+
+static void finish_item(const item *it, int64_t split) {
+    const plan *pl = it->plan;
+    for (int64_t h = 0; h < it->heads; h++) {
+        for (int64_t row = 0, step; row < pl->rows; row++) {
+            const row_state *state = &it->states[h * pl->scored_rows + row];
+            const float *sums = row_in(it->sums + h * pl->scored_rows * pl->padded, pl, pl->rows, row, &step);
+            for (int64_t d = 0; d < pl->padded; d += PAIR, sums += 2 * step) {
+                fr_vf a = fr_vload(sums) - state->offset, b = fr_vload(sums + step) - state->offset;
+                fr_vstore(it->line + d, pl->dtype == FR_BFLOAT16 ? fr_vzip_low(a, b) : a);
+                fr_vstore(it->line + d + FR_LANES, pl->dtype == FR_BFLOAT16 ? fr_vzip_high(a, b) : b);
+            }
+            finish_row(pl->p, it->batch, it->first_head + h, row, split, state->peak, state->total, it->line);
+        }
+    }
+}
+
+static void run_item(void *data, int64_t index, int64_t end, int worker) {
+    (void)end;
+    const plan *pl = data;
+    const problem *p = pl->p;
+    int64_t groups = fr_ceil_div(p->kv_heads, pl->heads), split = index % p->splits;
+    item it = {.plan = pl, .batch = index / p->splits / groups, .first_head = index / p->splits % groups * pl->heads};
+    it.heads = fr_min(pl->heads, p->kv_heads - it.first_head);
+    lay_out(pl, pl->scratch + worker * pl->scratch_size, &it);
+    start_item(&it);
+    range keys = part_of(p, keys_of(p, it.batch, 0, p->queries - 1), split);
+    while (keys.begin < keys.end) {
+        int64_t left = keys.end - keys.begin, vectors = fr_max(left / FR_LANES, 1);
+        int64_t steps = fr_ceil_div(vectors, fr_ceil_div(vectors, pl->steps));
+        block b = {keys.begin, fr_min(left, steps * FR_LANES), steps};
+        attend_block(&it, b);
+        keys.begin += b.count;
+    }
+    finish_item(&it, split);
+}
+
+fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {
+    const fr_tensor *cache = p->key.values;
+    plan pl = {.p = p, .dtype = cache->dtype, .rows = p->queries * p->group, .heads = 1};
+    pl.scored_rows = pl.rows + (pl.dtype == FR_INT8 ? KEY_SUM_ROWS : 0);
+    pl.padded = fr_round_up(p->width, pl.dtype == FR_INT8 ? INT8_STEP : PAIR);
+    /* Where a token's heads lie together they are read together, as far as their sums stay in cache. */
+    if (cache->strides[2] < cache->strides[1]) {
+        int64_t groups = fr_ceil_div(p->kv_heads, fr_max(MOST_SUMS / (pl.rows * pl.padded), 1));
+        pl.heads = fr_ceil_div(p->kv_heads, groups);
+    }
+    int64_t items = p->batch * fr_ceil_div(p->kv_heads, pl.heads), splits = choose_splits(items, keys, workers);
+    if (items * splits < workers && pl.heads > 1) {
+        pl.heads = fr_max(pl.heads * items * splits / workers, 1);
+        items = p->batch * fr_ceil_div(p->kv_heads, pl.heads);
+    }
+    /* An odd count keeps the stretches out of each other's cache sets. */
+    int64_t steps = fr_min(STRETCH_BYTES / (pl.heads * pl.padded * fr_vwidth(pl.dtype)), MOST_SCORES / (pl.heads * pl.rows * FR_LANES));
+    pl.steps = fr_min(fr_max(steps, 16), fr_ceil_div(keys, FR_LANES)) | 1;
+    pl.scratch_size = lay_out(&pl, NULL, &(item){0});
+    pl.scratch = fr_scratch(ctx, workers, pl.scratch_size);
+    if (!pl.scratch) return FR_ERROR;
+    FR_TRY(reserve_partials(ctx, p, splits));
+    if (before.run) before.run(ctx, before.data);
+    fr_parallel_queue(ctx, items * splits, workers, run_item, &pl);
+    return FR_OK;
+}

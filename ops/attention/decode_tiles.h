@@ -1,0 +1,149 @@
+/* The inner loops of decode. A tile is FR_LANES keys, `lane_step` bytes apart, against up to ROWS_AT_ONCE
+ * query rows held in registers. Every `dtype` and `rows` here is a constant once inlined. */
+#ifndef FERRULE_ATTENTION_DECODE_TILES_H
+#define FERRULE_ATTENTION_DECODE_TILES_H
+
+#include <ferrule/vec.h>
+
+enum { ROWS_AT_ONCE = 4, PAIR = 2 * FR_LANES, AHEAD = 256 };
+
+/* Widening bfloat16 takes one instruction a vector if a pair of vectors holds the even elements and then the
+ * odd ones. Queries and sums are kept in that order. */
+FR_INLINE void load_pair(const char *row, int64_t d, fr_dtype dtype, fr_vf pair[2]) {
+    if (dtype == FR_BFLOAT16) {
+        fr_vu bits = (fr_vu)fr_vload_int(row + 2 * d);
+        pair[0] = (fr_vf)(bits << 16);
+        pair[1] = (fr_vf)(bits & 0xFFFF0000);
+    } else {
+        pair[0] = fr_vload_as(row, d, dtype);
+        pair[1] = fr_vload_as(row, d + FR_LANES, dtype);
+    }
+}
+
+/* Once for each cache line of a stream. */
+FR_INLINE void prefetch_ahead(const char *row, int64_t d, fr_dtype dtype) {
+    FR_UNROLL
+    for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64) __builtin_prefetch(row + d * fr_vwidth(dtype) + line + AHEAD);
+}
+
+typedef struct tile {
+    const char *first;
+    int64_t lane_step;
+    int64_t width; /* a multiple of every step that the loops take */
+} tile;
+
+/* scores[r * stride] = queries[r] . key, for each key of the tile. */
+FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *queries, fr_vf *scores, int64_t stride) {
+    const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
+    fr_vf partial[ROWS_AT_ONCE][FR_LANES];
+    for (int lane = 0; lane < FR_LANES; lane += at_once) {
+        const char *first = keys.first + lane * keys.lane_step;
+        fr_vf sums[ROWS_AT_ONCE][4] = {{{0}}};
+        const float *q = queries;
+        int64_t d = 0;
+        do {
+            fr_vf k[4][2];
+            FR_UNROLL
+            for (int i = 0; i < at_once; i++) {
+                prefetch_ahead(first + i * keys.lane_step, d, dtype);
+                load_pair(first + i * keys.lane_step, d, dtype, k[i]);
+            }
+            FR_UNROLL
+            for (int half = 0; half < 2; half++) {
+                FR_UNROLL
+                for (int r = 0; r < rows; r++) {
+                    fr_vf part = fr_vin_register(fr_vload(q + (half * rows + r) * FR_LANES));
+                    FR_UNROLL
+                    for (int i = 0; i < at_once; i++) sums[r][i] = fr_vfma(part, k[i][half], sums[r][i]);
+                }
+            }
+            q += rows * PAIR;
+        } while ((d += PAIR) < keys.width);
+        FR_UNROLL
+        for (int r = 0; r < rows; r++) {
+            FR_UNROLL
+            for (int i = 0; i < at_once; i++) partial[r][lane + i] = sums[r][i];
+        }
+    }
+    FR_UNROLL
+    for (int r = 0; r < rows; r++) scores[r * stride] = fr_vsum_each(partial[r]);
+}
+
+#ifdef FR_BYTE_DOT
+enum { INT8_STEP = 4 * FR_LANES };
+FR_INLINE fr_vi load_integers(const char *p) { return fr_vload_int(p); }
+FR_INLINE fr_vi dot_integers(fr_vi sum, fr_vi query, fr_vi key) { return fr_vdot_bytes(sum, query, key); }
+#else
+enum { INT8_STEP = 2 * FR_LANES };
+FR_INLINE fr_vi load_integers(const char *p) { return fr_vload_i8_pairs((const int8_t *)p); }
+FR_INLINE fr_vi dot_integers(fr_vi sum, fr_vi query, fr_vi key) { return fr_vdot_pairs(sum, query, key); }
+#endif
+
+/* The same for int8, exactly. The scores are left as integers. */
+FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_vf *scores, int64_t stride) {
+    const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
+    fr_vi partial[ROWS_AT_ONCE][FR_LANES];
+    for (int lane = 0; lane < FR_LANES; lane += at_once) {
+        const char *first = keys.first + lane * keys.lane_step;
+        fr_vi sums[ROWS_AT_ONCE][4] = {{{0}}};
+        const float *q = queries;
+        int64_t d = 0;
+        do {
+            fr_vi k[4];
+            FR_UNROLL
+            for (int i = 0; i < at_once; i++) k[i] = load_integers(first + i * keys.lane_step + d);
+            FR_UNROLL
+            for (int r = 0; r < rows; r++) {
+                fr_vi part = (fr_vi)fr_vin_register(fr_vload(q + r * FR_LANES));
+                FR_UNROLL
+                for (int i = 0; i < at_once; i++) sums[r][i] = dot_integers(sums[r][i], part, k[i]);
+            }
+            q += rows * FR_LANES;
+        } while ((d += INT8_STEP) < keys.width);
+        FR_UNROLL
+        for (int r = 0; r < rows; r++) {
+            FR_UNROLL
+            for (int i = 0; i < at_once; i++) partial[r][lane + i] = sums[r][i];
+        }
+    }
+    FR_UNROLL
+    for (int r = 0; r < rows; r++) scores[r * stride] = (fr_vf)fr_vsum_each_int(partial[r]);
+}
+
+/* sums[r] += weights[r * stride][i] * value i, over the values of the tile. */
+FR_INLINE void weigh_tile(tile values, fr_dtype dtype, int rows, float *sums, const fr_vf *weights, int64_t stride) {
+    float near[ROWS_AT_ONCE][FR_LANES]; /* at constant offsets, which saves address registers */
+    FR_UNROLL
+    for (int r = 0; r < rows; r++) fr_vstore(near[r], weights[r * stride]);
+    for (int64_t d = 0; d < values.width; d += PAIR, sums += rows * PAIR) {
+        fr_vf sum[ROWS_AT_ONCE][2];
+        const float *weight = fr_opaque(near);
+        FR_UNROLL
+        for (int r = 0; r < rows; r++) {
+            sum[r][0] = fr_vload(sums + r * FR_LANES);
+            sum[r][1] = fr_vload(sums + (rows + r) * FR_LANES);
+        }
+        const char *row = values.first + d * fr_vwidth(dtype);
+        FR_UNROLL
+        for (int lane = 0; lane < FR_LANES; lane++, row = fr_opaque(row + values.lane_step)) {
+            fr_vf v[2];
+            prefetch_ahead(row, 0, dtype);
+            load_pair(row, 0, dtype, v);
+            v[0] = fr_vin_register(v[0]);
+            v[1] = fr_vin_register(v[1]);
+            FR_UNROLL
+            for (int r = 0; r < rows; r++) {
+                fr_vf w = fr_vsplat(weight[r * FR_LANES + lane]);
+                sum[r][0] = fr_vfma(w, v[0], sum[r][0]);
+                sum[r][1] = fr_vfma(w, v[1], sum[r][1]);
+            }
+        }
+        FR_UNROLL
+        for (int r = 0; r < rows; r++) {
+            fr_vstore(sums + r * FR_LANES, sum[r][0]);
+            fr_vstore(sums + (rows + r) * FR_LANES, sum[r][1]);
+        }
+    }
+}
+
+#endif

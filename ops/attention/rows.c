@@ -1,0 +1,74 @@
+/* What happens to a query row outside the inner loops: its mask, its parts and its output. */
+#include "problem.h"
+
+enum { LEAST_KEYS_IN_A_PART = 64 };
+
+int64_t choose_splits(int64_t items, int64_t keys, int workers) {
+    int64_t most = fr_max(1, fr_min(keys / LEAST_KEYS_IN_A_PART, 4 * (int64_t)workers)), best = 1;
+    double least_time = INFINITY;
+    for (int64_t splits = 1; workers > 1 && splits <= most; splits++) {
+        /* A part costs its keys, and about as much as a few more to start and to merge. */
+        double time = (double)fr_ceil_div(items * splits, workers) * ((double)keys / (double)splits + 16);
+        if (time >= 0.97 * least_time) continue;
+        least_time = time;
+        best = splits;
+    }
+    return best;
+}
+
+static int64_t partial_size(const problem *p) { return fr_round_up(p->width, FR_LANES) + 2; }
+
+fr_status reserve_partials(fr_context *ctx, problem *p, int64_t splits) {
+    p->splits = splits;
+    if (splits == 1) return FR_OK;
+    p->partials = fr_scratch(ctx, p->batch * p->queries * p->heads * splits, partial_size(p) * (int64_t)sizeof(float));
+    return p->partials ? FR_OK : FR_ERROR;
+}
+
+static void store_output(const problem *p, int64_t index, float total, const float *sums) {
+    float inverse = total == 0 ? 0 : 1 / total;
+    void *out = fr_at(p->out, index * p->width);
+    fr_dtype dtype = p->out->dtype;
+    for (int64_t d = 0; d < p->width; d += FR_LANES) fr_vstore_some(out, d, dtype, p->width - d, fr_vload(sums + d) * inverse);
+}
+
+void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak, float total, const float *sums) {
+    int64_t index = (batch * p->queries + row / p->group) * p->heads + kv_head * p->group + row % p->group;
+    if (p->splits == 1) {
+        store_output(p, index, total, sums);
+        return;
+    }
+    float *partial = p->partials + (index * p->splits + split) * partial_size(p);
+    partial[0] = peak;
+    partial[1] = total;
+    for (int64_t d = 0; d < p->width; d += FR_LANES) fr_vstore(partial + 2 + d, fr_vload(sums + d));
+}
+
+static void merge_rows(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const problem *p = data;
+    int64_t size = partial_size(p);
+    for (int64_t index = begin; index < end; index++) {
+        float *first = p->partials + index * p->splits * size, peak = -INFINITY, total = 0;
+        for (int64_t split = 0; split < p->splits; split++)
+            if (first[split * size] > peak) peak = first[split * size];
+        for (int64_t split = 0; split < p->splits; split++) {
+            const float *part = first + split * size;
+            fr_vf weight = fr_vexp_negative(part[0] - shift_for(fr_vsplat(peak)));
+            total += weight[0] * part[1];
+            for (int64_t d = 2; d < size; d += FR_LANES)
+                fr_vstore(first + d, fr_vfma(weight, fr_vload(part + d), split ? fr_vload(first + d) : fr_vsplat(0)));
+        }
+        store_output(p, index, total, first + 2);
+    }
+}
+
+void merge_partials(fr_context *ctx, const problem *p) {
+    if (p->splits > 1) fr_parallel_for(ctx, p->batch * p->queries * p->heads, 32768 / (p->splits * partial_size(p)), merge_rows, (void *)p);
+}
+
+void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count, float *to) {
+    const void *mask = element_at(p->mask, batch, kv_head * p->group + row % p->group, row / p->group);
+    fr_dtype dtype = p->mask->dtype == FR_BOOL ? FR_INT8 : p->mask->dtype;
+    for (int64_t j = 0; j < count; j += FR_LANES) fr_vstore(to + j, fr_vload_some(mask, first + j, dtype, count - j));
+}
