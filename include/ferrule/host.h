@@ -30,6 +30,8 @@ struct fr_host {
     /* Makes ctx->device current, and sets ctx->stream and ctx->stream_id. Never called for the CPU. */
     fr_status (*enter_device)(fr_context *ctx, void **guard);
     void (*leave_device)(void *guard);
+
+    bool allocates_scratch; /* scratch memory comes from `allocate` too, for a host that watches it */
 };
 
 /* Room for a context on the stack. Call fr_context_clear before it goes out of scope. */

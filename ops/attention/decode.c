@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-enum { STRETCH_BYTES = 32 << 10, MOST_SCORES = 32 << 10, MOST_SUMS = 8 << 10 };
+enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 32 << 10, MOST_SUMS = 8 << 10 };
 
 #ifdef FR_BYTE_DOT
 enum { KEY_SUM_ROWS = 1 }; /* a query of ones gives each key's sum, which the query's zero point multiplies */

@@ -53,6 +53,25 @@ def _digest(function: Function) -> str:
     return uuid.uuid4().hex
 
 
+def define_operator(schema: str, function: Function, tags: tuple[str, ...], digest: str, differentiable: bool, backward: Function | None = None) -> _private.OpOverload:
+    """`backward` takes no arguments and gives every gradient; None means through `function`."""
+    parsed = _private.parse_schema(schema)
+    name = parsed.name + (f".{parsed.overload_name}" if parsed.overload_name else "")
+    native = _descriptor(name, schema.partition("::")[2].strip(), parsed)
+    signature = Signature(native)
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        # An input that comes straight back is copied by the kernel, so it must be here too.
+        results = signature.unpack(function(*args, **kwargs))
+        inputs = tensors([args, list(kwargs.values())])
+        return signature.pack([r if p.argument >= 0 else apart_from(inputs, r) for p, r in zip(signature.results, results, strict=True)])
+
+    inputs = tuple(param.name for param in signature.arguments if param.holds_tensors)
+    formulas = (Formula(inputs, (), backward),) if differentiable else ()
+    _operator.install([Definition(native, signature, digest, formulas=formulas, reference=function, fake=fake, tags=tags, has_contract=False)])
+    return _operator.operator_named(name).public
+
+
 def define(schema: str, function: Function, *, tags: Iterable[torch.Tag | str] | torch.Tag | str = (), differentiable: bool = False) -> _private.OpOverload:
     """Make an operator of a PyTorch function, as in define("ns::double(Tensor x) -> Tensor", lambda x: 2 * x).
 
@@ -68,20 +87,7 @@ def define(schema: str, function: Function, *, tags: Iterable[torch.Tag | str] |
     for name in names:
         if name not in torch.Tag.__members__:
             raise ValueError(f"define: {name!r} is not a torch.Tag")
-    native = _descriptor(parsed.name + (f".{parsed.overload_name}" if parsed.overload_name else ""), schema.partition("::")[2].strip(), parsed)
-    signature = Signature(native)
-
-    def fake(*args: Any, **kwargs: Any) -> Any:
-        # An input that comes straight back is copied by the kernel, so it must be here too.
-        results = signature.unpack(function(*args, **kwargs))
-        inputs = tensors([args, list(kwargs.values())])
-        return signature.pack([r if p.argument >= 0 else apart_from(inputs, r) for p, r in zip(signature.results, results, strict=True)])
-
-    formulas = (Formula(tuple(p.name for p in signature.arguments if p.holds_tensors), (), None),) if differentiable else ()
-    digest = _digest(function) + str(differentiable)
-    definition = Definition(native, signature, digest, formulas=formulas, reference=function, fake=fake, tags=names, has_contract=False)
-    _operator.install([definition])
-    return _operator.operator_named(definition.name).public
+    return define_operator(schema, function, names, f"{_digest(function)}{differentiable}", differentiable)
 
 
 def register_fake_if_missing(name: str, function: Function) -> bool:

@@ -47,11 +47,7 @@ class _PythonFile:
         return module
 
     def function(self, name: str) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return getattr(self.module, name)(*args, **kwargs)
-
-        call.resolve = lambda: getattr(self.module, name)  # type: ignore[attr-defined]
-        return call
+        return lambda *args, **kwargs: getattr(self.module, name)(*args, **kwargs)
 
 
 class Library:

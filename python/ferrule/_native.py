@@ -118,6 +118,7 @@ def _open() -> c.CDLL:
         "fr_torch_register": [pointer, pointer, integer, text, text, text],
         "fr_torch_unregister": [None, pointer],
         "fr_torch_register_handle_ops": [status, pointer, text],
+        "fr_torch_guard": [c.c_int64, integer],
         "fr_torch_adopt": [status, pointer, pointer, pointer],
     }
     for name, (result, *parameters) in prototypes.items():

@@ -149,3 +149,17 @@ def keep_storage_offsets() -> None:
     if op not in lowering.lowerings or op in lowering.fallbacks:
         lowering.fallbacks.discard(op)
         lowering.register_lowering(op)(traced_offset)
+
+
+def lower_in_inductor(op: OpOverload, function: Callable[..., Any]) -> None:
+    """`function` gets a table of ATen's lowerings, then the operator's arguments as Inductor's values."""
+    from torch._inductor import lowering
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lambda *args: function(lowering.lowerings, *args))
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)

@@ -39,7 +39,11 @@ static void *take_aligned(context *self, int64_t count, int64_t size, size_t ali
 void *take(context *self, int64_t count, size_t size) { return take_aligned(self, count, (int64_t)size, 8); }
 
 static void *scratch(fr_context *ctx, int64_t count, int64_t size) {
-    return take_aligned(context_of(ctx), count, size, 64);
+    context *self = context_of(ctx);
+    if (!self->host->allocates_scratch) return take_aligned(self, count, size, 64);
+    fr_tensor memory;
+    fr_device cpu = {FR_DEVICE_CPU, -1};
+    return allocate_dense(self, &memory, FR_UINT8, FR_INTS(count, size), FR_CONTIGUOUS, cpu) == FR_OK ? memory.data : NULL;
 }
 
 static fr_status own(context *self, const fr_tensor *tensor) {

@@ -37,6 +37,7 @@ enum { SLOT_COUNT = 4096 };
 extern const boxed_kernel trampolines[SLOT_COUNT];
 
 /* dispatch.c */
+extern const fr_host *host_in_use;
 void run_slot(boxed *stack, int slot);
 
 /* What the Python package calls. */
@@ -51,6 +52,9 @@ FR_EXPORT void fr_torch_set_slot(int slot, const fr_op *op);
 /* Makes a slot the kernel of ns::name for a dispatch key. Gives a handle for fr_torch_unregister, or NULL. */
 FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name, const char *key);
 FR_EXPORT void fr_torch_unregister(void *registration);
+
+/* Guards later allocations with `byte`, or stops for -1. Gives the overruns found since the last call. */
+FR_EXPORT int64_t fr_torch_guard(int byte);
 
 /* PyTorch's ABI cannot turn a handle into a Python object or back, but an operator call does both. These
  * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int. */

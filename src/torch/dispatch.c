@@ -6,6 +6,8 @@
 
 static const fr_op *_Atomic slots[SLOT_COUNT];
 
+const fr_host *host_in_use = &torch_host;
+
 static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *out, boxed *stack) {
     for (int i = 0; i < op->result_count; i++) {
         if (box(&(site){ctx, op, &op->results[i]}, op->results[i].type, &out[i], &stack[i]) == FR_OK) continue;
@@ -28,7 +30,7 @@ static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
 
 void run_slot(boxed *stack, int slot) {
     fr_context_storage storage;
-    fr_context *ctx = fr_context_init(&storage, &torch_host);
+    fr_context *ctx = fr_context_init(&storage, host_in_use);
     if (call(ctx, atomic_load_explicit(&slots[slot], memory_order_acquire), stack) == FR_OK) {
         fr_context_clear(ctx);
         return;

@@ -1,0 +1,1 @@
+"""`ferrule check`: tests each operator on inputs drawn from its own contract."""

@@ -1,0 +1,111 @@
+"""Real tensors for drawn arguments, in assorted layouts, each inside a buffer that shows stray writes."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ferrule import _native
+from ferrule._check.draw import Drawn
+from ferrule._definition import Definition
+from ferrule._signature import Param, map_tensors
+
+_BAND = 1024  # elements on each side
+_CONTIGUOUS, _DENSE_LAST, _CHANNELS_LAST = range(3)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """[elements, bytes of one]."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    return flat.view(torch.uint8).view(tensor.numel(), tensor.element_size())
+
+
+def _random_values(like: torch.Tensor, span: list[float] | None, generator: torch.Generator) -> torch.Tensor:
+    if like.dtype.is_floating_point or like.dtype.is_complex:
+        if span:
+            return (torch.rand(like.shape, generator=generator) * (span[1] - span[0]) + span[0]).to(like.dtype)
+        return torch.randn(like.shape, generator=generator, dtype=torch.complex64 if like.is_complex() else None).to(like.dtype)
+    if like.dtype == torch.bool:
+        return torch.rand(like.shape, generator=generator) < 0.7
+    low, high = span or (max(torch.iinfo(like.dtype).min, -128), 127)
+    return torch.randint(int(low), int(high) + 1, like.shape, generator=generator).to(like.dtype)
+
+
+def _strides(shape: torch.Size, param: Param, rng: random.Random) -> list[int]:
+    needs = param.layout if param.flags & _native.NOCOPY else None
+    style = rng.choice(("dense", "dense", "padded", "permuted", "stepped", "channels"))
+    order = list(range(len(shape)))
+    if needs == _CHANNELS_LAST or (style == "channels" and needs not in (_CONTIGUOUS, _DENSE_LAST)):
+        style = "dense"
+        if 3 <= len(shape) <= 5:
+            order.append(order.pop(0 if len(shape) == 3 else 1))
+    elif needs == _CONTIGUOUS:
+        style = "dense"
+    elif style == "permuted":
+        movable = order[:-1] if needs == _DENSE_LAST else order
+        order[: len(movable)] = rng.sample(movable, len(movable))
+    strides, step = [0] * len(shape), 2 if style == "stepped" and needs != _DENSE_LAST else 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * max(shape[dim], 1) + (3 if style == "padded" else 0)
+    return strides
+
+
+@dataclass
+class Placed:
+    name: str
+    written: bool
+    tensor: torch.Tensor
+    buffer: torch.Tensor
+    original: torch.Tensor
+
+    def restore(self) -> None:
+        self.buffer.copy_(self.original)
+
+    def stray_write(self) -> str | None:
+        changed = (bytes_of(self.buffer) != bytes_of(self.original)).any(1)
+        inside = changed.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
+        if inside.any() and not self.written:
+            return f"undeclared write: {self.name} changed, but the schema does not mark it Tensor(a!)"
+        inside.fill_(False)
+        return f"write out of bounds: memory beside the elements of {self.name} changed" if changed.any() else None
+
+
+class Inputs:
+    def __init__(self, definition: Definition, entry: dict[str, Any], drawn: Drawn, rng: random.Random | None, seed: int) -> None:
+        """With no `rng`, every tensor has the layout that its kernel asks for."""
+        self.placed: list[Placed] = []
+        generator = torch.Generator().manual_seed(seed)
+
+        def place(name: str, param: Param, like: torch.Tensor) -> torch.Tensor:
+            if name in drawn.elements:
+                values = torch.tensor(drawn.elements[name], dtype=like.dtype).view(like.shape)
+            else:
+                values = _random_values(like, entry["ranges"].get(name), generator)
+            dense = values.contiguous(memory_format=torch.channels_last) if param.layout == _CHANNELS_LAST and like.ndim == 4 else values
+            strides = _strides(like.shape, param, rng) if rng else dense.stride()
+            span = 1 + sum((n - 1) * stride for n, stride in zip(like.shape, strides, strict=True)) if like.numel() else 0
+            # All ones is NaN in every float format, so a stray read shows in the result.
+            buffer = torch.full(((span + 2 * _BAND + 1) * like.element_size(),), 1 if like.dtype == torch.bool else 255, dtype=torch.uint8).view(like.dtype)
+            tensor = buffer.as_strided(like.shape, strides, _BAND + (rng.randrange(2) if rng else 0)).copy_(values)
+            self.placed.append(Placed(name, param.written, tensor, buffer, buffer.clone()))
+            return tensor
+
+        self.values = [
+            map_tensors(lambda like, name=argument["name"], param=param: place(name, param, like), value)
+            for argument, param, value in zip(entry["arguments"], definition.signature.arguments, drawn.values, strict=True)
+        ]
+
+    def restore(self) -> list[Any]:
+        for placed in self.placed:
+            placed.restore()
+        return self.values
+
+    def copies(self, widen: bool) -> list[Any]:
+        def copy(t: torch.Tensor) -> torch.Tensor:
+            return t.double().clone() if widen and t.is_floating_point() else t.clone()
+
+        return [map_tensors(copy, value) for value in self.restore()]
