@@ -24,6 +24,7 @@ function(_ferrule_absolute variable base)
   set(${variable} "${${variable}}" PARENT_SCOPE)
 endfunction()
 
+# Compiles `sources` into `target` once for each tier in the plan.
 function(_ferrule_add_tiers target plan sources)
   string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
   string(REPLACE amd64 x86_64 processor "${processor}")

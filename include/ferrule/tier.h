@@ -25,8 +25,10 @@ typedef enum fr_tier {
     X(FR_TIER_NEON, neon, "", extra) \
     X(FR_TIER_NEON_DOTPROD, neon_dotprod, "-march=armv8.2-a+dotprod", extra)
 
-/* The tiers of the architecture being compiled for. */
-#if defined(__x86_64__)
+/* The tiers of the architecture being compiled for. See vec/portable.h for FR_PORTABLE_WIDE. */
+#if defined(FR_PORTABLE_WIDE)
+#define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra)
+#elif defined(__x86_64__)
 #define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra) FR_X86_TIERS(X, extra)
 #elif defined(__aarch64__)
 #define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra) FR_ARM_TIERS(X, extra)

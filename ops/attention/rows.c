@@ -4,9 +4,11 @@
 enum { LEAST_KEYS_IN_A_PART = 64 };
 
 int64_t choose_splits(int64_t items, int64_t keys, int workers) {
-    int64_t most = fr_max(1, fr_min(keys / LEAST_KEYS_IN_A_PART, 4 * (int64_t)workers)), best = 1;
+    int64_t most = fr_max(keys / LEAST_KEYS_IN_A_PART, 1), best = 1;
     double least_time = INFINITY;
-    for (int64_t splits = 1; workers > 1 && splits <= most; splits++) {
+    /* Try no split, and then the most parts that give each worker one, two, three or four. */
+    for (int64_t rounds = 0; rounds <= 4; rounds++) {
+        int64_t splits = fr_min(fr_max(rounds * workers / items, 1), most);
         /* A part costs its keys, and about as much as a few more to start and to merge. */
         double time = (double)fr_ceil_div(items * splits, workers) * ((double)keys / (double)splits + 16);
         if (time >= 0.97 * least_time) continue;

@@ -58,14 +58,17 @@ static size_t file_offset(span where) {
     return position;
 }
 
-static void print_excerpt(FILE *stream, const char *line, const char *caret) {
+static void print_excerpt(FILE *stream, const char *line, const char *caret, bool is_utf8) {
     enum { BEFORE = 160, AFTER = 160 };
     if (caret - line > BEFORE) line = caret - BEFORE;
     while (line < caret && continues_character(*line)) line++;
     const char *end = caret;
     while (*end && *end != '\n' && *end != '\r' && (end - caret < AFTER || continues_character(*end))) end++;
     (void)fputs("  ", stream);
-    for (const char *p = line; p < end; p++) (void)fputc((unsigned char)*p < ' ' && *p != '\t' ? '?' : *p, stream);
+    for (const char *p = line; p < end; p++) {
+        bool unprintable = ((unsigned char)*p < ' ' && *p != '\t') || (!is_utf8 && (unsigned char)*p >= 0x80);
+        (void)fputc(unprintable ? '?' : *p, stream);
+    }
     (void)fputs("\n  ", stream);
     for (const char *p = line; p < caret; p++)
         if (!continues_character(*p)) (void)fputc(*p == '\t' ? '\t' : ' ', stream);
@@ -88,7 +91,7 @@ static void print_diagnostic(compiler *c, FILE *stream, const diagnostic *d) {
     while (line + 1 < (size_t)file->line_starts.count && file->line_starts.items[line + 1] <= offset) line++;
     for (size_t i = file->line_starts.items[line]; i < offset; i++) column += !continues_character(file->text[i]);
     (void)fprintf(stream, "%s:%zu:%zu: error: %s\n", file->path, line + 1, column, d->message);
-    print_excerpt(stream, file->text + file->line_starts.items[line], file->text + offset);
+    print_excerpt(stream, file->text + file->line_starts.items[line], file->text + offset, !file->misencoded);
 }
 
 static int compare(const void *first, const void *second) {

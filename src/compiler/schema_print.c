@@ -63,7 +63,7 @@ static void put_constant(writer *w, const constant *value, const schema_type *ty
     case CONSTANT_INT: put(w, "%lld", (long long)value->integer); break;
     case CONSTANT_REAL:
         if (!exact) put(w, "%s", print_real(w->memory, value->real));
-        else if (value->real > -1e10 - 1 && value->real < 1e10 + 1 && value->real == (double)(int64_t)value->real) put(w, "%lld.", (long long)value->real);
+        else if (value->real > -1e17 && value->real < 1e17 && value->real == (double)(int64_t)value->real) put(w, "%lld.", (long long)value->real);
         else put(w, "%.17g", value->real);
         break;
     case CONSTANT_STRING:

@@ -27,6 +27,7 @@ typedef struct source {
     const char *text;
     size_t size;
     int number;
+    bool misencoded;
     VECTOR(size_t) line_starts;
 } source;
 
@@ -78,8 +79,15 @@ bool is_null(const node *n);
 const node *lookup(const node *mapping, const char *key);
 
 #define EACH_PAIR(key, value, mapping) \
-    for (const node *const *key##_at = (mapping)->children.items, *key, *value; \
-         key##_at && key##_at < (mapping)->children.items + (mapping)->children.count && (key = key##_at[0], value = key##_at[1], (void)value, true); key##_at += 2)
+    for (const node *key##_of = (mapping), *key, *value; key##_of; key##_of = NULL) \
+        for (int key##_at = 0; pair_at(key##_of, key##_at, &key, &value); key##_at += 2)
+
+static inline bool pair_at(const node *mapping, int index, const node **key, const node **value) {
+    if (index >= mapping->children.count) return false;
+    *key = mapping->children.items[index];
+    *value = mapping->children.items[index + 1];
+    return true;
+}
 
 /* These report a node of the wrong kind, and then give an empty one. A null node is empty without a report,
  * and a scalar stands for a list of one. */

@@ -23,7 +23,10 @@ void release(arena *memory);
 #define PUSH(memory, vector, ...) \
     ((vector).items = make_room(memory, (vector).items, (vector).count, &(vector).capacity, sizeof *(vector).items), \
      (vector).items[(vector).count] = (__VA_ARGS__), (void)(vector).count++)
-#define EACH(type, item, vector) for (type *item = (vector).items; item && item < (vector).items + (vector).count; item++)
+/* The outer loop runs once, and is there to evaluate `vector` once. */
+#define EACH(type, item, vector) \
+    for (__typeof__(vector) item##_all = (vector), *item##_once = &item##_all; item##_once; item##_once = NULL) \
+        for (type *item = item##_all.items; item && item < item##_all.items + item##_all.count; item++)
 /* NOLINTEND(bugprone-macro-parentheses, bugprone-sizeof-expression) */
 
 void *make_room(arena *memory, void *items, int count, int *capacity, size_t size);

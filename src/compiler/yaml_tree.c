@@ -44,7 +44,8 @@ static bool advance(reader *r) {
     yaml_event_delete(&r->event);
     if (yaml_parser_parse(&r->parser, &r->event)) return true;
     if (!r->parser.problem) return error(r->c, at(NULL), "out of memory");
-    if (r->parser.error == YAML_READER_ERROR)
+    r->file->misencoded = r->parser.error == YAML_READER_ERROR;
+    if (r->file->misencoded)
         return error(r->c, at(node_at(r, mark_of_byte(r->file, r->parser.problem_offset))), "%s; a manifest is UTF-8 text", r->parser.problem);
     return error(r->c, at(node_at(r, r->parser.problem_mark)), "invalid YAML: %s%s", r->parser.problem, advice(r));
 }

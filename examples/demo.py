@@ -1,0 +1,87 @@
+"""Builds an operator from YAML and C, then runs a language model stock and on Ferrule."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import ferrule
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+CONTEXT, NEW_TOKENS = 3000, 48
+
+
+def show_operator() -> None:
+    start = time.perf_counter()
+    demo = ferrule.load(Path(__file__).with_name("scale_rows"))
+    print(f"Loaded examples/scale_rows in {time.perf_counter() - start:.2f} s")
+    print("scale_rows(ones(2, 3), [0, 1, 2], alpha=2) =", demo.scale_rows(torch.ones(2, 3), torch.arange(3.0), 2.0).tolist())
+    try:
+        demo.append(torch.zeros(9, 3), torch.ones(8, 3), 5)
+    except RuntimeError as error:
+        print("A bad call is refused:", error)
+
+
+def load_model() -> tuple[str, Any, Any]:
+    for name in MODELS:
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            return name, model, transformers.AutoTokenizer.from_pretrained(name)
+        except Exception as error:
+            print(f"Could not download {name} ({type(error).__name__})")
+    config = transformers.LlamaConfig(
+        vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
+        num_key_value_heads=3, max_position_embeddings=8192, tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    return "SmolLM2-135M's shape with RANDOM WEIGHTS", transformers.LlamaForCausalLM(config).eval(), None
+
+
+class Clock(transformers.StoppingCriteria):
+    """Notes when each token arrives."""
+
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self.times.append(time.perf_counter())
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+
+def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
+    options = {"do_sample": False, "pad_token_id": 0}
+    model.generate(prompt[:, :8], attention_mask=torch.ones(1, 8), max_new_tokens=2, **options)  # warms it up
+    clock = Clock()
+    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, stopping_criteria=[clock], **options)
+    start, first, last = clock.times[0], clock.times[1], clock.times[-1]
+    print(f"{label:8} prefill {prompt.shape[1] / (first - start):6.0f} tokens/s, decode {(NEW_TOKENS - 1) / (last - first):5.1f} tokens/s")
+    return tokens[0, prompt.shape[1] :]
+
+
+def main() -> int:
+    show_operator()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name, stock, tokenizer = load_model()
+    text = importlib.import_module("pydoc_data.topics").topics["compound"]
+    tokens = tokenizer(text).input_ids if tokenizer else list(text.encode())
+    prompt = torch.tensor([tokens[: min(CONTEXT, stock.config.max_position_embeddings - NEW_TOKENS)]])
+    print(f"\n{name}, float32, continuing {prompt.shape[1]} tokens of the Python language reference")
+    print(f"CPU tier {ferrule.cpu_tier()}, {torch.get_num_threads()} threads")
+
+    expected = generate("stock", stock, prompt)
+    got = generate("Ferrule", ferrule.accelerate(copy.deepcopy(stock)), prompt)
+    print(f"\n...{tokenizer.decode(prompt[0, -40:])}>>>{tokenizer.decode(got)}<<<" if tokenizer else f"\nToken ids: {got.tolist()}")
+    agree = torch.equal(got, expected)
+    print(f"\nThe {NEW_TOKENS} greedy tokens {'agree' if agree else 'DO NOT AGREE'} with the stock model's.")
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,58 @@
+import itertools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import ROOT, Project
+
+import ferrule
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+collect_ignore = ["peers", "golden", "abi1"]
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["FERRULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("ferrule-cache"))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor-cache"))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def zoo():
+    return ferrule.load(ROOT / "tests/zoo")
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return ferrule.load(ROOT / "examples/scale_rows")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A one-operator library with a namespace of its own."""
+    return Project(tmp_path / "project", f"project{next(_numbers)}")
+
+
+@pytest.fixture(params=ferrule.cpu_tiers())
+def tier(request):
+    before = ferrule.cpu_tier()
+    ferrule.set_cpu_tier(request.param)
+    yield request.param
+    ferrule.set_cpu_tier(before)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

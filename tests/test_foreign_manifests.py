@@ -1,0 +1,83 @@
+import torch
+from support import ferrulec, raises
+
+import ferrule
+
+EXECUTORCH = """\
+- op: add.out
+  kernels:
+    - arg_meta: null
+      kernel_name: torch::executor::add_out
+- func: NS::triple.out(Tensor self, *, Tensor(a!) output) -> Tensor(a!)
+  variants: function
+  kernels:
+    - arg_meta: null
+      kernel_name: custom::triple_out
+- func: NS::fill.out(Scalar value, *, Tensor(a!) out) -> Tensor(a!)
+  kernels:
+    - kernel_name: custom::fill_out
+"""
+
+TRIPLE = """\
+#include "NS.h"
+fr_status custom_triple_out(fr_context *ctx, const NS_triple_out_args *a) {
+    FR_TRY(fr_resize(ctx, &a->output, fr_shape(&a->self)));
+    for (int64_t i = 0; i < fr_numel(&a->self); i++) ((float *)a->output.data)[i] = 3 * ((float *)a->self.data)[i];
+    return FR_OK;
+}
+"""
+
+NPU = """\
+backend: NPU
+cpp_namespace: at_npu::native
+supported: [abs]
+custom:
+  - func: span(int from, int to) -> int
+    exposed: True
+    dispatch:
+      CompositeExplicitAutograd: span
+      SparseCPU: span_sparse
+custom_autograd:
+  - func: fast(Tensor self) -> Tensor
+    wrap_impl: fast
+"""
+
+NPU_KERNELS = """\
+#include "NS.h"
+fr_status span(fr_context *ctx, const NS_span_args *a) { fr_result(ctx, 0)->integer = a->to - a->from_; return FR_OK; }
+fr_status NS_fast_kernel(fr_context *ctx, const NS_fast_args *a) { return fr_fail(ctx, "reached"); }
+"""
+
+
+def test_executorchs_list_builds_what_it_can(project):
+    manifest, source = project.write("list.yaml", EXECUTORCH), project.write("triple.c", TRIPLE)
+    notes = ferrulec(manifest, "--check").stderr
+    assert "1:7: note: `add.out` has no schema" in notes and "note: `variants` belongs" in notes and "note: `fill.out` is passed over" in notes
+    library = ferrule.load(manifest, sources=[source])
+    out = torch.empty(0)
+    assert library.triple(input=torch.ones(2), output=out) is out and out.tolist() == [3, 3]
+    assert library.__all__ == ["triple"]
+    with raises("add `fake: fakes.py:function`"):
+        library.triple(torch.ones(2, device="meta"), output=torch.ones(2, device="meta"))
+
+
+def test_torch_npus_sections(project):
+    manifest, source = project.write("npu.yaml", NPU), project.write("npu.c", NPU_KERNELS)
+    assert "pass --namespace" in ferrulec(manifest, "--check", check=False).stderr
+    library = ferrule.load(manifest, namespace=project.namespace, sources=[source])
+    assert library.span(from_=2, to=9) == getattr(torch.ops, project.namespace).span(**{"from": 2, "to": 9}) == 7
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{project.namespace}::fast", "PrivateUse1")
+    with raises("fast: self requires grad, but the operator has no backward formula"):
+        library.fast(torch.ones(2, requires_grad=True))
+
+
+def test_one_of_ours_can_include_one_of_theirs(project):
+    project.write("vendor/list.yaml", EXECUTORCH.replace("NS::", ""))
+    project.write("triple.c", TRIPLE)
+    project.edit("ops.yaml", "sources: [kernel.c]", "sources: [kernel.c, triple.c]\ninclude: [vendor/list.yaml]")
+    assert project.load().__all__ == ["triple", "scale"]
+
+
+def test_an_unknown_key_is_still_an_error(project):
+    manifest = project.write("list.yaml", EXECUTORCH.replace("variants", "kernals"))
+    assert "error: unknown key `kernals`; did you mean `kernels`?" in ferrulec(manifest, "--check", check=False).stderr
