@@ -105,6 +105,16 @@ def test_out_overloads_let_inductor_reuse_buffers(zoo):
     assert code.count("zoo.mul.out(") == 4 and code.count("empty_strided_cpu(") == 2
 
 
+def test_out_swapping_keeps_every_argument_in_its_place(zoo):
+    def program(q, k, mask, lengths, start):
+        first = ferrule.ops.attention(q, k, k, start, mask, True, 0.3, window=4, lengths=lengths)
+        return ferrule.ops.attention(first, k, k, start), zoo.moments(first)[1]
+
+    inputs = torch.randn(2, 3, 4, 8), torch.randn(2, 9, 2, 8), torch.randn(3, 9), torch.tensor([9, 5]), 2
+    results, (code,) = run_and_get_code(compiled(program), *inputs)
+    assert all(map(torch.equal, results, program(*inputs))) and code.count("ferrule.attention.out(") == 2
+
+
 def test_out_under_compile(zoo):
     x, out = torch.randn(5), torch.empty(5)
     assert torch.equal(compiled(lambda t, o: zoo.mul(t, t, out=o), "aot_eager")(x, out), x * x) and torch.equal(out, x * x)
@@ -145,7 +155,8 @@ def test_the_private_twin_never_shows(demo):
 
 class Step(torch.nn.Module):
     def forward(self, q, keys, values, position):
-        return ferrule.ops.cached_attention(q, q, q, keys, values, position.item(), is_causal=True)
+        attended = ferrule.ops.cached_attention(q, q, q, keys, values, position.item(), is_causal=True)
+        return ferrule.ops.attention(attended, keys, values, 0, scale=0.5, cross=True)
 
 
 def step_inputs(count, capacity, position):

@@ -59,7 +59,18 @@ def declare(operators: Sequence[tuple[_private.OpOverload, Definition]], stale: 
         _private.reset_dynamo()
 
 
+def _out_variant(op: Any) -> _private.OpOverload | None:
+    """The generated overload of an operator that has one result and writes nothing else."""
+    definition = _definitions.get(op)
+    if definition and definition.describe and len(definition.signature.results) == 1:
+        out = _private.find_operator(definition.name + ("_out" if "." in definition.name else ".out"))
+        if out in _definitions and _definitions[out].describe is definition.describe and torch.Tag.out in out.tags:
+            return out
+    return None
+
+
 def _prepare_inductor() -> None:
+    _private.steer_out_variants(_definitions.__contains__, _out_variant)
     _private.keep_storage_offsets()
     _update_inlining()
 

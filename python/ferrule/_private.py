@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -129,6 +130,37 @@ def set_inductor_decomposition(op: OpOverload, function: Callable[..., Any] | No
     if function:
         decomposition.decompositions[op] = function
     decomposition.fast_random_decomps.cache_clear()
+
+
+def steer_out_variants(is_ours: Callable[[Any], bool], out_variant: Callable[[Any], OpOverload | None]) -> None:
+    """Inductor swaps in an operator's .out overload to reuse buffers, but its own way of doing so fails on
+    dynamic sizes and in AOTInductor. So our operators get the ordinary call, which is then made an .out call."""
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    finder = _optional_module("torch._library._out_variant")
+    if finder is None:
+        return
+    find, create = finder.to_out_variant, ir.FallbackKernel.create.__func__  # type: ignore[attr-defined]
+    finder.to_out_variant = lambda op: None if is_ours(op) else find(op)
+    if not torch.__version__.startswith("2.13."):
+        return
+
+    def create_with_out(cls: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        result = create(cls, kernel, *args, **kwargs)
+        out = out_variant(kernel)
+        if out is not None and type(result) is ir.MultiOutput and not V.graph.cpp_wrapper and not V.graph.fx_wrapper:
+            call: Any = result.inputs[0]
+            call.__class__, result.__class__ = ir.ExternKernelMultiOut, ir.AllocatingMultiOutput
+            call.out_arg_names, call.out_variant_output_nodes = [out._schema.arguments[-1].name], [result]
+            call.python_kernel_name = f"torch.ops.{out}"
+        return result
+
+    ir.FallbackKernel.create = classmethod(create_with_out)  # type: ignore[method-assign, assignment]
+
+
+def _optional_module(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
 def autocast_off() -> Any:

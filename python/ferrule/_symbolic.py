@@ -182,4 +182,7 @@ def empty(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any], channe
 
 
 def unbacked() -> Any:
-    return torch.library.get_ctx().new_dynamic_size()
+    ctx = torch.library.get_ctx()
+    if ctx is None:
+        raise RuntimeError("a result's size depends on the data, so it has none on the meta device")
+    return ctx.new_dynamic_size()

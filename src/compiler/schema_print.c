@@ -23,7 +23,13 @@ static void put_alias(writer *w, const alias *a, bool exact) {
 }
 
 static void put_type(writer *w, const schema_type *type, bool exact) {
-    if (type->inner) put_type(w, type->inner, exact);
+    /* PyTorch prints Tensor(a)?[] as Tensor?(a)[]. */
+    if (exact && type->kind == LIST && type->inner->kind == OPTIONAL && type->inner->inner->kind == NAMED) {
+        put(w, "%s?", type->inner->inner->name);
+        put_alias(w, type->inner->inner->alias, exact);
+    } else if (type->inner) {
+        put_type(w, type->inner, exact);
+    }
     put(w, "%s", exact && same(type->name, "DeviceIndex") ? "int" : type->name);
     if (type->kind == OPTIONAL) put(w, "?");
     if (type->kind == LIST) put(w, "[%s]", type->length < 0 ? "" : format(w->memory, "%lld", (long long)type->length));
