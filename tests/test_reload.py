@@ -23,9 +23,10 @@ def test_a_changed_backward_or_contract_resets_dynamo(project):
     project.edit("ops.yaml", "grad * 2", "grad * 5")
     project.load()
     assert torch.autograd.grad(traced(x).sum(), x)[0].tolist() == [5, 5]
+    assert traced(x.detach()).shape == (2,)
     project.edit("ops.yaml", "x, return: float32[N]", "x: float32[N]\n      return: float32[N, 1]")
     project.load()
-    assert traced(x).shape == (2, 1)
+    assert traced(x.detach()).shape == (2, 1)
 
 
 def test_a_changed_schema_is_refused_whole(project):

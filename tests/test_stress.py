@@ -30,8 +30,8 @@ def test_a_million_calls_leak_nothing(zoo):
 
     def five_calls():
         zoo.echo_tensors(x, [x, None], strided)
-        zoo.echo(s="text", oi=1, os="more", ol=[1])
-        zoo.echo_lists([[1]], ["a"], [None, 1])
+        zoo.measure("text", ["a"], [[1]], [1], "more")  # none returns a string: PyTorch itself leaks those
+        zoo.views_seen(x, 1, x[0], x[0, 0])
         zoo.mul(x, strided, out=out.resize_(0))
         zoo.twice_traced(x)
 

@@ -64,7 +64,7 @@ def _out_variant(op: Any) -> _private.OpOverload | None:
     definition = _definitions.get(op)
     if definition and definition.describe and len(definition.signature.results) == 1:
         out = _private.find_operator(definition.name + ("_out" if "." in definition.name else ".out"))
-        if out in _definitions and _definitions[out].describe is definition.describe and torch.Tag.out in out.tags:
+        if out in _definitions and _definitions[out].base == definition.name and torch.Tag.out in out.tags:
             return out
     return None
 

@@ -33,6 +33,7 @@ class Definition:
     tags: tuple[str, ...] = ()
     autocast: str | None = None
     inline: bool = False
+    base: str | None = None  # of a generated .out overload
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
 
     @property

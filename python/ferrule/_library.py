@@ -77,7 +77,7 @@ class Library:
 
     def out_operator(self, name: str, base: str) -> _operator.Operator:
         native = self._native(name)
-        self.definitions[name] = dataclasses.replace(self.definitions[base], native=native, signature=Signature(native), formulas=(), inline=False)
+        self.definitions[name] = dataclasses.replace(self.definitions[base], native=native, signature=Signature(native), formulas=(), inline=False, base=base)
         return _operator.operator_named(name)
 
     def register(self) -> None:

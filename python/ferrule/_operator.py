@@ -12,10 +12,11 @@ import torch
 
 from ferrule import _autograd, _compile, _hooks, _native, _private
 from ferrule._definition import Definition
-from ferrule._fake import fake_call
+from ferrule._fake import fake_call, resize_out
 from ferrule._native import lib
 from ferrule._reference import reference_call
 from ferrule._signature import map_tensors
+from ferrule._values import check_shapes
 
 COMPOSITE = "CompositeExplicitAutograd"
 
@@ -83,6 +84,8 @@ class Operator:
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         for key in _private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)
+        if self.definition.base and getattr(torch.Tag, "out", None) not in public.tags:
+            _private.functionalize_as(public, self.out_by_copying, own)
         _hooks.relay_exceptions_of(self)
 
     def register_kernels(self) -> None:
@@ -111,6 +114,16 @@ class Operator:
 
     def call_public(self, *args: Any, **kwargs: Any) -> Any:
         return self.public(*args, **kwargs)
+
+    def out_by_copying(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch can trace an .out overload only from 2.13, and only one that writes nothing else."""
+        definition = self.definition
+        assert definition.base
+        signature, values = definition.signature, definition.signature.bind(args, kwargs)
+        check_shapes(definition.native, signature.arguments, values)
+        results = signature.unpack(definition.call(operator_named(definition.base).public, values))
+        outs = values[-len(results) :]
+        return signature.pack([resize_out(out, result).copy_(result) for out, result in zip(outs, results, strict=True)])
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         _compile.tag_caches()

@@ -163,6 +163,17 @@ def _optional_module(name: str) -> Any:
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
+def functionalize_as(op: OpOverload, function: Callable[..., Any], library: torch.library.Library) -> None:
+    """Has torch.compile and torch.export trace `function` in the operator's place."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        with mode:
+            return function(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+
+
 def autocast_off() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
 

@@ -17,6 +17,12 @@ fr_status echo_lists_any(fr_context *ctx, const zoo_echo_lists_args *a) {
     return FR_OK;
 }
 
+fr_status measure_any(fr_context *ctx, const zoo_measure_args *a) {
+    fr_result(ctx, 0)->ints = a->ol;
+    fr_result(ctx, 1)->integer = a->words.size + a->nested.size;
+    return FR_OK;
+}
+
 fr_status echo_tensors_cpu(fr_context *ctx, const zoo_echo_tensors_args *a) {
     fr_tensor *present = fr_scratch(ctx, a->xs.size, sizeof *present);
     if (!present) return FR_ERROR;
