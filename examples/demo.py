@@ -21,7 +21,10 @@ def show_operator() -> None:
     start = time.perf_counter()
     demo = ferrule.load(Path(__file__).with_name("scale_rows"))
     print(f"Loaded examples/scale_rows in {time.perf_counter() - start:.2f} s")
-    print("scale_rows(ones(2, 3), [0, 1, 2], alpha=2) =", demo.scale_rows(torch.ones(2, 3), torch.arange(3.0), 2.0).tolist())
+    print(
+        "scale_rows(ones(2, 3), [0, 1, 2], alpha=2) =",
+        demo.scale_rows(torch.ones(2, 3), torch.arange(3.0), 2.0).tolist(),
+    )
     try:
         demo.append(torch.zeros(9, 3), torch.ones(8, 3), 5)
     except RuntimeError as error:
@@ -36,8 +39,14 @@ def load_model() -> tuple[str, Any, Any]:
         except Exception as error:
             print(f"Could not download {name} ({type(error).__name__})")
     config = transformers.LlamaConfig(
-        vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
-        num_key_value_heads=3, max_position_embeddings=8192, tie_word_embeddings=True,
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
     )
     torch.manual_seed(0)
     return "SmolLM2-135M's shape with RANDOM WEIGHTS", transformers.LlamaForCausalLM(config).eval(), None
@@ -58,9 +67,19 @@ def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
     options = {"do_sample": False, "pad_token_id": 0}
     model.generate(prompt[:, :8], attention_mask=torch.ones(1, 8), max_new_tokens=2, **options)  # warms it up
     clock = Clock()
-    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, stopping_criteria=[clock], **options)
+    tokens = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=NEW_TOKENS,
+        max_new_tokens=NEW_TOKENS,
+        stopping_criteria=[clock],
+        **options,
+    )
     start, first, last = clock.times[0], clock.times[1], clock.times[-1]
-    print(f"{label:8} prefill {prompt.shape[1] / (first - start):6.0f} tokens/s, decode {(NEW_TOKENS - 1) / (last - first):5.1f} tokens/s")
+    print(
+        f"{label:8} prefill {prompt.shape[1] / (first - start):6.0f} tokens/s, decode "
+        f"{(NEW_TOKENS - 1) / (last - first):5.1f} tokens/s"
+    )
     return tokens[0, prompt.shape[1] :]
 
 
@@ -77,7 +96,11 @@ def main() -> int:
 
     expected = generate("stock", stock, prompt)
     got = generate("Ferrule", ferrule.accelerate(copy.deepcopy(stock)), prompt)
-    print(f"\n...{tokenizer.decode(prompt[0, -40:])}>>>{tokenizer.decode(got)}<<<" if tokenizer else f"\nToken ids: {got.tolist()}")
+    print(
+        f"\n...{tokenizer.decode(prompt[0, -40:])}>>>{tokenizer.decode(got)}<<<"
+        if tokenizer
+        else f"\nToken ids: {got.tolist()}"
+    )
     agree = torch.equal(got, expected)
     print(f"\nThe {NEW_TOKENS} greedy tokens {'agree' if agree else 'DO NOT AGREE'} with the stock model's.")
     return 0 if agree else 1

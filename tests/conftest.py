@@ -4,9 +4,9 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from support import ROOT, Project
 
 import ferrule
+from support import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -4,10 +4,10 @@ import ctypes
 import sys
 
 import torch
-from support import raises
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import ferrule
+from support import raises
 
 _setup_privateuseone_for_python_backend("npu")
 capsule_pointer = ctypes.pythonapi.PyCapsule_GetPointer
@@ -34,7 +34,10 @@ def copy_from(source, target, non_blocking=False):
 
 
 aten = torch.library.Library("aten", "IMPL", "PrivateUse1")
-aten.impl("empty_strided", lambda size, stride, dtype=None, **_: on_device(torch.empty_strided(size, stride, dtype=dtype)))
+aten.impl(
+    "empty_strided",
+    lambda size, stride, dtype=None, **_: on_device(torch.empty_strided(size, stride, dtype=dtype)),
+)
 aten.impl("empty.memory_format", lambda size, dtype=None, **_: on_device(torch.empty(size, dtype=dtype)))
 aten.impl("_copy_from", copy_from)
 

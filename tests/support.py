@@ -64,7 +64,14 @@ class Project:
 
 
 def run(*command, check=True, cwd=None, **variables):
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, cwd=cwd, env=os.environ | variables, timeout=500)
+    done = subprocess.run(
+        [str(word) for word in command],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | variables,
+        timeout=500,
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -80,7 +87,9 @@ def cli(*arguments, **options):
 def ferrulec(*arguments, **options):
     """FERRULEC lets CI run these tests on a sanitized compiler."""
     done = run(os.environ.get("FERRULEC", _build.ferrulec()), *arguments, **options)
-    assert done.returncode in (0, 1, 2) and "Sanitizer" not in done.stderr and "runtime error" not in done.stderr, done.stderr
+    assert (
+        done.returncode in (0, 1, 2) and "Sanitizer" not in done.stderr and "runtime error" not in done.stderr
+    ), done.stderr
     return done
 
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from support import compiled, raises
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+
+from support import compiled, raises
 
 
 @pytest.fixture(params=["wrapper", "torch.ops"])
@@ -49,14 +50,20 @@ PROGRAMS = [
     lambda ops, x, y: ops.moments(x * y)[1],
     lambda ops, x, y: ops.square_(x * y),
     lambda ops, x, y: ops.add3(x, y[0], y[:, :1]),
-    in_place, through_a_view, onto_itself, two_views, into_a_constant,
+    in_place,
+    through_a_view,
+    onto_itself,
+    two_views,
+    into_a_constant,
 ]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_first_and_second_derivatives(ops, program):
     inputs = leaves((2, 3), (2, 3))
-    assert gradcheck(lambda *xs: program(ops, *xs), inputs) and gradgradcheck(lambda *xs: program(ops, *xs), inputs)
+    assert gradcheck(lambda *xs: program(ops, *xs), inputs) and gradgradcheck(
+        lambda *xs: program(ops, *xs), inputs
+    )
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -66,13 +73,18 @@ def test_compiled_gradients_equal_eager_ones(zoo, program):
         return (result[0] if isinstance(result, tuple) else result).square().sum()
 
     inputs = leaves((2, 3), (2, 3))
-    torch.testing.assert_close(torch.autograd.grad(compiled(loss, "aot_eager")(*inputs), inputs), torch.autograd.grad(loss(*inputs), inputs))
+    torch.testing.assert_close(
+        torch.autograd.grad(compiled(loss, "aot_eager")(*inputs), inputs),
+        torch.autograd.grad(loss(*inputs), inputs),
+    )
 
 
 def test_the_examples_gradient_matches_float64(demo):
     x, weight = leaves((2, 3, 5), (5,), dtype=torch.float32)
     got = torch.autograd.grad(demo.scale_rows(x, weight, 0.5).square().sum(), (x, weight))
-    torch.testing.assert_close(got, torch.autograd.grad((x.double() * weight * 0.5).square().sum(), (x, weight)))
+    torch.testing.assert_close(
+        got, torch.autograd.grad((x.double() * weight * 0.5).square().sum(), (x, weight))
+    )
 
 
 def test_lists_and_optionals(ops):
@@ -148,7 +160,9 @@ TRANSFORMS = {
     "grad of vmap": lambda f, x: func.grad(lambda t: func.vmap(f)(t).sum())(x),
     "vmap of grad": lambda f, x: func.vmap(func.grad(lambda t: f(t).sum()))(x),
     "jvp of vmap": lambda f, x: func.jvp(func.vmap(f), (x,), (torch.ones_like(x),))[1],
-    "outer jvp": lambda f, x: func.jvp(lambda t: func.jvp(lambda u: f(t) + u, (x,), (x,))[0], (x,), (torch.ones_like(x),))[1],
+    "outer jvp": lambda f, x: func.jvp(
+        lambda t: func.jvp(lambda u: f(t) + u, (x,), (x,))[0], (x,), (torch.ones_like(x),)
+    )[1],
     "outer grad": lambda f, x: func.grad(lambda t: func.grad(lambda u: (f(t) * u).sum())(x).sum())(x),
     "jacfwd": lambda f, x: func.jacfwd(f)(x).sum((0, 1)),
 }
@@ -159,7 +173,9 @@ def test_a_transform_is_right_or_raises(ops, name):
     try:
         slope = TRANSFORMS[name](lambda t: ops.mul(t, torch.full(t.shape, 2.0)), torch.randn(2, 3))
     except (RuntimeError, NotImplementedError) as error:
-        assert "mul: torch.func cannot differentiate" in str(error) or "no forward-mode derivative" in str(error)
+        assert "mul: torch.func cannot differentiate" in str(error) or "no forward-mode derivative" in str(
+            error
+        )
     else:
         assert slope.tolist() == [[2, 2, 2]] * 2
 
@@ -178,3 +194,22 @@ def test_autocast(ops):
         assert ops.mul(x.detach(), x.detach()).dtype == result.dtype == torch.float32
         assert ops.mul(x.double(), x.double()).dtype == torch.float64
     assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * x)
+
+
+def test_outputs_that_no_formula_concerns_stay_outside_the_graph(project):
+    project.write(
+        "ops.yaml",
+        """
+        namespace: NS
+        ops:
+          - func: counted(Tensor x, Tensor(a!) count) -> (Tensor y, Tensor peak)
+            backward: {x: grad_y * new_count}
+            reference: reference.py:counted
+        """,
+    )
+    project.write("reference.py", "def counted(x, count):\n    return x * count.add_(1), x.max()\n")
+    counted, count, x = project.load().counted, torch.zeros(()), torch.ones(2, requires_grad=True)
+    for calls in (1, 2):
+        y, peak = counted(x, count)
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [calls] * 2
+        assert not count.requires_grad and not peak.requires_grad

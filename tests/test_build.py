@@ -8,10 +8,10 @@ import time
 
 import pytest
 import torch
-from support import ROOT, cli, python, raises, run
 
 import ferrule
 from ferrule import BuildError, _build
+from support import ROOT, cli, python, raises, run
 
 
 @pytest.fixture
@@ -27,7 +27,9 @@ def spy(tmp_path, monkeypatch):
             return count > 0
 
     Spy.log.write_text("")
-    Spy.script.write_text(f'#!/bin/sh\necho >> "{Spy.log}"\ncc "$@" || exit\n[ ! -e "{Spy.hook}" ] || . "{Spy.hook}"\n')
+    Spy.script.write_text(
+        f'#!/bin/sh\necho >> "{Spy.log}"\ncc "$@" || exit\n[ ! -e "{Spy.hook}" ] || . "{Spy.hook}"\n'
+    )
     Spy.script.chmod(0o755)
     monkeypatch.setenv("CC", str(Spy.script))
     return Spy()
@@ -38,7 +40,11 @@ def test_a_warm_load_starts_no_process(project, monkeypatch):
     os.utime(project.folder / "kernel.c")
     moved = shutil.copytree(project.folder, project.folder.with_name("moved"))
     monkeypatch.setattr(subprocess, "Popen", None)
-    assert project.load() is first and ferrule.load(moved) is first and ferrule.load(project.folder / "ops.yaml") is first
+    assert (
+        project.load() is first
+        and ferrule.load(moved) is first
+        and ferrule.load(project.folder / "ops.yaml") is first
+    )
 
 
 def test_a_header_a_flag_or_the_compiler_rebuilds(project, spy, monkeypatch):
@@ -81,8 +87,14 @@ def test_odd_paths(project):
 
 
 def test_a_namespace_may_share_a_system_headers_name(project):
-    project.write("ops.yaml", "namespace: math\nsources: [m.c]\nops:\n  - func: root(float x) -> float\n    dispatch: {CPU: root}\n")
-    project.write("m.c", '#include "math.h"\n#include <math.h>\nfr_status root(fr_context *ctx, const math_root_args *a) { fr_result(ctx, 0)->real = cbrt(a->x); return FR_OK; }')
+    project.write(
+        "ops.yaml",
+        "namespace: math\nsources: [m.c]\nops:\n  - func: root(float x) -> float\n    dispatch: {CPU: root}\n",
+    )
+    project.write(
+        "m.c",
+        '#include "math.h"\n#include <math.h>\nfr_status root(fr_context *ctx, const math_root_args *a) { fr_result(ctx, 0)->real = cbrt(a->x); return FR_OK; }',
+    )
     assert project.load().root(8.0) == 2
 
 
@@ -91,7 +103,10 @@ def test_a_missing_kernel_is_reported_at_its_line(project, key):
     project.edit("ops.yaml", "sources:", f"{key}:")
     project.edit("ops.yaml", "CPU: scale_cpu", "CPU: scale_fast")
     project.edit("kernel.c", "fr_status scale_cpu", "static fr_status scale_cpu")
-    with raises("ops.yaml:8:12: error: no source defines `scale_fast`\n        CPU: scale_fast\n             ^", BuildError):
+    with raises(
+        "ops.yaml:8:12: error: no source defines `scale_fast`\n        CPU: scale_fast\n             ^",
+        BuildError,
+    ):
         project.load()
 
 
@@ -100,7 +115,12 @@ def test_a_missing_kernel_is_reported_at_its_line(project, key):
     [
         ("ops.yaml", "kernel.c", "kernels.c", "ops.yaml:2:11: error: there is no file"),
         ("ops.yaml", "float32[N]", "float32[N", "ops.yaml:6:"),
-        ("reference.py", "def scale", "def other", "ops.yaml:10:16: error: reference.py does not define `scale`"),
+        (
+            "reference.py",
+            "def scale",
+            "def other",
+            "ops.yaml:10:16: error: reference.py does not define `scale`",
+        ),
         ("reference.py", "return", "retur", "reference.py: error: invalid syntax"),
         ("kernel.c", "* FACTOR", "* nowhere()", "implicit declaration"),
         ("kernel.c", "#define FACTOR 2", "int nowhere(void);\n#define FACTOR nowhere()", "nowhere"),
@@ -130,7 +150,11 @@ def test_the_cache_is_under_xdg_cache_home(project, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["record.json", "__init__.py", "*.so", "references/*.py"])
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:20])], ids=["gone", "cut"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:20])],
+    ids=["gone", "cut"],
+)
 def test_a_damaged_entry_is_rebuilt(project, name, damage):
     damage(next(ferrule.build(project.folder).glob(name)))
     assert project.factor() == 2
@@ -138,7 +162,12 @@ def test_a_damaged_entry_is_rebuilt(project, name, damage):
 
 def builders(project, count):
     command = [sys.executable, "-m", "ferrule", "build", project.folder]
-    return [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True) for _ in range(count)]
+    return [
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        )
+        for _ in range(count)
+    ]
 
 
 def test_a_killed_builder_leaves_nothing_in_the_way(project, spy):
@@ -165,33 +194,52 @@ def test_each_of_four_builders_shows_the_compilers_message(project):
 
 
 def test_a_file_saved_during_the_build_is_built_again(project, spy):
-    spy.hook.write_text(f'case "$*" in *kernel.c*) rm "{spy.hook}"; sed -i "s/FACTOR 2/FACTOR 3/" kernel.c;; esac')
+    spy.hook.write_text(
+        f'case "$*" in *kernel.c*) rm "{spy.hook}"; sed -i "s/FACTOR 2/FACTOR 3/" kernel.c;; esac'
+    )
     assert project.factor() == 3
 
 
 def test_one_build_serves_every_tier(project, spy):
     """So a cache filled on one processor runs on a lesser one."""
     project.edit("ops.yaml", "sources:", "tiered_sources:")
-    project.edit("kernel.c", "#define FACTOR 2", "#include <ferrule/vec.h>\n#define FACTOR (FR_LANES + 100 * FR_FUSED)")
+    project.edit(
+        "kernel.c", "#define FACTOR 2", "#include <ferrule/vec.h>\n#define FACTOR (FR_LANES + 100 * FR_FUSED)"
+    )
     ferrule.build(project.folder)
     spy.ran()
     program = "import sys, ferrule, torch; print(ferrule.cpu_tier(), int(ferrule.load(sys.argv[1]).scale(torch.ones(1))))"
     shapes = {"portable": 4, "avx2": 108, "avx512": 116, "avx512_vnni": 116, "neon": 104, "neon_dotprod": 104}
     for tier in ferrule.cpu_tiers():
-        assert python(program, project.folder, FERRULE_CPU_TIER=tier).stdout.split() == [tier, str(shapes[tier])]
+        assert python(program, project.folder, FERRULE_CPU_TIER=tier).stdout.split() == [
+            tier,
+            str(shapes[tier]),
+        ]
     assert not spy.ran()
-    assert "FERRULE_CPU_TIER must be one of" in python(program, project.folder, FERRULE_CPU_TIER="fast", check=False).stderr
+    assert (
+        "FERRULE_CPU_TIER must be one of"
+        in python(program, project.folder, FERRULE_CPU_TIER="fast", check=False).stderr
+    )
 
 
 def test_a_built_library_needs_no_compiler_and_no_pytorch_to_build(project, tmp_path):
     built = tmp_path / "shipped"
-    python("import sys, ferrule; ferrule.build(*sys.argv[1:]); assert 'torch' not in sys.modules", project.folder, built)
+    python(
+        "import sys, ferrule; ferrule.build(*sys.argv[1:]); assert 'torch' not in sys.modules",
+        project.folder,
+        built,
+    )
     assert "torch" not in run("readelf", "--dynamic", "--dyn-syms", *built.glob("*.so")).stdout
     assert ferrule.load(built).scale(torch.ones(1)).item() == 2
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     cli("build", project.folder, "-o", built)
     assert ferrule.load(built).scale(torch.ones(1)).item() == 3
-    assert python("import shipped, torch; print(shipped.scale(torch.ones(1)).item())", cwd=tmp_path, CC="none").stdout == "3.0\n"
+    assert (
+        python(
+            "import shipped, torch; print(shipped.scale(torch.ones(1)).item())", cwd=tmp_path, CC="none"
+        ).stdout
+        == "3.0\n"
+    )
     assert "will not be overwritten" in cli("build", project.folder, "-o", project.folder, check=False).stderr
 
 
@@ -199,25 +247,53 @@ def test_a_library_from_a_newer_abi_is_refused(project, tmp_path):
     built = ferrule.build(project.folder, tmp_path / "built")
     glue = next(built.glob("*_glue.c"))
     glue.write_text(glue.read_text().replace("FR_ABI_VERSION", "99"))
-    run("cc", "-shared", "-fPIC", f"-I{ferrule.include_path()}", f"-I{built}", glue, project.folder / "kernel.c", "-o", next(built.glob("*.so")))
+    run(
+        "cc",
+        "-shared",
+        "-fPIC",
+        f"-I{ferrule.include_path()}",
+        f"-I{built}",
+        glue,
+        project.folder / "kernel.c",
+        "-o",
+        next(built.glob("*.so")),
+    )
     with raises("was built for library ABI version 99, but this Ferrule reads versions up to 1"):
         ferrule.load(built)
 
 
 def test_the_bridge_links_neither_pytorch_nor_cpp():
     needed = run("readelf", "--dynamic", f"{ferrule.cmake_prefix_path()}/lib/libferrule_torch.so").stdout
-    assert "libferrule.so" in needed and not any(name in needed for name in ("libtorch", "libc10", "libstdc++"))
+    assert "libferrule.so" in needed and not any(
+        name in needed for name in ("libtorch", "libc10", "libstdc++")
+    )
 
 
 def test_the_cmake_package(project, tmp_path):
-    project.edit("ops.yaml", "sources:", "cflags: ['-DFACTOR=(sizeof \"a; b\" > 1 ? 4 : 0)']\ntiered_sources:")
+    project.edit(
+        "ops.yaml", "sources:", "cflags: ['-DFACTOR=(sizeof \"a; b\" > 1 ? 4 : 0)']\ntiered_sources:"
+    )
     project.edit("kernel.c", "#define FACTOR 2", "")
-    lines = ["cmake_minimum_required(VERSION 3.25)", "project(mine C)", "find_package(Ferrule REQUIRED)", "ferrule_add_library(mine MANIFEST ops.yaml DESTINATION mine)"]
+    lines = [
+        "cmake_minimum_required(VERSION 3.25)",
+        "project(mine C)",
+        "find_package(Ferrule REQUIRED)",
+        "ferrule_add_library(mine MANIFEST ops.yaml DESTINATION mine)",
+    ]
     project.write("CMakeLists.txt", "\n".join(lines))
-    run("cmake", "-S", project.folder, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={ferrule.cmake_prefix_path()}")
+    run(
+        "cmake",
+        "-S",
+        project.folder,
+        "-B",
+        tmp_path / "build",
+        f"-DCMAKE_PREFIX_PATH={ferrule.cmake_prefix_path()}",
+    )
     run("cmake", "--build", tmp_path / "build")
     run("cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "site")
-    assert "1 passed" not in cli("check", tmp_path / "site/mine", "--cases=2", check=False).stdout  # its reference came along, and says 2
+    assert (
+        "1 passed" not in cli("check", tmp_path / "site/mine", "--cases=2", check=False).stdout
+    )  # its reference came along, and says 2
     assert ferrule.load(tmp_path / "site/mine").scale(torch.ones(1)).item() == 4
 
 

@@ -1,11 +1,11 @@
-import attention_oracle as oracle
 import pytest
 import torch
-from attention_oracle import assert_close
-from support import compiled, python, raises
 from torch._inductor.utils import run_and_get_code
 
+import attention_oracle as oracle
 import ferrule
+from attention_oracle import assert_close
+from support import compiled, python, raises
 
 llama, executorch = torch.ops.llama, torch.ops.executorch
 ATTENDING = "Tensor? attn_mask=None, float drpout_p=0., bool is_causal=False, float? scale=None"
@@ -21,20 +21,43 @@ def test_schemas():
     qkv = "Tensor query, Tensor key, Tensor value"
     quantization = "Tensor? q_zero_points=None, Tensor? q_scales=None, Tensor? k_zero_points=None, Tensor? k_scales=None, Tensor? v_zero_points=None, Tensor? v_scales=None"
     for name, arguments, alias in [
-        ("sdpa_with_kv_cache", f"{qkv}, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt start_pos, SymInt seq_len, {ATTENDING}", "c"),
+        (
+            "sdpa_with_kv_cache",
+            f"{qkv}, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt start_pos, SymInt seq_len, {ATTENDING}",
+            "c",
+        ),
         ("custom_sdpa", f"{qkv}, SymInt start_pos, {ATTENDING}", "a"),
-        ("custom_quantized_sdpa", f"{qkv}, SymInt start_pos, {ATTENDING}, {quantization}, bool is_seq_at_dim_2=False", "a"),
+        (
+            "custom_quantized_sdpa",
+            f"{qkv}, SymInt start_pos, {ATTENDING}, {quantization}, bool is_seq_at_dim_2=False",
+            "a",
+        ),
         ("update_cache", "Tensor value, Tensor(a!) cache, SymInt start_pos", "b"),
-        ("update_cache_with_indices", "Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices", "b"),
+        (
+            "update_cache_with_indices",
+            "Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices",
+            "b",
+        ),
     ]:
         assert str(getattr(llama, name).default._schema) == f"llama::{name}({arguments}) -> Tensor"
-        assert str(getattr(llama, name).out._schema) == f"llama::{name}.out({arguments}, *, Tensor({alias}!) out) -> Tensor({alias}!)"
-    assert str(executorch.alias.default._schema) == "executorch::alias(Tensor x, Tensor y) -> (Tensor, Tensor)"
-    assert str(executorch.update_cross_attn_cache.default._schema) == "executorch::update_cross_attn_cache(Tensor value, Tensor cache) -> Tensor"
+        assert (
+            str(getattr(llama, name).out._schema)
+            == f"llama::{name}.out({arguments}, *, Tensor({alias}!) out) -> Tensor({alias}!)"
+        )
+    assert (
+        str(executorch.alias.default._schema) == "executorch::alias(Tensor x, Tensor y) -> (Tensor, Tensor)"
+    )
+    assert (
+        str(executorch.update_cross_attn_cache.default._schema)
+        == "executorch::update_cross_attn_cache(Tensor value, Tensor cache) -> Tensor"
+    )
 
 
 def inputs(dtype=torch.float32):
-    return [torch.randn(2, rows, heads, 32).to(dtype) for rows, heads in ((5, 4), (5, 2), (5, 2), (40, 2), (40, 2))]
+    return [
+        torch.randn(2, rows, heads, 32).to(dtype)
+        for rows, heads in ((5, 4), (5, 2), (5, 2), (40, 2), (40, 2))
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -46,7 +69,9 @@ def test_attention(tier, dtype):
     out, mask = torch.empty(0, dtype=dtype), torch.randn(5, 40)
     assert llama.custom_sdpa.out(q, keys, values, 99, mask, scale=0.1, out=out) is out
     assert_close(out, oracle.attention(q, keys, values, 0, mask, scale=0.1))
-    assert llama.sdpa_with_kv_cache.out(q, k, v, keys, values, 7, 5, is_causal=True, out=out) is out and torch.equal(out, got)
+    assert llama.sdpa_with_kv_cache.out(
+        q, k, v, keys, values, 7, 5, is_causal=True, out=out
+    ) is out and torch.equal(out, got)
 
 
 def quantized_arguments(heads_first):
@@ -54,14 +79,29 @@ def quantized_arguments(heads_first):
     parts = [ferrule.ops.quantize_per_token(t) for t in (q, k, v)]
     wanted = oracle.attention(*(oracle.dequantize(*part) for part in parts), 3, is_causal=True)
     if heads_first:
-        parts, wanted = [[t.transpose(1, 2).contiguous() for t in part] for part in parts], wanted.transpose(1, 2)
-    return (*(part[0] for part in parts), 3, None, 0.0, True, None, *(t for part in parts for t in part[1:]), heads_first), wanted
+        parts, wanted = (
+            [[t.transpose(1, 2).contiguous() for t in part] for part in parts],
+            wanted.transpose(1, 2),
+        )
+    return (
+        *(part[0] for part in parts),
+        3,
+        None,
+        0.0,
+        True,
+        None,
+        *(t for part in parts for t in part[1:]),
+        heads_first,
+    ), wanted
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_quantized_attention(tier, heads_first):
     arguments, wanted = quantized_arguments(heads_first)
-    for got in (llama.custom_quantized_sdpa(*arguments), llama.custom_quantized_sdpa.out(*arguments, out=torch.empty(0))):
+    for got in (
+        llama.custom_quantized_sdpa(*arguments),
+        llama.custom_quantized_sdpa.out(*arguments, out=torch.empty(0)),
+    ):
         assert got.is_contiguous()
         assert_close(got, wanted, oracle.QUANTIZED)
 
@@ -71,22 +111,52 @@ def test_the_quantized_worked_example():
         return torch.tensor(values, dtype=dtype).view(1, len(values), 1, -1)
 
     tensors = column([[3, 1]]), column([[2, -2], [-1, 3]]), column([[127, -128], [3, 4]])
-    parameters = [column(p, torch.float32 if i % 2 else torch.int8) for i, p in enumerate([[1], [0.5], [-2, -1], [0.25, 0.25], [-128, 0], [0.01, 1]])]
-    torch.testing.assert_close(llama.custom_quantized_sdpa(*tensors, 1, None, 0.0, True, 1.0, *parameters).flatten(), torch.tensor([2.671024, 1.075766]))
+    parameters = [
+        column(p, torch.float32 if i % 2 else torch.int8)
+        for i, p in enumerate([[1], [0.5], [-2, -1], [0.25, 0.25], [-128, 0], [0.01, 1]])
+    ]
+    torch.testing.assert_close(
+        llama.custom_quantized_sdpa(*tensors, 1, None, 0.0, True, 1.0, *parameters).flatten(),
+        torch.tensor([2.671024, 1.075766]),
+    )
     with raises("v_scales must be a tensor of rank 4, got None"):
         llama.custom_quantized_sdpa(*tensors, 1, None, 0.0, True, 1.0, *parameters[:5])
     with raises("k_scales must have size 1 in dimension 3"):
-        llama.custom_quantized_sdpa(*tensors, 1, None, 0.0, True, 1.0, *parameters[:3], parameters[3].repeat(1, 1, 1, 2), *parameters[4:])
+        llama.custom_quantized_sdpa(
+            *tensors,
+            1,
+            None,
+            0.0,
+            True,
+            1.0,
+            *parameters[:3],
+            parameters[3].repeat(1, 1, 1, 2),
+            *parameters[4:],
+        )
 
 
 def test_cache_updates():
-    value, cache, out = torch.tensor([7, 8, 9], dtype=torch.int8).view(1, 3, 1, 1), torch.zeros(1, 4, 1, 1, dtype=torch.int8), torch.ones(2)
+    value, cache, out = (
+        torch.tensor([7, 8, 9], dtype=torch.int8).view(1, 3, 1, 1),
+        torch.zeros(1, 4, 1, 1, dtype=torch.int8),
+        torch.ones(2),
+    )
     placeholder = llama.update_cache(value, cache, 1)
-    assert cache.flatten().tolist() == [0, 7, 8, 9] and placeholder.dtype == torch.int8 and placeholder.tolist() == [0]
-    assert llama.update_cache_with_indices.out(value, cache.zero_(), 2, torch.tensor([[3, 0, 3]]), out=out) is out
+    assert (
+        cache.flatten().tolist() == [0, 7, 8, 9]
+        and placeholder.dtype == torch.int8
+        and placeholder.tolist() == [0]
+    )
+    assert (
+        llama.update_cache_with_indices.out(value, cache.zero_(), 2, torch.tensor([[3, 0, 3]]), out=out)
+        is out
+    )
     assert cache.flatten().tolist() == [8, 0, 0, 9] and out.tolist() == [1, 1]
     result = executorch.update_cross_attn_cache(value.view(1, 1, 3, 1)[:, :, :2], cache.view(1, 1, 4, 1))
-    assert result.flatten().tolist() == cache.flatten().tolist() == [7, 8, 0, 9] and result.data_ptr() != cache.data_ptr()
+    assert (
+        result.flatten().tolist() == cache.flatten().tolist() == [7, 8, 0, 9]
+        and result.data_ptr() != cache.data_ptr()
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +175,9 @@ def test_refusals_raise_before_any_write(rest, words, device):
     tensors = inputs()
     before = tensors[3].clone()
     with raises(words):
-        llama.sdpa_with_kv_cache(*(t.to(device) if isinstance(t, torch.Tensor) else t for t in (*tensors, *rest)))
+        llama.sdpa_with_kv_cache(
+            *(t.to(device) if isinstance(t, torch.Tensor) else t for t in (*tensors, *rest))
+        )
     assert torch.equal(tensors[3], before)
 
 
@@ -138,7 +210,10 @@ def test_upstream_names_stay_in_an_exported_graph():
     program = torch.export.export(layer, (x, torch.tensor(0)))
     with torch.no_grad():
         for graph in (program, program.run_decompositions()):
-            assert "llama.sdpa_with_kv_cache" in graph.graph_module.code and "ferrule" not in graph.graph_module.code
+            assert (
+                "llama.sdpa_with_kv_cache" in graph.graph_module.code
+                and "ferrule" not in graph.graph_module.code
+            )
             assert torch.equal(graph.module()(x, torch.tensor(0)), layer(x, torch.tensor(0)))
     with raises("llama::sdpa_with_kv_cache has no backward formula"):
         layer(x, torch.tensor(0)).sum().backward()
@@ -149,14 +224,20 @@ def test_cross_attention_caches_inside_cond_with_no_copy():
         def fill(k, v, keys, values):
             return executorch.update_cross_attn_cache(k, keys), executorch.update_cross_attn_cache(v, values)
 
-        keys, values = torch.cond(is_first, fill, lambda k, v, keys, values: executorch.alias(keys, values), (k, v, keys, values))
+        keys, values = torch.cond(
+            is_first, fill, lambda k, v, keys, values: executorch.alias(keys, values), (k, v, keys, values)
+        )
         return keys.sum() - 2 * values.sum()
 
     new, caches = [torch.full((1, 2, 3, 4), n) for n in (1.0, 2.0)], [torch.zeros(1, 2, 5, 4) for _ in "kv"]
     function = compiled(program, dynamic=False)
     with torch.no_grad():
         result, (code,) = run_and_get_code(function, torch.tensor(False), *new, *caches)
-        assert result == 0 and "torch.ops.executorch" not in code and "empty_strided_cpu((1, 2, 5, 4)" not in code
+        assert (
+            result == 0
+            and "torch.ops.executorch" not in code
+            and "empty_strided_cpu((1, 2, 5, 4)" not in code
+        )
         assert function(torch.tensor(True), *new, *caches) == -72 and caches[1].sum() == 48
         assert function(torch.tensor(False), *(t * 9 for t in new), *caches) == -72
         assert program(torch.tensor(True), *new, *(torch.zeros_like(c) for c in caches)) == -72
@@ -188,12 +269,22 @@ print(hasattr(torch.ops.executorch, "alias"))
 
 
 def test_a_real_package_that_does_not_load_is_left_alone(tmp_path):
-    done = with_real_package(tmp_path, "raise OSError('undefined symbol')", "ferrule.compat.install(); print(hasattr(torch.ops.llama, 'custom_sdpa'))")
-    assert done.stdout == "False\n" and "llama:: is left alone" in done.stderr and "undefined symbol" in done.stderr
+    done = with_real_package(
+        tmp_path,
+        "raise OSError('undefined symbol')",
+        "ferrule.compat.install(); print(hasattr(torch.ops.llama, 'custom_sdpa'))",
+    )
+    assert (
+        done.stdout == "False\n"
+        and "llama:: is left alone" in done.stderr
+        and "undefined symbol" in done.stderr
+    )
 
 
 def test_a_differing_schema_is_an_error(tmp_path):
-    done = with_real_package(tmp_path, "library.define('update_cache(Tensor value) -> Tensor')", "ferrule.compat.install()")
+    done = with_real_package(
+        tmp_path, "library.define('update_cache(Tensor value) -> Tensor')", "ferrule.compat.install()"
+    )
     assert "llama::update_cache is already defined as" in done.stderr
     with raises("namespaces must be among", ValueError):
         ferrule.compat.install(["lama"])

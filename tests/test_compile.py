@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support import GraphLog, compiled, python, raises
 from torch._inductor.utils import run_and_get_code
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferrule
+from support import GraphLog, compiled, python, raises
 
 
 def test_opcheck(zoo, demo):
@@ -47,11 +47,17 @@ def test_one_graph_serves_all_sizes_and_positions(demo):
 
 def test_a_cache_is_written_with_no_clone(demo):
     cache = torch.zeros(9, 4)
-    _, (code,) = run_and_get_code(compiled(lambda c, rows, start: demo.append(c, rows, start)), cache, torch.ones(2, 4), 3)
+    _, (code,) = run_and_get_code(
+        compiled(lambda c, rows, start: demo.append(c, rows, start)), cache, torch.ones(2, 4), 3
+    )
     assert cache.sum() == 8 and "empty_strided_cpu(" not in code and "cpp_fused" not in code
 
 
-@pytest.mark.parametrize("pick", [lambda c: c[1], lambda c: c.unbind()[1], lambda c: c[1:2][0], lambda c: c.select(0, -2)], ids=["index", "unbind", "slice", "negative"])
+@pytest.mark.parametrize(
+    "pick",
+    [lambda c: c[1], lambda c: c.unbind()[1], lambda c: c[1:2][0], lambda c: c.select(0, -2)],
+    ids=["index", "unbind", "slice", "negative"],
+)
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"dynamic": None}], ids=["dynamic", "automatic"])
 def test_a_write_to_layer_1_does_not_land_in_layer_0(demo, pick, options):
     function = compiled(lambda cache, rows: demo.append(pick(cache), rows, 2), **options)
@@ -75,7 +81,9 @@ def test_two_inputs_that_are_rows_of_one_tensor(zoo):
         return zoo.mul(a, b)
 
     eager, traced = torch.arange(8.0).view(2, 4), torch.arange(8.0).view(2, 4)
-    assert torch.equal(compiled(program, dynamic=False)(traced[0], traced[1]), program(eager[0], eager[1])) and torch.equal(eager, traced)
+    assert torch.equal(
+        compiled(program, dynamic=False)(traced[0], traced[1]), program(eager[0], eager[1])
+    ) and torch.equal(eager, traced)
 
 
 def test_inductor_may_drop_a_clone_that_the_runtime_then_makes(zoo):
@@ -100,7 +108,9 @@ def test_keys_and_values_in_halves_of_one_allocation():
 
 def test_out_overloads_let_inductor_reuse_buffers(zoo):
     x = torch.randn(64)
-    result, (code,) = run_and_get_code(compiled(lambda t: zoo.mul(zoo.mul(zoo.mul(zoo.mul(t, t), t), t), t)), x)
+    result, (code,) = run_and_get_code(
+        compiled(lambda t: zoo.mul(zoo.mul(zoo.mul(zoo.mul(t, t), t), t), t)), x
+    )
     torch.testing.assert_close(result, x**5)
     assert code.count("zoo.mul.out(") == 4 and code.count("empty_strided_cpu(") == 2
 
@@ -117,7 +127,9 @@ def test_out_swapping_keeps_every_argument_in_its_place(zoo):
 
 def test_out_under_compile(zoo):
     x, out = torch.randn(5), torch.empty(5)
-    assert torch.equal(compiled(lambda t, o: zoo.mul(t, t, out=o), "aot_eager")(x, out), x * x) and torch.equal(out, x * x)
+    assert torch.equal(
+        compiled(lambda t, o: zoo.mul(t, t, out=o), "aot_eager")(x, out), x * x
+    ) and torch.equal(out, x * x)
 
 
 def test_an_inlined_reference_fuses(zoo):
@@ -148,7 +160,11 @@ def test_the_private_twin_never_shows(demo):
         return demo.scale_rows(x, x)
 
     x = torch.ones(3)
-    texts = [make_fx(function)(x).code, make_fx(function, pre_dispatch=True)(x).code, torch.fx.symbolic_trace(function).code]
+    texts = [
+        make_fx(function)(x).code,
+        make_fx(function, pre_dispatch=True)(x).code,
+        torch.fx.symbolic_trace(function).code,
+    ]
     texts += [str(torch.jit.trace(function, x).graph), make_fx(torch.func.functionalize(function))(x).code]
     assert all("scale_rows" in text and "_ferrule_demo" not in text for text in texts)
 
@@ -161,12 +177,19 @@ class Step(torch.nn.Module):
 
 def step_inputs(count, capacity, position):
     generator = torch.Generator().manual_seed(0)
-    return *(torch.randn(1, rows, 2, 8, generator=generator) for rows in (count, capacity, capacity)), torch.tensor(position)
+    return *(
+        torch.randn(1, rows, 2, 8, generator=generator) for rows in (count, capacity, capacity)
+    ), torch.tensor(position)
 
 
 def export_step(**options):
     capacity = Dim("L")
-    return torch.export.export(Step(), step_inputs(3, 16, 4), dynamic_shapes=({1: Dim("S", min=1)}, {1: capacity}, {1: capacity}, None), **options)
+    return torch.export.export(
+        Step(),
+        step_inputs(3, 16, 4),
+        dynamic_shapes=({1: Dim("S", min=1)}, {1: capacity}, {1: capacity}, None),
+        **options,
+    )
 
 
 def assert_steps_like_eager(module):

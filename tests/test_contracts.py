@@ -4,25 +4,54 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GraphLog, cli, compiled, raises, ROOT
+
+from support import ROOT, GraphLog, cli, compiled, raises
 
 ones = torch.ones
 POSITIONS = torch.tensor([0, 1])
 
 REFUSALS = [
-    ("mul", (ones(2).half(), ones(2)), "mul: x must have dtype float32 or float64 (T) to match T[...], got float16[2]"),
+    (
+        "mul",
+        (ones(2).half(), ones(2)),
+        "mul: x must have dtype float32 or float64 (T) to match T[...], got float16[2]",
+    ),
     ("mul", (ones(2), ones(2).double()), "mul: y must have dtype float32 to match T[...], got float64[2]"),
     ("mul", (ones(2), ones(2, 1)), "mul: y must have rank 1 to match T[...], got float32[2, 1]"),
-    ("mul", (ones(2, 3), ones(2, 4)), "mul: y must have sizes [2, 3] from dimension 0 (...) to match T[...], got float32[2, 4]"),
+    (
+        "mul",
+        (ones(2, 3), ones(2, 4)),
+        "mul: y must have sizes [2, 3] from dimension 0 (...) to match T[...], got float32[2, 4]",
+    ),
     ("moments", (ones(2, 3), 2), "x must have a dimension numbered dim = 2"),
     ("moments", (ones(2, 0),), "moments: N > 0 fails (N = 0)"),
-    ("rotate", (POSITIONS, ones(2, 9), ones(2, 4), 4, ones(3, 2)), "query must have a multiple of 4 in dimension 1 (Hq * head_size)"),
+    (
+        "rotate",
+        (POSITIONS, ones(2, 9), ones(2, 4), 4, ones(3, 2)),
+        "query must have a multiple of 4 in dimension 1 (Hq * head_size)",
+    ),
     ("rotate", (POSITIONS, ones(2), ones(2, 4), 4, ones(3, 2)), "query must have rank 3 or 2"),
-    ("rotate", (POSITIONS, ones(2, 8), ones(2, 0), 4, ones(3, 2)), "rotate: Hq % Hkv == 0 divides by zero (Hq = 2, Hkv = 0)"),
-    ("rotate", (POSITIONS, ones(2, 8), ones(2, 4), 4, ones(3, 2).half()), "table must have dtype float32 (C)"),
-    ("pool", (ones(1, 4, 4), [2, 2], [1, 1], [0, 2], False), "0 <= padding <= kernel // 2 fails (padding = [0, 2], kernel = [2, 2])"),
+    (
+        "rotate",
+        (POSITIONS, ones(2, 8), ones(2, 0), 4, ones(3, 2)),
+        "rotate: Hq % Hkv == 0 divides by zero (Hq = 2, Hkv = 0)",
+    ),
+    (
+        "rotate",
+        (POSITIONS, ones(2, 8), ones(2, 4), 4, ones(3, 2).half()),
+        "table must have dtype float32 (C)",
+    ),
+    (
+        "pool",
+        (ones(1, 4, 4), [2, 2], [1, 1], [0, 2], False),
+        "0 <= padding <= kernel // 2 fails (padding = [0, 2], kernel = [2, 2])",
+    ),
     ("pool", (ones(4, 4), [2, 2], [1, 1], [0, 0], False), "x must have rank 3 or more"),
-    ("add3", (ones(2), ones(3), ones(1)), "has shapes that do not broadcast (a = float32[2], b = float32[3], c = float32[1])"),
+    (
+        "add3",
+        (ones(2), ones(3), ones(1)),
+        "has shapes that do not broadcast (a = float32[2], b = float32[3], c = float32[1])",
+    ),
     ("restride", (ones(2, 3), [1, 1]), "out would overlap itself: sizes [2, 3], strides [1, 1]"),
     ("restride", (ones(2, 3), [1]), "out needs 2 strides, got [1]"),
     ("stack", ([ones(2), ones(3)],), "parts[1] must have size 2 in dimension 0 (N)"),
@@ -33,7 +62,13 @@ REFUSALS = [
 
 
 def on_meta(value):
-    return [on_meta(item) for item in value] if isinstance(value, list) else value.to("meta") if isinstance(value, torch.Tensor) else value
+    return (
+        [on_meta(item) for item in value]
+        if isinstance(value, list)
+        else value.to("meta")
+        if isinstance(value, torch.Tensor)
+        else value
+    )
 
 
 @pytest.mark.parametrize(("name", "arguments", "words"), REFUSALS, ids=[words for _, _, words in REFUSALS])
@@ -95,7 +130,17 @@ def test_layouts(zoo):
 def test_a_kernel_sees_the_first_form(zoo):
     fused = ones(5, 20)[:, :8]
     assert zoo.views_seen(fused, 4, ones(7), torch.tensor(3.9)) == [230, 20, 4, 1, 0, 0, 1, 0, 0]
-    assert zoo.views_seen(ones(5, 2, 4), 4, ones(5, 1, 7), ones(2, dtype=torch.int64), "down") == [211, 8, 4, 1, 7, 0, 1, 0, 1]
+    assert zoo.views_seen(ones(5, 2, 4), 4, ones(5, 1, 7), ones(2, dtype=torch.int64), "down") == [
+        211,
+        8,
+        4,
+        1,
+        7,
+        0,
+        1,
+        0,
+        1,
+    ]
     with raises("cast must have sizes that broadcast to [5, 2]"):
         zoo.views_seen(fused, 4, ones(7), ones(3))
 
@@ -106,7 +151,11 @@ def test_result_layouts(zoo):
         real, fake = (zoo.pool(t, 2, 2, 0, False) for t in (x, on_meta(x)))
         assert real.stride() == fake.stride() == torch.nn.functional.max_pool2d(x, 2).stride()
     result = zoo.restride(torch.arange(6).view(2, 3), [1, 4], torch.float32)
-    assert result.stride() == (1, 4) and result.dtype == torch.float32 and result.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert (
+        result.stride() == (1, 4)
+        and result.dtype == torch.float32
+        and result.tolist() == [[0, 1, 2], [3, 4, 5]]
+    )
     assert zoo.ones([2, 0], "cpu").shape == (2, 0) and zoo.ones([2], "meta").is_meta
 
 
@@ -140,10 +189,16 @@ def test_prepare_sets_a_size_that_depends_on_data(zoo):
 @pytest.mark.parametrize(
     ("function", "calls"),
     [
-        (lambda zoo, x: zoo.pool(x, 3, 2, 1, True), [(ones(2, 9, 12),), (ones(3, 10, 17),), (ones(4, 21, 8),)]),
+        (
+            lambda zoo, x: zoo.pool(x, 3, 2, 1, True),
+            [(ones(2, 9, 12),), (ones(3, 10, 17),), (ones(4, 21, 8),)],
+        ),
         (lambda zoo, a, b: zoo.add3(a, b, b), [(ones(2, 3), ones(3)), (ones(5, 4), ones(4))]),
         (lambda zoo, x: zoo.padded(x), [(ones(8),), (ones(9),), (ones(16),), (ones(7),)]),
-        (lambda zoo, p, q: zoo.rotate(p, q, q, 4, ones(9, 2))[0], [(POSITIONS, ones(2, 8)), (torch.arange(3), ones(3, 20))]),
+        (
+            lambda zoo, p, q: zoo.rotate(p, q, q, 4, ones(9, 2))[0],
+            [(POSITIONS, ones(2, 8)), (torch.arange(3), ones(3, 20))],
+        ),
     ],
 )
 def test_a_contract_never_specialises_a_size(zoo, function, calls):
@@ -156,5 +211,21 @@ def test_a_contract_never_specialises_a_size(zoo, function, calls):
 
 
 def test_the_checker_can_satisfy_all_these_contracts(zoo):
-    names = ["mul", "mul_", "square_", "mix_", "moments", "positives", "rotate", "sliced_", "pool", "add3", "stack", "twice_traced"]
-    assert f"{len(names)} passed, 0 failed" in cli("check", ROOT / "tests/zoo", "--cases=12", *(f"--op={name}" for name in names)).stdout
+    names = [
+        "mul",
+        "mul_",
+        "square_",
+        "mix_",
+        "moments",
+        "positives",
+        "rotate",
+        "sliced_",
+        "pool",
+        "add3",
+        "stack",
+        "twice_traced",
+    ]
+    assert (
+        f"{len(names)} passed, 0 failed"
+        in cli("check", ROOT / "tests/zoo", "--cases=12", *(f"--op={name}" for name in names)).stdout
+    )

@@ -1,6 +1,7 @@
 import sys
 
 import torch
+
 from support import ROOT, raises, run
 
 DEVICES = """\

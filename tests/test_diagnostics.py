@@ -5,6 +5,7 @@ import re
 import textwrap
 
 import pytest
+
 from support import MANIFEST, ROOT, ferrulec
 
 F = "func: f(Tensor x, int n, float a, Tensor? y=None) -> Tensor\n"
@@ -13,7 +14,10 @@ X = F + "tensors:\n  x: float32[N]\n"
 ENTRIES = [
     ("func: f(^Tensr x) -> ()", "unknown type `Tensr`; did you mean `Tensor`?"),
     ("func: f(Tensor x ^int n) -> ()", "expected `,` or `)`, found `int`"),
-    ('func: "f(Tensor x, ^Scalar alpha) -> ()"', "cannot carry `Scalar` to a C kernel; use `float`, `int` or a 0-dim `Tensor`"),
+    (
+        'func: "f(Tensor x, ^Scalar alpha) -> ()"',
+        "cannot carry `Scalar` to a C kernel; use `float`, `int` or a 0-dim `Tensor`",
+    ),
     ("func: >-\n  f(Tensor x,\n  ^Generator? g) -> ()", "use a seed and an offset"),
     ("func: f(^SymBool b) -> ()", "use `bool`"),
     ("func: f(^complex z) -> ()", "use two `float`s"),
@@ -51,7 +55,10 @@ ENTRIES = [
     (X + "  y: float32[N, 2] | ^float32[3]", "only by merged dimensions or 1s"),
     (X + "  y: float32[N, 1] | ^float32[1, N]", "must differ in rank"),
     (X + "  y: float32[*A, M @ ^a, *B]", "`a` is not an integer argument"),
-    ("func: f(Tensor(a!) x) -> ()\ntensors:\n  x: ^any[*_] as float32[2]", "is written, so it cannot be converted"),
+    (
+        "func: f(Tensor(a!) x) -> ()\ntensors:\n  x: ^any[*_] as float32[2]",
+        "is written, so it cannot be converted",
+    ),
     (X + "types: {^T: [float32, int8]}", "nothing chooses it"),
     (X + "require: [^N]", "expected a truth value, found an integer"),
     (X + "require: [^a + 1 > 0]", "floats can only be compared"),
@@ -71,6 +78,7 @@ ENTRIES = [
     (X + "backward:\n  x: grad^) + (1", "expected the end"),
     (X + "backward:\n  x: ^__import__('os')", "a formula is one Python expression"),
     (X + "backward: ^reference", "no `reference` to differentiate"),
+    (X + "tags: nondeterministic_seeded\nreference: r.py:f\nbackward: ^reference", "other random numbers"),
     (X + "samples: [{^M: 3}]", "not a name that a sample can set"),
     (X + "ranges: {x: ^[2, 1]}", "cannot be empty"),
     (F + "tensors: {x: float32^[N, M]}", "write it in block style"),
@@ -92,9 +100,16 @@ def test_an_error_has_its_place_line_and_caret(tmp_path, entry, words):
     above = marked[: marked.index("^")].split("\n")
     number, column, text = len(above), len(above[-1]), marked.replace("^", "")
     lines = errors_of(tmp_path, text).splitlines()
-    found = [i for i, line in enumerate(lines) if line.startswith(f"ops.yaml:{number}:{column + 1}: error: ") and words in line]
+    found = [
+        i
+        for i, line in enumerate(lines)
+        if line.startswith(f"ops.yaml:{number}:{column + 1}: error: ") and words in line
+    ]
     assert found, "\n".join(lines)
-    assert lines[found[0] + 1 : found[0] + 3] == ["  " + text.split("\n")[number - 1], "  " + " " * column + "^"]
+    assert lines[found[0] + 1 : found[0] + 3] == [
+        "  " + text.split("\n")[number - 1],
+        "  " + " " * column + "^",
+    ]
 
 
 def test_all_errors_come_in_one_run_in_order(tmp_path):
@@ -110,10 +125,14 @@ def test_all_errors_come_in_one_run_in_order(tmp_path):
           - func: f(Tensor x) -> ()
           - func: h(int for) -> ()
         """
-    assert re.findall(r"ops.yaml:(\d+):\d+: error", errors_of(tmp_path, textwrap.dedent(text), "--check")) == ["2", "5", "7", "8", "9", "10"]
+    assert re.findall(
+        r"ops.yaml:(\d+):\d+: error", errors_of(tmp_path, textwrap.dedent(text), "--check")
+    ) == ["2", "5", "7", "8", "9", "10"]
 
 
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 8)}]\n" for i in range(20))
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 8)}]\n" for i in range(20)
+)
 FILES = {
     "is empty": "# nothing\n",
     "has no namespace": "ops:\n  - func: f() -> ()\n",
@@ -129,9 +148,14 @@ FILES = {
     "larger than the limit of 16 MiB": "#" * (17 << 20),
     "nesting is deeper than the limit": "ops: " + "[" * 100000,
     "with its aliases expanded": BOMB,
-    "at most 20000 operators": "namespace: t\nops:\n" + "".join(f"  - func: f{i}() -> ()\n" for i in range(20002)),
-    "at most 512 terms": "namespace: t\nops:\n  - func: f(int n) -> ()\n    require: [" + "n+" * 600 + "n>0]\n",
-    "at most 64 arguments": "namespace: t\nops:\n  - func: f(" + ", ".join(f"int a{i}" for i in range(65)) + ") -> ()\n",
+    "at most 20000 operators": "namespace: t\nops:\n"
+    + "".join(f"  - func: f{i}() -> ()\n" for i in range(20002)),
+    "at most 512 terms": "namespace: t\nops:\n  - func: f(int n) -> ()\n    require: ["
+    + "n+" * 600
+    + "n>0]\n",
+    "at most 64 arguments": "namespace: t\nops:\n  - func: f("
+    + ", ".join(f"int a{i}" for i in range(65))
+    + ") -> ()\n",
 }
 
 
@@ -155,7 +179,9 @@ def generated(folder, text):
         MANIFEST.replace("\n", "  \n"),
         MANIFEST.replace(": ", ":\t"),
         "---\n" + MANIFEST.rstrip() + " # the end\n...\n",
-        MANIFEST.replace("scale(Tensor x) -> Tensor", "'scale( Tensor  x )->Tensor'").replace("float32[N]", '"float32[N]"'),
+        MANIFEST.replace("scale(Tensor x) -> Tensor", "'scale( Tensor  x )->Tensor'").replace(
+            "float32[N]", '"float32[N]"'
+        ),
         MANIFEST.replace("scale(Tensor x) -> Tensor", ">\n      scale(Tensor x)\n      -> Tensor"),
         MANIFEST.replace("[kernel.c]", "kernel.c"),
     ],
@@ -178,7 +204,9 @@ def test_generated_files_match_the_golden_ones(tmp_path):
 def test_it_does_not_overwrite_an_authors_file(tmp_path):
     (tmp_path / "__init__.py").write_text("mine = 1\n")
     done = ferrulec(ROOT / "examples/scale_rows/ops.yaml", "-o", tmp_path, check=False)
-    assert "will not be overwritten" in done.stderr and [path.name for path in tmp_path.iterdir()] == ["__init__.py"]
+    assert "will not be overwritten" in done.stderr and [path.name for path in tmp_path.iterdir()] == [
+        "__init__.py"
+    ]
 
 
 def test_bad_usage():

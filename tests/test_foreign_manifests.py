@@ -1,7 +1,7 @@
 import torch
-from support import ferrulec, raises
 
 import ferrule
+from support import ferrulec, raises
 
 EXECUTORCH = """\
 - op: add.out
@@ -52,7 +52,11 @@ fr_status NS_fast_kernel(fr_context *ctx, const NS_fast_args *a) { return fr_fai
 def test_executorchs_list_builds_what_it_can(project):
     manifest, source = project.write("list.yaml", EXECUTORCH), project.write("triple.c", TRIPLE)
     notes = ferrulec(manifest, "--check").stderr
-    assert "1:7: note: `add.out` has no schema" in notes and "note: `variants` belongs" in notes and "note: `fill.out` is passed over" in notes
+    assert (
+        "1:7: note: `add.out` has no schema" in notes
+        and "note: `variants` belongs" in notes
+        and "note: `fill.out` is passed over" in notes
+    )
     library = ferrule.load(manifest, sources=[source])
     out = torch.empty(0)
     assert library.triple(input=torch.ones(2), output=out) is out and out.tolist() == [3, 3]
@@ -65,7 +69,9 @@ def test_torch_npus_sections(project):
     manifest, source = project.write("npu.yaml", NPU), project.write("npu.c", NPU_KERNELS)
     assert "pass --namespace" in ferrulec(manifest, "--check", check=False).stderr
     library = ferrule.load(manifest, namespace=project.namespace, sources=[source])
-    assert library.span(from_=2, to=9) == getattr(torch.ops, project.namespace).span(**{"from": 2, "to": 9}) == 7
+    assert (
+        library.span(from_=2, to=9) == getattr(torch.ops, project.namespace).span(**{"from": 2, "to": 9}) == 7
+    )
     assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{project.namespace}::fast", "PrivateUse1")
     with raises("fast: self requires grad, but the operator has no backward formula"):
         library.fast(torch.ones(2, requires_grad=True))
@@ -74,10 +80,15 @@ def test_torch_npus_sections(project):
 def test_one_of_ours_can_include_one_of_theirs(project):
     project.write("vendor/list.yaml", EXECUTORCH.replace("NS::", ""))
     project.write("triple.c", TRIPLE)
-    project.edit("ops.yaml", "sources: [kernel.c]", "sources: [kernel.c, triple.c]\ninclude: [vendor/list.yaml]")
+    project.edit(
+        "ops.yaml", "sources: [kernel.c]", "sources: [kernel.c, triple.c]\ninclude: [vendor/list.yaml]"
+    )
     assert project.load().__all__ == ["triple", "scale"]
 
 
 def test_an_unknown_key_is_still_an_error(project):
     manifest = project.write("list.yaml", EXECUTORCH.replace("variants", "kernals"))
-    assert "error: unknown key `kernals`; did you mean `kernels`?" in ferrulec(manifest, "--check", check=False).stderr
+    assert (
+        "error: unknown key `kernals`; did you mean `kernels`?"
+        in ferrulec(manifest, "--check", check=False).stderr
+    )

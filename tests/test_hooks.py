@@ -3,10 +3,10 @@ import gc
 
 import pytest
 import torch
-from support import raises, run
 
 import ferrule
 from ferrule._native import lib
+from support import raises, run
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,10 @@ def test_hooks_see_everything_by_name_in_order(zoo):
 
     def note(label):
         def hook(call):
-            shown = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in (call.arguments | (call.results or {})).items()}
+            shown = {
+                name: value.tolist() if isinstance(value, torch.Tensor) else value
+                for name, value in (call.arguments | (call.results or {})).items()
+            }
             seen.append((label, call.name, shown))
 
         return hook
@@ -30,7 +33,11 @@ def test_hooks_see_everything_by_name_in_order(zoo):
     zoo.moments(torch.ones(1))
     before = {"x": [1, 3], "dim": -1}
     after = before | {"mean": [2], "square": [5]}
-    assert seen == [("a<", "zoo::moments", before), ("b>", "zoo::moments", after), ("a>", "zoo::moments", after)]
+    assert seen == [
+        ("a<", "zoo::moments", before),
+        ("b>", "zoo::moments", after),
+        ("a>", "zoo::moments", after),
+    ]
 
 
 def test_hooks_see_every_type_nested_calls_and_references(zoo):
@@ -40,8 +47,27 @@ def test_hooks_see_every_type_nested_calls_and_references(zoo):
         zoo.echo_lists([[1], []], ["a"], [None])
         zoo.twice_traced(torch.ones(1))
         zoo.stack([torch.ones(2)])
-    assert [call.name for call in calls] == ["zoo::echo", "zoo::echo_lists", "zoo::twice", "zoo::twice_traced", "zoo::stack"]
-    assert list(calls[0].arguments.values()) == [3, 0.5, True, 'a"b', torch.float32, torch.device("cpu"), [1, 1], [1.5], [], None, None, [4]]
+    assert [call.name for call in calls] == [
+        "zoo::echo",
+        "zoo::echo_lists",
+        "zoo::twice",
+        "zoo::twice_traced",
+        "zoo::stack",
+    ]
+    assert list(calls[0].arguments.values()) == [
+        3,
+        0.5,
+        True,
+        'a"b',
+        torch.float32,
+        torch.device("cpu"),
+        [1, 1],
+        [1.5],
+        [],
+        None,
+        None,
+        [4],
+    ]
     assert calls[1].results["out0"] == [[1], []] and calls[1].arguments["holes"] == [None]
     assert calls[4].results["out"].tolist() == [[1, 1]] and calls[4].arguments["bias"] is None
 
@@ -63,7 +89,12 @@ def test_a_hooks_exception_reaches_the_caller_before_any_write(zoo, mode, route)
         raise mine
 
     x, y = torch.ones(1, 1, 2), torch.zeros(1, 1, 2)
-    function = {"wrapper": zoo.mul_, "packet": torch.ops.zoo.mul_, "overload": torch.ops.zoo.mul_.default, "reference": lambda a, b: zoo.sliced_(a, b, b, part=(0, 2))}[route]
+    function = {
+        "wrapper": zoo.mul_,
+        "packet": torch.ops.zoo.mul_,
+        "overload": torch.ops.zoo.mul_.default,
+        "reference": lambda a, b: zoo.sliced_(a, b, b, part=(0, 2)),
+    }[route]
     with ferrule.add_hook(veto), mode(), pytest.raises(KeyError) as caught:
         function(x, y)
     assert caught.value is mine and x.sum() == 2
@@ -113,7 +144,10 @@ def test_profile(zoo):
         for size in (2, 2, 3):
             zoo.mul(torch.ones(size), torch.ones(size))
     zoo.mul(torch.ones(2), torch.ones(2))
-    assert sorted(row[:3] for row in profile.rows) == [("zoo::mul", "float32[2], float32[2]", 2), ("zoo::mul", "float32[3], float32[3]", 1)]
+    assert sorted(row[:3] for row in profile.rows) == [
+        ("zoo::mul", "float32[2], float32[2]", 2),
+        ("zoo::mul", "float32[3], float32[3]", 1),
+    ]
     assert all(row.seconds > 0 for row in profile.rows) and len(str(profile).splitlines()) == 3
 
 

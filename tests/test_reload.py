@@ -1,14 +1,18 @@
 import subprocess
 
 import torch
-from support import compiled, raises
 
 import ferrule
+from support import compiled, raises
 
 
 def test_an_edited_kernel_replaces_the_old_one_everywhere(project):
     old = project.load()
-    held, traced, x = getattr(torch.ops, project.namespace).scale.default, compiled(lambda t: old.scale(t), "aot_eager"), torch.ones(1)
+    held, traced, x = (
+        getattr(torch.ops, project.namespace).scale.default,
+        compiled(lambda t: old.scale(t), "aot_eager"),
+        torch.ones(1),
+    )
     assert traced(x).item() == 2
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     assert [f(x).item() for f in (project.load().scale, old.scale, held, traced)] == [3] * 4
@@ -36,7 +40,9 @@ def test_a_changed_schema_is_refused_whole(project):
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     with raises("Restart Python"):
         project.load()
-    assert library.scale(torch.ones(1)).item() == 2 and not hasattr(getattr(torch.ops, project.namespace), "added")
+    assert library.scale(torch.ones(1)).item() == 2 and not hasattr(
+        getattr(torch.ops, project.namespace), "added"
+    )
 
 
 def test_a_kernel_can_give_way_to_the_reference_and_back(project):

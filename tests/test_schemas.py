@@ -9,9 +9,9 @@ import torchgen
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, ferrulec, run
 
 import ferrule
+from support import ROOT, ferrulec, run
 
 NATIVE_FUNCTIONS = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
 OTHERS = sorted((ROOT.parent / "shared/manifests").glob("*/*.yaml"))
@@ -20,7 +20,9 @@ MANIFESTS = pytest.mark.parametrize("path", [NATIVE_FUNCTIONS, *OTHERS], ids=lam
 
 def schemas_in(path):
     document = yaml.safe_load(path.read_text())
-    entries = document if isinstance(document, list) else document["custom"] + document.get("custom_autograd", [])
+    entries = (
+        document if isinstance(document, list) else document["custom"] + document.get("custom_autograd", [])
+    )
     return [entry["func"] for entry in entries if "(" in entry.get("func", "")]
 
 
@@ -38,10 +40,21 @@ def test_every_schema_prints_as_in_pytorch(path):
 @MANIFESTS
 def test_what_is_generated_compiles(path, tmp_path):
     ferrulec(path, "-o", tmp_path, "--namespace", "other")
-    run("cc", "-fsyntax-only", "-Werror", "-fno-builtin", f"-I{ferrule.include_path()}", tmp_path / "other_glue.c", "-include", tmp_path / "other_calls.h")
+    run(
+        "cc",
+        "-fsyntax-only",
+        "-Werror",
+        "-fno-builtin",
+        f"-I{ferrule.include_path()}",
+        tmp_path / "other_glue.c",
+        "-include",
+        tmp_path / "other_calls.h",
+    )
     compile((tmp_path / "__init__.py").read_text(), "generated", "exec")
     declared = {schema.partition("(")[0].rpartition("::")[2] for schema in schemas_in(path)}
-    built = {op["name"].partition("::")[2] for op in json.loads((tmp_path / "library.json").read_text())["ops"]}
+    built = {
+        op["name"].partition("::")[2] for op in json.loads((tmp_path / "library.json").read_text())["ops"]
+    }
     assert built <= declared and len(built) >= len(declared) // 2
 
 
@@ -59,16 +72,29 @@ def test_the_corners_of_the_grammar(tmp_path):
 
 
 TYPES = st.one_of(
-    st.builds("{}{}".format, st.sampled_from(["Tensor", "Tensor(a)", "Tensor(b!)", "Tensor!", "int", "SymInt", "str", "Scalar"]), st.sampled_from(["", "?", "[]", "?[]", "[]?"])).map(lambda kind: (kind, "")),
+    st.builds(
+        "{}{}".format,
+        st.sampled_from(["Tensor", "Tensor(a)", "Tensor(b!)", "Tensor!", "int", "SymInt", "str", "Scalar"]),
+        st.sampled_from(["", "?", "[]", "?[]", "[]?"]),
+    ).map(lambda kind: (kind, "")),
     st.integers(-(2**63) + 1, 2**63 - 1).map(lambda n: ("int", f"={n}")),
-    st.floats(allow_nan=False, allow_infinity=False, allow_subnormal=False).map(lambda x: ("float", f"={x!r}")),
+    st.floats(allow_nan=False, allow_infinity=False, allow_subnormal=False).map(
+        lambda x: ("float", f"={x!r}")
+    ),
     st.lists(st.integers(0, 1), max_size=3).map(lambda items: ("int[]", f"={items}")),
 )
 
 
 @given(st.lists(st.lists(TYPES, max_size=5), min_size=1, max_size=8))
 def test_drawn_schemas(tmp_path_factory, signatures):
-    schemas = ["f(" + ", ".join(["*"] * bool(types) + [f"{kind} x{i}{default}" for i, (kind, default) in enumerate(types)]) + ") -> ()" for types in signatures]
+    schemas = [
+        "f("
+        + ", ".join(
+            ["*"] * bool(types) + [f"{kind} x{i}{default}" for i, (kind, default) in enumerate(types)]
+        )
+        + ") -> ()"
+        for types in signatures
+    ]
     path = tmp_path_factory.getbasetemp() / "drawn.yaml"
     path.write_text(json.dumps([{"func": schema} for schema in schemas]))
     agree(path, schemas)

@@ -9,7 +9,9 @@ import ferrule
 
 
 class HeapInfo(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_size_t) for name in ("arena", "a", "b", "c", "mapped", "d", "e", "in_use", "f", "g"))
+    _fields_ = tuple(
+        (name, ctypes.c_size_t) for name in ("arena", "a", "b", "c", "mapped", "d", "e", "in_use", "f", "g")
+    )
 
 
 def heap_growth(function, calls):
@@ -40,7 +42,12 @@ def test_a_million_calls_leak_nothing(zoo):
 
 def test_a_hundred_thousand_refusals_leak_nothing(zoo):
     x, wrong, count = torch.ones(2, 2).T, torch.ones(2, dtype=torch.int8), 0
-    calls = [lambda: zoo.mul(x, wrong), lambda: zoo.echo(s="\0", os="later", ol=[1]), lambda: zoo.forgetful(x), lambda: zoo.twice_traced(wrong)]
+    calls = [
+        lambda: zoo.mul(x, wrong),
+        lambda: zoo.echo(s="\0", os="later", ol=[1]),
+        lambda: zoo.forgetful(x),
+        lambda: zoo.twice_traced(wrong),
+    ]
 
     def four_refusals():
         nonlocal count
@@ -72,7 +79,11 @@ def test_eight_threads_with_hooks_and_reloads(project):
         futures = [pool.submit(work, number) for number in range(8)]
         try:
             for turn in range(60):
-                with ferrule.add_hook(lambda call: None, lambda call: None), ferrule.profile(), ferrule.detect_nonfinite():
+                with (
+                    ferrule.add_hook(lambda call: None, lambda call: None),
+                    ferrule.profile(),
+                    ferrule.detect_nonfinite(),
+                ):
                     ferrule.load(versions[turn % 2])
                     stop.wait(0.01)
         finally:
@@ -89,5 +100,12 @@ def test_a_forked_data_loader_worker(zoo):
 
     expected = [attend(query) for query in queries]
     with ferrule.profile(), ferrule.add_hook(lambda call: None):
-        loader = torch.utils.data.DataLoader(queries, batch_size=None, collate_fn=attend, num_workers=2, multiprocessing_context="fork", timeout=120)
+        loader = torch.utils.data.DataLoader(
+            queries,
+            batch_size=None,
+            collate_fn=attend,
+            num_workers=2,
+            multiprocessing_context="fork",
+            timeout=120,
+        )
         torch.testing.assert_close(list(loader), expected)

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+
 from support import raises
 
 
@@ -14,9 +15,16 @@ def test_defaults_are_the_same_by_either_route(zoo):
 
 
 def test_values_come_back_whole(zoo):
-    got = zoo.echo(-(2**63), -1e300, False, "é\n🙂", torch.int8, "cpu", (4, 5), [], [True, False], 0, "", ol=[])
+    got = zoo.echo(
+        -(2**63), -1e300, False, "é\n🙂", torch.int8, "cpu", (4, 5), [], [True, False], 0, "", ol=[]
+    )
     assert got[:4] + got[6:] == (-(2**63), -1e300, False, "é\n🙂", [4, 5], [], [True, False], 0, "", [])
-    assert zoo.echo_lists([[1], [], [2, 3]], ["a", ""], [None, 4]) == ([[1], [], [2, 3]], ["a", ""], [None, 4], 0)
+    assert zoo.echo_lists([[1], [], [2, 3]], ["a", ""], [None, 4]) == (
+        [[1], [], [2, 3]],
+        ["a", ""],
+        [None, 4],
+        0,
+    )
 
 
 def test_bad_values_are_named(zoo):
@@ -73,11 +81,18 @@ def test_overloads_share_a_function(zoo):
 
 def test_wrappers_are_typed_and_documented(zoo, demo):
     assert str(inspect.signature(zoo.square_)) == "(input: 'torch.Tensor') -> 'torch.Tensor'"
-    assert demo.scale_rows.__doc__.startswith("Multiply each row") and "requires alpha > 0" in demo.scale_rows.__doc__
+    assert (
+        demo.scale_rows.__doc__.startswith("Multiply each row")
+        and "requires alpha > 0" in demo.scale_rows.__doc__
+    )
     assert torch.Tag.pointwise in torch.ops.zoo.mul.default.tags
 
 
-@pytest.mark.parametrize("out", [torch.empty(0), torch.empty(2, 3), torch.empty(3, 2).T, torch.empty(50), torch.empty(2, 6)[:, ::2]], ids=str)
+@pytest.mark.parametrize(
+    "out",
+    [torch.empty(0), torch.empty(2, 3), torch.empty(3, 2).T, torch.empty(50), torch.empty(2, 6)[:, ::2]],
+    ids=str,
+)
 def test_out_is_resized_filled_and_returned(zoo, out):
     x, version = torch.arange(6.0).view(2, 3), out._version
     assert zoo.mul(x, x, out=out) is out and torch.equal(out, x * x) and out._version > version
@@ -109,7 +124,11 @@ def test_several_outs_are_a_tuple(zoo):
 
 def test_users_text_stays_text(project):
     doc = 'naïve """ \\N{x} */ ??/ %s {0} \\'
-    project.edit("ops.yaml", "    dispatch:", f"    doc: |-\n      {doc}\n    require:\n      - s != '*/ %n\\\\ \"??/'\n    dispatch:")
+    project.edit(
+        "ops.yaml",
+        "    dispatch:",
+        f"    doc: |-\n      {doc}\n    require:\n      - s != '*/ %n\\\\ \"??/'\n    dispatch:",
+    )
     project.edit("ops.yaml", "Tensor x)", "Tensor x, str s='%n*/\"')")
     scale = project.load().scale
     assert scale.__doc__.startswith(doc) and scale(torch.ones(1)).item() == 2

@@ -9,7 +9,14 @@ from pathlib import Path
 SUITES = ("attention", "build", "overhead")
 
 
-def run(suite: str | None, library: Path | None, only: list[str], json_path: Path | None, plot: Path | None, quick: bool) -> int:
+def run(
+    suite: str | None,
+    library: Path | None,
+    only: list[str],
+    json_path: Path | None,
+    plot: Path | None,
+    quick: bool,
+) -> int:
     from ferrule_bench.timing import Request, machine
 
     facts = machine()

@@ -20,13 +20,27 @@ _OURS = "Ferrule"
 _HEADS = ((32, 8, 128), (9, 3, 64), (12, 12, 64))
 _HALF = ("bfloat16", "float16")
 # Our dtypes, and those of the peers that they are held against.
-_PRECISIONS = {"float32": (("float32",), ("float32",)), "16-bit": (_HALF, _HALF), "int8": (("int8",), (*_HALF, "int8"))}
+_PRECISIONS = {
+    "float32": (("float32",), ("float32",)),
+    "16-bit": (_HALF, _HALF),
+    "int8": (("int8",), (*_HALF, "int8")),
+}
 _TARGETS = {
-    ("decode", "float32"): 3, ("decode", "16-bit"): 4, ("decode", "int8"): 4.5, ("prefill", "float32"): 1.7, ("prefill", "16-bit"): 1.7,
-    ("rows", "float32"): 2, ("batch", "float32"): 2,
-}  # fmt: skip
+    ("decode", "float32"): 3,
+    ("decode", "16-bit"): 4,
+    ("decode", "int8"): 4.5,
+    ("prefill", "float32"): 1.7,
+    ("prefill", "16-bit"): 1.7,
+    ("rows", "float32"): 2,
+    ("batch", "float32"): 2,
+}
 _TITLES = {"decode": "decode", "prefill": "causal prefill", "rows": "2 to 16 query rows", "batch": "batch 8"}
-_ALLOWED_ERROR = {"float32": 5e-3, "float16": 0.1, "bfloat16": 0.1, "int8": 0.1}  # ggml sums float16 in float16
+_ALLOWED_ERROR = {
+    "float32": 5e-3,
+    "float16": 0.1,
+    "bfloat16": 0.1,
+    "int8": 0.1,
+}  # ggml sums float16 in float16
 
 
 @contextlib.contextmanager
@@ -43,7 +57,15 @@ def _without_stderr() -> Iterator[None]:
 
 
 def _cases(work: str, quick: bool) -> Iterator[Case]:
-    contexts = (512,) if work == "prefill" and quick else (512, 2048) if work == "prefill" else (4096,) if quick else (512, 4096, 16384)
+    contexts = (
+        (512,)
+        if work == "prefill" and quick
+        else (512, 2048)
+        if work == "prefill"
+        else (4096,)
+        if quick
+        else (512, 4096, 16384)
+    )
     for heads, context, layout in itertools.product(_HEADS, contexts, ("BHSD", "BSHD")):
         counts = {"prefill": [context], "rows": [4] if quick else [2, 4, 8, 16]}.get(work, [1])
         yield from (Case(heads, context, layout, count, 8 if work == "batch" else 1) for count in counts)
@@ -61,7 +83,9 @@ def _enter(case: Case, precisions: list[str], errors: dict[str, str]) -> dict[tu
     expected = case.expected()
     entered = {}
     wanted = [(_OURS, dtype) for precision in precisions for dtype in _PRECISIONS[precision][0]]
-    wanted += [(name, dtype) for precision in precisions for dtype in _PRECISIONS[precision][1] for name in PEERS]
+    wanted += [
+        (name, dtype) for precision in precisions for dtype in _PRECISIONS[precision][1] for name in PEERS
+    ]
     for name, dtype in dict.fromkeys(wanted):
         try:
             contender = (PEERS | {_OURS: ours})[name](case, dtype)
@@ -85,7 +109,11 @@ def _measure(work: str, case: Case, turns: int, errors: dict[str, str]) -> Itera
     limits = Limits()
 
     def peers(precision: str) -> dict[tuple[str, str], float]:
-        return {key: statistics.median(found) for key, found in samples.items() if key[0] != _OURS and key[1] in _PRECISIONS[precision][1]}
+        return {
+            key: statistics.median(found)
+            for key, found in samples.items()
+            if key[0] != _OURS and key[1] in _PRECISIONS[precision][1]
+        }
 
     for _ in range(turns):
         for key, contender in running.items():
@@ -93,7 +121,12 @@ def _measure(work: str, case: Case, turns: int, errors: dict[str, str]) -> Itera
         settle()
         limits.sample()
         # A peer at over twice the time of the best is not timed again.
-        close = {key for precision in precisions for key in peers(precision) if min(samples[key]) < 2 * min(peers(precision).values())}
+        close = {
+            key
+            for precision in precisions
+            for key in peers(precision)
+            if min(samples[key]) < 2 * min(peers(precision).values())
+        }
         running = {key: contender for key, contender in running.items() if key[0] == _OURS or key in close}
 
     for precision in precisions:
@@ -104,11 +137,22 @@ def _measure(work: str, case: Case, turns: int, errors: dict[str, str]) -> Itera
         least = max(arithmetic, case.cache_bytes(dtypes[0]) / limits.bytes_a_second)
         best = min(times, key=times.__getitem__)
         yield {
-            "work": work, "precision": precision, "heads": case.heads, "layout": case.layout, "context": case.context,
-            "queries": case.queries, "batch": case.batch, "seconds": own, "peers": {", ".join(key): found for key, found in times.items()},
-            "fastest": ", ".join(best), "ratio": times[best] / own, "of_limit": least / own, "least_seconds": least,
-            "bytes_a_second": limits.bytes_a_second, "operations_a_second": limits.operations_a_second,
-        }  # fmt: skip
+            "work": work,
+            "precision": precision,
+            "heads": case.heads,
+            "layout": case.layout,
+            "context": case.context,
+            "queries": case.queries,
+            "batch": case.batch,
+            "seconds": own,
+            "peers": {", ".join(key): found for key, found in times.items()},
+            "fastest": ", ".join(best),
+            "ratio": times[best] / own,
+            "of_limit": least / own,
+            "least_seconds": least,
+            "bytes_a_second": limits.bytes_a_second,
+            "operations_a_second": limits.operations_a_second,
+        }
 
 
 def _over(rows: list[dict[str, Any]], peer: str) -> str:
@@ -123,14 +167,35 @@ def _summarise(results: list[dict[str, Any]]) -> None:
     for (work, precision), target in _TARGETS.items():
         rows = [row for row in results if (row["work"], row["precision"]) == (work, precision)]
         if rows:
-            worst, reached = min(row["ratio"] for row in rows), statistics.geometric_mean(row["of_limit"] for row in rows)
-            table.append([f"{_TITLES[work]}, {precision}", f"{target}x", _over(rows, ""), f"{worst:.2f}x", f"{reached:.0%}", *(_over(rows, name) for name in names)])
+            worst, reached = (
+                min(row["ratio"] for row in rows),
+                statistics.geometric_mean(row["of_limit"] for row in rows),
+            )
+            table.append(
+                [
+                    f"{_TITLES[work]}, {precision}",
+                    f"{target}x",
+                    _over(rows, ""),
+                    f"{worst:.2f}x",
+                    f"{reached:.0%}",
+                    *(_over(rows, name) for name in names),
+                ]
+            )
     print_table(["work", "target", "over the fastest", "worst shape", "of the limit", *names], table)
     long = [row["of_limit"] for row in results if row["work"] == "prefill" and row["context"] == 2048]
     if long:
-        print(f"\nPrefill of 2048 tokens reaches {statistics.geometric_mean(long):.0%} of the FMA peak (target: 75%).")
-    bandwidths, peak = sorted(row["bytes_a_second"] / 1e9 for row in results), statistics.median(row["operations_a_second"] for row in results)
-    print(f"Limits: {bandwidths[0]:.0f} to {bandwidths[-1]:.0f} GB/s (median {statistics.median(bandwidths):.0f}), and {peak / 1e9:.0f} GFLOP/s.")
+        print(
+            f"\nPrefill of 2048 tokens reaches {statistics.geometric_mean(long):.0%} of the FMA peak "
+            "(target: 75%)."
+        )
+    bandwidths, peak = (
+        sorted(row["bytes_a_second"] / 1e9 for row in results),
+        statistics.median(row["operations_a_second"] for row in results),
+    )
+    print(
+        f"Limits: {bandwidths[0]:.0f} to {bandwidths[-1]:.0f} GB/s (median "
+        f"{statistics.median(bandwidths):.0f}), and {peak / 1e9:.0f} GFLOP/s."
+    )
 
 
 def run(request: Request) -> dict[str, Any]:
@@ -147,8 +212,10 @@ def run(request: Request) -> dict[str, Any]:
                 for row in rows:
                     results.append(row)
                     print(
-                        f"{row['precision']:8}{case!s:36}{row['seconds'] * 1e6:9.0f} us {row['of_limit']:5.0%} of the limit"
-                        f"{row['ratio']:6.2f}x {row['fastest']}", flush=True,
+                        f"{row['precision']:8}{case!s:36}{row['seconds'] * 1e6:9.0f} us "
+                        f"{row['of_limit']:5.0%} of the limit"
+                        f"{row['ratio']:6.2f}x {row['fastest']}",
+                        flush=True,
                     )
         if results:
             _summarise(results)

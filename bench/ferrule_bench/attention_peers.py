@@ -21,19 +21,39 @@ from ferrule_bench.attention_case import DTYPES, Case, Contender, Unsuited
 def ours(case: Case, dtype: str) -> Contender:
     if dtype != "int8":
         query = case.query.to(DTYPES[dtype])
-        return Contender([functools.partial(ferrule.ops.attention, query, k, v, case.start, None, True) for k, v in case.caches(dtype)])
+        return Contender(
+            [
+                functools.partial(ferrule.ops.attention, query, k, v, case.start, None, True)
+                for k, v in case.caches(dtype)
+            ]
+        )
     query, zeros, scales = ferrule.ops.quantize_per_token(case.query)
     attend = functools.partial(ferrule.ops.quantized_attention, query, q_zero_points=zeros, q_scales=scales)
-    return Contender([
-        functools.partial(attend, k, v, case.start, None, True, k_zero_points=kz, k_scales=ks, v_zero_points=vz, v_scales=vs)
-        for k, kz, ks, v, vz, vs in case.caches(dtype)
-    ])
+    return Contender(
+        [
+            functools.partial(
+                attend,
+                k,
+                v,
+                case.start,
+                None,
+                True,
+                k_zero_points=kz,
+                k_scales=ks,
+                v_zero_points=vz,
+                v_scales=vs,
+            )
+            for k, kz, ks, v, vz, vs in case.caches(dtype)
+        ]
+    )
 
 
 def _heads_first(case: Case, dtype: str) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
     if dtype == "int8":
         raise Unsuited
-    return case.query.to(DTYPES[dtype]).transpose(1, 2).contiguous(), [(k.transpose(1, 2), v.transpose(1, 2)) for k, v in case.caches(dtype)]
+    return case.query.to(DTYPES[dtype]).transpose(1, 2).contiguous(), [
+        (k.transpose(1, 2), v.transpose(1, 2)) for k, v in case.caches(dtype)
+    ]
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +63,10 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
 def pytorch_grouped(case: Case, dtype: str) -> Contender:
     query, caches = _heads_first(case, dtype)
     mask = _additive(case.mask(), query.dtype) if case.start and case.queries > 1 else None
-    calls: list[Callable[[], Any]] = [functools.partial(sdpa, query, k, v, mask, is_causal=not case.start, enable_gqa=True) for k, v in caches]
+    calls: list[Callable[[], Any]] = [
+        functools.partial(sdpa, query, k, v, mask, is_causal=not case.start, enable_gqa=True)
+        for k, v in caches
+    ]
     return Contender(calls, lambda out: out.transpose(1, 2))
 
 
@@ -57,7 +80,10 @@ def _folded(attend: Callable[..., Tensor]) -> Callable[[Case, str], Contender]:
         group = case.heads[0] // case.heads[1]
         mask = _additive(case.mask().repeat(group, 1), query.dtype) if case.queries > 1 else None
         folded = query.view(case.batch, case.heads[1], group * case.queries, case.heads[2])
-        return Contender([functools.partial(attend, folded, k, v, mask) for k, v in caches], lambda out: out.reshape(query.shape).transpose(1, 2))
+        return Contender(
+            [functools.partial(attend, folded, k, v, mask) for k, v in caches],
+            lambda out: out.reshape(query.shape).transpose(1, 2),
+        )
 
     return contender
 
@@ -74,7 +100,12 @@ def executorch(case: Case, dtype: str) -> Contender:
             raise Unsuited
         query = case.query.to(DTYPES[dtype])
         attend = functools.partial(torch.ops.llama.custom_sdpa.out, out=torch.empty_like(query))
-        return Contender([functools.partial(attend, query, k, v, case.start, None, 0.0, True) for k, v in case.caches(dtype)])
+        return Contender(
+            [
+                functools.partial(attend, query, k, v, case.start, None, 0.0, True)
+                for k, v in case.caches(dtype)
+            ]
+        )
     heads_first = case.layout == "BHSD"
 
     def arranged(*tensors: Tensor) -> list[Tensor]:
@@ -82,7 +113,23 @@ def executorch(case: Case, dtype: str) -> Contender:
 
     query, *parameters = arranged(*ferrule.ops.quantize_per_token(case.query))
     calls: list[Callable[[], Any]] = [
-        functools.partial(torch.ops.llama.custom_quantized_sdpa, query, k, v, case.start, None, 0.0, True, None, *parameters, kz, ks, vz, vs, heads_first)
+        functools.partial(
+            torch.ops.llama.custom_quantized_sdpa,
+            query,
+            k,
+            v,
+            case.start,
+            None,
+            0.0,
+            True,
+            None,
+            *parameters,
+            kz,
+            ks,
+            vz,
+            vs,
+            heads_first,
+        )
         for k, kz, ks, v, vz, vs in (arranged(*cache) for cache in case.caches(dtype))
     ]
     return Contender(calls, lambda out: out.transpose(1, 2) if heads_first else out)
@@ -94,20 +141,53 @@ def _onnx_session(heads: tuple[int, int, int], dtype: str) -> Any:
     import onnxruntime
 
     quantized = dtype == "int8"
-    kinds = {"float32": onnx.TensorProto.FLOAT, "float16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}
+    kinds = {
+        "float32": onnx.TensorProto.FLOAT,
+        "float16": onnx.TensorProto.FLOAT16,
+        "int8": onnx.TensorProto.INT8,
+    }
     real, cached, index = kinds["float32" if quantized else dtype], kinds[dtype], onnx.TensorProto.INT32
-    inputs = {"q": real, "k": real, "v": real, "past_k": cached, "past_v": cached, "last": index, "total": index}
+    inputs = {
+        "q": real,
+        "k": real,
+        "v": real,
+        "past_k": cached,
+        "past_v": cached,
+        "last": index,
+        "total": index,
+    }
     outputs = {"out": real, "present_k": cached, "present_v": cached}
-    options = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8} if quantized else {}
+    options = (
+        {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}
+        if quantized
+        else {}
+    )
     names = [*inputs, *([""] * 5 + ["scale", "scale"]) * quantized]
-    node = onnx.helper.make_node("GroupQueryAttention", names, list(outputs), domain="com.microsoft", num_heads=heads[0], kv_num_heads=heads[1], **options)  # type: ignore[arg-type]
-    described = [[onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in side.items()] for side in (inputs, outputs)]
+    node = onnx.helper.make_node(
+        "GroupQueryAttention",
+        names,
+        list(outputs),
+        domain="com.microsoft",
+        num_heads=heads[0],
+        kv_num_heads=heads[1],
+        **options,
+    )
+    described = [
+        [onnx.helper.make_tensor_value_info(name, kind, None) for name, kind in side.items()]
+        for side in (inputs, outputs)
+    ]
     scale = [onnx.helper.make_tensor("scale", real, [1], [_ONNX_STEP])] * quantized
     sets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "attention", described[0], described[1], scale), opset_imports=sets, ir_version=10)
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "attention", described[0], described[1], scale),
+        opset_imports=sets,
+        ir_version=10,
+    )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+    )
 
 
 _ONNX_STEP = 5 / 127
@@ -119,12 +199,20 @@ def onnx_runtime(case: Case, dtype: str) -> Contender:
         raise Unsuited
     session = _onnx_session(case.heads, dtype)
     real = DTYPES["float32" if dtype == "int8" else dtype]
-    new = [t.to(real).flatten(2).contiguous() for t in (case.query, case.key[:, case.start :], case.value[:, case.start :])]
-    lengths = [torch.full((case.batch,), case.context - 1, dtype=torch.int32), torch.tensor(case.context, dtype=torch.int32)]
+    new = [
+        t.to(real).flatten(2).contiguous()
+        for t in (case.query, case.key[:, case.start :], case.value[:, case.start :])
+    ]
+    lengths = [
+        torch.full((case.batch,), case.context - 1, dtype=torch.int32),
+        torch.tensor(case.context, dtype=torch.int32),
+    ]
     out = torch.empty_like(new[0])
     integers = ((t / _ONNX_STEP).round().clamp(-128, 127).to(torch.int8) for t in (case.key, case.value))
     # Its own copies, since it writes to them.
-    caches = case.rotated(dtype, *(integers if dtype == "int8" else (t.to(real, copy=True) for t in (case.key, case.value))))
+    caches = case.rotated(
+        dtype, *(integers if dtype == "int8" else (t.to(real, copy=True) for t in (case.key, case.value)))
+    )
 
     def call(binding: Any, alive: object) -> Tensor:
         session.run_with_iobinding(binding)
@@ -133,7 +221,10 @@ def onnx_runtime(case: Case, dtype: str) -> Contender:
     calls: list[Callable[[], Any]] = []
     for cache in caches:
         binding, past = session.io_binding(), [t.transpose(1, 2) for t in cache]
-        for bind, described, given in ((binding.bind_input, session.get_inputs(), [*new, *past, *lengths]), (binding.bind_output, session.get_outputs(), [out, *past])):
+        for bind, described, given in (
+            (binding.bind_input, session.get_inputs(), [*new, *past, *lengths]),
+            (binding.bind_output, session.get_outputs(), [out, *past]),
+        ):
             for slot, tensor in zip(described, given, strict=True):
                 bind(slot.name, "cpu", 0, tensor.numpy().dtype.type, list(tensor.shape), tensor.data_ptr())
         calls.append(functools.partial(call, binding, (new, lengths, cache)))
@@ -184,11 +275,23 @@ def ggml(case: Case, dtype: str) -> Contender:
     def tensor(source: Tensor, kind: str, heads_first: bool) -> Any:
         dense = (source.transpose(1, 2) if heads_first else source).contiguous()
         made = library.ggml_new_tensor_4d(ctx, kinds[kind], *reversed(dense.shape))
-        library.ggml_quantize_chunk(kinds[kind], dense.data_ptr(), library.ggml_get_data(made), 0, dense.numel() // dense.shape[-1], dense.shape[-1], None)
+        library.ggml_quantize_chunk(
+            kinds[kind],
+            dense.data_ptr(),
+            library.ggml_get_data(made),
+            0,
+            dense.numel() // dense.shape[-1],
+            dense.shape[-1],
+            None,
+        )
         return made if heads_first else library.ggml_permute(ctx, made, 0, 2, 1, 3)
 
     query = tensor(case.query, "float32", False)
-    mask = tensor(_additive(case.mask(), torch.float32)[None, :, None], "float16", True) if case.queries > 1 else None
+    mask = (
+        tensor(_additive(case.mask(), torch.float32)[None, :, None], "float16", True)
+        if case.queries > 1
+        else None
+    )
     work = torch.empty(0, dtype=torch.uint8)
 
     def call(graph: Any, plan: _GgmlPlan, out: Any, alive: object) -> Any:

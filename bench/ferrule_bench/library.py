@@ -20,7 +20,9 @@ from ferrule_bench.timing import Request, interleaved, print_table
 
 def _measure(entry: dict[str, Any], sample: dict[str, Any], request: Request) -> dict[str, Any]:
     op = operator_named(entry["name"])
-    drawn = Drawer(entry, op.definition, random.Random(0), LARGE, 1 << (28 if sample else 24)).draw(sample, {})
+    drawn = Drawer(entry, op.definition, random.Random(0), LARGE, 1 << (28 if sample else 24)).draw(
+        sample, {}
+    )
     inputs = Inputs(op.definition, entry, drawn, None, 0)
     examination = Examination(op, entry, inputs)
     args, kwargs = op.definition.signature.split(inputs.values)
@@ -41,7 +43,9 @@ def _measure(entry: dict[str, Any], sample: dict[str, Any], request: Request) ->
             notes.append(f"the reference does not compile: {str(error).partition(chr(10))[0]}")
     with torch.inference_mode():
         times = interleaved(contenders, 3 if request.quick else 11)
-    shapes = " ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors(inputs.values)[:3])
+    shapes = " ".join(
+        f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors(inputs.values)[:3]
+    )
     return {"op": entry["name"], "inputs": shapes, "seconds": times, "notes": notes}
 
 
@@ -56,9 +60,13 @@ def run(request: Request) -> dict[str, Any]:
                 print(f"{entry['name']} was not timed; give it `samples` ({error})")
     for result in results:
         times = result["seconds"]
-        cells = [f"{times[name] * 1e6:.1f}" if name in times else "-" for name in ("kernel", "eager", "compiled")]
+        cells = [
+            f"{times[name] * 1e6:.1f}" if name in times else "-" for name in ("kernel", "eager", "compiled")
+        ]
         peers = [time for name, time in times.items() if name != "kernel"]
-        rows.append([result["op"], result["inputs"], *cells, f"{min(peers) / times['kernel']:.2f}x" if peers else "-"])
+        rows.append(
+            [result["op"], result["inputs"], *cells, f"{min(peers) / times['kernel']:.2f}x" if peers else "-"]
+        )
     print_table(["operator", "inputs", "kernel us", "eager us", "compiled us", "over the faster"], rows)
     for result in results:
         print(*(f"{result['op']}: {note}\n" for note in result["notes"]), sep="", end="")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,41 @@ def _negate(x: torch.Tensor) -> torch.Tensor:
 
 def run(request: Request) -> dict[str, Any]:
     negate, raw = ferrule.load(Path(__file__).with_name("negate")).negate, torch.ops.ferrule_negate.negate
-    custom = torch.library.custom_op("ferrule_bench::negate", _negate, mutates_args=(), schema="(Tensor x) -> Tensor")
+    custom = torch.library.custom_op(
+        "ferrule_bench::negate", _negate, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
     custom.register_autograd(lambda ctx, grad: -grad)
     x, neg = torch.randn(4), torch.neg
-    contenders = {"torch.neg": lambda: neg(x), "Ferrule's wrapper": lambda: negate(x), "Ferrule through torch.ops": lambda: raw(x), "torch.library.custom_op": lambda: custom(x)}
+    contenders: dict[str, Callable[[], torch.Tensor]] = {
+        "torch.neg": lambda: neg(x),
+        "Ferrule's wrapper": lambda: negate(x),
+        "Ferrule through torch.ops": lambda: raw(x),
+        "torch.library.custom_op": lambda: custom(x),
+    }
     assert all(torch.equal(function(), -x) for function in contenders.values())
     results = {}
     for name, mode in (("no_grad", torch.no_grad), ("inference_mode", torch.inference_mode)):
         with mode():
             results[name] = interleaved(contenders, 5 if request.quick else 101, 0.005)
-    rows = [[route, *(f"{times[route] * 1e6:.2f} us, {times[route] / times['torch.neg']:.2f}x" for times in results.values())] for route in contenders]
+    rows = [
+        [
+            route,
+            *(
+                f"{times[route] * 1e6:.2f} us, {times[route] / times['torch.neg']:.2f}x"
+                for times in results.values()
+            ),
+        ]
+        for route in contenders
+    ]
     print_table(["route", *results], rows)
     times = results["no_grad"]
     wrapper = times["Ferrule's wrapper"]
-    print(f"\nUnder no_grad the wrapper costs {wrapper / times['torch.neg']:.2f}x torch.neg (target: at most 2x),")
-    print(f"and is {times['torch.library.custom_op'] / wrapper:.2f}x quicker than custom_op (target: at least 3x).")
+    print(
+        f"\nUnder no_grad the wrapper costs {wrapper / times['torch.neg']:.2f}x torch.neg (target: at most "
+        "2x),"
+    )
+    print(
+        f"and is {times['torch.library.custom_op'] / wrapper:.2f}x quicker than custom_op (target: at least "
+        "3x)."
+    )
     return {"seconds": results}

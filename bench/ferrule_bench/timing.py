@@ -26,10 +26,18 @@ class Request(NamedTuple):
 
 def machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo").read_text()
-    fields = [re.search(rf"^{name}\s*: (.*)", cpuinfo, re.MULTILINE) for name in ("model name", "cpu family", "model")]
+    fields = [
+        re.search(rf"^{name}\s*: (.*)", cpuinfo, re.MULTILINE)
+        for name in ("model name", "cpu family", "model")
+    ]
     name, family, model = (field.group(1) if field else "" for field in fields)
     processor = f"{name} (family {family}, model {model})" if name else platform.machine()
-    return {"processor": processor, "tier": ferrule.cpu_tier(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    return {
+        "processor": processor,
+        "tier": ferrule.cpu_tier(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
 
 
 def seconds(function: Callable[[], object], calls: int = 1) -> float:
@@ -39,9 +47,16 @@ def seconds(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]], turns: int, least_seconds: float = 0.01) -> dict[str, float]:
-    calls = {name: max(1, int(least_seconds / min(seconds(function) for _ in range(2)))) for name, function in contenders.items()}
-    times = [{name: seconds(function, calls[name]) for name, function in contenders.items()} for _ in range(turns)]
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], turns: int, least_seconds: float = 0.01
+) -> dict[str, float]:
+    calls = {
+        name: max(1, int(least_seconds / min(seconds(function) for _ in range(2))))
+        for name, function in contenders.items()
+    }
+    times = [
+        {name: seconds(function, calls[name]) for name, function in contenders.items()} for _ in range(turns)
+    ]
     return {name: statistics.median(turn[name] for turn in times) for name in contenders}
 
 
@@ -80,7 +95,9 @@ class Limits:
 @functools.cache
 def _probe() -> tuple[Any, torch.Tensor]:
     block = 8 * 257 * 256
-    return ferrule.load(Path(__file__).with_name("limits")), torch.randint(256, (block * (ROTATED_BYTES // block + 1),), dtype=torch.uint8)
+    return ferrule.load(Path(__file__).with_name("limits")), torch.randint(
+        256, (block * (ROTATED_BYTES // block + 1),), dtype=torch.uint8
+    )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -88,4 +105,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(header))]
     lines.insert(1, ["-" * width for width in widths])
-    print("", *("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines), sep="\n", flush=True)
+    print(
+        "", *("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines), sep="\n", flush=True
+    )

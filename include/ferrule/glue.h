@@ -20,8 +20,20 @@ typedef enum fr_fault {
 } fr_fault;
 
 typedef enum fr_operator {
-    FR_ADD = 0, FR_SUB = 1, FR_MUL = 2, FR_FLOOR_DIV = 3, FR_MOD = 4, FR_CDIV = 5, FR_MIN = 6, FR_MAX = 7,
-    FR_EQ = 8, FR_NE = 9, FR_LT = 10, FR_LE = 11, FR_GT = 12, FR_GE = 13
+    FR_ADD = 0,
+    FR_SUB = 1,
+    FR_MUL = 2,
+    FR_FLOOR_DIV = 3,
+    FR_MOD = 4,
+    FR_CDIV = 5,
+    FR_MIN = 6,
+    FR_MAX = 7,
+    FR_EQ = 8,
+    FR_NE = 9,
+    FR_LT = 10,
+    FR_LE = 11,
+    FR_GT = 12,
+    FR_GE = 13
 } fr_operator;
 
 /* A value that a message quotes. A list of them ends with a NULL name. */
@@ -50,40 +62,45 @@ typedef struct fr_view {
 
 typedef struct fr_contract_services {
     fr_status (*refuse)(fr_context *ctx, const char *clause, const fr_named *values);
-    fr_status (*settle)(fr_context *ctx, const char *clause, const char *type, void *value, const fr_named *values);
+    fr_status (*settle)(fr_context *ctx, const char *clause, const char *type, void *value,
+                        const fr_named *values);
     fr_status (*mismatch)(const fr_match *m, const char *format, va_list values);
     fr_status (*match_choice)(const fr_match *m, const char *name, const fr_dtype *choices);
-    fr_status (*match_run)(const fr_match *m, int64_t first, int64_t count, fr_ints expected, const char *name);
+    fr_status (*match_run)(const fr_match *m, int64_t first, int64_t count, fr_ints expected,
+                           const char *name);
     fr_status (*match_broadcast)(const fr_match *m, fr_ints shape);
     fr_ints (*each)(fr_context *ctx, fr_operator operation, fr_ints a, fr_ints b, int scalars);
     fr_ints (*join)(fr_context *ctx, const fr_ints *parts, int count);
     fr_ints (*broadcast)(fr_context *ctx, fr_ints a, fr_ints b);
     fr_dtype (*promote)(fr_context *ctx, const fr_tensor *tensors, int count);
     fr_status (*view)(fr_context *ctx, const fr_tensor *argument, const fr_view *view);
-    fr_status (*describe)(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes, fr_layout layout, fr_ints strides);
+    fr_status (*describe)(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
+                          fr_layout layout, fr_ints strides);
     fr_layout (*layout_like)(const fr_tensor *t);
     const int64_t *(*elements)(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
 } fr_contract_services;
 
 #define FR_CONTRACT (ctx->services->contract)
 #define FR_NO_INTS ((fr_ints){NULL, 0})
-#define FR_END {NULL, NULL, NULL}
+#define FR_END                                                                                               \
+    { NULL, NULL, NULL }
 
 /* Statements. The trailing arguments are the fr_named values that a failure quotes. */
 
-#define FR_REQUIRE(condition, clause, ...) \
-    do { \
+#define FR_REQUIRE(condition, clause, ...)                                                                   \
+    do {                                                                                                     \
         if (!(condition) || ctx->fault) FR_TRY(FR_CONTRACT->refuse(ctx, clause, (fr_named[]){__VA_ARGS__})); \
     } while (0)
 
-#define FR_LET(target, type, value, clause, ...) FR_LET_MAYBE(target, (bool){0}, type, value, clause, __VA_ARGS__)
+#define FR_LET(target, type, value, clause, ...)                                                             \
+    FR_LET_MAYBE(target, (bool){0}, type, value, clause, __VA_ARGS__)
 
-#define FR_LET_MAYBE(target, present, type, value, clause, ...) \
-    do { \
-        (target) = (value); \
-        (present) = ctx->fault != FR_FAULT_ABSENT; \
-        if (ctx->fault || ctx->tracing) \
-            FR_TRY(FR_CONTRACT->settle(ctx, clause, type, &(target), (fr_named[]){__VA_ARGS__})); \
+#define FR_LET_MAYBE(target, present, type, value, clause, ...)                                              \
+    do {                                                                                                     \
+        (target) = (value);                                                                                  \
+        (present) = ctx->fault != FR_FAULT_ABSENT;                                                           \
+        if (ctx->fault || ctx->tracing)                                                                      \
+            FR_TRY(FR_CONTRACT->settle(ctx, clause, type, &(target), (fr_named[]){__VA_ARGS__}));            \
     } while (0)
 
 /* Expressions. */
@@ -155,7 +172,9 @@ static inline bool fr_contains(fr_ints list, int64_t value) {
     return false;
 }
 
-static inline bool fr_same_text(const char *a, const char *b) { return a && b && __builtin_strcmp(a, b) == 0; }
+static inline bool fr_same_text(const char *a, const char *b) {
+    return a && b && __builtin_strcmp(a, b) == 0;
+}
 
 /* Element by element. Bit 0 of `scalars` says that a is one number for every element, and bit 1 that b is. */
 static inline fr_ints fr_each(fr_context *ctx, fr_operator operation, fr_ints a, fr_ints b, int scalars) {
@@ -179,7 +198,9 @@ FR_PRINTF(2, 3) static inline fr_status fr_mismatch(const fr_match *m, const cha
     return FR_ERROR;
 }
 
-static inline bool fr_unknown(const fr_context *ctx, int64_t value) { return ctx->tracing && value == FR_UNKNOWN; }
+static inline bool fr_unknown(const fr_context *ctx, int64_t value) {
+    return ctx->tracing && value == FR_UNKNOWN;
+}
 
 static inline fr_status fr_match_dtype(const fr_match *m, fr_dtype dtype) {
     return m->tensor->dtype == dtype ? FR_OK : fr_mismatch(m, "dtype %s", fr_dtype_name(dtype));
@@ -193,19 +214,25 @@ static inline fr_status fr_match_least_rank(const fr_match *m, int64_t rank) {
     return m->tensor->rank >= rank ? FR_OK : fr_mismatch(m, "rank %lld or more", (long long)rank);
 }
 
-static inline fr_status fr_match_size(const fr_match *m, int64_t dim, int64_t size, bool or_one, const char *name) {
+static inline fr_status fr_match_size(const fr_match *m, int64_t dim, int64_t size, bool or_one,
+                                      const char *name) {
     int64_t got = m->tensor->sizes[dim];
-    if (got == size || (or_one && got == 1) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, size)) return FR_OK;
-    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size, or_one ? " or 1" : "", (long long)dim, name);
+    if (got == size || (or_one && got == 1) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, size))
+        return FR_OK;
+    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size, or_one ? " or 1" : "",
+                       (long long)dim, name);
 }
 
 /* Binds `quotient` so that quotient * factor is the size. */
-static inline fr_status fr_match_factor(const fr_match *m, int64_t dim, int64_t factor, int64_t *quotient, const char *name) {
+static inline fr_status fr_match_factor(const fr_match *m, int64_t dim, int64_t factor, int64_t *quotient,
+                                        const char *name) {
     int64_t got = m->tensor->sizes[dim];
     *quotient = FR_UNKNOWN;
     if (fr_unknown(m->ctx, got) || fr_unknown(m->ctx, factor)) return FR_OK;
     if (factor <= 0) return fr_mismatch(m, "a positive factor in %s, not %lld", name, (long long)factor);
-    if (got % factor) return fr_mismatch(m, "a multiple of %lld in dimension %lld (%s)", (long long)factor, (long long)dim, name);
+    if (got % factor)
+        return fr_mismatch(m, "a multiple of %lld in dimension %lld (%s)", (long long)factor, (long long)dim,
+                           name);
     *quotient = got / factor;
     return FR_OK;
 }
@@ -213,7 +240,8 @@ static inline fr_status fr_match_factor(const fr_match *m, int64_t dim, int64_t 
 /* Wraps a negative `axis`. */
 static inline fr_status fr_match_axis(const fr_match *m, int64_t *axis, const char *name) {
     int64_t rank = m->tensor->rank, wrapped = *axis < 0 ? *axis + rank : *axis;
-    if (wrapped < 0 || wrapped >= rank) return fr_mismatch(m, "a dimension numbered %s = %lld", name, (long long)*axis);
+    if (wrapped < 0 || wrapped >= rank)
+        return fr_mismatch(m, "a dimension numbered %s = %lld", name, (long long)*axis);
     *axis = wrapped;
     return FR_OK;
 }
@@ -221,19 +249,21 @@ static inline fr_status fr_match_axis(const fr_match *m, int64_t *axis, const ch
 /* Tier selection. A kernel may be defined in a plain or in a tiered source. Each tier's name has a weak
  * definition that forwards to the plain name; a tiered source replaces it, and the linker drops it. */
 
-#define FR_TIER_FALLBACK(constant, suffix, flags, kernel) \
+#define FR_TIER_FALLBACK(constant, suffix, flags, kernel)                                                    \
     __attribute__((visibility("hidden"))) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a); \
-    __attribute__((weak)) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a) { return kernel(ctx, a); }
+    __attribute__((weak)) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a) {                \
+        return kernel(ctx, a);                                                                               \
+    }
 
-#define FR_TIER_CASE(constant, suffix, flags, kernel) \
+#define FR_TIER_CASE(constant, suffix, flags, kernel)                                                        \
     if (ctx->tier == (constant)) return kernel##_##suffix(ctx, args);
 
-#define FR_TIERED_KERNEL(kernel, args_type) \
-    typedef args_type kernel##_fr_args; \
-    FR_TIERS(FR_TIER_FALLBACK, kernel) \
-    static fr_status kernel##_fr_select(fr_context *ctx, kernel##_fr_args *args) { \
-        FR_TIERS(FR_TIER_CASE, kernel) \
-        return kernel##_portable(ctx, args); \
+#define FR_TIERED_KERNEL(kernel, args_type)                                                                  \
+    typedef args_type kernel##_fr_args;                                                                      \
+    FR_TIERS(FR_TIER_FALLBACK, kernel)                                                                       \
+    static fr_status kernel##_fr_select(fr_context *ctx, kernel##_fr_args *args) {                           \
+        FR_TIERS(FR_TIER_CASE, kernel)                                                                       \
+        return kernel##_portable(ctx, args);                                                                 \
     }
 
 #endif

@@ -10,9 +10,9 @@ FR_BEGIN_C
 
 typedef enum fr_status { FR_OK = 0, FR_ERROR = 1 } fr_status;
 
-#define FR_TRY(call) \
-    do { \
-        if ((call) != FR_OK) return FR_ERROR; \
+#define FR_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        if ((call) != FR_OK) return FR_ERROR;                                                                \
     } while (0)
 
 /* Which kernel a call runs. The numbers are part of the ABI. */
@@ -43,7 +43,8 @@ typedef struct fr_services {
     fr_status (*resize)(fr_context *ctx, const fr_tensor *out, fr_ints sizes);
     fr_value *(*result)(fr_context *ctx, int index);
     fr_status (*call)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
-    fr_status (*redispatch)(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count, fr_value *out);
+    fr_status (*redispatch)(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in,
+                            int count, fr_value *out);
     fr_status (*infer)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
 } fr_services;
 

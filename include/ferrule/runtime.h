@@ -35,7 +35,8 @@ FR_EXPORT const fr_op *fr_library_find(const fr_library *library, const char *na
 FR_EXPORT fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
 
 /* Runs the back end's kernel, else the composite one, under the contract but with no guard or hooks. */
-FR_EXPORT fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count, fr_value *out);
+FR_EXPORT fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in,
+                                  int count, fr_value *out);
 
 /* Gives the dtypes, sizes and strides of the results. It reads no data and allocates none. */
 FR_EXPORT fr_status fr_infer(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);

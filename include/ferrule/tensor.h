@@ -21,26 +21,26 @@
 #define FR_MAX_RANK 32
 
 /* Constant, number, PyTorch's name and bytes per element. The numbers are part of the ABI. */
-#define FR_DTYPES(X) \
-    X(FR_BOOL, 1, bool, 1) \
-    X(FR_UINT8, 2, uint8, 1) \
-    X(FR_INT8, 3, int8, 1) \
-    X(FR_INT16, 4, int16, 2) \
-    X(FR_INT32, 5, int32, 4) \
-    X(FR_INT64, 6, int64, 8) \
-    X(FR_UINT16, 7, uint16, 2) \
-    X(FR_UINT32, 8, uint32, 4) \
-    X(FR_UINT64, 9, uint64, 8) \
-    X(FR_FLOAT16, 10, float16, 2) \
-    X(FR_BFLOAT16, 11, bfloat16, 2) \
-    X(FR_FLOAT32, 12, float32, 4) \
-    X(FR_FLOAT64, 13, float64, 8) \
-    X(FR_COMPLEX32, 14, complex32, 4) \
-    X(FR_COMPLEX64, 15, complex64, 8) \
-    X(FR_COMPLEX128, 16, complex128, 16) \
-    X(FR_FLOAT8_E4M3FN, 17, float8_e4m3fn, 1) \
-    X(FR_FLOAT8_E5M2, 18, float8_e5m2, 1) \
-    X(FR_FLOAT8_E4M3FNUZ, 19, float8_e4m3fnuz, 1) \
+#define FR_DTYPES(X)                                                                                         \
+    X(FR_BOOL, 1, bool, 1)                                                                                   \
+    X(FR_UINT8, 2, uint8, 1)                                                                                 \
+    X(FR_INT8, 3, int8, 1)                                                                                   \
+    X(FR_INT16, 4, int16, 2)                                                                                 \
+    X(FR_INT32, 5, int32, 4)                                                                                 \
+    X(FR_INT64, 6, int64, 8)                                                                                 \
+    X(FR_UINT16, 7, uint16, 2)                                                                               \
+    X(FR_UINT32, 8, uint32, 4)                                                                               \
+    X(FR_UINT64, 9, uint64, 8)                                                                               \
+    X(FR_FLOAT16, 10, float16, 2)                                                                            \
+    X(FR_BFLOAT16, 11, bfloat16, 2)                                                                          \
+    X(FR_FLOAT32, 12, float32, 4)                                                                            \
+    X(FR_FLOAT64, 13, float64, 8)                                                                            \
+    X(FR_COMPLEX32, 14, complex32, 4)                                                                        \
+    X(FR_COMPLEX64, 15, complex64, 8)                                                                        \
+    X(FR_COMPLEX128, 16, complex128, 16)                                                                     \
+    X(FR_FLOAT8_E4M3FN, 17, float8_e4m3fn, 1)                                                                \
+    X(FR_FLOAT8_E5M2, 18, float8_e5m2, 1)                                                                    \
+    X(FR_FLOAT8_E4M3FNUZ, 19, float8_e4m3fnuz, 1)                                                            \
     X(FR_FLOAT8_E5M2FNUZ, 20, float8_e5m2fnuz, 1)
 
 typedef enum fr_dtype {
@@ -48,7 +48,7 @@ typedef enum fr_dtype {
 #define FR_DTYPE_CONSTANT(constant, number, name, bytes) constant = (number),
     FR_DTYPES(FR_DTYPE_CONSTANT)
 #undef FR_DTYPE_CONSTANT
-    FR_DTYPE_END
+        FR_DTYPE_END
 } fr_dtype;
 
 typedef enum fr_device_type {
@@ -128,7 +128,7 @@ _Static_assert(sizeof(fr_value) == 56 && offsetof(fr_value, absent) == 48, "fr_v
 #endif
 
 /* A list of integers in place: FR_INTS(rows, 4). */
-#define FR_INTS(...) \
+#define FR_INTS(...)                                                                                         \
     ((fr_ints){(const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}) / sizeof(int64_t)})
 
 static inline int64_t fr_dtype_size(fr_dtype dtype) {

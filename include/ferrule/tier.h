@@ -17,12 +17,12 @@ typedef enum fr_tier {
 #define FR_COMMON_TIERS(X, extra) X(FR_TIER_PORTABLE, portable, "", extra)
 #define FR_AVX2_FLAGS "-mavx2 -mfma -mf16c"
 #define FR_AVX512_FLAGS FR_AVX2_FLAGS " -mavx512f -mavx512bw -mavx512dq -mavx512vl"
-#define FR_X86_TIERS(X, extra) \
-    X(FR_TIER_AVX2, avx2, FR_AVX2_FLAGS, extra) \
-    X(FR_TIER_AVX512, avx512, FR_AVX512_FLAGS, extra) \
+#define FR_X86_TIERS(X, extra)                                                                               \
+    X(FR_TIER_AVX2, avx2, FR_AVX2_FLAGS, extra)                                                              \
+    X(FR_TIER_AVX512, avx512, FR_AVX512_FLAGS, extra)                                                        \
     X(FR_TIER_AVX512_VNNI, avx512_vnni, FR_AVX512_FLAGS " -mavx512vnni", extra)
-#define FR_ARM_TIERS(X, extra) \
-    X(FR_TIER_NEON, neon, "", extra) \
+#define FR_ARM_TIERS(X, extra)                                                                               \
+    X(FR_TIER_NEON, neon, "", extra)                                                                         \
     X(FR_TIER_NEON_DOTPROD, neon_dotprod, "-march=armv8.2-a+dotprod", extra)
 
 /* The tiers of the architecture being compiled for. See vec/portable.h for FR_PORTABLE_WIDE. */

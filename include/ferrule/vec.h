@@ -57,7 +57,9 @@ FR_INLINE void fr_vstore(float *p, fr_vf v) { __builtin_memcpy(p, &v, sizeof v);
 FR_INLINE fr_vi fr_vload_int(const void *p) { return (fr_vi)fr_vload(p); }
 FR_INLINE void fr_vstore_int(void *p, fr_vi v) { fr_vstore(p, (fr_vf)v); }
 
-FR_INLINE fr_vf fr_vselect(fr_vi mask, fr_vf a, fr_vf b) { return (fr_vf)((mask & (fr_vi)a) | (~mask & (fr_vi)b)); }
+FR_INLINE fr_vf fr_vselect(fr_vi mask, fr_vf a, fr_vf b) {
+    return (fr_vf)((mask & (fr_vi)a) | (~mask & (fr_vi)b));
+}
 FR_INLINE fr_vf fr_vabs(fr_vf a) { return (fr_vf)((fr_vi)a & INT32_MAX); }
 FR_INLINE fr_vf fr_vfrom_int(fr_vi a) { return __builtin_convertvector(a, fr_vf); }
 
@@ -92,7 +94,8 @@ FR_INLINE fr_vf fr_vload_bf16(const uint16_t *p) { return (fr_vf)((fr_vu)fr_vloa
 /* Rounds to nearest even, leaving the result in each lane's upper half. */
 FR_INLINE fr_vu fr_vround_bf16(fr_vf v) {
     fr_vu bits = (fr_vu)v, rounded = bits + 0x7FFF + (bits >> 16 & 1);
-    return (fr_vu)fr_vselect((fr_vi)fr_vabs(v) > 0x7F800000, (fr_vf)fr_vsplat_int(0x7FC00000), (fr_vf)rounded);
+    return (fr_vu)fr_vselect((fr_vi)fr_vabs(v) > 0x7F800000, (fr_vf)fr_vsplat_int(0x7FC00000),
+                             (fr_vf)rounded);
 }
 
 FR_INLINE void fr_vstore_bf16(uint16_t *p, fr_vf v) { fr_vstore_u16(p, (fr_vi)(fr_vround_bf16(v) >> 16)); }
@@ -107,10 +110,14 @@ FR_INLINE fr_vf fr_vload_as(const void *data, int64_t index, fr_dtype dtype) {
 
 /* To int8, values must already be within its range. */
 FR_INLINE void fr_vstore_as(void *data, int64_t index, fr_dtype dtype, fr_vf v) {
-    if (dtype == FR_FLOAT32) fr_vstore((float *)data + index, v);
-    else if (dtype == FR_BFLOAT16) fr_vstore_bf16((uint16_t *)data + index, v);
-    else if (dtype == FR_FLOAT16) fr_vstore_f16((uint16_t *)data + index, v);
-    else fr_vstore_i8((int8_t *)data + index, fr_vround(v));
+    if (dtype == FR_FLOAT32)
+        fr_vstore((float *)data + index, v);
+    else if (dtype == FR_BFLOAT16)
+        fr_vstore_bf16((uint16_t *)data + index, v);
+    else if (dtype == FR_FLOAT16)
+        fr_vstore_f16((uint16_t *)data + index, v);
+    else
+        fr_vstore_i8((int8_t *)data + index, fr_vround(v));
 }
 
 FR_INLINE int64_t fr_vwidth(fr_dtype dtype) { return dtype == FR_FLOAT32 ? 4 : dtype == FR_INT8 ? 1 : 2; }
@@ -175,17 +182,17 @@ FR_INLINE void fr_vtranspose(fr_vf rows[FR_LANES]) {
 }
 
 /* Lane i of the result is the sum of rows[i]. It overwrites `rows`. */
-#define FR_SUM_EACH(name, type) \
-    FR_INLINE type name(type rows[FR_LANES]) { \
-        FR_UNROLL \
-        for (int round = 1; round <= FR_LANES_LOG2; round++) { \
-            FR_UNROLL \
-            for (int i = 0; i < FR_LANES >> round; i++) { \
-                fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1]; \
-                rows[i] = (type)fr_veven(a, b) + (type)fr_vodd(a, b); \
-            } \
-        } \
-        return rows[0]; \
+#define FR_SUM_EACH(name, type)                                                                              \
+    FR_INLINE type name(type rows[FR_LANES]) {                                                               \
+        FR_UNROLL                                                                                            \
+        for (int round = 1; round <= FR_LANES_LOG2; round++) {                                               \
+            FR_UNROLL                                                                                        \
+            for (int i = 0; i < FR_LANES >> round; i++) {                                                    \
+                fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1];                                    \
+                rows[i] = (type)fr_veven(a, b) + (type)fr_vodd(a, b);                                        \
+            }                                                                                                \
+        }                                                                                                    \
+        return rows[0];                                                                                      \
     }
 FR_SUM_EACH(fr_vsum_each, fr_vf)
 FR_SUM_EACH(fr_vsum_each_int, fr_vi)
@@ -199,7 +206,8 @@ FR_INLINE fr_vf fr_vexp_reduced(fr_vf x, fr_vf *shifted) {
     const fr_vf magic = fr_vsplat(0x1.8p23f + 127);
     *shifted = fr_vfma(x, fr_vsplat(1.44269504f), magic);
     fr_vf n = *shifted - magic;
-    fr_vf r = fr_vfma(n, fr_vsplat(2.12194440e-4f), fr_vfma(n, fr_vsplat(-0.693359375f), x)); /* ln 2, in two parts */
+    fr_vf r = fr_vfma(n, fr_vsplat(2.12194440e-4f),
+                      fr_vfma(n, fr_vsplat(-0.693359375f), x)); /* ln 2, in two parts */
     fr_vf p = fr_vfma(fr_vsplat(0.00138145592f), r, fr_vsplat(0.00836873613f));
     p = fr_vfma(p, r, fr_vsplat(0.041668389f));
     p = fr_vfma(p, r, fr_vsplat(0.166665211f));
@@ -215,7 +223,8 @@ FR_INLINE fr_vf fr_vexp_negative(fr_vf x) {
 }
 
 FR_INLINE fr_vf fr_vexp(fr_vf x) {
-    fr_vf shifted, mantissa = fr_vexp_reduced(fr_vmin(fr_vsplat(89.0f), fr_vmax(fr_vsplat(-104.0f), x)), &shifted);
+    fr_vf shifted,
+        mantissa = fr_vexp_reduced(fr_vmin(fr_vsplat(89.0f), fr_vmax(fr_vsplat(-104.0f), x)), &shifted);
     /* In two halves, so that the largest results and the subnormal ones have a power of two to use. */
     fr_vu twice_biased = (fr_vu)shifted - (fr_vu)fr_vsplat(0x1.8p23f) + 127, half = twice_biased >> 1;
     return mantissa * (fr_vf)(half << 23) * (fr_vf)((twice_biased - half) << 23);

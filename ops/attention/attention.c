@@ -40,7 +40,9 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
         longest = fr_max(longest, keys.end - keys.begin);
         products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
     }
-    int threads = fr_threads(ctx), workers = products >= (double)threads * PRODUCTS_PER_WORKER ? threads : (int)fmax(products / PRODUCTS_PER_WORKER, 1);
+    int threads = fr_threads(ctx), workers = products >= (double)threads * PRODUCTS_PER_WORKER
+                                                 ? threads
+                                                 : (int)fmax(products / PRODUCTS_PER_WORKER, 1);
     bool decodes = p->queries * p->group <= MOST_DECODE_ROWS;
     FR_TRY((decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before));
     merge_partials(ctx, p);
@@ -48,10 +50,12 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
 }
 
 /* The three argument structs have these names in common. */
-#define PROBLEM_OF(a) \
-    .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .out = &(a)->out, .batch = (a)->B, .queries = (a)->S, .heads = (a)->Hq, \
-    .kv_heads = (a)->Hkv, .group = (a)->Hq / (a)->Hkv, .width = (a)->D, .softcap = (float)(a)->softcap, .causal = (a)->is_causal, \
-    .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)), .window = (a)->has_window ? (a)->window : INT64_MAX
+#define PROBLEM_OF(a)                                                                                        \
+    .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .out = &(a)->out, .batch = (a)->B,                   \
+    .queries = (a)->S, .heads = (a)->Hq, .kv_heads = (a)->Hkv, .group = (a)->Hq / (a)->Hkv, .width = (a)->D, \
+    .softcap = (float)(a)->softcap, .causal = (a)->is_causal,                                                \
+    .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)),                                \
+    .window = (a)->has_window ? (a)->window : INT64_MAX
 #define LIMITS_OF(a, cross) (&(limits){(a)->L, (a)->start_pos, &(a)->starts, &(a)->lengths, cross})
 
 fr_status attention_cpu(fr_context *ctx, const ferrule_attention_args *a) {
@@ -76,7 +80,8 @@ static void write_row(void *to, fr_dtype to_dtype, const void *from, fr_dtype fr
     if (to_dtype == from_dtype)
         __builtin_memcpy(to, from, (size_t)(width * fr_dtype_size(to_dtype)));
     else
-        for (int64_t d = 0; d < width; d += FR_LANES) fr_vstore_some(to, d, to_dtype, width - d, fr_vload_some(from, d, FR_FLOAT32, width - d));
+        for (int64_t d = 0; d < width; d += FR_LANES)
+            fr_vstore_some(to, d, to_dtype, width - d, fr_vload_some(from, d, FR_FLOAT32, width - d));
 }
 
 static void write_tokens(void *data, int64_t begin, int64_t end, int worker) {
@@ -86,8 +91,10 @@ static void write_tokens(void *data, int64_t begin, int64_t end, int worker) {
     for (int64_t token = begin; token < end; token++) {
         int64_t b = token / a->S, s = token % a->S, position = job->p->extents[b].position + s;
         for (int64_t h = 0; h < a->Hkv; h++) {
-            write_row(element_at(&a->key_cache, b, position, h), a->C, element_at(&a->key, b, s, h), a->N, a->D);
-            write_row(element_at(&a->value_cache, b, position, h), a->C, element_at(&a->value, b, s, h), a->N, a->D);
+            write_row(element_at(&a->key_cache, b, position, h), a->C, element_at(&a->key, b, s, h), a->N,
+                      a->D);
+            write_row(element_at(&a->value_cache, b, position, h), a->C, element_at(&a->value, b, s, h), a->N,
+                      a->D);
         }
     }
 }
@@ -98,6 +105,9 @@ static void write_caches(fr_context *ctx, const void *data) {
 }
 
 fr_status cached_attention_cpu(fr_context *ctx, const ferrule_cached_attention_args *a) {
-    problem p = {.query.values = &a->query, .key.values = &a->key_cache, .value.values = &a->value_cache, PROBLEM_OF(a)};
+    problem p = {.query.values = &a->query,
+                 .key.values = &a->key_cache,
+                 .value.values = &a->value_cache,
+                 PROBLEM_OF(a)};
     return attend(ctx, &p, LIMITS_OF(a, false), (preamble){write_caches, &(cache_write){a, &p}});
 }

@@ -19,7 +19,8 @@ fr_status update_cross_attn_cache_cpu(fr_context *ctx, const ferrule_update_cros
 }
 
 static int64_t index_at(const fr_tensor *indices, int64_t position) {
-    return indices->dtype == FR_INT64 ? ((const int64_t *)indices->data)[position] : ((const int32_t *)indices->data)[position];
+    return indices->dtype == FR_INT64 ? ((const int64_t *)indices->data)[position]
+                                      : ((const int32_t *)indices->data)[position];
 }
 
 /* In order, so that the last of a repeated index wins; a run of consecutive indices is one copy. */

@@ -2,7 +2,8 @@
  * whole group of rows, and in the order that it lies in memory.
  *
  * The context goes by in blocks. A block is FR_LANES stretches of `steps` keys, read side by side, since one
- * stream cannot fill the memory bus: lane i of tile t is key i * steps + t. Softmax does not mind the order. */
+ * stream cannot fill the memory bus: lane i of tile t is key i * steps + t. Softmax does not mind the order.
+ */
 #include "decode_tiles.h"
 #include "problem.h"
 
@@ -49,7 +50,7 @@ typedef struct block {
 } block;
 
 /* Returns the bytes needed. */
-static int64_t lay_out(const plan *pl, char *base, item *it) {
+static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
     int64_t used = 0, rows = pl->heads * pl->scored_rows, vector = sizeof(fr_vf);
     it->scores = carve(base, &used, rows * pl->steps * vector);
     it->queries = carve(base, &used, rows * pl->padded * 4);
@@ -63,7 +64,9 @@ static int64_t lay_out(const plan *pl, char *base, item *it) {
 }
 
 /* Rows go into registers in groups of nearly equal size. */
-FR_INLINE int64_t group_size(int64_t rows) { return rows <= ROWS_AT_ONCE ? rows : fr_ceil_div(rows, fr_ceil_div(rows, ROWS_AT_ONCE)); }
+FR_INLINE int64_t group_size(int64_t rows) {
+    return rows <= ROWS_AT_ONCE ? rows : fr_ceil_div(rows, fr_ceil_div(rows, ROWS_AT_ONCE));
+}
 
 /* Where a row's first vector is among a head's queries or sums, and the floats from one to the next. */
 static float *row_in(float *head, const plan *pl, int64_t rows, int64_t row, int64_t *step) {
@@ -77,7 +80,8 @@ static void load_float_query(const item *it, const void *query, float *to, int64
     fr_dtype dtype = p->query.values->dtype;
     for (int64_t d = 0; d < it->plan->padded; d += PAIR, to += 2 * step) {
         fr_vf a = fr_vload_some(query, d, dtype, p->width - d) * p->scale, b = {0};
-        if (d + FR_LANES < p->width) b = fr_vload_some(query, d + FR_LANES, dtype, p->width - d - FR_LANES) * p->scale;
+        if (d + FR_LANES < p->width)
+            b = fr_vload_some(query, d + FR_LANES, dtype, p->width - d - FR_LANES) * p->scale;
         bool interleaved = it->plan->dtype == FR_BFLOAT16;
         fr_vstore(to, interleaved ? fr_veven(a, b) : a);
         fr_vstore(to + step, interleaved ? fr_vodd(a, b) : b);
@@ -85,19 +89,23 @@ static void load_float_query(const item *it, const void *query, float *to, int64
 }
 
 /* (q - zq).(k - zk) = (q - zq).k - zk * sum(q - zq). A NULL query is the row of ones. */
-static void load_integer_query(const item *it, const int8_t *query, int zero, row_state *state, float *to, int64_t step) {
+static void load_integer_query(const item *it, const int8_t *query, int zero, row_state *state, float *to,
+                               int64_t step) {
     int64_t width = it->plan->p->width;
     int32_t sum = 0;
     for (int64_t d = 0; query && d < width; d++) sum += query[d] - zero;
     state->sum = sum;
     memset(it->line, 0, (size_t)it->plan->padded * 2);
 #ifdef FR_BYTE_DOT
-    for (int64_t d = 0; d < width; d++) ((uint8_t *)it->line)[d] = (uint8_t)(query ? query[d] + FR_BYTE_DOT_BIAS : 1);
+    for (int64_t d = 0; d < width; d++)
+        ((uint8_t *)it->line)[d] = (uint8_t)(query ? query[d] + FR_BYTE_DOT_BIAS : 1);
     state->shift = zero + FR_BYTE_DOT_BIAS;
 #else
-    for (int64_t d = 0; query && d < width; d++) memcpy((char *)it->line + 2 * d, &(int16_t){(int16_t)(query[d] - zero)}, 2);
+    for (int64_t d = 0; query && d < width; d++)
+        memcpy((char *)it->line + 2 * d, &(int16_t){(int16_t)(query[d] - zero)}, 2);
 #endif
-    for (int64_t i = 0; i < it->plan->padded / INT8_STEP; i++) fr_vstore(to + i * step, fr_vload(it->line + i * FR_LANES));
+    for (int64_t i = 0; i < it->plan->padded / INT8_STEP; i++)
+        fr_vstore(to + i * step, fr_vload(it->line + i * FR_LANES));
 }
 
 static void start_item(const item *it) {
@@ -108,7 +116,8 @@ static void start_item(const item *it) {
         for (int64_t row = 0, step; row < pl->scored_rows; row++) {
             row_state *state = &it->states[h * pl->scored_rows + row];
             *state = (row_state){.peak = -INFINITY};
-            float *to = row_in(it->queries + h * pl->scored_rows * pl->padded, pl, pl->scored_rows, row, &step);
+            float *to =
+                row_in(it->queries + h * pl->scored_rows * pl->padded, pl, pl->scored_rows, row, &step);
             if (row == pl->rows) {
                 load_integer_query(it, NULL, 0, state, to, step);
                 continue;
@@ -117,7 +126,8 @@ static void start_item(const item *it) {
             const void *query = element_at(p->query.values, it->batch, position, head);
             if (pl->dtype == FR_INT8) {
                 state->factor = p->scale * scale_at(&p->query, it->batch, position, head);
-                load_integer_query(it, query, zero_point_at(&p->query, it->batch, position, head), state, to, step);
+                load_integer_query(it, query, zero_point_at(&p->query, it->batch, position, head), state, to,
+                                   step);
             } else {
                 load_float_query(it, query, to, step);
             }
@@ -127,7 +137,8 @@ static void start_item(const item *it) {
 
 /* A tile that lacks keys, or whose rows end within a loop step, is copied and padded with zeros. */
 static tile pad_tile(const item *it, tile t, int64_t count) {
-    size_t size = (size_t)fr_vwidth(it->plan->dtype), used = (size_t)it->plan->p->width * size, padded = (size_t)t.width * size;
+    size_t size = (size_t)fr_vwidth(it->plan->dtype), used = (size_t)it->plan->p->width * size,
+           padded = (size_t)t.width * size;
     for (int64_t lane = 0; lane < FR_LANES; lane++) {
         char *to = it->spare_tile + (size_t)lane * padded;
         if (lane < count) memcpy(to, t.first + lane * t.lane_step, used);
@@ -136,18 +147,24 @@ static tile pad_tile(const item *it, tile t, int64_t count) {
     return (tile){it->spare_tile, (int64_t)padded, t.width};
 }
 
-FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores, int64_t stride) {
-    if (of_values) weigh_tile(t, dtype, rows, vectors, scores, stride);
-    else if (dtype == FR_INT8) score_integer_tile(t, rows, vectors, scores, stride);
-    else score_tile(t, dtype, rows, vectors, scores, stride);
+FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores,
+                        int64_t stride) {
+    if (of_values)
+        weigh_tile(t, dtype, rows, vectors, scores, stride);
+    else if (dtype == FR_INT8)
+        score_integer_tile(t, rows, vectors, scores, stride);
+    else
+        score_tile(t, dtype, rows, vectors, scores, stride);
 }
 
 /* Goes through a block's keys to score them, or its values to weigh them. */
 FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const plan *pl = it->plan;
     const fr_tensor *cache = of_values ? pl->p->value.values : pl->p->key.values;
-    const int64_t rows = of_values ? pl->rows : pl->scored_rows, size = group_size(rows), padded = pl->padded, stride = pl->steps;
-    const int64_t token_step = cache->strides[1] * fr_vwidth(dtype), head_step = cache->strides[2] * fr_vwidth(dtype);
+    const int64_t rows = of_values ? pl->rows : pl->scored_rows, size = group_size(rows), padded = pl->padded,
+                  stride = pl->steps;
+    const int64_t token_step = cache->strides[1] * fr_vwidth(dtype),
+                  head_step = cache->strides[2] * fr_vwidth(dtype);
     const char *first = element_at(cache, it->batch, b.first, it->first_head);
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
     for (int64_t step = 0; step < b.steps; step++) {
@@ -155,7 +172,8 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
             tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded};
             if (dtype == FR_INT8 && !of_values)
                 for (int lane = 0; lane < FR_LANES; lane++)
-                    for (int64_t line = 0; line < padded; line += 64) __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
+                    for (int64_t line = 0; line < padded; line += 64)
+                        __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
             if (!whole) t = pad_tile(it, t, b.count);
             for (int64_t row = 0; row < rows; row += size) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
@@ -189,7 +207,8 @@ FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b
     for (; stride == 1 && step + FR_LANES <= b.steps; step += FR_LANES) {
         fr_vf square[FR_LANES];
         FR_UNROLL
-        for (int lane = 0; lane < FR_LANES; lane++) square[lane] = fr_vload_as(first, lane * b.steps + step, dtype);
+        for (int lane = 0; lane < FR_LANES; lane++)
+            square[lane] = fr_vload_as(first, lane * b.steps + step, dtype);
         fr_vtranspose(square);
         FR_UNROLL
         for (int lane = 0; lane < FR_LANES; lane++) to[step + lane] = square[lane];
@@ -197,14 +216,18 @@ FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b
     for (int64_t lane = 0; lane < FR_LANES; lane++) {
         for (int64_t rest = step; rest < b.steps; rest++) {
             int64_t index = (lane * b.steps + rest) * stride;
-            to[rest][lane] = lane >= b.count ? 0 : dtype == FR_INT8 ? (float)((const int8_t *)first)[index] : ((const float *)first)[index];
+            to[rest][lane] = lane >= b.count    ? 0
+                             : dtype == FR_INT8 ? (float)((const int8_t *)first)[index]
+                                                : ((const float *)first)[index];
         }
     }
 }
 
 static void gather_parameters(const item *it, const operand *o, block b, int64_t head) {
-    gather(element_at(o->scales, it->batch, b.first, head), FR_FLOAT32, o->scales->strides[1], b, it->key_scales);
-    gather(element_at(o->zero_points, it->batch, b.first, head), FR_INT8, o->zero_points->strides[1], b, it->key_zeros);
+    gather(element_at(o->scales, it->batch, b.first, head), FR_FLOAT32, o->scales->strides[1], b,
+           it->key_scales);
+    gather(element_at(o->zero_points, it->batch, b.first, head), FR_INT8, o->zero_points->strides[1], b,
+           it->key_zeros);
 }
 
 static void dequantize_scores(const item *it, block b, int64_t h) {
@@ -237,18 +260,22 @@ static void scale_weights(const item *it, block b, int64_t h) {
 
 static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
     const problem *p = it->plan->p;
-    for (int64_t step = 0; p->softcap != 0 && step < b.steps; step++) scores[step] = cap_scores(p, scores[step]);
+    for (int64_t step = 0; p->softcap != 0 && step < b.steps; step++)
+        scores[step] = cap_scores(p, scores[step]);
     if (p->mask) {
         load_mask(p, it->batch, it->first_head + h, row, b.first, b.count, it->line);
         gather(it->line, FR_FLOAT32, 1, b, it->key_scales);
-        for (int64_t step = 0; step < b.steps; step++) scores[step] = apply_mask(p, scores[step], it->key_scales[step]);
+        for (int64_t step = 0; step < b.steps; step++)
+            scores[step] = apply_mask(p, scores[step], it->key_scales[step]);
     }
     int64_t position = p->queries == 1 ? 0 : row / p->group;
     range keys = keys_of(p, it->batch, position, position);
-    int32_t begin = (int32_t)fr_min(fr_max(keys.begin - b.first, 0), b.count), end = (int32_t)fr_max(fr_min(keys.end - b.first, b.count), 0);
+    int32_t begin = (int32_t)fr_min(fr_max(keys.begin - b.first, 0), b.count),
+            end = (int32_t)fr_max(fr_min(keys.end - b.first, b.count), 0);
     if (begin == 0 && end == b.steps * FR_LANES) return;
     fr_vi key = fr_viota() * (int32_t)b.steps;
-    for (int64_t step = 0; step < b.steps; step++, key += 1) scores[step] = fr_vselect((key >= begin) & (key < end), scores[step], fr_vsplat(-INFINITY));
+    for (int64_t step = 0; step < b.steps; step++, key += 1)
+        scores[step] = fr_vselect((key >= begin) & (key < end), scores[step], fr_vsplat(-INFINITY));
 }
 
 /* Turns a row's scores into weights, relative to the largest score so far. */
@@ -259,12 +286,14 @@ static void soften(const item *it, block b, int64_t h, int64_t row, fr_vf *score
     for (int64_t step = 0; step < b.steps; step++) largest = fr_vmax(largest, scores[step]);
     float peak = fr_vlargest(largest);
     fr_vf shift = shift_for(fr_vsplat(peak));
-    for (int64_t step = 0; step < b.steps; step++) total += scores[step] = fr_vexp_negative(scores[step] - shift);
+    for (int64_t step = 0; step < b.steps; step++)
+        total += scores[step] = fr_vexp_negative(scores[step] - shift);
     if (peak != state->peak && state->peak != -INFINITY) {
         fr_vf shrink = fr_vexp_negative(state->peak - shift);
         int64_t step;
         float *sums = row_in(it->sums + h * pl->scored_rows * pl->padded, pl, pl->rows, row, &step);
-        for (int64_t i = 0; i < pl->padded / FR_LANES; i++) fr_vstore(sums + i * step, fr_vload(sums + i * step) * shrink);
+        for (int64_t i = 0; i < pl->padded / FR_LANES; i++)
+            fr_vstore(sums + i * step, fr_vload(sums + i * step) * shrink);
         state->total *= shrink[0];
         state->offset *= shrink[0];
     }
@@ -308,9 +337,11 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     const plan *pl = data;
     const problem *p = pl->p;
     int64_t groups = fr_ceil_div(p->kv_heads, pl->heads), split = index % p->splits;
-    item it = {.plan = pl, .batch = index / p->splits / groups, .first_head = index / p->splits % groups * pl->heads};
+    item it = {.plan = pl,
+               .batch = index / p->splits / groups,
+               .first_head = index / p->splits % groups * pl->heads};
     it.heads = fr_min(pl->heads, p->kv_heads - it.first_head);
-    lay_out(pl, pl->scratch + worker * pl->scratch_size, &it);
+    lay_out(pl, (uintptr_t)(pl->scratch + worker * pl->scratch_size), &it);
     start_item(&it);
     range keys = part_of(p, keys_of(p, it.batch, 0, p->queries - 1), split);
     while (keys.begin < keys.end) {
@@ -333,15 +364,17 @@ fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int worker
         int64_t groups = fr_ceil_div(p->kv_heads, fr_max(MOST_SUMS / (pl.rows * pl.padded), 1));
         pl.heads = fr_ceil_div(p->kv_heads, groups);
     }
-    int64_t items = p->batch * fr_ceil_div(p->kv_heads, pl.heads), splits = choose_splits(items, keys, workers);
+    int64_t items = p->batch * fr_ceil_div(p->kv_heads, pl.heads),
+            splits = choose_splits(items, keys, workers);
     if (items * splits < workers && pl.heads > 1) {
         pl.heads = fr_max(pl.heads * items * splits / workers, 1);
         items = p->batch * fr_ceil_div(p->kv_heads, pl.heads);
     }
     /* An odd count keeps the stretches out of each other's cache sets. */
-    int64_t steps = fr_min(STRETCH_BYTES / (pl.heads * pl.padded * fr_vwidth(pl.dtype)), MOST_SCORES / (pl.heads * pl.rows * FR_LANES));
+    int64_t steps = fr_min(STRETCH_BYTES / (pl.heads * pl.padded * fr_vwidth(pl.dtype)),
+                           MOST_SCORES / (pl.heads * pl.rows * FR_LANES));
     pl.steps = fr_min(fr_max(steps, 16), fr_ceil_div(keys, FR_LANES)) | 1;
-    pl.scratch_size = lay_out(&pl, NULL, &(item){0});
+    pl.scratch_size = lay_out(&pl, 0, &(item){0});
     pl.scratch = fr_scratch(ctx, workers, pl.scratch_size);
     if (!pl.scratch) return FR_ERROR;
     FR_TRY(reserve_partials(ctx, p, splits));

@@ -23,7 +23,8 @@ FR_INLINE void load_pair(const char *row, int64_t d, fr_dtype dtype, fr_vf pair[
 /* Once for each cache line of a stream. */
 FR_INLINE void prefetch_ahead(const char *row, int64_t d, fr_dtype dtype) {
     FR_UNROLL
-    for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64) __builtin_prefetch(row + d * fr_vwidth(dtype) + line + AHEAD);
+    for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64)
+        __builtin_prefetch(row + d * fr_vwidth(dtype) + line + AHEAD);
 }
 
 typedef struct tile {
@@ -33,7 +34,8 @@ typedef struct tile {
 } tile;
 
 /* scores[r * stride] = queries[r] . key, for each key of the tile. */
-FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *queries, fr_vf *scores, int64_t stride) {
+FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *queries, fr_vf *scores,
+                          int64_t stride) {
     const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
     fr_vf partial[ROWS_AT_ONCE][FR_LANES];
     for (int lane = 0; lane < FR_LANES; lane += at_once) {
@@ -111,7 +113,8 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
 }
 
 /* sums[r] += weights[r * stride][i] * value i, over the values of the tile. */
-FR_INLINE void weigh_tile(tile values, fr_dtype dtype, int rows, float *sums, const fr_vf *weights, int64_t stride) {
+FR_INLINE void weigh_tile(tile values, fr_dtype dtype, int rows, float *sums, const fr_vf *weights,
+                          int64_t stride) {
     float near[ROWS_AT_ONCE][FR_LANES]; /* at constant offsets, which saves address registers */
     FR_UNROLL
     for (int r = 0; r < rows; r++) fr_vstore(near[r], weights[r * stride]);

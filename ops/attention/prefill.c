@@ -8,12 +8,12 @@
 #include <string.h>
 
 enum {
-    VECTORS = 3,                             /* in a panel */
+    VECTORS = 3, /* in a panel */
     PANEL = VECTORS * FR_LANES,
-    COLUMNS = FR_REGISTERS > 16 ? 8 : 4,     /* keys, or elements of a value, in a register tile */
-    PADDING = FR_LANES > 8 ? FR_LANES : 8,   /* a multiple of both */
-    BLOCK = 128,                             /* keys */
-    TILE_FLOATS = 48 << 10                   /* of queries, and as many of sums: with a block, they stay in L2 */
+    COLUMNS = FR_REGISTERS > 16 ? 8 : 4,   /* keys, or elements of a value, in a register tile */
+    PADDING = FR_LANES > 8 ? FR_LANES : 8, /* a multiple of both */
+    BLOCK = 128,                           /* keys */
+    TILE_FLOATS = 48 << 10 /* of queries, and as many of sums: with a block, they stay in L2 */
 };
 
 typedef struct plan {
@@ -49,7 +49,7 @@ typedef struct panel {
 static int64_t line_length(const plan *pl) { return fr_max(pl->padded, BLOCK); }
 
 /* Returns the bytes needed. */
-static int64_t lay_out(const plan *pl, char *base, item *it) {
+static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
     int64_t used = 0, panels = fr_ceil_div(pl->tile_rows, PANEL);
     it->queries = carve(base, &used, panels * PANEL * pl->padded * 4);
     it->sums = carve(base, &used, panels * PANEL * pl->padded * 4);
@@ -62,17 +62,26 @@ static int64_t lay_out(const plan *pl, char *base, item *it) {
 }
 
 static panel panel_at(const item *it, range rows, int64_t index) {
-    int64_t first = rows.begin + index * PANEL, count = fr_min(PANEL, rows.end - first), offset = index * VECTORS * it->plan->padded;
-    return (panel){first, count, (int)fr_ceil_div(count, FR_LANES), it->queries + offset, it->sums + offset, it->states + index};
+    int64_t first = rows.begin + index * PANEL, count = fr_min(PANEL, rows.end - first),
+            offset = index * VECTORS * it->plan->padded;
+    return (panel){first,
+                   count,
+                   (int)fr_ceil_div(count, FR_LANES),
+                   it->queries + offset,
+                   it->sums + offset,
+                   it->states + index};
 }
 
-FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, int64_t first, int64_t count, int64_t head, float *to, int64_t pitch) {
-    const int64_t width = it->plan->p->width, padded = it->plan->padded, step = o->values->strides[1] * fr_vwidth(dtype);
+FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, int64_t first, int64_t count,
+                          int64_t head, float *to, int64_t pitch) {
+    const int64_t width = it->plan->p->width, padded = it->plan->padded,
+                  step = o->values->strides[1] * fr_vwidth(dtype);
     const char *row = element_at(o->values, it->batch, first, head);
     for (int64_t j = 0; j < count; j++, row += step, to += pitch) {
         float zero = dtype == FR_INT8 ? (float)zero_point_at(o, it->batch, first + j, head) : 0;
         float scale = dtype == FR_INT8 ? scale_at(o, it->batch, first + j, head) : 1;
-        for (int64_t line = 0; count > 1 && line < width * fr_vwidth(dtype); line += 64) __builtin_prefetch(row + 4 * step + line);
+        for (int64_t line = 0; count > 1 && line < width * fr_vwidth(dtype); line += 64)
+            __builtin_prefetch(row + 4 * step + line);
         int64_t d = 0;
         for (; d < width; d += FR_LANES) {
             fr_vf v = fr_vload_some(row, d, dtype, width - d);
@@ -82,8 +91,10 @@ FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, int6
     }
 }
 
-/* Copies rows to float32. Even float32 rows gain: in a cache, one head's rows often share their cache sets. */
-static void pack(const item *it, const operand *o, int64_t first, int64_t count, int64_t head, float *to, int64_t pitch) {
+/* Copies rows to float32. Even float32 rows gain: in a cache, one head's rows often share their cache sets.
+ */
+static void pack(const item *it, const operand *o, int64_t first, int64_t count, int64_t head, float *to,
+                 int64_t pitch) {
     switch (o->values->dtype) {
     case FR_FLOAT32: widen_rows(it, o, FR_FLOAT32, first, count, head, to, pitch); break;
     case FR_BFLOAT16: widen_rows(it, o, FR_BFLOAT16, first, count, head, to, pitch); break;
@@ -101,7 +112,9 @@ FR_INLINE void lines_to_lanes(const item *it, int64_t first, fr_vf square[FR_LAN
 }
 
 /* Lanes past a panel's last row repeat it. */
-static int64_t row_in_lane(const panel *pn, int vector, int lane) { return pn->first_row + fr_min(vector * FR_LANES + lane, pn->rows - 1); }
+static int64_t row_in_lane(const panel *pn, int vector, int lane) {
+    return pn->first_row + fr_min(vector * FR_LANES + lane, pn->rows - 1);
+}
 
 static void start_panel(const item *it, const panel *pn) {
     const plan *pl = it->plan;
@@ -109,7 +122,8 @@ static void start_panel(const item *it, const panel *pn) {
     for (int v = 0; v < pn->vectors; v++) {
         for (int lane = 0; lane < FR_LANES; lane++) {
             int64_t row = row_in_lane(pn, v, lane);
-            pack(it, &p->query, row / p->group, 1, it->head * p->group + row % p->group, it->lines + lane * line_length(pl), 0);
+            pack(it, &p->query, row / p->group, 1, it->head * p->group + row % p->group,
+                 it->lines + lane * line_length(pl), 0);
         }
         for (int64_t d = 0; d < pl->padded; d += FR_LANES) {
             fr_vf square[FR_LANES];
@@ -133,10 +147,12 @@ static void finish_panel(const item *it, const panel *pn, int64_t split) {
             for (int i = 0; i < FR_LANES; i++) square[i] = pn->sums[(d + i) * VECTORS + v];
             fr_vtranspose(square);
             FR_UNROLL
-            for (int lane = 0; lane < FR_LANES; lane++) fr_vstore(it->lines + lane * length + d, square[lane]);
+            for (int lane = 0; lane < FR_LANES; lane++)
+                fr_vstore(it->lines + lane * length + d, square[lane]);
         }
         for (int lane = 0; lane < fr_min(FR_LANES, pn->rows - v * FR_LANES); lane++)
-            finish_row(pl->p, it->batch, it->head, row_in_lane(pn, v, lane), split, pn->state->peak[v][lane], pn->state->total[v][lane], it->lines + lane * length);
+            finish_row(pl->p, it->batch, it->head, row_in_lane(pn, v, lane), split, pn->state->peak[v][lane],
+                       pn->state->total[v][lane], it->lines + lane * length);
     }
 }
 
@@ -147,7 +163,8 @@ typedef struct broadcast {
 } broadcast;
 
 /* to[column] = keep * to[column] + the sum over k of left(column, k) * right[k]. NULL keeps nothing. */
-FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to, int64_t columns, const fr_vf *keep) {
+FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to,
+                        int64_t columns, const fr_vf *keep) {
     const int at_once = vectors == 1 ? 8 : COLUMNS;
     for (int64_t column = 0; column < columns; column += at_once, to += at_once * VECTORS) {
         fr_vf sums[8][VECTORS] = {{{0}}};
@@ -164,27 +181,36 @@ FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t
                 for (int v = 0; v < vectors; v++) sums[c][v] = fr_vfma(factor, loaded[v], sums[c][v]);
             }
             a += left.k_step;
-        } while ((b += VECTORS) < end);
+        }
+        while ((b += VECTORS) < end)
+            ;
         FR_UNROLL
         for (int c = 0; c < at_once; c++) {
             FR_UNROLL
-            for (int v = 0; v < vectors; v++) to[c * VECTORS + v] = keep ? fr_vfma(keep[v], to[c * VECTORS + v], sums[c][v]) : sums[c][v];
+            for (int v = 0; v < vectors; v++)
+                to[c * VECTORS + v] = keep ? fr_vfma(keep[v], to[c * VECTORS + v], sums[c][v]) : sums[c][v];
         }
     }
 }
 
-FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to, int64_t columns, const fr_vf *keep) {
-    if (vectors == 3) multiply(3, left, right, depth, to, columns, keep);
-    else if (vectors == 2) multiply(2, left, right, depth, to, columns, keep);
-    else multiply(1, left, right, depth, to, columns, keep);
+FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to,
+                            int64_t columns, const fr_vf *keep) {
+    if (vectors == 3)
+        multiply(3, left, right, depth, to, columns, keep);
+    else if (vectors == 2)
+        multiply(2, left, right, depth, to, columns, keep);
+    else
+        multiply(1, left, right, depth, to, columns, keep);
 }
 
-__attribute__((noinline)) static void score_panel(const item *it, const panel *pn, int64_t offset, int64_t count) {
+__attribute__((noinline)) static void score_panel(const item *it, const panel *pn, int64_t offset,
+                                                  int64_t count) {
     broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1};
     multiply_any(pn->vectors, keys, pn->queries, it->plan->p->width, it->scores, count, NULL);
 }
 
-__attribute__((noinline, nonnull)) static void weigh_panel(const item *it, const panel *pn, int64_t offset, int64_t count, const fr_vf *keep) {
+__attribute__((noinline, nonnull)) static void weigh_panel(const item *it, const panel *pn, int64_t offset,
+                                                           int64_t count, const fr_vf *keep) {
     broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch};
     multiply_any(pn->vectors, values, it->scores, count, pn->sums, it->plan->p->width, keep);
 }
@@ -193,11 +219,13 @@ static void add_mask(const item *it, const panel *pn, int v, range keys) {
     const problem *p = it->plan->p;
     int64_t count = keys.end - keys.begin;
     for (int lane = 0; lane < FR_LANES; lane++)
-        load_mask(p, it->batch, it->head, row_in_lane(pn, v, lane), keys.begin, count, it->lines + lane * line_length(it->plan));
+        load_mask(p, it->batch, it->head, row_in_lane(pn, v, lane), keys.begin, count,
+                  it->lines + lane * line_length(it->plan));
     for (int64_t j = 0; j < count; j += FR_LANES) {
         fr_vf square[FR_LANES], *scores = it->scores + j * VECTORS + v;
         lines_to_lanes(it, j, square);
-        for (int64_t i = 0; i < fr_min(FR_LANES, count - j); i++) scores[i * VECTORS] = apply_mask(p, scores[i * VECTORS], square[i]);
+        for (int64_t i = 0; i < fr_min(FR_LANES, count - j); i++)
+            scores[i * VECTORS] = apply_mask(p, scores[i * VECTORS], square[i]);
     }
 }
 
@@ -212,10 +240,12 @@ static void hide_unattended(const item *it, const panel *pn, int v, range keys) 
         end[lane] = (int32_t)fr_min(fr_max(own.end - keys.begin, 0), count);
     }
     fr_vf *scores = it->scores + v;
-    for (int32_t j = 0; j < count; j++, scores += VECTORS) *scores = fr_vselect((j >= begin) & (j < end), *scores, fr_vsplat(-INFINITY));
+    for (int32_t j = 0; j < count; j++, scores += VECTORS)
+        *scores = fr_vselect((j >= begin) & (j < end), *scores, fr_vsplat(-INFINITY));
 }
 
-/* Turns scores into weights, relative to each row's largest score so far. Gives what earlier sums shrink by. */
+/* Turns scores into weights, relative to each row's largest score so far. Gives what earlier sums shrink by.
+ */
 static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
     fr_vf even = *peak, odd = scores[(count - 1) * VECTORS], sum = {0};
     for (int64_t j = 0; j + 1 < count; j += 2) {
@@ -223,7 +253,8 @@ static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
         odd = fr_vmax(odd, scores[(j + 1) * VECTORS]);
     }
     fr_vf largest = fr_vmax(even, odd), shift = shift_for(largest), shrink = fr_vexp_negative(*peak - shift);
-    for (int64_t j = 0; j < count; j++) sum += scores[j * VECTORS] = fr_vexp_negative(scores[j * VECTORS] - shift);
+    for (int64_t j = 0; j < count; j++)
+        sum += scores[j * VECTORS] = fr_vexp_negative(scores[j * VECTORS] - shift);
     *peak = largest;
     *total = fr_vfma(*total, shrink, sum);
     return shrink;
@@ -232,14 +263,16 @@ static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
 static void attend_panel(const item *it, const panel *pn, range block) {
     const problem *p = it->plan->p;
     int64_t first = pn->first_row / p->group, last = (pn->first_row + pn->rows - 1) / p->group;
-    range any = keys_of(p, it->batch, first, last), keys = {fr_max(any.begin, block.begin), fr_min(any.end, block.end)};
+    range any = keys_of(p, it->batch, first, last),
+          keys = {fr_max(any.begin, block.begin), fr_min(any.end, block.end)};
     int64_t count = keys.end - keys.begin;
     if (count <= 0) return;
     range all = keys_of(p, it->batch, last, first);
     score_panel(it, pn, keys.begin - block.begin, count);
     fr_vf keep[VECTORS];
     for (int v = 0; v < pn->vectors; v++) {
-        for (int64_t j = 0; p->softcap != 0 && j < count; j++) it->scores[j * VECTORS + v] = cap_scores(p, it->scores[j * VECTORS + v]);
+        for (int64_t j = 0; p->softcap != 0 && j < count; j++)
+            it->scores[j * VECTORS + v] = cap_scores(p, it->scores[j * VECTORS + v]);
         if (p->mask) add_mask(it, pn, v, keys);
         if (keys.begin < all.begin || keys.end > all.end) hide_unattended(it, pn, v, keys);
         keep[v] = soften(it->scores + v, count, &pn->state->peak[v], &pn->state->total[v]);
@@ -252,9 +285,10 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     const plan *pl = data;
     const problem *p = pl->p;
     /* The last rows attend the most keys, so they go first and the short items fill the gaps at the end. */
-    int64_t split = index % p->splits, tile = pl->tiles - 1 - index / p->splits % pl->tiles, sequence = index / p->splits / pl->tiles;
+    int64_t split = index % p->splits, tile = pl->tiles - 1 - index / p->splits % pl->tiles,
+            sequence = index / p->splits / pl->tiles;
     item it = {.plan = pl, .batch = sequence / p->kv_heads, .head = sequence % p->kv_heads};
-    lay_out(pl, pl->scratch + worker * pl->scratch_size, &it);
+    lay_out(pl, (uintptr_t)(pl->scratch + worker * pl->scratch_size), &it);
     range rows = {tile * pl->tile_rows, fr_min((tile + 1) * pl->tile_rows, pl->rows)};
     range keys = part_of(p, keys_of(p, it.batch, rows.begin / p->group, (rows.end - 1) / p->group), split);
     int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
@@ -266,7 +300,8 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
         pack(&it, &p->value, first, count, it.head, it.values, pl->pitch);
         /* A register tile may run past the last key. Its scores go unused, but stale bits can be slow. */
         memset(it.keys + count * pl->pitch, 0, (size_t)(PADDING * pl->pitch) * sizeof(float));
-        for (int64_t i = 0; i < panels; i++) attend_panel(&it, (panel[]){panel_at(&it, rows, i)}, (range){first, first + count});
+        for (int64_t i = 0; i < panels; i++)
+            attend_panel(&it, (panel[]){panel_at(&it, rows, i)}, (range){first, first + count});
     }
     for (int64_t i = 0; i < panels; i++) finish_panel(&it, (panel[]){panel_at(&it, rows, i)}, split);
 }
@@ -276,12 +311,14 @@ fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int worke
     pl.pitch = (fr_ceil_div(pl.padded, 16) | 1) * 16; /* an odd number of cache lines, to use every set */
     int64_t sequences = p->batch * p->kv_heads, panels = fr_ceil_div(pl.rows, PANEL);
     /* Large tiles pack each block less often; small ones share out better. */
-    int64_t most = fr_max(TILE_FLOATS / (PANEL * pl.padded), 1), fair = fr_max(panels * sequences / (4 * (int64_t)workers), 4);
+    int64_t most = fr_max(TILE_FLOATS / (PANEL * pl.padded), 1),
+            fair = fr_max(panels * sequences / (4 * (int64_t)workers), 4);
     pl.tile_rows = fr_ceil_div(panels, fr_ceil_div(panels, fr_min(most, fair))) * PANEL;
     pl.tiles = fr_ceil_div(pl.rows, pl.tile_rows);
-    int64_t items = sequences * pl.tiles, splits = items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);
+    int64_t items = sequences * pl.tiles,
+            splits = items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);
     workers = (int)fr_min(workers, items * splits);
-    pl.scratch_size = lay_out(&pl, NULL, &(item){0});
+    pl.scratch_size = lay_out(&pl, 0, &(item){0});
     pl.scratch = fr_scratch(ctx, workers, pl.scratch_size);
     if (!pl.scratch) return FR_ERROR;
     FR_TRY(reserve_partials(ctx, p, splits));

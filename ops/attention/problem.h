@@ -60,7 +60,8 @@ FR_INLINE int zero_point_at(const operand *o, int64_t batch, int64_t position, i
 FR_INLINE range keys_of(const problem *p, int64_t batch, int64_t first, int64_t last) {
     extent e = p->extents[batch];
     if (!p->causal) return (range){e.begin, fr_max(e.begin, e.end)};
-    int64_t begin = e.position + first < p->window ? e.begin : fr_max(e.begin, e.position + first - p->window + 1);
+    int64_t begin =
+        e.position + first < p->window ? e.begin : fr_max(e.begin, e.position + first - p->window + 1);
     return (range){begin, fr_max(begin, fr_min(e.end, e.position + last + 1))};
 }
 
@@ -71,7 +72,9 @@ FR_INLINE range part_of(const problem *p, range keys, int64_t split) {
                    fr_min(keys.end, keys.begin + vectors * (split + 1) / p->splits * FR_LANES)};
 }
 
-FR_INLINE fr_vf cap_scores(const problem *p, fr_vf scores) { return p->softcap * fr_vtanh(scores / p->softcap); }
+FR_INLINE fr_vf cap_scores(const problem *p, fr_vf scores) {
+    return p->softcap * fr_vtanh(scores / p->softcap);
+}
 
 /* A boolean mask hides even a score that is NaN; an additive one does not. */
 FR_INLINE fr_vf apply_mask(const problem *p, fr_vf scores, fr_vf mask) {
@@ -81,10 +84,11 @@ FR_INLINE fr_vf apply_mask(const problem *p, fr_vf scores, fr_vf mask) {
 /* What to subtract from scores whose largest is `peak`. While all are -inf, that would give NaN. */
 FR_INLINE fr_vf shift_for(fr_vf peak) { return fr_vselect(peak == -INFINITY, fr_vsplat(0), peak); }
 
-/* The next piece of a worker's scratch memory. With a NULL base it only counts. */
-FR_INLINE void *carve(char *base, int64_t *used, int64_t bytes) {
+/* The next piece of a worker's scratch memory. From a base of 0 it only counts. */
+FR_INLINE void *carve(uintptr_t base, int64_t *used, int64_t bytes) {
+    uintptr_t piece = base + (uintptr_t)*used;
     *used += fr_round_up(bytes, 64);
-    return base ? base + *used - fr_round_up(bytes, 64) : NULL;
+    return (void *)piece; /* NOLINT(performance-no-int-to-ptr) */
 }
 
 /* rows.c */
@@ -94,11 +98,13 @@ int64_t choose_splits(int64_t items, int64_t keys, int workers);
 fr_status reserve_partials(fr_context *ctx, problem *p, int64_t splits);
 
 /* Takes one part of one row. `sums` has the head's width, padded to whole vectors. */
-void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak, float total, const float *sums);
+void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak,
+                float total, const float *sums);
 void merge_partials(fr_context *ctx, const problem *p);
 
 /* `count` entries of a row's mask as floats, padded to whole vectors. */
-void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count, float *to);
+void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count,
+               float *to);
 
 /* Both allocate all they need first, then call `before`, which may write the caches. */
 typedef struct preamble {

@@ -4,7 +4,8 @@
 #include <float.h>
 #include <math.h>
 
-FR_INLINE void quantize_row(const void *x, fr_dtype dtype, int64_t width, int8_t *values, int8_t *zero_point, float *scale) {
+FR_INLINE void quantize_row(const void *x, fr_dtype dtype, int64_t width, int8_t *values, int8_t *zero_point,
+                            float *scale) {
     fr_vf low = {0}, high = {0}, poison = {0};
     for (int64_t d = 0; d < width; d += FR_LANES) {
         fr_vf v = fr_vload_some(x, d, dtype, width - d);
@@ -23,7 +24,8 @@ FR_INLINE void quantize_row(const void *x, fr_dtype dtype, int64_t width, int8_t
     float zero = (float)fr_min(fr_vround(fr_vsplat(below / step))[0] + INT8_MIN, INT8_MAX);
     for (int64_t d = 0; d < width; d += FR_LANES) {
         fr_vf level = fr_vfrom_int(fr_vround(fr_vload_some(x, d, dtype, width - d) / step)) + zero;
-        fr_vstore_some(values, d, FR_INT8, width - d, fr_vmin(fr_vmax(level, fr_vsplat(INT8_MIN)), fr_vsplat(INT8_MAX)));
+        fr_vstore_some(values, d, FR_INT8, width - d,
+                       fr_vmin(fr_vmax(level, fr_vsplat(INT8_MIN)), fr_vsplat(INT8_MAX)));
     }
     *zero_point = (int8_t)zero;
     *scale = step;
@@ -34,7 +36,8 @@ static void quantize_rows(void *data, int64_t begin, int64_t end, int worker) {
     const ferrule_quantize_per_token_args *a = data;
     for (int64_t row = begin; row < end; row++) {
         const void *x = fr_at(&a->x, a->D ? fr_offset(&a->x, a->x.rank - 1, row) : 0);
-        quantize_row(x, a->T, a->D, fr_at(&a->values, row * a->D), fr_at(&a->zero_points, row), fr_at(&a->scales, row));
+        quantize_row(x, a->T, a->D, fr_at(&a->values, row * a->D), fr_at(&a->zero_points, row),
+                     fr_at(&a->scales, row));
     }
 }
 

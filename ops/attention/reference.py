@@ -13,8 +13,19 @@ def _first_positions(query: Tensor, start_pos: int, starts: Tensor | None, lengt
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, start_pos: int, mask: Tensor | None = None, is_causal: bool = False, scale: float | None = None,
-    *, window: int | None = None, softcap: float | None = None, starts: Tensor | None = None, lengths: Tensor | None = None, cross: bool = False,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    start_pos: int,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    softcap: float | None = None,
+    starts: Tensor | None = None,
+    lengths: Tensor | None = None,
+    cross: bool = False,
 ) -> Tensor:
     batch, count, heads, width = query.shape
     row = torch.arange(key.shape[1], device=query.device)
@@ -33,8 +44,12 @@ def attention(
     # Rows that no query attends may hold anything.
     exact = torch.promote_types(query.dtype, torch.float32)
     unused = ~attends.any(1)[:, :, None, None]
-    k, v = (t.to(exact).masked_fill(unused, 0).repeat_interleave(heads // key.shape[2], 2) for t in (key, value))
-    scores = torch.einsum("bshd,blhd->bhsl", query.to(exact), k) * (max(width, 1) ** -0.5 if scale is None else scale)
+    k, v = (
+        t.to(exact).masked_fill(unused, 0).repeat_interleave(heads // key.shape[2], 2) for t in (key, value)
+    )
+    scores = torch.einsum("bshd,blhd->bhsl", query.to(exact), k) * (
+        max(width, 1) ** -0.5 if scale is None else scale
+    )
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
@@ -45,7 +60,16 @@ def attention(
     return torch.einsum("bhsl,blhd->bshd", weights, v).to(query.dtype)
 
 
-def cached_attention(query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, start_pos: int, *args: Any, **options: Any) -> Tensor:
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    start_pos: int,
+    *args: Any,
+    **options: Any,
+) -> Tensor:
     first = _first_positions(query, start_pos, options.get("starts"), options.get("lengths"))
     rows = first[:, None] + torch.arange(query.shape[1], device=query.device)
     batch = torch.arange(query.shape[0], device=query.device)[:, None]

@@ -23,7 +23,8 @@ static int64_t partial_size(const problem *p) { return fr_round_up(p->width, FR_
 fr_status reserve_partials(fr_context *ctx, problem *p, int64_t splits) {
     p->splits = splits;
     if (splits == 1) return FR_OK;
-    p->partials = fr_scratch(ctx, p->batch * p->queries * p->heads * splits, partial_size(p) * (int64_t)sizeof(float));
+    p->partials =
+        fr_scratch(ctx, p->batch * p->queries * p->heads * splits, partial_size(p) * (int64_t)sizeof(float));
     return p->partials ? FR_OK : FR_ERROR;
 }
 
@@ -31,10 +32,12 @@ static void store_output(const problem *p, int64_t index, float total, const flo
     float inverse = total == 0 ? 0 : 1 / total;
     void *out = fr_at(p->out, index * p->width);
     fr_dtype dtype = p->out->dtype;
-    for (int64_t d = 0; d < p->width; d += FR_LANES) fr_vstore_some(out, d, dtype, p->width - d, fr_vload(sums + d) * inverse);
+    for (int64_t d = 0; d < p->width; d += FR_LANES)
+        fr_vstore_some(out, d, dtype, p->width - d, fr_vload(sums + d) * inverse);
 }
 
-void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak, float total, const float *sums) {
+void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak,
+                float total, const float *sums) {
     int64_t index = (batch * p->queries + row / p->group) * p->heads + kv_head * p->group + row % p->group;
     if (p->splits == 1) {
         store_output(p, index, total, sums);
@@ -59,18 +62,23 @@ static void merge_rows(void *data, int64_t begin, int64_t end, int worker) {
             fr_vf weight = fr_vexp_negative(part[0] - shift_for(fr_vsplat(peak)));
             total += weight[0] * part[1];
             for (int64_t d = 2; d < size; d += FR_LANES)
-                fr_vstore(first + d, fr_vfma(weight, fr_vload(part + d), split ? fr_vload(first + d) : fr_vsplat(0)));
+                fr_vstore(first + d,
+                          fr_vfma(weight, fr_vload(part + d), split ? fr_vload(first + d) : fr_vsplat(0)));
         }
         store_output(p, index, total, first + 2);
     }
 }
 
 void merge_partials(fr_context *ctx, const problem *p) {
-    if (p->splits > 1) fr_parallel_for(ctx, p->batch * p->queries * p->heads, 32768 / (p->splits * partial_size(p)), merge_rows, (void *)p);
+    if (p->splits > 1)
+        fr_parallel_for(ctx, p->batch * p->queries * p->heads, 32768 / (p->splits * partial_size(p)),
+                        merge_rows, (void *)p);
 }
 
-void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count, float *to) {
+void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count,
+               float *to) {
     const void *mask = element_at(p->mask, batch, kv_head * p->group + row % p->group, row / p->group);
     fr_dtype dtype = p->mask->dtype == FR_BOOL ? FR_INT8 : p->mask->dtype;
-    for (int64_t j = 0; j < count; j += FR_LANES) fr_vstore(to + j, fr_vload_some(mask, first + j, dtype, count - j));
+    for (int64_t j = 0; j < count; j += FR_LANES)
+        fr_vstore(to + j, fr_vload_some(mask, first + j, dtype, count - j));
 }

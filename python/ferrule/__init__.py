@@ -36,9 +36,29 @@ _HOMES = {
 }
 
 __all__ = [
-    "BuildError", "Call", "Hook", "Profile", "accelerate", "add_hook", "build", "cmake_prefix_path", "compat", "cpu_tier", "cpu_tiers",
-    "define", "detect_nonfinite", "include_path", "is_safe", "load", "mark_safe", "mark_unsafe", "ops", "profile", "register_fake_if_missing", "set_cpu_tier",
-]  # fmt: skip
+    "BuildError",
+    "Call",
+    "Hook",
+    "Profile",
+    "accelerate",
+    "add_hook",
+    "build",
+    "cmake_prefix_path",
+    "compat",
+    "cpu_tier",
+    "cpu_tiers",
+    "define",
+    "detect_nonfinite",
+    "include_path",
+    "is_safe",
+    "load",
+    "mark_safe",
+    "mark_unsafe",
+    "ops",
+    "profile",
+    "register_fake_if_missing",
+    "set_cpu_tier",
+]
 
 
 def _load_builtins() -> ModuleType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,21 @@ def _fill(value: Any, source: Iterator[Any]) -> Any:
     return next(source) if value is _Slot else value
 
 
+@contextlib.contextmanager
+def _refusing_randomness(definition: Definition, grads: tuple[torch.Tensor, ...]) -> Iterator[None]:
+    real = all(type(grad) is torch.Tensor for grad in grads)
+    before = torch.get_rng_state() if real else None
+    yield
+    if before is not None and not torch.equal(before, torch.get_rng_state()):
+        label = definition.signature.label
+        raise RuntimeError(f"{label}: its reference draws random numbers, so backward cannot run it again")
+
+
+def _without_autocast(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _private.autocast_off():
+        return function(*args, **kwargs)
+
+
 class _Call:
     """One differentiable call. After `forward` it refers to no tensor, so the graph alone keeps them."""
 
@@ -35,20 +51,38 @@ class _Call:
         self.definition, self.run = definition, run
         signature = definition.signature
         self.arguments = {p.name: value for p, value in zip(signature.arguments, values, strict=True)}
-        self.written = [p.name for p in signature.arguments if p.written]
-        self.results = {i: p.name for i, p in enumerate(signature.results) if p.holds_tensors and not p.returns_argument}
+        self.overwritten = [p.name for p in signature.arguments if p.written]
+        self.results = {
+            i: p.name for i, p in enumerate(signature.results) if p.holds_tensors and not p.returns_argument
+        }
+        self.has_one_output = len(self.overwritten) + len(self.results) == 1
+        # A written tensor that no formula concerns, such as a running mean, stays outside the graph.
+        self.written = [name for name in self.overwritten if self.is_differentiable(name)]
         # Autograd takes a view that is written in place to be the first input.
-        self.order = self.written + [p.name for p in signature.arguments if p.holds_tensors and not p.written]
+        self.order = self.written + [
+            p.name for p in signature.arguments if p.holds_tensors and p.name not in self.written
+        ]
         wanted = [name for name in self.order if any(t.requires_grad for t in tensors(self.arguments[name]))]
         self.formulas = [f for f in definition.formulas if not set(f.inputs).isdisjoint(wanted)]
         for name in wanted:
             if not any(name in formula.inputs for formula in self.formulas):
                 raise RuntimeError(
-                    f"{signature.label}: {name} requires grad, but the operator has no backward formula for it. "
+                    f"{signature.label}: {name} requires grad, but the operator has no backward formula for "
+                    "it. "
                     f"Call it under torch.no_grad(), detach {name}, or add a `backward` to its declaration."
                 )
         self.uses = {name for f in self.formulas for name in (f.uses if f.function else self.arguments)}
         self.in_place = len(tensors([self.arguments[n] for n in self.written])) == 1 and not self.results
+
+    def gradient_name(self, output: str) -> str:
+        return "grad" if self.has_one_output else f"grad_{output}"
+
+    def is_differentiable(self, output: str) -> bool:
+        formulas = self.definition.formulas
+        return any(
+            not f.function or not f.uses or output in f.inputs or self.gradient_name(output) in f.uses
+            for f in formulas
+        )
 
     def refuse_leaves(self) -> None:
         for name in self.written:
@@ -56,15 +90,24 @@ class _Call:
                 base = _private.view_base(tensor)
                 if tensor.requires_grad and (tensor if base is None else base).is_leaf:
                     label = self.definition.signature.label
-                    raise RuntimeError(f"{label}: {name} is written in place, but it is a leaf that requires grad, or a view of one")
+                    raise RuntimeError(
+                        f"{label}: {name} is written in place, but it is a leaf that requires grad, or a "
+                        "view of one"
+                    )
                 self.in_place &= base is None or _private.is_ordinary_view(tensor)
 
     def inputs_to_save(self) -> dict[str, Any]:
         """The arguments that the formulas use. Those that the call will overwrite are cloned."""
-        written = tensors([self.arguments[name] for name in self.written])
-        saved = {name: apart_from(written, value) for name, value in self.arguments.items() if name in self.uses}
+        written = tensors([self.arguments[name] for name in self.overwritten])
+        saved = {
+            name: apart_from(written, value) for name, value in self.arguments.items() if name in self.uses
+        }
         if self.definition.names:
-            saved |= {name: value for name, value in self.definition.names(*self.arguments.values()).items() if name in self.uses}
+            saved |= {
+                name: value
+                for name, value in self.definition.names(*self.arguments.values()).items()
+                if name in self.uses
+            }
         return saved
 
     def forward(self, ctx: Any, saved: dict[str, Any]) -> tuple[torch.Tensor, ...]:
@@ -72,13 +115,16 @@ class _Call:
         if not self.in_place:
             arguments = arguments | {name: map_tensors(torch.clone, arguments[name]) for name in self.written}
         returned = self.definition.signature.unpack(self.run(list(arguments.values())))
-        outputs = {name: arguments[name] for name in self.written} | {name: returned[i] for i, name in self.results.items()}
+        outputs = {name: arguments[name] for name in self.written} | {
+            name: returned[i] for i, name in self.results.items()
+        }
         if self.in_place:
             ctx.mark_dirty(*tensors(list(outputs.values())))
-        for name, value in outputs.items():
-            alias = f"new_{name}" if name in self.written else name
-            if alias in self.uses and alias not in saved:
-                saved[alias] = value
+        constants = [value for name, value in outputs.items() if not self.is_differentiable(name)]
+        ctx.mark_non_differentiable(*tensors(constants))
+        afterwards = {f"new_{name}": arguments[name] for name in self.overwritten}
+        afterwards |= {name: returned[i] for i, name in self.results.items()}
+        saved = {name: value for name, value in afterwards.items() if name in self.uses} | saved
         ctx.save_for_backward(*tensors(list(saved.values())))
         self.saved = {name: _hollow(value) for name, value in saved.items()}
         self.outputs = {name: _hollow(value) for name, value in outputs.items()}
@@ -86,25 +132,46 @@ class _Call:
         self.arguments = {name: _hollow(value) for name, value in self.arguments.items()}
         return tuple(tensors(list(outputs.values())))
 
-    def through_reference(self, formula: Formula, scope: dict[str, Any], grads: tuple[torch.Tensor, ...]) -> list[Any]:
+    def through_reference(
+        self, formula: Formula, scope: dict[str, Any], grads: tuple[torch.Tensor, ...]
+    ) -> list[Any]:
         assert self.definition.reference
         again = torch.is_grad_enabled()
 
         def traced(t: torch.Tensor) -> torch.Tensor:
-            return t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_(t.is_floating_point() or t.is_complex())
+            return (
+                t.view_as(t)
+                if again and t.requires_grad
+                else t.detach().requires_grad_(t.is_floating_point() or t.is_complex())
+            )
 
         with torch.enable_grad():
-            inputs = {name: map_tensors(traced, scope[name]) if name in formula.inputs else scope[name] for name in self.arguments}
+            inputs = {
+                name: map_tensors(traced, scope[name]) if name in formula.inputs else scope[name]
+                for name in self.arguments
+            }
             values = inputs | {name: map_tensors(torch.clone, inputs[name]) for name in self.written}
-            returned = self.definition.call(self.definition.reference, list(values.values()))
+            with _refusing_randomness(self.definition, grads):
+                returned = self.definition.call(self.definition.reference, list(values.values()))
         results = self.definition.signature.unpack(returned) if self.results else []
         outputs = tensors([[values[name] for name in self.written], [results[i] for i in self.results]])
         pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if out.requires_grad]
         leaves = tensors([inputs[name] for name in formula.inputs])
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         if not pairs:
-            raise RuntimeError(f"{self.definition.signature.label}: autograd cannot differentiate its reference")
-        found = iter(torch.autograd.grad([o for o, _ in pairs], wanted, [g for _, g in pairs], create_graph=again, materialize_grads=True))
+            raise RuntimeError(
+                f"{self.definition.signature.label}: autograd cannot differentiate its reference"
+            )
+        found = iter(
+            _without_autocast(
+                torch.autograd.grad,
+                [o for o, _ in pairs],
+                wanted,
+                [g for _, g in pairs],
+                create_graph=again,
+                materialize_grads=True,
+            )
+        )
         source = iter([next(found) if leaf.requires_grad else None for leaf in leaves])
         return [_fill(self.arguments[name], source) for name in formula.inputs]
 
@@ -113,7 +180,9 @@ class _Call:
         values = [scope[name] for name in formula.uses]
         code = formula.function.__code__
         # Other branches of the graph may hold the same gradient, so a formula that writes gets copies.
-        if any(name.endswith("_") for name in code.co_names) or any("out" in c for c in code.co_consts if isinstance(c, tuple)):
+        if any(name.endswith("_") for name in code.co_names) or any(
+            "out" in c for c in code.co_consts if isinstance(c, tuple)
+        ):
             values = [map_tensors(torch.clone, value) for value in values]
         result = formula.function(*values)
         return self.definition.signature.unpack(result, len(formula.inputs))
@@ -122,10 +191,14 @@ class _Call:
         saved, incoming = iter(ctx.saved_tensors), iter(grads)
         scope = {name: _fill(value, saved) for name, value in self.saved.items()}
         for name, value in self.outputs.items():
-            scope["grad" if len(self.outputs) == 1 else f"grad_{name}"] = _fill(value, incoming)
+            scope[self.gradient_name(name)] = _fill(value, incoming)
         found: dict[str, Any] = {}
         for formula in self.formulas:
-            results = self.through_formula(formula, scope) if formula.function else self.through_reference(formula, scope, grads)
+            results = (
+                self.through_formula(formula, scope)
+                if formula.function
+                else self.through_reference(formula, scope, grads)
+            )
             found |= zip(formula.inputs, results, strict=True)
         flat: list[Any] = []
         for name in self.order:
@@ -133,9 +206,14 @@ class _Call:
             if not isinstance(places, list):
                 flat += [grad] if places is _Slot else []
             elif grad is not None and len(grad) != len(places):
-                raise RuntimeError(f"{self.definition.signature.label}: {name} has {len(places)} tensors, but its formula gave {len(grad)} gradients")
+                raise RuntimeError(
+                    f"{self.definition.signature.label}: {name} has {len(places)} tensors, but its formula "
+                    f"gave {len(grad)} gradients"
+                )
             else:
-                flat += [None if grad is None else grad[i] for i, place in enumerate(places) if place is _Slot]
+                flat += [
+                    None if grad is None else grad[i] for i, place in enumerate(places) if place is _Slot
+                ]
         return flat
 
 
@@ -149,25 +227,41 @@ def _function_for(name: str) -> Any:
 
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         flat = ctx.call.backward(ctx, grads)
-        return *(grad if needed else None for grad, needed in zip(flat, ctx.needs_input_grad, strict=False)), None, None
+        return (
+            *(grad if needed else None for grad, needed in zip(flat, ctx.needs_input_grad, strict=False)),
+            None,
+            None,
+        )
 
-    return type(name, (torch.autograd.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+    return type(
+        name,
+        (torch.autograd.Function,),
+        {"forward": staticmethod(forward), "backward": staticmethod(backward)},
+    )
 
 
 def differentiate(definition: Definition, values: list[Any], run: Callable[[list[Any]], Any]) -> Any:
     signature = definition.signature
-    if not any(p.written for p in signature.arguments) and not any(p.holds_tensors for p in signature.results):
+    if not any(p.written for p in signature.arguments) and not any(
+        p.holds_tensors for p in signature.results
+    ):
         return run(values)
     if any(param.described for param in signature.arguments):
-        raise RuntimeError(f"{signature.label}: an argument requires grad, but calls with out= cannot be differentiated")
+        raise RuntimeError(
+            f"{signature.label}: an argument requires grad, but calls with out= cannot be differentiated"
+        )
     if _private.transforms_active():
-        raise RuntimeError(f"{signature.label}: torch.func cannot differentiate this operator; use torch.autograd.grad")
+        raise RuntimeError(
+            f"{signature.label}: torch.func cannot differentiate this operator; use torch.autograd.grad"
+        )
     call = _Call(definition, values, run)
     call.refuse_leaves()
     given = call.arguments
     if definition.has_contract and (definition.names or (call.written and not call.in_place)):
         # The names need a contract that holds, and clones would hide an overlap.
-        real = call.written and all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors(values))
+        real = call.written and all(
+            type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu for t in tensors(values)
+        )
         (_values.check_call if real else _values.check_shapes)(definition.native, signature.arguments, values)
     function = _function_for(definition.name.replace("::", "_").replace(".", "_"))
     source = iter(function.apply(*tensors([given[name] for name in call.order]), call, call.inputs_to_save()))
@@ -176,11 +270,15 @@ def differentiate(definition: Definition, values: list[Any], run: Callable[[list
         if not call.in_place:
             tensor.copy_(new)
     results = zip(signature.results, call.returned, strict=True)
-    return signature.pack([values[p.argument] if p.returns_argument else _fill(value, source) for p, value in results])
+    return signature.pack(
+        [values[p.argument] if p.returns_argument else _fill(value, source) for p, value in results]
+    )
 
 
 def refuse_tangents(definition: Definition, values: list[Any]) -> None:
     for param, value in zip(definition.signature.arguments, values, strict=True):
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors(value)):
             label = definition.signature.label
-            raise NotImplementedError(f"{label}: {param.name} has a tangent, but the operator has no forward-mode derivative")
+            raise NotImplementedError(
+                f"{label}: {param.name} has a tangent, but the operator has no forward-mode derivative"
+            )

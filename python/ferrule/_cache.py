@@ -24,14 +24,20 @@ from ferrule._paths import include_path
 
 StrPath = str | os.PathLike[str]
 
-_ENVIRONMENT = "CFLAGS LDFLAGS CPATH C_INCLUDE_PATH LIBRARY_PATH COMPILER_PATH GCC_EXEC_PREFIX NVCC_APPEND_FLAGS NVCC_PREPEND_FLAGS"
+_ENVIRONMENT = (
+    "CFLAGS LDFLAGS CPATH C_INCLUDE_PATH LIBRARY_PATH COMPILER_PATH GCC_EXEC_PREFIX NVCC_APPEND_FLAGS "
+    "NVCC_PREPEND_FLAGS"
+)
 _RECORD = "record.json"
 _ABANDONED_AFTER = 24 * 3600
 _LARGEST_MANIFEST = 16 << 20
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("FERRULE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ferrule"
+    chosen = (
+        os.environ.get("FERRULE_CACHE_DIR")
+        or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ferrule"
+    )
     return Path(chosen).expanduser().absolute()
 
 
@@ -50,9 +56,14 @@ def _identity(word: str | None) -> object:
 
 def _key(request: Request) -> str:
     parts = [
-        request.manifest.name, request.manifest.stat().st_size <= _LARGEST_MANIFEST and _digest(request.manifest),
-        request.namespace, [str(path) for path in request.sources],
-        _digest(ferrulec()), _digest(Path(__file__).with_name("_build.py")), include_path(), platform.machine(),
+        request.manifest.name,
+        request.manifest.stat().st_size <= _LARGEST_MANIFEST and _digest(request.manifest),
+        request.namespace,
+        [str(path) for path in request.sources],
+        _digest(ferrulec()),
+        _digest(Path(__file__).with_name("_build.py")),
+        include_path(),
+        platform.machine(),
         [_identity(word) for word in [*c_compiler(), nvcc()]],
         [os.environ.get(name) for name in _ENVIRONMENT.split()],
     ]
@@ -64,7 +75,9 @@ def _is_current(entry: Path, base: Path) -> bool:
         record = json.loads((entry / _RECORD).read_bytes())
         files = [(base / path, digest) for path, digest in record["inputs"].items()]
         files += [(entry / path, digest) for path, digest in record["outputs"].items()]
-        return bool(record["inputs"] and record["outputs"]) and all(_digest(path) == digest for path, digest in files)
+        return bool(record["inputs"] and record["outputs"]) and all(
+            _digest(path) == digest for path, digest in files
+        )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
 
@@ -81,7 +94,10 @@ def _discard(folder: Path) -> None:
 
 def _publish(build: Build, home: Path) -> Path:
     base, folder = build.base, build.folder
-    inputs = {str(path.relative_to(base) if base in path.parents else path): _digest(path) for path in sorted(build.inputs)}
+    inputs = {
+        str(path.relative_to(base) if base in path.parents else path): _digest(path)
+        for path in sorted(build.inputs)
+    }
     outputs = {str(path.relative_to(folder)): _digest(path) for path in folder.rglob("*") if path.is_file()}
     (folder / _RECORD).write_text(json.dumps({"inputs": inputs, "outputs": outputs}, indent=1))
     entry = home / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
@@ -120,7 +136,10 @@ def _built(request: Request, verbose: bool) -> Path:
             home.mkdir(parents=True, exist_ok=True)
             private = Path(tempfile.mkdtemp(prefix=".build-", dir=home))
         except OSError as error:
-            raise BuildError(f"cannot write to the build cache in {cache_folder()}: {error.strerror}; set FERRULE_CACHE_DIR") from error
+            raise BuildError(
+                f"cannot write to the build cache in {cache_folder()}: {error.strerror}; set "
+                "FERRULE_CACHE_DIR"
+            ) from error
         try:
             build, started = Build(request, private / "library"), time.time_ns()
             build.run()
@@ -150,7 +169,14 @@ def _export(entry: Path, output: Path) -> None:
     shutil.rmtree(output / "__pycache__", ignore_errors=True)
 
 
-def build(path: StrPath, output: StrPath | None = None, *, namespace: str | None = None, sources: Iterable[StrPath] = (), verbose: bool = False) -> Path:
+def build(
+    path: StrPath,
+    output: StrPath | None = None,
+    *,
+    namespace: str | None = None,
+    sources: Iterable[StrPath] = (),
+    verbose: bool = False,
+) -> Path:
     """Build a manifest, or a folder with an ops.yaml, and return the built library's folder.
 
     That is in the cache, or `output` if given. `namespace` and `sources` serve manifests that have none.

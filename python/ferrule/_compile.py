@@ -35,7 +35,9 @@ def _decomposition(definition: Definition) -> Callable[..., Any]:
         values = signature.bind(args, kwargs)
         check_shapes(definition.native, signature.arguments, values)
         assert definition.reference
-        return signature.pack(conform(definition, values, signature.unpack(definition.call(definition.reference, values))))
+        return signature.pack(
+            conform(definition, values, signature.unpack(definition.call(definition.reference, values)))
+        )
 
     return inline
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ferrule import _native
+from ferrule import _native, _private
 from ferrule._signature import Signature
 
 Function = Callable[..., Any]
@@ -49,6 +49,7 @@ class Definition:
         return values[: sum(not param.described for param in self.signature.arguments)]
 
     def call(self, function: Function, values: list[Any]) -> Any:
-        """Calls an author's function, which has the schema's arguments."""
+        """Calls an author's function on the schema's arguments. Like a C kernel, it ignores autocast."""
         args, kwargs = self.signature.split(self.inputs(values))
-        return function(*args, **kwargs)
+        with _private.autocast_off():
+            return function(*args, **kwargs)

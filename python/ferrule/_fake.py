@@ -33,7 +33,11 @@ def _results(definition: Definition, values: list[Any]) -> list[Any]:
             f"{signature.label}: cannot be traced, since only its kernel knows what `{unknown[0]}` will be. "
             "In the manifest, describe its tensors under `tensors:`, or add `fake: fakes.py:function`."
         )
-    described = iter(definition.describe(signature.device(values), *definition.inputs(values)) if definition.describe else ())
+    described = iter(
+        definition.describe(signature.device(values), *definition.inputs(values))
+        if definition.describe
+        else ()
+    )
     return [next(described) if p.described else values[p.argument] for p in signature.results]
 
 

@@ -74,7 +74,14 @@ def _native_hook(which: int) -> Any:
             if callback:
                 results = _named(op.results, op.result_count, event.results) if event.results else None
                 error = event.error.decode(errors="replace") if event.error else None
-                callback(Call(op.name.decode(), _named(op.arguments, op.argument_count, event.arguments), results, error))
+                callback(
+                    Call(
+                        op.name.decode(),
+                        _named(op.arguments, op.argument_count, event.arguments),
+                        results,
+                        error,
+                    )
+                )
             return 0
         except BaseException as exception:
             if not pointer.contents.error:
@@ -145,7 +152,12 @@ def add_hook(before: _Callback | None = None, after: _Callback | None = None) ->
         _callbacks[key] = (before, after)
         for op in _operators if first else ():
             _start_relaying(op)
-    hook = _native.Hook(_before if before else _native.HookFunction(), _after if after else _native.HookFunction(), _release, key)
+    hook = _native.Hook(
+        _before if before else _native.HookFunction(),
+        _after if after else _native.HookFunction(),
+        _release,
+        key,
+    )
     number = lib.fr_add_hook(ctypes.byref(hook))
     if not number:
         _forget(key)
@@ -168,12 +180,16 @@ def run_hooked(definition: Definition, values: list[Any], body: Callable[[], lis
             return 0
         except BaseException as exception:
             raised.append(exception)
-            return lib.fr_hook_fail(ctx, str(exception).removeprefix(f"{signature.label}: ").encode(errors="replace"))
+            return lib.fr_hook_fail(
+                ctx, str(exception).removeprefix(f"{signature.label}: ").encode(errors="replace")
+            )
 
     with _native.context() as ctx:
         encoder = _values.Encoder(ctx)
         arguments = encoder.values(signature.arguments, values)
-        failed = lib.fr_run_hooked(ctx, ctypes.byref(definition.native), arguments, out, _native.Body(run), None)
+        failed = lib.fr_run_hooked(
+            ctx, ctypes.byref(definition.native), arguments, out, _native.Body(run), None
+        )
         if raised:
             raise raised.pop()
         ctx.check(failed)
@@ -212,14 +228,22 @@ class Profile(Hook):
         rows: list[ProfileRow] = []
         row = _native.ProfileRow()
         while lib.fr_profile_row_at(self._number, len(rows), ctypes.byref(row)):
-            rows.append(ProfileRow(row.op.decode(), row.shapes.decode(), row.calls, row.failures, row.nanoseconds / 1e9))
+            rows.append(
+                ProfileRow(
+                    row.op.decode(), row.shapes.decode(), row.calls, row.failures, row.nanoseconds / 1e9
+                )
+            )
         return sorted(rows, key=lambda row: -row.seconds)
 
     def __str__(self) -> str:
         rows = self.rows
         width = max([8, *(len(row.op) for row in rows)])
         lines = [f"{'operator':{width}}  {'calls':>8}  {'total ms':>10}  {'us a call':>10}  shapes"]
-        lines += [f"{r.op:{width}}  {r.calls:8}  {r.seconds * 1e3:10.3f}  {r.seconds * 1e6 / r.calls:10.1f}  {r.shapes}" for r in rows]
+        lines += [
+            f"{r.op:{width}}  {r.calls:8}  {r.seconds * 1e3:10.3f}  {r.seconds * 1e6 / r.calls:10.1f}  "
+            f"{r.shapes}"
+            for r in rows
+        ]
         return "\n".join(lines)
 
 

@@ -59,25 +59,55 @@ class Library:
 
     def _native(self, name: str) -> _native.Op:
         if name not in self.ops:
-            raise RuntimeError(f"the shared object in {self.folder} does not have {name}; build the library again")
+            raise RuntimeError(
+                f"the shared object in {self.folder} does not have {name}; build the library again"
+            )
         return self.ops[name]
 
     def operator(
-        self, name: str, *, digest: str, describe: Function | None = None, names: Function | None = None, formulas: tuple[Formula, ...] = (),
-        reference: tuple[str, str] | None = None, fake: tuple[str, str] | None = None, tags: tuple[str, ...] = (),
-        autocast: str | None = None, inline: bool = False,
+        self,
+        name: str,
+        *,
+        digest: str,
+        describe: Function | None = None,
+        names: Function | None = None,
+        formulas: tuple[Formula, ...] = (),
+        reference: tuple[str, str] | None = None,
+        fake: tuple[str, str] | None = None,
+        tags: tuple[str, ...] = (),
+        autocast: str | None = None,
+        inline: bool = False,
     ) -> _operator.Operator:
         native = self._native(name)
         traces_reference = inline or any(formula.function is None for formula in formulas)
         for traced in (fake, reference if traces_reference else None):
             digest += self.file(traced[0]).digest if traced else ""
         functions = [self.file(found[0]).function(found[1]) if found else None for found in (reference, fake)]
-        self.definitions[name] = Definition(native, Signature(native), digest, describe, names, formulas, functions[0], functions[1], tags, autocast, inline)
+        self.definitions[name] = Definition(
+            native,
+            Signature(native),
+            digest,
+            describe,
+            names,
+            formulas,
+            functions[0],
+            functions[1],
+            tags,
+            autocast,
+            inline,
+        )
         return _operator.operator_named(name)
 
     def out_operator(self, name: str, base: str) -> _operator.Operator:
         native = self._native(name)
-        self.definitions[name] = dataclasses.replace(self.definitions[base], native=native, signature=Signature(native), formulas=(), inline=False, base=base)
+        self.definitions[name] = dataclasses.replace(
+            self.definitions[base],
+            native=native,
+            signature=Signature(native),
+            formulas=(),
+            inline=False,
+            base=base,
+        )
         return _operator.operator_named(name)
 
     def register(self) -> None:
@@ -110,4 +140,7 @@ class Overloads:
             if _private.accepts(op.public, args, keywords):
                 return wrapper
         schemas = "".join(f"\n    {op.definition.signature.schema}" for op, _ in self.choices)
-        raise TypeError(f"{self.choices[0][0].short_name.partition('.')[0]}: the arguments match none of its overloads:{schemas}")
+        raise TypeError(
+            f"{self.choices[0][0].short_name.partition('.')[0]}: the arguments match none of its "
+            f"overloads:{schemas}"
+        )

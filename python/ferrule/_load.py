@@ -24,13 +24,18 @@ def _open(folder: Path, name: str | None = None) -> ModuleType:
     description = json.loads((folder / "library.json").read_bytes())
     if description["abi_version"] > ABI_VERSION:
         raise RuntimeError(
-            f"{folder} was built for library ABI version {description['abi_version']}, but this Ferrule reads "
+            f"{folder} was built for library ABI version {description['abi_version']}, but this Ferrule "
+            "reads "
             f"versions up to {ABI_VERSION}; upgrade Ferrule or rebuild the library"
         )
     source = folder / "__init__.py"
     if name is None:
         digest = hashlib.sha256(bytes(folder))
-        for path in [source, folder / f"lib{description['name']}_ops.so", *sorted(folder.glob("references/*.py"))]:
+        for path in [
+            source,
+            folder / f"lib{description['name']}_ops.so",
+            *sorted(folder.glob("references/*.py")),
+        ]:
             digest.update(path.read_bytes())
         name = f"_ferrule_{description['name']}_{digest.hexdigest()[:12]}"
     with lock:

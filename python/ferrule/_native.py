@@ -31,7 +31,13 @@ class Device(c.Structure):
 
 class Tensor(c.Structure):
     _fields_ = _fields(
-        data=c.c_void_p, dtype=c.c_int32, rank=c.c_int32, sizes=c.POINTER(c.c_int64), strides=c.POINTER(c.c_int64), device=Device, handle=c.c_void_p
+        data=c.c_void_p,
+        dtype=c.c_int32,
+        rank=c.c_int32,
+        sizes=c.POINTER(c.c_int64),
+        strides=c.POINTER(c.c_int64),
+        device=Device,
+        handle=c.c_void_p,
     )
 
 
@@ -42,7 +48,17 @@ class List(c.Structure):
 class _Payload(c.Union):
     """Each member is named by its letter in a type code."""
 
-    _fields_ = _fields(T=Tensor, i=c.c_int64, e=c.c_int64, f=c.c_double, b=c.c_bool, s=c.c_char_p, d=c.c_int32, D=Device, list=List)
+    _fields_ = _fields(
+        T=Tensor,
+        i=c.c_int64,
+        e=c.c_int64,
+        f=c.c_double,
+        b=c.c_bool,
+        s=c.c_char_p,
+        d=c.c_int32,
+        D=Device,
+        list=List,
+    )
 
 
 class Value(c.Structure):
@@ -52,24 +68,48 @@ class Value(c.Structure):
 
 class Param(c.Structure):
     _fields_ = _fields(
-        name=c.c_char_p, type=c.c_char_p, flags=c.c_uint32, layout=c.c_int32, offset=c.c_int32, presence=c.c_int32, argument=c.c_int32, padding=c.c_int32
+        name=c.c_char_p,
+        type=c.c_char_p,
+        flags=c.c_uint32,
+        layout=c.c_int32,
+        offset=c.c_int32,
+        presence=c.c_int32,
+        argument=c.c_int32,
+        padding=c.c_int32,
     )
 
 
 class Op(c.Structure):
     _fields_ = _fields(
-        abi_version=c.c_uint32, flags=c.c_uint32, name=c.c_char_p, label=c.c_char_p, schema=c.c_char_p,
-        arguments=c.POINTER(Param), results=c.POINTER(Param), argument_count=c.c_int32, result_count=c.c_int32,
-        args_size=c.c_int64, steps=c.c_void_p * 4, kernels=c.c_void_p * len(BACKENDS),
+        abi_version=c.c_uint32,
+        flags=c.c_uint32,
+        name=c.c_char_p,
+        label=c.c_char_p,
+        schema=c.c_char_p,
+        arguments=c.POINTER(Param),
+        results=c.POINTER(Param),
+        argument_count=c.c_int32,
+        result_count=c.c_int32,
+        args_size=c.c_int64,
+        steps=c.c_void_p * 4,
+        kernels=c.c_void_p * len(BACKENDS),
     )
 
 
 class Library(c.Structure):
-    _fields_ = _fields(abi_version=c.c_uint32, op_count=c.c_uint32, name=c.c_char_p, ops=c.POINTER(c.POINTER(Op)))
+    _fields_ = _fields(
+        abi_version=c.c_uint32, op_count=c.c_uint32, name=c.c_char_p, ops=c.POINTER(c.POINTER(Op))
+    )
 
 
 class Event(c.Structure):
-    _fields_ = _fields(op=c.POINTER(Op), arguments=c.POINTER(Value), results=c.POINTER(Value), error=c.c_char_p, note=c.c_void_p)
+    _fields_ = _fields(
+        op=c.POINTER(Op),
+        arguments=c.POINTER(Value),
+        results=c.POINTER(Value),
+        error=c.c_char_p,
+        note=c.c_void_p,
+    )
 
 
 HookFunction = c.CFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(Event), c.c_void_p)
@@ -82,7 +122,9 @@ class Hook(c.Structure):
 
 
 class ProfileRow(c.Structure):
-    _fields_ = _fields(op=c.c_char_p, shapes=c.c_char_p, calls=c.c_int64, failures=c.c_int64, nanoseconds=c.c_int64)
+    _fields_ = _fields(
+        op=c.c_char_p, shapes=c.c_char_p, calls=c.c_int64, failures=c.c_int64, nanoseconds=c.c_int64
+    )
 
 
 def _open() -> c.CDLL:

@@ -1,4 +1,4 @@
-"""An operator's place in PyTorch's dispatcher, which lasts for the process while its definition may change."""
+"""An operator's place in PyTorch's dispatcher, which stays while its definition changes."""
 
 from __future__ import annotations
 
@@ -50,13 +50,20 @@ class Operator:
         if not self.defined:
             existing = _private.find_operator(self.name)
             if existing is not None:
-                raise RuntimeError(f"{self.name} is already defined by something other than Ferrule, as {_private.schema_of(existing)}")
+                raise RuntimeError(
+                    f"{self.name} is already defined by something other than Ferrule, as "
+                    f"{_private.schema_of(existing)}"
+                )
             return
-        old, new = (f"{d.signature.schema}" + (f" with tags {sorted(d.tags)}" if d.tags else "") for d in (self.definition, definition))
+        old, new = (
+            f"{d.signature.schema}" + (f" with tags {sorted(d.tags)}" if d.tags else "")
+            for d in (self.definition, definition)
+        )
         if old != new:
             raise RuntimeError(
                 f"{self.name} is loaded as\n    {old}\nand cannot become\n    {new}\n"
-                "since PyTorch cannot change a schema safely. Restart Python, or use another name or namespace."
+                "since PyTorch cannot change a schema safely. Restart Python, or use another name or "
+                "namespace."
             )
 
     def install(self, definition: Definition) -> None:
@@ -72,11 +79,15 @@ class Operator:
 
     def define(self) -> None:
         schema = self.definition.native.schema.decode()
-        own, twin = self.libraries = [torch.library.Library(ns, "FRAGMENT") for ns in (self.namespace, self.twin_namespace)]
+        own, twin = self.libraries = [
+            torch.library.Library(ns, "FRAGMENT") for ns in (self.namespace, self.twin_namespace)
+        ]
         own.define(schema, tags=_tags(self.definition))
         twin.define(schema)
         self.defined = True
-        public, private = (_private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace))
+        public, private = (
+            _private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace)
+        )
         assert public is not None and private is not None
         self.public, self.direct = public, _private.entry_point(private)
         torch.library.register_fake(self.name, self.fake, lib=own)
@@ -93,7 +104,9 @@ class Operator:
         backends = definition.backends
         # A call with no tensor has no back end's key, so it arrives at the composite one.
         always_has_tensor = any(param.code == "T" for param in definition.signature.arguments)
-        uses_reference = definition.reference and COMPOSITE not in backends and (always_has_tensor or not backends)
+        uses_reference = (
+            definition.reference and COMPOSITE not in backends and (always_has_tensor or not backends)
+        )
         native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
         python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
         if definition.autocast:
@@ -108,7 +121,9 @@ class Operator:
             library.impl(self.short_name, python[key], key)
         with _native.context() as ctx:
             for ns, key in {(ns, key) for ns in namespaces for key in native} - self.native_kernels.keys():
-                handle = lib.fr_torch_register(ctx, self.slot, ns.encode(), self.short_name.encode(), key.encode())
+                handle = lib.fr_torch_register(
+                    ctx, self.slot, ns.encode(), self.short_name.encode(), key.encode()
+                )
                 ctx.check(not handle)
                 self.native_kernels[ns, key] = handle
 
@@ -123,7 +138,9 @@ class Operator:
         check_shapes(definition.native, signature.arguments, values)
         results = signature.unpack(definition.call(operator_named(definition.base).public, values))
         outs = values[-len(results) :]
-        return signature.pack([resize_out(out, result).copy_(result) for out, result in zip(outs, results, strict=True)])
+        return signature.pack(
+            [resize_out(out, result).copy_(result) for out, result in zip(outs, results, strict=True)]
+        )
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         _compile.tag_caches()
@@ -142,7 +159,9 @@ class Operator:
             return _private.call_below_autograd(self.public, keys, args, kwargs)
         signature = definition.signature
         return _autograd.differentiate(
-            definition, signature.bind(args, kwargs), lambda values: _private.call_below_autograd(self.public, keys, *signature.split(values))
+            definition,
+            signature.bind(args, kwargs),
+            lambda values: _private.call_below_autograd(self.public, keys, *signature.split(values)),
         )
 
     def autocast(self, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +173,9 @@ class Operator:
             return t.to(dtype) if t.is_cpu and t.is_floating_point() and t.dtype != torch.float64 else t
 
         pairs = zip(definition.signature.arguments, definition.signature.bind(args, kwargs), strict=True)
-        positional, keywords = definition.signature.split([map_tensors(cast, v) if p.holds_tensors and not p.written else v for p, v in pairs])
+        positional, keywords = definition.signature.split(
+            [map_tensors(cast, v) if p.holds_tensors and not p.written else v for p, v in pairs]
+        )
         with _private.autocast_off():
             return self.public(*positional, **keywords)
 
@@ -162,7 +183,11 @@ class Operator:
 def _tags(definition: Definition) -> list[torch.Tag]:
     """Tags that this PyTorch lacks are left out: none of them changes a result."""
     signature = definition.signature
-    names = {*definition.tags, "pt2_compliant_tag"} if definition.describe or not signature.results else {*definition.tags}
+    names = (
+        {*definition.tags, "pt2_compliant_tag"}
+        if definition.describe or not signature.results
+        else {*definition.tags}
+    )
     written = [i for i, param in enumerate(signature.arguments) if param.written]
     returns_written = written and [param.argument for param in signature.results] == written
     if returns_written and all(signature.arguments[i].described for i in written):
@@ -183,12 +208,17 @@ def install(definitions: Sequence[Definition]) -> None:
     """Makes these the current definitions of their operators: all of them, or none."""
     with lock:
         pairs = [(operator_named(definition.name), definition) for definition in definitions]
-        pairs = [(op, definition) for op, definition in pairs if not op.defined or op.definition is not definition]
+        pairs = [
+            (op, definition) for op, definition in pairs if not op.defined or op.definition is not definition
+        ]
         for op, definition in pairs:
             op.check(definition)
         needed = _slots_used + sum(op.slot < 0 and definition.has_contract for op, definition in pairs)
         if needed > lib.fr_torch_slot_count():
-            raise RuntimeError(f"a process can load {lib.fr_torch_slot_count()} Ferrule operators, and this would make {needed}")
+            raise RuntimeError(
+                f"a process can load {lib.fr_torch_slot_count()} Ferrule operators, and this would make "
+                f"{needed}"
+            )
         stale = any(op.defined and op.definition.digest != definition.digest for op, definition in pairs)
         for op, definition in pairs:
             op.install(definition)

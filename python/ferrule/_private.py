@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +18,19 @@ __all__ = ["OpOverload"]
 parse_schema = torch._C.parse_schema
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 transforms_active = torch._C._are_functorch_transforms_active
-assume = torch._check
+assume: Callable[[Any], None] = torch._check
 
 # Keys that are on only while something watches or rewrites calls: a mode, a subclass, a tracer, a transform.
-WATCHING_KEYS = ("PreDispatch", "PythonTLSSnapshot", "Python", "FuncTorchDynamicLayerFrontMode", "Tracer", "Functionalize", "Batched", "Meta")
+WATCHING_KEYS = (
+    "PreDispatch",
+    "PythonTLSSnapshot",
+    "Python",
+    "FuncTorchDynamicLayerFrontMode",
+    "Tracer",
+    "Functionalize",
+    "Batched",
+    "Meta",
+)
 
 _any_requires_grad = torch._C._any_requires_grad
 _grad_enabled = torch.is_grad_enabled
@@ -30,7 +41,11 @@ _after_autograd = torch._C._after_autograd_keyset
 
 def watched(*tensors: Any) -> bool:
     """Whether a call must go through autograd or __torch_function__. This is on every wrapper's path."""
-    return _overrides(tensors or (None,)) or forward_ad._current_level >= 0 or (_grad_enabled() and _any_requires_grad(*tensors))
+    return (
+        _overrides(tensors or (None,))
+        or forward_ad._current_level >= 0
+        or (_grad_enabled() and _any_requires_grad(*tensors))
+    )
 
 
 def needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -83,7 +98,9 @@ def find_operator(name: str) -> OpOverload | None:
     qualified, _, overload = name.partition(".")
     namespace, _, short = qualified.partition("::")
     overload = "" if overload == "default" else overload
-    if not any(schema.overload_name == overload for schema in torch._C._jit_get_schemas_for_operator(qualified)):
+    if not any(
+        schema.overload_name == overload for schema in torch._C._jit_get_schemas_for_operator(qualified)
+    ):
         return None
     packet = getattr(getattr(torch.ops, namespace), short)
     if (overload or "default") not in packet.overloads():
@@ -132,9 +149,11 @@ def set_inductor_decomposition(op: OpOverload, function: Callable[..., Any] | No
     decomposition.fast_random_decomps.cache_clear()
 
 
-def steer_out_variants(is_ours: Callable[[Any], bool], out_variant: Callable[[Any], OpOverload | None]) -> None:
+def steer_out_variants(
+    is_ours: Callable[[Any], bool], out_variant: Callable[[Any], OpOverload | None]
+) -> None:
     """Inductor swaps in an operator's .out overload to reuse buffers, but its own way of doing so fails on
-    dynamic sizes and in AOTInductor. So our operators get the ordinary call, which is then made an .out call."""
+    dynamic sizes and in AOTInductor. So ours get the ordinary call, which is then made an .out call."""
     from torch._inductor import ir
     from torch._inductor.virtualized import V
 
@@ -149,7 +168,12 @@ def steer_out_variants(is_ours: Callable[[Any], bool], out_variant: Callable[[An
     def create_with_out(cls: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         result = create(cls, kernel, *args, **kwargs)
         out = out_variant(kernel)
-        if out is not None and type(result) is ir.MultiOutput and not V.graph.cpp_wrapper and not V.graph.fx_wrapper:
+        if (
+            out is not None
+            and type(result) is ir.MultiOutput
+            and not V.graph.cpp_wrapper
+            and not V.graph.fx_wrapper
+        ):
             call: Any = result.inputs[0]
             call.__class__, result.__class__ = ir.ExternKernelMultiOut, ir.AllocatingMultiOutput
             call.out_arg_names, call.out_variant_output_nodes = [out._schema.arguments[-1].name], [result]
@@ -174,8 +198,17 @@ def functionalize_as(op: OpOverload, function: Callable[..., Any], library: torc
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 
 
+_AUTOCAST = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{device}"))
+        for device in ("CPU", "CUDA", "PrivateUse1")
+    ),
+)
+
+
 def autocast_off() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
 def keep_storage_offsets() -> None:
@@ -198,7 +231,9 @@ def lower_in_inductor(op: OpOverload, function: Callable[..., Any]) -> None:
     """`function` gets a table of ATen's lowerings, then the operator's arguments as Inductor's values."""
     from torch._inductor import lowering
 
-    lowering.register_lowering(op, type_promotion_kind=None)(lambda *args: function(lowering.lowerings, *args))
+    lowering.register_lowering(op, type_promotion_kind=None)(
+        lambda *args: function(lowering.lowerings, *args)
+    )
 
 
 def fake_tensor_mode() -> Any:

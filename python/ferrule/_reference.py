@@ -24,9 +24,14 @@ def conform(definition: Definition, values: list[Any], results: list[Any]) -> li
         wanted, got = next(promised), results[i]
         if not isinstance(got, torch.Tensor) or got.shape != wanted.shape:
             found = list(got.shape) if isinstance(got, torch.Tensor) else type(got).__name__
-            raise RuntimeError(f"{signature.label}: the contract gives {param.name} sizes {list(wanted.shape)}, but the reference returned {found}")
+            raise RuntimeError(
+                f"{signature.label}: the contract gives {param.name} sizes {list(wanted.shape)}, but the "
+                f"reference returned {found}"
+            )
         if got.dtype != wanted.dtype or got.stride() != wanted.stride():
-            results[i] = torch.empty_strided(wanted.shape, wanted.stride(), dtype=wanted.dtype, device=got.device).copy_(got)
+            results[i] = torch.empty_strided(
+                wanted.shape, wanted.stride(), dtype=wanted.dtype, device=got.device
+            ).copy_(got)
     return results
 
 
@@ -36,20 +41,20 @@ def _run(definition: Definition, values: list[Any]) -> list[Any]:
     pairs = list(zip(signature.arguments, values, strict=True))
     if definition.has_contract:
         on_cpu = all(tensor.is_cpu for tensor in tensors(values))
-        (_values.check_call if on_cpu else _values.check_shapes)(definition.native, signature.arguments, values)
+        (_values.check_call if on_cpu else _values.check_shapes)(
+            definition.native, signature.arguments, values
+        )
 
     written = tensors([value for param, value in pairs if param.written])
     inputs = [value if param.written else apart_from(written, value) for param, value in pairs]
     returned = definition.call(definition.reference, inputs)
     if all(param.returns_argument and not param.described for param in signature.results):
         return [values[param.argument] for param in signature.results]
-    results = conform(definition, values, signature.unpack(returned))
+    results = conform(definition, values, signature.fresh(signature.unpack(returned), values))
     for i, param in enumerate(signature.results):
         if param.returns_argument:
             out = values[param.argument]
             results[i] = resize_out(out, results[i]).copy_(results[i]) if param.described else out
-        elif param.argument < 0:
-            results[i] = apart_from(tensors([values, results[:i]]), results[i])
     return results
 
 

@@ -11,7 +11,9 @@ import torch
 from ferrule import _native, _private
 
 # By PyTorch's number, which is how a schema holds a default.
-_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
+_DTYPES = (
+    "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,16 @@ class Signature:
         pairs.sort(key=lambda pair: (not pair[0].flags & _native.GUARD, not pair[0].is_out))
         return next((t.device for _, value in pairs for t in tensors(value)), torch.device("cpu"))
 
+    def fresh(self, results: Sequence[Any], inputs: Any) -> list[Any]:
+        """Copies each result that the schema says is new, but is a view or shares its memory."""
+        kept: list[Any] = []
+        for param, result in zip(self.results, results, strict=True):
+            if param.argument < 0:
+                result = map_tensors(lambda t: t if _private.view_base(t) is None else t.clone(), result)
+                result = apart_from(tensors([inputs, kept]), result)
+            kept.append(result)
+        return kept
+
     def pack(self, results: Sequence[Any]) -> Any:
         return tuple(results) if len(results) > 1 else results[0] if results else None
 
@@ -112,4 +124,6 @@ def map_tensors(function: Any, value: Any) -> Any:
 
 def apart_from(others: Sequence[torch.Tensor], value: Any) -> Any:
     """`value`, with a clone in place of each tensor that shares its storage with one of `others`."""
-    return map_tensors(lambda t: t.clone() if any(_private.shares_storage(t, other) for other in others) else t, value)
+    return map_tensors(
+        lambda t: t.clone() if any(_private.shares_storage(t, other) for other in others) else t, value
+    )

@@ -23,7 +23,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 length = len
 prod = math.prod
-negate = torch.sym_not
+negate: Callable[[Any], Any] = torch.sym_not
 
 
 class Absent(Exception):
@@ -100,7 +100,11 @@ def _select(condition: Any, a: Any, b: Any) -> Any:
         return a if condition else b  # a dtype or a rank is never symbolic, so this one guards
     # sym_ite wants both sides of one type.
     zero = torch.sym_ite(condition, 0, 1) * 0
-    return torch.sym_ite(condition, a + zero, b + zero) if type(a) is not type(b) else torch.sym_ite(condition, a, b)
+    return (
+        torch.sym_ite(condition, a + zero, b + zero)
+        if type(a) is not type(b)
+        else torch.sym_ite(condition, a, b)
+    )
 
 
 def choose(condition: Any, a: _Thunk, b: _Thunk) -> Any:
@@ -147,7 +151,9 @@ def promote(*arguments: torch.Tensor | None) -> torch.dtype:
     for rank in (1, 0):
         dtypes = [t.dtype for t in tensors(arguments) if min(t.ndim, 1) == rank]
         if dtypes:
-            groups.append(torch.empty([1] * rank, dtype=functools.reduce(torch.promote_types, dtypes), device="meta"))
+            groups.append(
+                torch.empty([1] * rank, dtype=functools.reduce(torch.promote_types, dtypes), device="meta")
+            )
     return torch.result_type(groups[0], groups[-1])
 
 
@@ -170,15 +176,24 @@ def like(tensor: torch.Tensor | None) -> bool:
     if None in sizes or None in strides or 0 in sizes:
         return False
     contiguous, channels_last = (
-        all(n == 1 or a == b for n, a, b in zip(sizes, strides, _dense_strides(sizes, last), strict=True)) for last in (False, True)
+        all(n == 1 or a == b for n, a, b in zip(sizes, strides, _dense_strides(sizes, last), strict=True))
+        for last in (False, True)
     )
     return channels_last and not contiguous
 
 
-def empty(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any], channels_last: bool = False, strides: Sequence[Any] | None = None) -> torch.Tensor:
+def empty(
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: Sequence[Any],
+    channels_last: bool = False,
+    strides: Sequence[Any] | None = None,
+) -> torch.Tensor:
     if strides is None and not channels_last:
         return torch.empty(sizes, dtype=dtype, device=device)
-    return torch.empty_strided(sizes, _dense_strides(sizes, True) if strides is None else strides, dtype=dtype, device=device)
+    return torch.empty_strided(
+        sizes, _dense_strides(sizes, True) if strides is None else strides, dtype=dtype, device=device
+    )
 
 
 def unbacked() -> Any:

@@ -22,7 +22,10 @@ _hook: list[Hook] = []
 def _refuse_marked(call: Call) -> None:
     for name, value in call.arguments.items():
         if not all(is_safe(tensor) for tensor in tensors(value)):
-            raise RuntimeError(f"{call.name.partition('::')[2]}: {name} must be safe to use, but its storage is marked unsafe")
+            raise RuntimeError(
+                f"{call.name.partition('::')[2]}: {name} must be safe to use, but its storage is marked "
+                "unsafe"
+            )
 
 
 def _unmark(key: int) -> None:

@@ -26,7 +26,11 @@ _borrow, _lend = torch.ops._ferrule.borrow.default, torch.ops._ferrule.lend.defa
 
 
 def _item_type(code: str) -> Any:
-    return _native.Tensor if code in ("T", "?T") else {"i": c.c_int64, "f": c.c_double, "b": c.c_bool}.get(code, _native.Value)
+    return (
+        _native.Tensor
+        if code in ("T", "?T")
+        else {"i": c.c_int64, "f": c.c_double, "b": c.c_bool}.get(code, _native.Value)
+    )
 
 
 def _device(device: torch.device) -> _native.Device:
@@ -115,7 +119,7 @@ def decode(code: str, value: _native.Value) -> Any:
         return _decode_tensor(value.T)
     if code == "D":
         kind = _DEVICES[value.D.type] if value.D.type < len(_DEVICES) else None
-        return kind and torch.device(kind, value.D.index if value.D.index >= 0 else None)
+        return kind and torch.device(f"{kind}:{value.D.index}" if value.D.index >= 0 else kind)
     plain = getattr(value, code)
     return plain.decode(errors="replace") if code == "s" else _DTYPES[plain] if code == "d" else plain
 

@@ -26,22 +26,39 @@ def _library(options: argparse.Namespace) -> Path:
 def _new(options: argparse.Namespace) -> int:
     folder = Path(options.folder)
     name = options.namespace or re.sub(r"\W+", "_", folder.resolve().name, flags=re.ASCII).strip("_")
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in ("fr", "ferrule", "aten", "prim", "prims"):
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in (
+        "fr",
+        "ferrule",
+        "aten",
+        "prim",
+        "prims",
+    ):
         raise ValueError(f"{name!r} cannot be a namespace; choose one with --namespace")
-    templates = [Path(__file__).with_name("template") / file for file in ("ops.yaml", "kernels.c", "reference.py")]
+    templates = [
+        Path(__file__).with_name("template") / file for file in ("ops.yaml", "kernels.c", "reference.py")
+    ]
     for template in templates:
         if (folder / template.name).exists():
             raise ValueError(f"{folder / template.name} already exists, so nothing was written")
     folder.mkdir(parents=True, exist_ok=True)
     for template in templates:
         (folder / template.name).write_text(template.read_text().replace("NAME", name))
-    print(f"Wrote {', '.join(t.name for t in templates)} in {folder}. Next:\n    ferrule check {shlex.quote(str(folder))}")
-    print(f"and in Python:\n    ferrule.load({str(folder)!r}).scale_rows(torch.ones(2, 3), torch.arange(3.0))")
+    print(
+        f"Wrote {', '.join(t.name for t in templates)} in {folder}. Next:\n    ferrule check "
+        f"{shlex.quote(str(folder))}"
+    )
+    print(
+        f"and in Python:\n    ferrule.load({str(folder)!r}).scale_rows(torch.ones(2, 3), torch.arange(3.0))"
+    )
     return 0
 
 
 def _build_library(options: argparse.Namespace) -> int:
-    print(_cache.build(options.library, options.output, namespace=options.namespace, sources=options.source, verbose=True))
+    print(
+        _cache.build(
+            options.library, options.output, namespace=options.namespace, sources=options.source, verbose=True
+        )
+    )
     return 0
 
 
@@ -53,7 +70,16 @@ def _check(options: argparse.Namespace) -> int:
 
     command = ["ferrule", "check", options.library, *(f"--source={source}" for source in options.source)]
     command += [f"--namespace={options.namespace}"] if options.namespace else []
-    return 0 if check(folder, Options(command, options.op, options.cases, options.case, options.tier, options.seed, options.timeout)) else 1
+    return (
+        0
+        if check(
+            folder,
+            Options(
+                command, options.op, options.cases, options.case, options.tier, options.seed, options.timeout
+            ),
+        )
+        else 1
+    )
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -62,7 +88,9 @@ def _bench(options: argparse.Namespace) -> int:
     from ferrule_bench import SUITES, run
 
     suite = options.library if options.library in SUITES else None
-    return run(suite, None if suite else _library(options), options.op, options.json, options.plot, options.quick)
+    return run(
+        suite, None if suite else _library(options), options.op, options.json, options.plot, options.quick
+    )
 
 
 def _compiler() -> str:
@@ -108,30 +136,67 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(run=run)
         if library:
-            sub.add_argument("library", nargs="?", default=".", metavar="DIR", help=f"{library} (default: this folder)")
+            sub.add_argument(
+                "library", nargs="?", default=".", metavar="DIR", help=f"{library} (default: this folder)"
+            )
             sub.add_argument("--namespace", help="for a manifest that names none")
-            sub.add_argument("--source", action="append", default=[], metavar="FILE", help="a source that the manifest does not list; repeatable")
+            sub.add_argument(
+                "--source",
+                action="append",
+                default=[],
+                metavar="FILE",
+                help="a source that the manifest does not list; repeatable",
+            )
         return sub
 
     new = command("new", _new, "write a small working library")
     new.add_argument("folder", metavar="DIR")
     new.add_argument("--namespace", help="default: the folder's name")
 
-    build = command("build", _build_library, "build a library and print its folder", "a manifest, or a folder with ops.yaml")
+    build = command(
+        "build",
+        _build_library,
+        "build a library and print its folder",
+        "a manifest, or a folder with ops.yaml",
+    )
     build.add_argument("-o", "--output", metavar="DIR", help="copy the built library here")
 
-    check = command("check", _check, "test each operator on inputs drawn from its contract", f"a manifest, a folder, a built library, or `{BUILTIN}`")
-    check.add_argument("--op", action="append", default=[], metavar="NAME", help="only this operator; repeatable")
-    check.add_argument("--cases", type=_count, default=48, metavar="N", help="cases for each operator (default: 48)")
+    check = command(
+        "check",
+        _check,
+        "test each operator on inputs drawn from its contract",
+        f"a manifest, a folder, a built library, or `{BUILTIN}`",
+    )
+    check.add_argument(
+        "--op", action="append", default=[], metavar="NAME", help="only this operator; repeatable"
+    )
+    check.add_argument(
+        "--cases", type=_count, default=48, metavar="N", help="cases for each operator (default: 48)"
+    )
     check.add_argument("--case", type=_count, metavar="N", help="only this case")
     check.add_argument("--tier", help="only this CPU tier")
     check.add_argument("--seed", type=int, default=0)
-    check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for one case (default: 120)")
+    check.add_argument(
+        "--timeout", type=float, default=120, metavar="SECONDS", help="for one case (default: 120)"
+    )
 
-    bench = command("bench", _bench, "time a library against its references, or run a suite", "a library as for check, or a suite: attention, build, overhead")
-    bench.add_argument("--op", action="append", default=[], metavar="NAME", help="only this operator, or in a suite this kind of work; repeatable")
+    bench = command(
+        "bench",
+        _bench,
+        "time a library against its references, or run a suite",
+        "a library as for check, or a suite: attention, build, overhead",
+    )
+    bench.add_argument(
+        "--op",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only this operator, or in a suite this kind of work; repeatable",
+    )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    bench.add_argument("--plot", type=Path, metavar="FILE", help="for attention: also plot time against context")
+    bench.add_argument(
+        "--plot", type=Path, metavar="FILE", help="for attention: also plot time against context"
+    )
     bench.add_argument("--quick", action="store_true", help="fewer shapes and repeats")
 
     command("info", _info, "show versions, the compiler, the CPU tier and the cache")

@@ -2,7 +2,8 @@
  * than it uses, and so that nothing but an expression can reach the generated module. */
 #include "model.h"
 
-static const char *const BUILTINS = "torch True False None abs bool float int len list max min range sum tuple";
+static const char *const BUILTINS =
+    "torch True False None abs bool float int len list max min range sum tuple";
 static const char *const BINARY = "+ - * / // % ** @ & | ^ << >> == != < <= > >= and or";
 
 typedef struct formula_parser {
@@ -19,19 +20,26 @@ static void use_name(formula_parser *p, token name) {
     compiler *c = p->l.c;
     const symbol *named = find_symbol(p->op, name.text);
     if (named && named->late) {
-        error(c, name.where, "`prepare` sets `%s`, so a formula must take it from a result's shape", name.text);
+        error(c, name.where, "`prepare` sets `%s`, so a formula must take it from a result's shape",
+              name.text);
     } else if (named && named->field != named->name) {
         error(c, name.where, "`%s` is reserved in Python, so a formula cannot name it", name.text);
     } else if (named || contains(p->gradients, name.text) || contains(p->special, name.text)) {
         if (!contains(p->formula->uses, name.text)) PUSH(c->memory, p->formula->uses, name.text);
     } else if (!is_among(name.text, BUILTINS) && !map_get(&p->lib->python_names, name.text)) {
         strings known = {0};
-        EACH(const char *, gradient, p->gradients) PUSH(c->memory, known, *gradient);
-        EACH(symbol *, s, p->op->symbols) PUSH(c->memory, known, (*s)->name);
-        for (int i = 0; c->errors <= MAX_ERRORS && i < p->lib->ops.count; i++) PUSH(c->memory, known, p->lib->ops.items[i]->python_name);
+        EACH (const char *, gradient, p->gradients) PUSH(c->memory, known, *gradient);
+        EACH (symbol *, s, p->op->symbols) PUSH(c->memory, known, (*s)->name);
+        for (int i = 0; c->errors <= MAX_ERRORS && i < p->lib->ops.count; i++)
+            PUSH(c->memory, known, p->lib->ops.items[i]->python_name);
         const char *near = suggest(c->memory, name.text, known);
-        if (same(name.text, "grad") && p->gradients.count > 1) near = format(c->memory, "; with several outputs, each has its own, such as `%s`", p->gradients.items[0]);
-        error(c, name.where, "the formula names `%s`, which is not an argument, a gradient, a name in the contract or an operator of this library%s", name.text, near);
+        if (same(name.text, "grad") && p->gradients.count > 1)
+            near = format(c->memory, "; with several outputs, each has its own, such as `%s`",
+                          p->gradients.items[0]);
+        error(c, name.where,
+              "the formula names `%s`, which is not an argument, a gradient, a name in the contract or an "
+              "operator of this library%s",
+              name.text, near);
     }
 }
 
@@ -50,7 +58,8 @@ static void parse_items(formula_parser *p, const char *closer, bool is_call, boo
         if (!is_subscript || !(peek(l, ":") || peek(l, "::"))) parse_python(p);
         while (is_subscript && (accept(l, ":") || accept(l, "::")))
             if (!peek(l, ":") && !peek(l, ",") && !peek(l, closer)) parse_python(p);
-        if (!accept(l, ",") && !peek(l, closer)) fail_expected(l, format(l->c->memory, "`,` or `%s`", closer));
+        if (!accept(l, ",") && !peek(l, closer))
+            fail_expected(l, format(l->c->memory, "`,` or `%s`", closer));
     }
 }
 
@@ -59,16 +68,25 @@ static void parse_operand(formula_parser *p) {
     lexer *l = &p->l;
     while (accept(l, "-") || accept(l, "+") || accept(l, "~") || accept(l, "not")) continue;
     token t = l->token;
-    if (accept(l, "(")) parse_items(p, ")", false, false);
-    else if (accept(l, "[")) parse_items(p, "]", false, false);
-    else if (t.kind == NAME && (is_among(t.text, BUILTINS) || !reserved(t.text, IN_PYTHON))) use_name(p, next(l));
-    else if (t.kind == INTEGER || t.kind == REAL || t.kind == STRING || peek(l, "...")) next(l);
-    else fail_expected(l, "a value; a formula is one Python expression, with no lambda or comprehension");
+    if (accept(l, "("))
+        parse_items(p, ")", false, false);
+    else if (accept(l, "["))
+        parse_items(p, "]", false, false);
+    else if (t.kind == NAME && (is_among(t.text, BUILTINS) || !reserved(t.text, IN_PYTHON)))
+        use_name(p, next(l));
+    else if (t.kind == INTEGER || t.kind == REAL || t.kind == STRING || peek(l, "..."))
+        next(l);
+    else
+        fail_expected(l, "a value; a formula is one Python expression, with no lambda or comprehension");
     for (;;) {
-        if (accept(l, ".")) expect_name(l, "an attribute");
-        else if (accept(l, "(")) parse_items(p, ")", true, false);
-        else if (accept(l, "[")) parse_items(p, "]", false, true);
-        else return;
+        if (accept(l, "."))
+            expect_name(l, "an attribute");
+        else if (accept(l, "("))
+            parse_items(p, ")", true, false);
+        else if (accept(l, "["))
+            parse_items(p, "]", false, true);
+        else
+            return;
     }
 }
 
@@ -96,32 +114,34 @@ static void parse_python(formula_parser *p) {
 /* The outputs are the written tensors and the results that are not those tensors again. */
 static void name_outputs(compiler *c, formula_parser *p) {
     strings outputs = {0};
-    EACH(param, a, p->op->arguments) {
+    EACH (param, a, p->op->arguments) {
         if (!a->written) continue;
         PUSH(c->memory, outputs, a->name);
         PUSH(c->memory, p->special, format(c->memory, "new_%s", a->name));
     }
-    EACH(param, r, p->op->results) {
+    EACH (param, r, p->op->results) {
         if (!holds_tensors(r) || (r->argument >= 0 && !r->is_view)) continue;
         PUSH(c->memory, outputs, r->name);
         PUSH(c->memory, p->special, r->name);
     }
-    EACH(const char *, name, outputs) PUSH(c->memory, p->gradients, format(c->memory, "grad_%s", *name));
+    EACH (const char *, name, outputs) PUSH(c->memory, p->gradients, format(c->memory, "grad_%s", *name));
     if (outputs.count == 1) p->gradients.items[0] = "grad";
 }
 
 static bool has_formula(const op *o, const char *input) {
-    EACH(formula, f, o->formulas) if (contains(f->inputs, input)) return true;
+    EACH (formula, f, o->formulas)
+        if (contains(f->inputs, input)) return true;
     return false;
 }
 
 static strings check_inputs(compiler *c, const op *o, const node *key) {
     strings inputs = {0};
     tokens names = parse_names(c, key);
-    EACH(token, name, names) {
+    EACH (token, name, names) {
         const symbol *named = find_symbol(o, name->text);
         if (!named || named->origin != FROM_ARGUMENT)
-            error(c, name->where, "`%s` is not an argument of `%s`%s", name->text, o->label, suggest_symbol(c, o, name->text, ""));
+            error(c, name->where, "`%s` is not an argument of `%s`%s", name->text, o->label,
+                  suggest_symbol(c, o, name->text, ""));
         else if (!holds_tensors(&o->arguments.items[named->argument]))
             error(c, name->where, "`%s` is not a tensor, so it has no gradient", name->text);
         else if (has_formula(o, name->text) || contains(inputs, name->text))
@@ -134,6 +154,8 @@ static strings check_inputs(compiler *c, const op *o, const node *key) {
 static bool asks_for_reference(compiler *c, const op *o, const node *n) {
     if (n->kind != SCALAR || !same(n->text, "reference")) return false;
     if (!o->reference.name) error(c, at(n), "this entry has no `reference` to differentiate");
+    if (contains(o->tags, "nondeterministic_seeded"))
+        error(c, at(n), "the reference would draw other random numbers in backward; write a formula");
     return true;
 }
 
@@ -142,15 +164,18 @@ void check_backward(compiler *c, const library *lib, op *o) {
     if (is_null(backward)) return;
     formula_parser p = {.lib = lib, .op = o};
     name_outputs(c, &p);
-    if (p.gradients.count == 0) error(c, at(backward), "`%s` returns and writes no tensor, so it has no gradient", o->label);
-    EACH(param, r, o->results) if (r->is_view) error(c, at(backward), "an operator that returns a view cannot have a `backward`");
+    if (p.gradients.count == 0)
+        error(c, at(backward), "`%s` returns and writes no tensor, so it has no gradient", o->label);
+    EACH (param, r, o->results)
+        if (r->is_view) error(c, at(backward), "an operator that returns a view cannot have a `backward`");
     if (asks_for_reference(c, o, backward)) {
         formula all = {0};
-        EACH(param, a, o->arguments) if (holds_tensors(a)) PUSH(c->memory, all.inputs, a->name);
+        EACH (param, a, o->arguments)
+            if (holds_tensors(a)) PUSH(c->memory, all.inputs, a->name);
         PUSH(c->memory, o->formulas, all);
         return;
     }
-    EACH_PAIR(key, value, as_mapping(c, backward, "`backward`, unless it is the word `reference`,")) {
+    EACH_PAIR (key, value, as_mapping(c, backward, "`backward`, unless it is the word `reference`,")) {
         formula f = {.inputs = check_inputs(c, o, key)};
         if (!asks_for_reference(c, o, value)) {
             p.l = start_lexer(c, value, "a formula");
@@ -160,8 +185,9 @@ void check_backward(compiler *c, const library *lib, op *o) {
             expect_end(&p.l);
             f.text = text_since(&p.l, at(value));
         }
-        EACH(const char *, use, f.uses)
-            if (find_symbol(o, *use) && (contains(p.gradients, *use) || (starts_with(*use, "new_") && contains(p.special, *use))))
+        EACH (const char *, use, f.uses)
+            if (find_symbol(o, *use) &&
+                (contains(p.gradients, *use) || (starts_with(*use, "new_") && contains(p.special, *use))))
                 error(c, at(value), "in a formula `%s` would mean two things; rename the argument", *use);
         PUSH(c->memory, o->formulas, f);
     }

@@ -10,12 +10,12 @@ static bool uses_variable(const param *p, const symbol *variable) {
 
 static void resolve_choice(compiler *c, op *o, symbol *variable) {
     bool used = false, always = false;
-    EACH(param, p, o->arguments) {
+    EACH (param, p, o->arguments) {
         used |= uses_variable(p, variable);
         always |= uses_variable(p, variable) && !is_optional(p) && !is_list(p);
     }
     scope s = {.c = c, .op = o};
-    EACH(expr *, choice, variable->choices) check_as(&s, *choice, DTYPE);
+    EACH (expr *, choice, variable->choices) check_as(&s, *choice, DTYPE);
     if (!used && variable->choices.count == 1) {
         variable->origin = FROM_LET;
         variable->value = (clause){variable->choices.items[0], variable->choices.items[0]->text};
@@ -23,7 +23,9 @@ static void resolve_choice(compiler *c, op *o, symbol *variable) {
         PUSH(c->memory, o->bind, (step){STEP_LET, variable, NULL, variable->value});
         return;
     }
-    if (!used) error(c, variable->where, "no argument's pattern has the dtype `%s`, so nothing chooses it", variable->name);
+    if (!used)
+        error(c, variable->where, "no argument's pattern has the dtype `%s`, so nothing chooses it",
+              variable->name);
     variable->maybe = variable->has_flag = !always;
     PUSH(c->memory, o->bind, (step){.kind = STEP_CHOOSE, .symbol = variable});
 }
@@ -36,7 +38,8 @@ static void resolve_let(compiler *c, op *o, symbol *named) {
     } else {
         named->type = check_expression(&s, named->value.expr);
     }
-    if (named->type >= TENSOR) named->type = (value_type)error(c, named->where, "a `let` cannot name this kind of value");
+    if (named->type >= TENSOR)
+        named->type = (value_type)error(c, named->where, "a `let` cannot name this kind of value");
     named->maybe = named->has_flag = s.is_maybe;
     named->late = s.is_late;
     if (named->unpacked.expr && named->type != INVALID && check_as(&s, named->unpacked.expr, BOOL))
@@ -49,8 +52,9 @@ bool resolve(compiler *c, op *o, symbol *named, span use) {
     if (named->progress == RESOLVING) return error(c, use, "`%s` depends on itself", named->name);
     if (named->progress == WAITING) {
         int depth = 0;
-        EACH(symbol *, other, o->symbols) depth += (*other)->progress == RESOLVING;
-        if (depth == MAX_NESTING) return error(c, use, "names depend on each other more deeply than the limit of %d", MAX_NESTING);
+        EACH (symbol *, other, o->symbols) depth += (*other)->progress == RESOLVING;
+        if (depth == MAX_NESTING)
+            return error(c, use, "names depend on each other more deeply than the limit of %d", MAX_NESTING);
         named->progress = RESOLVING;
         (named->origin == FROM_CHOICE ? resolve_choice : resolve_let)(c, o, named);
         named->progress = RESOLVED;
@@ -59,23 +63,29 @@ bool resolve(compiler *c, op *o, symbol *named, span use) {
 }
 
 static void declare_types(compiler *c, op *o) {
-    EACH_PAIR(key, value, as_mapping(c, lookup(o->entry, "types"), "`types`")) {
+    EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "types"), "`types`")) {
         tokens names = parse_names(c, key);
-        EACH(token, name, names) {
+        EACH (token, name, names) {
             bool is_choice = value->kind == SEQUENCE || (value->kind == SCALAR && same(value->text, "any"));
-            symbol *variable = add_symbol(c, o, name->text, name->where, is_choice ? FROM_CHOICE : FROM_LET, DTYPE);
+            symbol *variable =
+                add_symbol(c, o, name->text, name->where, is_choice ? FROM_CHOICE : FROM_LET, DTYPE);
             variable->progress = WAITING;
             if (!is_choice) variable->value = parse_clause(c, value, "a dtype");
             if (!is_choice && variable->value.expr && variable->value.expr->kind == EXPR_NAME) {
                 variable->origin = FROM_CHOICE;
                 PUSH(c->memory, variable->choices, variable->value.expr);
             }
-            if (value->kind == SEQUENCE && value->children.count == 0) error(c, at(value), "a choice of dtypes cannot be empty");
-            if (value->children.count > MAX_ENTRY_ITEMS) error(c, at(value), "a choice has at most %d dtypes", MAX_ENTRY_ITEMS);
-            for (int i = 0; value->kind == SEQUENCE && i < fr_min(value->children.count, MAX_ENTRY_ITEMS); i++) {
+            if (value->kind == SEQUENCE && value->children.count == 0)
+                error(c, at(value), "a choice of dtypes cannot be empty");
+            if (value->children.count > MAX_ENTRY_ITEMS)
+                error(c, at(value), "a choice has at most %d dtypes", MAX_ENTRY_ITEMS);
+            for (int i = 0; value->kind == SEQUENCE && i < fr_min(value->children.count, MAX_ENTRY_ITEMS);
+                 i++) {
                 expr *choice = parse_clause(c, value->children.items[i], "a dtype").expr;
-                if (choice && choice->kind != EXPR_NAME) error(c, choice->where, "a choice lists dtypes and dtype variables");
-                else if (choice) PUSH(c->memory, variable->choices, choice);
+                if (choice && choice->kind != EXPR_NAME)
+                    error(c, choice->where, "a choice lists dtypes and dtype variables");
+                else if (choice)
+                    PUSH(c->memory, variable->choices, choice);
             }
         }
     }
@@ -89,11 +99,12 @@ static expr *integer(compiler *c, span where, int value) {
 
 static clause length_clause(compiler *c, clause list, span where, int length) {
     expr *count = new_expr(c->memory, EXPR_CALL, where, "len", list.expr, NULL);
-    return (clause){new_expr(c->memory, EXPR_COMPARE, where, "==", count, integer(c, where, length)), format(c->memory, "len(%s) == %d", list.text, length)};
+    return (clause){new_expr(c->memory, EXPR_COMPARE, where, "==", count, integer(c, where, length)),
+                    format(c->memory, "len(%s) == %d", list.text, length)};
 }
 
 static void declare_lets(compiler *c, op *o) {
-    EACH_PAIR(key, value, as_mapping(c, lookup(o->entry, "let"), "`let`")) {
+    EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "let"), "`let`")) {
         tokens names = parse_names(c, key);
         clause whole = parse_clause(c, value, "a `let`'s value");
         for (int i = 0; i < names.count; i++) {
@@ -102,7 +113,9 @@ static void declare_lets(compiler *c, op *o) {
             named->progress = WAITING;
             named->value = whole;
             if (names.count == 1 || !whole.expr) continue;
-            named->value = (clause){new_expr(c->memory, EXPR_INDEX, where, "[", whole.expr, integer(c, where, i)), format(c->memory, "%s[%d]", whole.text, i)};
+            named->value =
+                (clause){new_expr(c->memory, EXPR_INDEX, where, "[", whole.expr, integer(c, where, i)),
+                         format(c->memory, "%s[%d]", whole.text, i)};
             named->unpacked = length_clause(c, whole, where, names.count);
         }
     }
@@ -110,14 +123,16 @@ static void declare_lets(compiler *c, op *o) {
 
 /* PyTorch does not check the length of an int[2]. ATen uses it loosely, so its own manifests are exempt. */
 static void require_lengths(compiler *c, op *o) {
-    EACH(param, p, o->arguments) {
+    EACH (param, p, o->arguments) {
         const parameter *d = p->declared;
         int64_t length = required(d->type)->length;
         if (o->foreign || length < 0 || find_symbol(o, p->name) != p->symbol) continue;
-        clause list = {new_expr(c->memory, EXPR_NAME, d->where, p->name, NULL, NULL), p->name}, test = length_clause(c, list, d->where, (int)length);
+        clause list = {new_expr(c->memory, EXPR_NAME, d->where, p->name, NULL, NULL), p->name},
+               test = length_clause(c, list, d->where, (int)length);
         if (d->fallback.kind == CONSTANT_LIST && d->fallback.items.count == 0) {
             clause empty = length_clause(c, list, d->where, 0);
-            test = (clause){new_expr(c->memory, EXPR_OR, d->where, "or", test.expr, empty.expr), format(c->memory, "%s or %s", test.text, empty.text)};
+            test = (clause){new_expr(c->memory, EXPR_OR, d->where, "or", test.expr, empty.expr),
+                            format(c->memory, "%s or %s", test.text, empty.text)};
         }
         check_as(&(scope){.c = c, .op = o}, test.expr, BOOL);
         PUSH(c->memory, o->bind, (step){.kind = STEP_REQUIRE, .clause = test});
@@ -126,36 +141,40 @@ static void require_lengths(compiler *c, op *o) {
 
 static param *find_tensor(compiler *c, op *o, token name) {
     strings names = {0};
-    EACH(param, p, o->arguments) {
+    EACH (param, p, o->arguments) {
         if (same(p->name, name.text)) return p;
         PUSH(c->memory, names, p->name);
     }
-    EACH(param, p, o->results) {
+    EACH (param, p, o->results) {
         if (same(p->name, name.text) || (o->results.count == 1 && same(name.text, "return"))) return p;
         PUSH(c->memory, names, p->name);
     }
     if (o->results.count == 1) PUSH(c->memory, names, "return");
     if (same(name.text, "return") && o->results.count > 1)
-        error(c, name.where, "there are several results, so list each by name: `%s`, `%s`", o->results.items[0].name, o->results.items[1].name);
+        error(c, name.where, "there are several results, so list each by name: `%s`, `%s`",
+              o->results.items[0].name, o->results.items[1].name);
     else
-        error(c, name.where, "`%s` is not an argument or result of `%s`%s", name.text, o->label, suggest(c->memory, name.text, names));
+        error(c, name.where, "`%s` is not an argument or result of `%s`%s", name.text, o->label,
+              suggest(c->memory, name.text, names));
     return NULL;
 }
 
 typedef VECTOR(param *) param_order;
 
 static bool is_result(const op *o, const param *p) {
-    EACH(param, result, o->results) if (result == p) return true;
+    EACH (param, result, o->results)
+        if (result == p) return true;
     return false;
 }
 
 static param_order attach_patterns(compiler *c, op *o) {
     param_order order = {0};
-    EACH_PAIR(key, value, as_mapping(c, lookup(o->entry, "tensors"), "`tensors`")) {
+    EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "tensors"), "`tensors`")) {
         tokens names = parse_names(c, key);
-        EACH(token, name, names) {
+        EACH (token, name, names) {
             param *p = find_tensor(c, o, *name);
-            /* Each tensor gets its own copy, since a name that binds for the first must match for the rest. */
+            /* Each tensor gets its own copy, since a name that binds for the first must match for the rest.
+             */
             pattern *parsed = parse_pattern(c, value);
             if (!parsed) break;
             if (!p) {
@@ -163,7 +182,8 @@ static param_order attach_patterns(compiler *c, op *o) {
                 p = NEW(c->memory, param);
                 *p = (param){.name = name->text, .code = "T"};
             } else if (!holds_tensors(p) || p->pattern) {
-                error(c, name->where, p->pattern ? "`%s` already has a pattern" : "`%s` is not a tensor", name->text);
+                error(c, name->where, p->pattern ? "`%s` already has a pattern" : "`%s` is not a tensor",
+                      name->text);
                 continue;
             } else if (is_result(o, p) && (p->argument >= 0 || !same(p->code, "T"))) {
                 error(c, name->where, "only a new, single `Tensor` result can have a pattern");
@@ -179,9 +199,9 @@ static param_order attach_patterns(compiler *c, op *o) {
 }
 
 static void declare_prepared(compiler *c, op *o) {
-    EACH(param, p, o->results) {
+    EACH (param, p, o->results) {
         if (!p->pattern) continue;
-        EACH(dim, d, p->pattern->forms.items->dims) {
+        EACH (dim, d, p->pattern->forms.items->dims) {
             const expr *name = d->size.expr;
             if (d->is_run || !name || name->kind != EXPR_NAME || find_symbol(o, name->text)) continue;
             add_symbol(c, o, name->text, name->where, FROM_PREPARE, INT)->late = true;
@@ -191,11 +211,13 @@ static void declare_prepared(compiler *c, op *o) {
 }
 
 static void check_requirements(compiler *c, op *o) {
-    EACH(const node *, item, as_list(c, lookup(o->entry, "require"), "`require`")->children) {
+    EACH (const node *, item, as_list(c, lookup(o->entry, "require"), "`require`")->children) {
         scope s = {.c = c, .op = o, .allows_elements = true};
         clause test = parse_clause(c, *item, "a clause");
         if (!test.expr || !check_as(&s, test.expr, BOOL)) continue;
-        if (s.has_elements && s.is_late) error(c, at(*item), "elements are checked before `prepare`, so this clause cannot use a size that it sets");
+        if (s.has_elements && s.is_late)
+            error(c, at(*item),
+                  "elements are checked before `prepare`, so this clause cannot use a size that it sets");
         steps *list = s.has_elements ? &o->elements : steps_for(o, s.is_late);
         PUSH(c->memory, *list, (step){.kind = STEP_REQUIRE, .clause = test});
     }
@@ -203,9 +225,11 @@ static void check_requirements(compiler *c, op *o) {
 
 static void check_result(compiler *c, op *o, const param *p) {
     pattern *given = p->pattern;
-    if (given->forms.count > 1 || given->target) error(c, given->forms.items->where, "a result has one form, with no `|` or `as`");
+    if (given->forms.count > 1 || given->target)
+        error(c, given->forms.items->where, "a result has one form, with no `|` or `as`");
     if (given->nocopy || given->layout == FR_DENSE_LAST || given->layout == FR_STRIDED)
-        error(c, given->layout_at, "a result's layout is `channels_last`, `like(x)` or `strides(list)`, or else contiguous");
+        error(c, given->layout_at,
+              "a result's layout is `channels_last`, `like(x)` or `strides(list)`, or else contiguous");
     check_computed_form(c, o, given->forms.items, true);
     scope s = {.c = c, .op = o};
     if (given->like) given->like->kind = EXPR_SHAPE;
@@ -215,12 +239,14 @@ static void check_result(compiler *c, op *o, const param *p) {
 }
 
 static void check_fields(compiler *c, const op *o) {
-    EACH(symbol *, each, o->symbols) {
+    EACH (symbol *, each, o->symbols) {
         const symbol *s = *each, *clash = NULL;
         if (s->has_flag) clash = find_symbol(o, format(c->memory, "has_%s", s->field));
         if (s->words.count && !clash) clash = find_symbol(o, format(c->memory, "%s_text", s->field));
         if (s->field != s->name && !clash) clash = find_symbol(o, s->field);
-        if (clash) error(c, clash->where, "the kernel's struct needs the name `%s` for `%s`; choose another", clash->name, s->name);
+        if (clash)
+            error(c, clash->where, "the kernel's struct needs the name `%s` for `%s`; choose another",
+                  clash->name, s->name);
     }
 }
 
@@ -229,15 +255,17 @@ void check_contract(compiler *c, op *o) {
     declare_lets(c, o);
     param_order order = attach_patterns(c, o);
     require_lengths(c, o);
-    EACH(param *, p, order) if (!is_result(o, *p)) check_argument_pattern(c, o, *p);
+    EACH (param *, p, order)
+        if (!is_result(o, *p)) check_argument_pattern(c, o, *p);
     if (o->prepare.name) declare_prepared(c, o);
     check_requirements(c, o);
-    EACH(param *, p, order) {
+    EACH (param *, p, order) {
         if (is_result(o, *p) || !(*p)->pattern->target) continue;
         check_computed_form(c, o, (*p)->pattern->target, false);
         PUSH(c->memory, o->bind, (step){.kind = STEP_CONVERT, .param = *p});
     }
     for (int i = 0; i < o->symbols.count; i++) resolve(c, o, o->symbols.items[i], o->symbols.items[i]->where);
-    EACH(param, p, o->results) if (p->pattern) check_result(c, o, p);
+    EACH (param, p, o->results)
+        if (p->pattern) check_result(c, o, p);
     check_fields(c, o);
 }

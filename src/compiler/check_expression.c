@@ -2,8 +2,11 @@
 #include "model.h"
 
 static const char *const TYPE_WORDS[] = {
-    [INVALID] = "invalid", [INT] = "an integer", [FLOAT] = "a float", [BOOL] = "a truth value", [TEXT] = "a string", [DTYPE] = "a dtype",
-    [INTS] = "a list of integers", [TENSOR] = "a tensor", [OTHER_LIST] = "a list", [OPAQUE] = "a value that contracts cannot use"};
+    [INVALID] = "invalid",         [INT] = "an integer",
+    [FLOAT] = "a float",           [BOOL] = "a truth value",
+    [TEXT] = "a string",           [DTYPE] = "a dtype",
+    [INTS] = "a list of integers", [TENSOR] = "a tensor",
+    [OTHER_LIST] = "a list",       [OPAQUE] = "a value that contracts cannot use"};
 
 static const char *const FUNCTIONS = "len prod min max cdiv is_pow2 broadcast promote";
 
@@ -12,7 +15,9 @@ static value_type wrong(scope *s, const expr *e, const char *wanted) {
     return INVALID;
 }
 
-bool check_as(scope *s, expr *e, value_type wanted) { return check_expression(s, e) == wanted || wrong(s, e, TYPE_WORDS[wanted]); }
+bool check_as(scope *s, expr *e, value_type wanted) {
+    return check_expression(s, e) == wanted || wrong(s, e, TYPE_WORDS[wanted]);
+}
 
 static bool check_integers(scope *s, expr *e) {
     value_type type = check_expression(s, e);
@@ -23,13 +28,18 @@ static bool check_integers(scope *s, expr *e) {
 static symbol *use_symbol(scope *s, expr *e) {
     symbol *named = e->symbol = find_symbol(s->op, e->text);
     if (!named) {
-        const char *near = suggest_symbol(s->c, s->op, e->text, "float32 float64 float16 bfloat16 int8 int32 int64 uint8 bool True False");
-        if (same(e->text, ELLIPSIS)) error(s->c, e->where, "no argument's pattern has bound `...` by this point");
-        else error(s->c, e->where, "`%s` is not bound%s", e->text, *near ? near : ": no argument, earlier pattern, `types` or `let` names it");
+        const char *near = suggest_symbol(
+            s->c, s->op, e->text, "float32 float64 float16 bfloat16 int8 int32 int64 uint8 bool True False");
+        if (same(e->text, ELLIPSIS))
+            error(s->c, e->where, "no argument's pattern has bound `...` by this point");
+        else
+            error(s->c, e->where, "`%s` is not bound%s", e->text,
+                  *near ? near : ": no argument, earlier pattern, `types` or `let` names it");
         return NULL;
     }
     if (named->origin == FROM_RESULT) {
-        error(s->c, e->where, "`%s` is a result, which does not exist until the contract has passed", e->text);
+        error(s->c, e->where, "`%s` is a result, which does not exist until the contract has passed",
+              e->text);
         return NULL;
     }
     if (!resolve(s->c, s->op, named, e->where)) return NULL;
@@ -47,7 +57,8 @@ static value_type check_name(scope *s, expr *e) {
     const symbol *named = use_symbol(s, e);
     if (!named || named->type != TENSOR) return named ? named->type : INVALID;
     if (!s->allows_elements) {
-        error(s->c, e->where, "only `require` can read the elements of `%s`; did you mean `%s.shape`?", e->text, e->text);
+        error(s->c, e->where, "only `require` can read the elements of `%s`; did you mean `%s.shape`?",
+              e->text, e->text);
         return INVALID;
     }
     e->kind = EXPR_ELEMENT;
@@ -70,7 +81,8 @@ static value_type check_arithmetic(scope *s, expr *e) {
 /* f(a, b, c) becomes f(f(a, b), c). */
 static void fold_left(scope *s, expr *e) {
     while (e->operands.count > 2) {
-        e->operands.items[1] = new_expr(s->c->memory, e->kind, e->where, e->text, e->operands.items[0], e->operands.items[1]);
+        e->operands.items[1] =
+            new_expr(s->c->memory, e->kind, e->where, e->text, e->operands.items[0], e->operands.items[1]);
         e->operands.items++;
         e->operands.count--;
     }
@@ -78,8 +90,10 @@ static void fold_left(scope *s, expr *e) {
 
 static value_type check_promote(scope *s, expr *e) {
     bool valid = true;
-    EACH(expr *, operand, e->operands)
-        valid &= (*operand)->kind == EXPR_NAME ? check_tensor_name(s, *operand) : error(s->c, (*operand)->where, "`promote` takes the names of tensors");
+    EACH (expr *, operand, e->operands)
+        valid &= (*operand)->kind == EXPR_NAME
+                     ? check_tensor_name(s, *operand)
+                     : error(s->c, (*operand)->where, "`promote` takes the names of tensors");
     return valid ? DTYPE : INVALID;
 }
 
@@ -87,41 +101,51 @@ static value_type check_call(scope *s, expr *e) {
     int count = e->operands.count;
     if (!is_among(e->text, FUNCTIONS)) {
         const char *near = suggest(s->c->memory, e->text, split_words(s->c->memory, FUNCTIONS));
-        error(s->c, e->where, "unknown function `%s`%s%s", e->text, *near ? near : "; the functions are: ", *near ? "" : FUNCTIONS);
+        error(s->c, e->where, "unknown function `%s`%s%s", e->text,
+              *near ? near : "; the functions are: ", *near ? "" : FUNCTIONS);
         return INVALID;
     }
     int least = is_among(e->text, "cdiv broadcast") ? 2 : 1;
     bool fixed = is_among(e->text, "len prod is_pow2 cdiv");
     if (count < least || (fixed && count > least)) {
-        error(s->c, e->where, "`%s` takes %s%d argument%s, not %d", e->text, fixed ? "" : "at least ", least, least > 1 ? "s" : "", count);
+        error(s->c, e->where, "`%s` takes %s%d argument%s, not %d", e->text, fixed ? "" : "at least ", least,
+              least > 1 ? "s" : "", count);
         return INVALID;
     }
     if (same(e->text, "promote")) return check_promote(s, e);
     fold_left(s, e);
     expr *first = e->operands.items[0];
-    if (same(e->text, "broadcast")) return check_as(s, first, INTS) && check_as(s, e->operands.items[1], INTS) ? INTS : INVALID;
+    if (same(e->text, "broadcast"))
+        return check_as(s, first, INTS) && check_as(s, e->operands.items[1], INTS) ? INTS : INVALID;
     if (count > 1) {
         e->kind = EXPR_ARITHMETIC;
         return check_arithmetic(s, e);
     }
     if (same(e->text, "is_pow2")) return check_as(s, first, INT) ? BOOL : INVALID;
     value_type type = check_expression(s, first);
-    return type == INTS || (type == OTHER_LIST && same(e->text, "len")) ? INT : wrong(s, first, TYPE_WORDS[INTS]);
+    return type == INTS || (type == OTHER_LIST && same(e->text, "len")) ? INT
+                                                                        : wrong(s, first, TYPE_WORDS[INTS]);
 }
 
 static void remember_word(scope *s, const expr *name, const expr *word) {
     bool is_argument = name->kind == EXPR_NAME && name->symbol->origin == FROM_ARGUMENT;
-    if (is_argument && word->kind == EXPR_STRING && !contains(name->symbol->words, word->text)) PUSH(s->c->memory, name->symbol->words, word->text);
+    if (is_argument && word->kind == EXPR_STRING && !contains(name->symbol->words, word->text))
+        PUSH(s->c->memory, name->symbol->words, word->text);
 }
 
 static value_type check_comparison(scope *s, expr *e) {
     expr *a = e->operands.items[0], *b = e->operands.items[1];
     value_type x = check_expression(s, a), y = check_expression(s, b);
     if (x == INVALID || y == INVALID) return INVALID;
-    bool numbers = (x == INT || x == FLOAT) && (y == INT || y == FLOAT), lists = !numbers && (x == INT || x == INTS) && (y == INT || y == INTS);
+    bool numbers = (x == INT || x == FLOAT) && (y == INT || y == FLOAT),
+         lists = !numbers && (x == INT || x == INTS) && (y == INT || y == INTS);
     bool equates = is_among(e->text, "== !=") && x == y && (x == BOOL || x == TEXT || x == DTYPE);
-    if (lists && same(e->text, "!=")) return (value_type)error(s->c, e->where, "`!=` on a list is ambiguous; write `not (a == b)` or `a not in b`");
-    if (!numbers && !lists && !equates) return (value_type)error(s->c, e->where, "`%s` cannot compare %s with %s", e->text, TYPE_WORDS[x], TYPE_WORDS[y]);
+    if (lists && same(e->text, "!="))
+        return (value_type)error(s->c, e->where,
+                                 "`!=` on a list is ambiguous; write `not (a == b)` or `a not in b`");
+    if (!numbers && !lists && !equates)
+        return (value_type)error(s->c, e->where, "`%s` cannot compare %s with %s", e->text, TYPE_WORDS[x],
+                                 TYPE_WORDS[y]);
     if (x == TEXT) remember_word(s, a, b);
     if (x == TEXT) remember_word(s, b, a);
     return BOOL;
@@ -130,11 +154,13 @@ static value_type check_comparison(scope *s, expr *e) {
 /* `x in (a, b)` becomes `x == a or x == b`, which serves every type. */
 static value_type check_membership(scope *s, expr *e) {
     expr *item = e->operands.items[0], *among = e->operands.items[1];
-    if (among->kind != EXPR_TUPLE || among->operands.count == 0 || item->weight > 1) return check_as(s, item, INT) && check_as(s, among, INTS) ? BOOL : INVALID;
-    expr *any = NULL;
-    EACH(expr *, choice, among->operands) {
-        expr *test = new_expr(s->c->memory, EXPR_COMPARE, (*choice)->where, "==", item, *choice);
-        any = any ? new_expr(s->c->memory, EXPR_OR, e->where, "or", any, test) : test;
+    if (among->kind != EXPR_TUPLE || among->operands.count == 0 || item->weight > 1)
+        return check_as(s, item, INT) && check_as(s, among, INTS) ? BOOL : INVALID;
+    expr **choices = among->operands.items;
+    expr *any = new_expr(s->c->memory, EXPR_COMPARE, choices[0]->where, "==", item, choices[0]);
+    for (int i = 1; i < among->operands.count; i++) {
+        expr *test = new_expr(s->c->memory, EXPR_COMPARE, choices[i]->where, "==", item, choices[i]);
+        any = new_expr(s->c->memory, EXPR_OR, e->where, "or", any, test);
     }
     *e = *any;
     return check_expression(s, e);
@@ -142,7 +168,7 @@ static value_type check_membership(scope *s, expr *e) {
 
 static value_type check_all(scope *s, expr *e, value_type each, value_type result) {
     bool valid = true;
-    EACH(expr *, operand, e->operands) valid &= check_as(s, *operand, each);
+    EACH (expr *, operand, e->operands) valid &= check_as(s, *operand, each);
     return valid ? result : INVALID;
 }
 
@@ -160,7 +186,9 @@ static value_type find_type(scope *s, expr *e) {
     case EXPR_DTYPE_OF: return check_tensor_name(s, e) ? DTYPE : INVALID;
     case EXPR_IS_NONE:
         if (!use_symbol(s, e)) return INVALID;
-        return e->symbol->maybe ? BOOL : (value_type)error(s->c, e->where, "`%s` is not optional, so it is never None", e->text);
+        return e->symbol->maybe
+                   ? BOOL
+                   : (value_type)error(s->c, e->where, "`%s` is not optional, so it is never None", e->text);
     case EXPR_TUPLE: return check_all(s, e, INT, INTS);
     case EXPR_INDEX: return check_as(s, operands[0], INTS) && check_as(s, operands[1], INT) ? INT : INVALID;
     case EXPR_CALL: return check_call(s, e);
@@ -170,7 +198,8 @@ static value_type find_type(scope *s, expr *e) {
     case EXPR_IF: {
         bool valid = check_as(s, operands[1], BOOL);
         value_type type = check_expression(s, operands[0]);
-        if (type >= TENSOR) return wrong(s, operands[0], "a number, a truth value, a string, a dtype or a list of integers");
+        if (type >= TENSOR)
+            return wrong(s, operands[0], "a number, a truth value, a string, a dtype or a list of integers");
         return type != INVALID && check_as(s, operands[2], type) && valid ? type : INVALID;
     }
     default: return check_all(s, e, BOOL, BOOL);

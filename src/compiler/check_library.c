@@ -19,11 +19,13 @@ static void name_operator(compiler *c, op *o) {
 
 static bool claim_names(compiler *c, names *taken, op *o) {
     const op *other = map_add(c->memory, &taken->operators, o->name, o);
-    if (other) return error(c, o->schema->where, "`%s` is already declared, at %s", o->label, place_of(c, other));
+    if (other)
+        return error(c, o->schema->where, "`%s` is already declared, at %s", o->label, place_of(c, other));
     /* Another project's names cannot be edited, so a clash there gets a suffix. */
     while ((other = map_add(c->memory, &taken->in_c, format(c->memory, "%s_args", o->c_name), o))) {
         if (!o->foreign)
-            return error(c, o->schema->where, "`%s` and `%s`, at %s, would both be `%s` in C", o->label, other->label, place_of(c, other), o->c_name);
+            return error(c, o->schema->where, "`%s` and `%s`, at %s, would both be `%s` in C", o->label,
+                         other->label, place_of(c, other), o->c_name);
         o->c_name = format(c->memory, "%s_", o->c_name);
     }
     static const char *const suffixes[] = {"call", "redispatch", "infer", "op"};
@@ -36,7 +38,8 @@ static bool claim_names(compiler *c, names *taken, op *o) {
 
 static void claim_python_name(compiler *c, library *lib, op *o) {
     const char *why = reserved(o->schema->name, IN_PYTHON);
-    if (why && !o->foreign) error(c, o->schema->where, "`%s` is %s; choose another name", o->schema->name, why);
+    if (why && !o->foreign)
+        error(c, o->schema->where, "`%s` is %s; choose another name", o->schema->name, why);
     o->python_name = why ? format(c->memory, "op_%s", o->schema->name) : o->schema->name;
     op *first = map_get(&lib->python_names, o->python_name);
     if (first && !same(first->ns, o->ns)) o->python_name = format(c->memory, "%s_%s", o->ns, o->python_name);
@@ -55,8 +58,11 @@ static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool share
     const op *other = why ? NULL : map_add(c->memory, &taken->in_c, k->name, o);
     if (!why && (!other || shared_within)) return;
     if (!o->foreign) {
-        if (why) error(c, k->where, "`%s` is %s; choose another name", k->name, why);
-        else error(c, k->where, "`%s` already names a C function or type of `%s`, at %s", k->name, other->label, place_of(c, other));
+        if (why)
+            error(c, k->where, "`%s` is %s; choose another name", k->name, why);
+        else
+            error(c, k->where, "`%s` already names a C function or type of `%s`, at %s", k->name,
+                  other->label, place_of(c, other));
         return;
     }
     const char *renamed = format(c->memory, "%s_%s", o->c_name, k->name);
@@ -68,10 +74,14 @@ static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool share
 static void claim_kernels(compiler *c, names *taken, op *o) {
     bool any = o->reference.name != NULL;
     for (int i = 0; i < FR_BACKEND_END; i++) any |= o->kernels[i].name != NULL;
-    if (!any && o->foreign) o->kernels[o->default_backend] = (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where};
+    if (!any && o->foreign)
+        o->kernels[o->default_backend] =
+            (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where};
     for (int i = 0; i < FR_BACKEND_END; i++) {
         bool shared = false;
-        for (int j = 0; j < i; j++) shared |= o->kernels[i].name && o->kernels[j].name && same(o->kernels[i].name, o->kernels[j].name);
+        for (int j = 0; j < i; j++)
+            shared |=
+                o->kernels[i].name && o->kernels[j].name && same(o->kernels[i].name, o->kernels[j].name);
         claim_kernel(c, taken, o, &o->kernels[i], shared);
     }
     claim_kernel(c, taken, o, &o->prepare, false);
@@ -79,19 +89,26 @@ static void claim_kernels(compiler *c, names *taken, op *o) {
 
 static void check_options(compiler *c, op *o) {
     bool writes = false;
-    EACH(param, p, o->arguments) writes |= p->written;
+    EACH (param, p, o->arguments) writes |= p->written;
     if (o->inlined && (!o->reference.name || writes || o->elements.count || o->prepare.name))
-        error(c, at(lookup(o->entry, "inline")), "`inline` needs a `reference`, and an operator that writes no argument and checks no data");
-    if (o->autocast && writes) error(c, at(lookup(o->entry, "autocast")), "`autocast` would make the operator write to a copy; it is for operators that write no argument");
+        error(c, at(lookup(o->entry, "inline")),
+              "`inline` needs a `reference`, and an operator that writes no argument and checks no data");
+    if (o->autocast && writes)
+        error(
+            c, at(lookup(o->entry, "autocast")),
+            "`autocast` would make the operator write to a copy; it is for operators that write no argument");
 }
 
 static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     if (!o->ns) {
         if (!map_add(c->memory, &c->noted, "no namespace", o))
-            error(c, o->schema->where, "`%s` has no namespace; add `namespace:` to the manifest, or pass --namespace", o->schema->name);
+            error(c, o->schema->where,
+                  "`%s` has no namespace; add `namespace:` to the manifest, or pass --namespace",
+                  o->schema->name);
         o->ns = "unnamed";
     }
-    if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") || starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
+    if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") ||
+        starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
         error(c, o->schema->where, "the namespace `%s` is reserved", o->ns);
     name_operator(c, o);
     if (!check_signature(c, o)) return false;
@@ -111,12 +128,13 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
 void check_library(compiler *c, library *lib) {
     names taken = {0};
     int kept = 0;
-    EACH(op *, o, lib->ops)
+    EACH (op *, o, lib->ops)
         if (c->errors <= MAX_ERRORS && check_operator(c, lib, &taken, *o)) lib->ops.items[kept++] = *o;
     lib->ops.count = kept;
-    EACH(op *, o, lib->ops) {
+    EACH (op *, o, lib->ops) {
         claim_kernels(c, &taken, *o);
         check_backward(c, lib, *o);
     }
-    if (!lib->name) lib->name = lib->given_namespace ? lib->given_namespace : kept ? lib->ops.items[0]->ns : "ops";
+    if (!lib->name)
+        lib->name = lib->given_namespace ? lib->given_namespace : kept ? lib->ops.items[0]->ns : "ops";
 }

@@ -2,9 +2,13 @@
 #include "model.h"
 #include "writer.h"
 
-static bool is_new_name(const op *o, const expr *e) { return e && e->kind == EXPR_NAME && !find_symbol(o, e->text) && !find_dtype(e->text); }
+static bool is_new_name(const op *o, const expr *e) {
+    return e && e->kind == EXPR_NAME && !find_symbol(o, e->text) && !find_dtype(e->text);
+}
 
-static symbol *bind_name(compiler *c, op *o, const expr *name, value_type type) { return add_symbol(c, o, name->text, name->where, FROM_PATTERN, type); }
+static symbol *bind_name(compiler *c, op *o, const expr *name, value_type type) {
+    return add_symbol(c, o, name->text, name->where, FROM_PATTERN, type);
+}
 
 /* `earlier` counts the symbols from before this pattern, whose alternatives each bind the same names. */
 static bool binds_again(const op *o, const form *f, const dim *d, const expr *name, int earlier) {
@@ -27,23 +31,29 @@ static void choose_action(compiler *c, op *o, form *f, dim *d, int earlier) {
         d->action = DIM_BIND;
         d->symbol = bind_name(c, o, size, type);
     } else if (named && named->origin == FROM_PATTERN && named->type == type) {
-        if (binds_again(o, f, d, size, earlier)) d->action = DIM_BIND;
-        else if (named->maybe) d->action = DIM_BIND_OR_MATCH;
+        if (binds_again(o, f, d, size, earlier))
+            d->action = DIM_BIND;
+        else if (named->maybe)
+            d->action = DIM_BIND_OR_MATCH;
         if (d->action != DIM_MATCH) d->symbol = named;
     }
 }
 
 static void choose_factor(compiler *c, op *o, form *f, dim *d, int earlier) {
     expr *size = d->size.expr;
-    if (d->action != DIM_MATCH || d->is_run || d->or_one || size->kind != EXPR_ARITHMETIC || !same(size->text, "*")) return;
+    if (d->action != DIM_MATCH || d->is_run || d->or_one || size->kind != EXPR_ARITHMETIC ||
+        !same(size->text, "*"))
+        return;
     for (int side = 0; side < 2 && d->action == DIM_MATCH; side++) {
         expr *name = size->operands.items[side];
-        bool again = binds_again(o, f, f->dims.items + f->dims.count, name, earlier) && find_symbol(o, name->text)->type == INT;
+        bool again = binds_again(o, f, f->dims.items + f->dims.count, name, earlier) &&
+                     find_symbol(o, name->text)->type == INT;
         if (!again && !is_new_name(o, name)) continue;
         d->action = DIM_FACTOR;
         d->factor = (clause){size->operands.items[1 - side], d->size.text};
         scope s = {.c = c, .op = o};
-        if (check_as(&s, d->factor.expr, INT) && s.is_maybe) error(c, d->where, "cannot bind `%s` by dividing by a size that may be absent", name->text);
+        if (check_as(&s, d->factor.expr, INT) && s.is_maybe)
+            error(c, d->where, "cannot bind `%s` by dividing by a size that may be absent", name->text);
         d->symbol = find_symbol(o, name->text) ? find_symbol(o, name->text) : bind_name(c, o, name, INT);
     }
 }
@@ -53,26 +63,32 @@ static bool check_axis_form(compiler *c, op *o, const form *f, const dim *d) {
     if (f->dims.count != 3 || d != f->dims.items + 1 || !d[-1].is_run || !d[1].is_run)
         return error(c, d->where, "`@` is for the form T[*Outer, N @ dim, *Inner]");
     if (!axis || axis->origin != FROM_ARGUMENT || axis->type != INT || axis->maybe)
-        return error(c, d->axis->where, "`%s` is not an integer argument%s", d->axis->text, suggest_symbol(c, o, d->axis->text, ""));
+        return error(c, d->axis->where, "`%s` is not an integer argument%s", d->axis->text,
+                     suggest_symbol(c, o, d->axis->text, ""));
     return true;
 }
 
 /* Runs of known length come first, since the rank depends on them. */
 static void check_runs(compiler *c, op *o, form *f, int earlier) {
     bool has_axis = false;
-    EACH(dim, d, f->dims) {
+    EACH (dim, d, f->dims) {
         if (d->axis) check_axis_form(c, o, f, d);
         has_axis |= d->axis != NULL;
     }
-    EACH(dim, d, f->dims) {
+    EACH (dim, d, f->dims) {
         if (!d->is_run) continue;
         bool repeats = false;
-        for (const dim *before = f->dims.items; before < d; before++) repeats |= before->is_run && d->size.expr && same(before->size.text, d->size.text) && before->symbol;
+        for (const dim *before = f->dims.items; before < d; before++)
+            repeats |=
+                before->is_run && d->size.expr && same(before->size.text, d->size.text) && before->symbol;
         choose_action(c, o, f, d, earlier);
         scope s = {.c = c, .op = o};
         if (d->action == DIM_MATCH) check_as(&s, d->size.expr, INTS);
         if (has_axis || (d->action == DIM_MATCH && !s.is_maybe && !repeats)) continue;
-        if (f->free_run >= 0) error(c, d->where, "the rank can decide the length of only one list; for two, write T[*Outer, N @ dim, *Inner]");
+        if (f->free_run >= 0)
+            error(
+                c, d->where,
+                "the rank can decide the length of only one list; for two, write T[*Outer, N @ dim, *Inner]");
         f->free_run = (int)(d - f->dims.items);
     }
 }
@@ -80,13 +96,13 @@ static void check_runs(compiler *c, op *o, form *f, int earlier) {
 /* Equal for expressions of the same structure. */
 static const char *outline(arena *memory, const expr *e) {
     strings operands = {0};
-    EACH(expr *, operand, e->operands) PUSH(memory, operands, outline(memory, *operand));
+    EACH (expr *, operand, e->operands) PUSH(memory, operands, outline(memory, *operand));
     return format(memory, "%s(%s)", e->text, join(memory, operands, ","));
 }
 
 static void add_factors(arena *memory, strings *list, const expr *e) {
     if (e->kind == EXPR_ARITHMETIC && same(e->text, "*")) {
-        EACH(expr *, operand, e->operands) add_factors(memory, list, *operand);
+        EACH (expr *, operand, e->operands) add_factors(memory, list, *operand);
     } else if (e->kind != EXPR_INT || e->integer != 1) {
         PUSH(memory, *list, outline(memory, e));
     }
@@ -95,7 +111,7 @@ static void add_factors(arena *memory, strings *list, const expr *e) {
 /* The sizes that make up a form's elements, in order, leaving out those that may be 1. */
 static const char *factors_of(arena *memory, const form *f) {
     strings factors = {0};
-    EACH(dim, d, f->dims) {
+    EACH (dim, d, f->dims) {
         if (!d->size.expr || d->axis) return NULL;
         if (d->source < 0) add_factors(memory, &factors, d->size.expr);
     }
@@ -105,31 +121,37 @@ static const char *factors_of(arena *memory, const form *f) {
 /* An alternative is seen in the first form. A `B|1` there takes its size from the alternative, or is 1. */
 static void check_alternative(compiler *c, const form *first, form *f) {
     form seen = {0}, own = {0};
-    EACH(dim, d, f->dims) PUSH(c->memory, own.dims, *d);
+    EACH (dim, d, f->dims) PUSH(c->memory, own.dims, *d);
     int from = 0;
     bool valid = true;
-    EACH(dim, d, first->dims) {
+    EACH (dim, d, first->dims) {
         dim size = *d, compared = *d;
         for (int i = from; d->or_one && size.source < 0 && i < f->dims.count; i++)
             if (same(f->dims.items[i].size.text, d->size.text)) size.source = i;
-        if (size.source >= 0) own.dims.items[size.source].source = from = size.source + 1;
+        if (own.dims.items && size.source >= 0) own.dims.items[size.source].source = from = size.source + 1;
         compared.source = d->or_one ? 0 : -1;
         PUSH(c->memory, f->seen_as, size);
         PUSH(c->memory, seen.dims, compared);
     }
-    EACH(dim, d, own.dims) valid &= !d->or_one || d->source >= 0;
+    EACH (dim, d, own.dims) valid &= !d->or_one || d->source >= 0;
     const char *wanted = factors_of(c->memory, &seen), *given = factors_of(c->memory, &own);
     if (!valid || !wanted || !given || !same(wanted, given))
-        error(c, f->where, "an alternative may differ from the first form only by merged dimensions or 1s, and neither may use `_` or `@`");
-    if (!first->dtype != !f->dtype || (f->dtype && !same(first->dtype->text, f->dtype->text))) error(c, f->where, "alternatives must have the same dtype");
+        error(c, f->where,
+              "an alternative may differ from the first form only by merged dimensions or 1s, and neither "
+              "may use `_` or `@`");
+    if (!first->dtype != !f->dtype || (f->dtype && !same(first->dtype->text, f->dtype->text)))
+        error(c, f->where, "alternatives must have the same dtype");
 }
 
 static void check_alternatives(compiler *c, pattern *p) {
     for (int i = 0; p->forms.count > 1 && i < p->forms.count; i++) {
         form *f = &p->forms.items[i];
-        if (f->free_run >= 0) error(c, f->where, "the rank chooses among alternatives, so an earlier pattern must bind each list in them");
+        if (f->free_run >= 0)
+            error(c, f->where,
+                  "the rank chooses among alternatives, so an earlier pattern must bind each list in them");
         for (int j = 0; j < i; j++)
-            if (p->forms.items[j].dims.count == f->dims.count) error(c, f->where, "alternatives must differ in rank");
+            if (p->forms.items[j].dims.count == f->dims.count)
+                error(c, f->where, "alternatives must differ in rank");
         if (i > 0) check_alternative(c, p->forms.items, f);
     }
 }
@@ -137,12 +159,19 @@ static void check_alternatives(compiler *c, pattern *p) {
 static void check_layout(compiler *c, const param *p) {
     const pattern *given = p->pattern;
     bool broadcasts = given->target != NULL, reshapes = given->forms.count > 1;
-    EACH(form, f, given->forms) EACH(dim, d, f->dims) broadcasts |= d->or_one;
-    if (given->like || given->strides.expr) error(c, given->layout_at, "`like` and `strides` are for results");
-    if (broadcasts && p->written) error(c, given->forms.items->where, "`%s` is written, so it cannot be converted or broadcast", p->name);
-    if (given->target && given->nocopy) error(c, given->layout_at, "`as` may have to copy, so it cannot be `nocopy`");
-    if (reshapes && given->layout == FR_CHANNELS_LAST) error(c, given->layout_at, "`channels_last` cannot follow alternatives");
-    if ((broadcasts || reshapes) && p->viewed) error(c, given->forms.items->where, "`%s` is returned as a view, so it has one plain form", p->name);
+    EACH (form, f, given->forms)
+        EACH (dim, d, f->dims) broadcasts |= d->or_one;
+    if (given->like || given->strides.expr)
+        error(c, given->layout_at, "`like` and `strides` are for results");
+    if (broadcasts && p->written)
+        error(c, given->forms.items->where, "`%s` is written, so it cannot be converted or broadcast",
+              p->name);
+    if (given->target && given->nocopy)
+        error(c, given->layout_at, "`as` may have to copy, so it cannot be `nocopy`");
+    if (reshapes && given->layout == FR_CHANNELS_LAST)
+        error(c, given->layout_at, "`channels_last` cannot follow alternatives");
+    if ((broadcasts || reshapes) && p->viewed)
+        error(c, given->forms.items->where, "`%s` is returned as a view, so it has one plain form", p->name);
 }
 
 void check_argument_pattern(compiler *c, op *o, param *p) {
@@ -150,41 +179,50 @@ void check_argument_pattern(compiler *c, op *o, param *p) {
     int earlier = o->symbols.count;
     bool always = !is_optional(p) && !is_list(p);
     check_layout(c, p);
-    EACH(form, f, given->forms) {
+    EACH (form, f, given->forms) {
         if (f->dtype) check_as(&(scope){.c = c, .op = o}, f->dtype, DTYPE);
         check_runs(c, o, f, earlier);
-        EACH(dim, d, f->dims) if (!d->is_run) choose_action(c, o, f, d, earlier);
+        EACH (dim, d, f->dims)
+            if (!d->is_run) choose_action(c, o, f, d, earlier);
     }
     PUSH(c->memory, o->bind, (step){.kind = STEP_BIND, .param = p});
-    EACH(form, f, given->forms) EACH(dim, d, f->dims) choose_factor(c, o, f, d, earlier);
+    EACH (form, f, given->forms)
+        EACH (dim, d, f->dims) choose_factor(c, o, f, d, earlier);
     /* A name stays optional until a tensor that is always there has bound it. */
-    EACH(form, f, given->forms) EACH(dim, d, f->dims) {
-        if (!d->symbol) continue;
-        d->symbol->maybe = !always;
-        d->symbol->has_flag |= !always;
-        if (is_list(p) && d->action == DIM_BIND) d->action = DIM_BIND_OR_MATCH;
-        if (is_list(p) && (d->action == DIM_FACTOR || d->axis)) error(c, d->where, "a pattern for a list of tensors can only bind plain names");
-    }
+    EACH (form, f, given->forms)
+        EACH (dim, d, f->dims) {
+            if (!d->symbol) continue;
+            d->symbol->maybe = !always;
+            d->symbol->has_flag |= !always;
+            if (is_list(p) && d->action == DIM_BIND) d->action = DIM_BIND_OR_MATCH;
+            if (is_list(p) && (d->action == DIM_FACTOR || d->axis))
+                error(c, d->where, "a pattern for a list of tensors can only bind plain names");
+        }
     PUSH(c->memory, o->bind, (step){.kind = STEP_DIVIDE, .param = p});
-    EACH(form, f, given->forms) EACH(dim, d, f->dims) {
-        if (d->action != DIM_MATCH || d->is_run) continue;
-        scope s = {.c = c, .op = o};
-        if (check_as(&s, d->size.expr, INT) && s.is_maybe && (d->or_one || given->forms.count > 1) && always)
-            error(c, d->where, "a size that may be absent cannot be used with `|`");
-    }
+    EACH (form, f, given->forms)
+        EACH (dim, d, f->dims) {
+            if (d->action != DIM_MATCH || d->is_run) continue;
+            scope s = {.c = c, .op = o};
+            if (check_as(&s, d->size.expr, INT) && s.is_maybe && (d->or_one || given->forms.count > 1) &&
+                always)
+                error(c, d->where, "a size that may be absent cannot be used with `|`");
+        }
     check_alternatives(c, given);
     PUSH(c->memory, o->bind, (step){.kind = STEP_MATCH, .param = p});
 }
 
 void check_computed_form(compiler *c, op *o, form *f, bool is_result) {
     scope s = {.c = c, .op = o};
-    if (f->dtype) check_as(&s, f->dtype, DTYPE);
-    else if (is_result) error(c, f->where, "a result needs a dtype, not `any`");
-    EACH(dim, d, f->dims) {
+    if (f->dtype)
+        check_as(&s, f->dtype, DTYPE);
+    else if (is_result)
+        error(c, f->where, "a result needs a dtype, not `any`");
+    EACH (dim, d, f->dims) {
         if (!d->size.expr || d->or_one || d->axis)
             error(c, d->where, "this size must be known, so `_`, `|` and `@` cannot stand here");
         else
             check_as(&s, d->size.expr, d->is_run ? INTS : INT);
     }
-    if (s.is_late && !is_result) error(c, f->where, "an argument cannot depend on a size that `prepare` sets");
+    if (s.is_late && !is_result)
+        error(c, f->where, "an argument cannot depend on a size that `prepare` sets");
 }

@@ -6,17 +6,39 @@
 
 #include <ferrule/library.h>
 
-typedef enum value_type { INVALID, INT, FLOAT, BOOL, TEXT, DTYPE, INTS, TENSOR, OTHER_LIST, OPAQUE } value_type;
+typedef enum value_type {
+    INVALID,
+    INT,
+    FLOAT,
+    BOOL,
+    TEXT,
+    DTYPE,
+    INTS,
+    TENSOR,
+    OTHER_LIST,
+    OPAQUE
+} value_type;
 
 typedef enum expr_kind {
-    EXPR_INT, EXPR_FLOAT, EXPR_BOOL, EXPR_STRING,
-    EXPR_NAME,      /* the checker turns some into the next two */
+    EXPR_INT,
+    EXPR_FLOAT,
+    EXPR_BOOL,
+    EXPR_STRING,
+    EXPR_NAME, /* the checker turns some into the next two */
     EXPR_DTYPE,
-    EXPR_ELEMENT,   /* an integer tensor that stands for each of its elements */
-    EXPR_SHAPE, EXPR_DTYPE_OF, EXPR_IS_NONE, /* of the name in `text` */
-    EXPR_TUPLE, EXPR_INDEX, EXPR_CALL,
+    EXPR_ELEMENT, /* an integer tensor that stands for each of its elements */
+    EXPR_SHAPE,
+    EXPR_DTYPE_OF,
+    EXPR_IS_NONE, /* of the name in `text` */
+    EXPR_TUPLE,
+    EXPR_INDEX,
+    EXPR_CALL,
     EXPR_ARITHMETIC, /* `text` is the operator; the checker adds min, max and cdiv */
-    EXPR_COMPARE, EXPR_IN, EXPR_NOT, EXPR_AND, EXPR_OR,
+    EXPR_COMPARE,
+    EXPR_IN,
+    EXPR_NOT,
+    EXPR_AND,
+    EXPR_OR,
     EXPR_IF /* operands: the value, the condition, the alternative */
 } expr_kind;
 

@@ -4,7 +4,8 @@
 
 static void report(compiler *c, span where, bool is_error, const char *pattern, va_list values) {
     if (is_error && ++c->errors > MAX_ERRORS) return;
-    PUSH(c->memory, c->diagnostics, (diagnostic){where, is_error, c->diagnostics.count, format_list(c->memory, pattern, values)});
+    PUSH(c->memory, c->diagnostics,
+         (diagnostic){where, is_error, c->diagnostics.count, format_list(c->memory, pattern, values)});
 }
 
 bool error(compiler *c, span where, const char *pattern, ...) {
@@ -30,9 +31,12 @@ static void index_lines(compiler *c, source *file) {
     PUSH(c->memory, file->line_starts, 0);
     for (size_t i = 0; i < file->size; i++) {
         const char *rest = file->text + i;
-        if (*rest == '\n' || (*rest == '\r' && rest[1] != '\n')) PUSH(c->memory, file->line_starts, i + 1);
-        else if (starts_with(rest, "\xC2\x85")) PUSH(c->memory, file->line_starts, i + 2);
-        else if (starts_with(rest, "\xE2\x80\xA8") || starts_with(rest, "\xE2\x80\xA9")) PUSH(c->memory, file->line_starts, i + 3);
+        if (*rest == '\n' || (*rest == '\r' && rest[1] != '\n'))
+            PUSH(c->memory, file->line_starts, i + 1);
+        else if (starts_with(rest, "\xC2\x85"))
+            PUSH(c->memory, file->line_starts, i + 2);
+        else if (starts_with(rest, "\xE2\x80\xA8") || starts_with(rest, "\xE2\x80\xA9"))
+            PUSH(c->memory, file->line_starts, i + 3);
     }
 }
 
@@ -40,9 +44,10 @@ static void index_lines(compiler *c, source *file) {
 static size_t file_offset(span where) {
     const node *n = where.node;
     const source *file = n->file;
-    size_t position = n->line < (size_t)file->line_starts.count ? file->line_starts.items[n->line] : file->size;
-    for (size_t column = 0; column < n->column && position < file->size; column++)
-        do position++;
+    size_t position =
+        n->line < (size_t)file->line_starts.count ? file->line_starts.items[n->line] : file->size;
+    for (size_t column = 0; column < n->column && position < file->size; column++) do
+            position++;
         while (continues_character(file->text[position]));
     if (n->kind != SCALAR || !n->text || !*n->text) return position;
     size_t start = position;
@@ -89,7 +94,8 @@ static void print_diagnostic(compiler *c, FILE *stream, const diagnostic *d) {
     index_lines(c, file);
     size_t offset = file_offset(d->where), line = 0, column = 1;
     while (line + 1 < (size_t)file->line_starts.count && file->line_starts.items[line + 1] <= offset) line++;
-    for (size_t i = file->line_starts.items[line]; i < offset; i++) column += !continues_character(file->text[i]);
+    for (size_t i = file->line_starts.items[line]; i < offset; i++)
+        column += !continues_character(file->text[i]);
     (void)fprintf(stream, "%s:%zu:%zu: error: %s\n", file->path, line + 1, column, d->message);
     print_excerpt(stream, file->text + file->line_starts.items[line], file->text + offset, !file->misencoded);
 }
@@ -104,12 +110,15 @@ static int compare(const void *first, const void *second) {
 }
 
 void print_diagnostics(compiler *c, FILE *stream) {
-    if (c->diagnostics.count) qsort(c->diagnostics.items, (size_t)c->diagnostics.count, sizeof(diagnostic), compare);
+    if (c->diagnostics.count)
+        qsort(c->diagnostics.items, (size_t)c->diagnostics.count, sizeof(diagnostic), compare);
     const diagnostic *last = NULL;
-    EACH(diagnostic, d, c->diagnostics) {
-        bool repeats = last && last->where.node == d->where.node && last->where.offset == d->where.offset && same(last->message, d->message);
+    EACH (diagnostic, d, c->diagnostics) {
+        bool repeats = last && last->where.node == d->where.node && last->where.offset == d->where.offset &&
+                       same(last->message, d->message);
         if (!repeats) print_diagnostic(c, stream, d);
         last = d;
     }
-    if (c->errors > MAX_ERRORS) (void)fprintf(stream, "ferrulec: %d more errors are not shown\n", c->errors - MAX_ERRORS);
+    if (c->errors > MAX_ERRORS)
+        (void)fprintf(stream, "ferrulec: %d more errors are not shown\n", c->errors - MAX_ERRORS);
 }

@@ -1,7 +1,9 @@
 /* A contract's steps as C statements over `a`, the kernel's struct, and `m`, the tensor being matched. */
 #include "emit.h"
 
-static const char *c_length(arena *memory, const expr *list) { return format(memory, "%s.size", c_expression(memory, list, IS_ZERO)); }
+static const char *c_length(arena *memory, const expr *list) {
+    return format(memory, "%s.size", c_expression(memory, list, IS_ZERO));
+}
 
 static const dialect C = {"m.tensor->rank", c_length, "a->"};
 
@@ -22,11 +24,15 @@ static void open_tensors(writer *w, const param *p) {
     }
 }
 
-static bool is_plain(const expr *e) { return e->kind == EXPR_INT || (e->kind == EXPR_NAME && !e->may_be_absent); }
+static bool is_plain(const expr *e) {
+    return e->kind == EXPR_INT || (e->kind == EXPR_NAME && !e->may_be_absent);
+}
 
-/* Gives C for the value, after declaring `name`, and for SKIPS `known`, if evaluating it can fail or be skipped. */
+/* Gives C for the value, after declaring `name`, and for SKIPS `known`, if evaluating it can fail or be
+ * skipped. */
 static const char *evaluate(writer *w, const op *o, clause given, absence absent, const char *name) {
-    const char *code = c_expression(w->memory, given.expr, absent), *type = given.expr->type == INTS ? "[i" : "i";
+    const char *code = c_expression(w->memory, given.expr, absent),
+               *type = given.expr->type == INTS ? "[i" : "i";
     if (is_plain(given.expr)) return code;
     line(w, "%s%s;", c_type(type), name);
     if (absent == SKIPS) {
@@ -41,8 +47,11 @@ static const char *evaluate(writer *w, const op *o, clause given, absence absent
 static const char *match_call(arena *memory, const form *f, int index, const char *value) {
     const dim *d = &f->dims.items[index];
     const char *start = dim_start(memory, f, index, &C), *name = c_string(memory, d->size.text);
-    if (d->is_run) return format(memory, "FR_TRY(FR_CONTRACT->match_run(&m, %s, %s, %s, %s));", start, run_length(memory, f, index, &C), value, name);
-    return format(memory, "FR_TRY(fr_match_size(&m, %s, %s, %s, %s));", start, value, d->or_one ? "true" : "false", name);
+    if (d->is_run)
+        return format(memory, "FR_TRY(FR_CONTRACT->match_run(&m, %s, %s, %s, %s));", start,
+                      run_length(memory, f, index, &C), value, name);
+    return format(memory, "FR_TRY(fr_match_size(&m, %s, %s, %s, %s));", start, value,
+                  d->or_one ? "true" : "false", name);
 }
 
 static void emit_bind_form(writer *w, const op *o, const param *p, const form *f) {
@@ -52,13 +61,17 @@ static void emit_bind_form(writer *w, const op *o, const param *p, const form *f
     if (axis)
         line(w, "FR_TRY(fr_match_axis(&m, &a->%s, \"%s\"));", axis->symbol->field, axis->text);
     else if (p->pattern->forms.count == 1)
-        line(w, "FR_TRY(fr_match_%srank(&m, %s));", f->free_run >= 0 ? "least_" : "", form_rank(memory, f, &C));
+        line(w, "FR_TRY(fr_match_%srank(&m, %s));", f->free_run >= 0 ? "least_" : "",
+             form_rank(memory, f, &C));
     for (int i = 0; i < f->dims.count; i++) {
         const dim *d = &f->dims.items[i];
         if (d->action != DIM_BIND && d->action != DIM_BIND_OR_MATCH) continue;
         const char *field = d->symbol->field, *start = dim_start(memory, f, i, &C);
-        const char *value = d->is_run ? format(memory, "fr_slice(m.tensor, %s, %s)", start, run_length(memory, f, i, &C)) : format(memory, "m.tensor->sizes[%s]", start);
-        if (d->action == DIM_BIND_OR_MATCH) line(w, "if (a->has_%s) %s", field, match_call(memory, f, i, format(memory, "a->%s", field)));
+        const char *value =
+            d->is_run ? format(memory, "fr_slice(m.tensor, %s, %s)", start, run_length(memory, f, i, &C))
+                      : format(memory, "m.tensor->sizes[%s]", start);
+        if (d->action == DIM_BIND_OR_MATCH)
+            line(w, "if (a->has_%s) %s", field, match_call(memory, f, i, format(memory, "a->%s", field)));
         line(w, "a->%s = %s;", field, value);
         if (d->symbol->has_flag) line(w, "a->has_%s = true;", field);
     }
@@ -70,7 +83,8 @@ static void emit_divide_form(writer *w, const op *o, const param *p, const form 
         const dim *d = &f->dims.items[i];
         if (d->action != DIM_FACTOR) continue;
         const char *factor = evaluate(w, o, d->factor, IS_ZERO, format(w->memory, "factor%d", i));
-        line(w, "FR_TRY(fr_match_factor(&m, %s, %s, &a->%s, %s));", dim_start(w->memory, f, i, &C), factor, d->symbol->field, c_string(w->memory, d->size.text));
+        line(w, "FR_TRY(fr_match_factor(&m, %s, %s, &a->%s, %s));", dim_start(w->memory, f, i, &C), factor,
+             d->symbol->field, c_string(w->memory, d->size.text));
         if (d->symbol->has_flag) line(w, "a->has_%s = true;", d->symbol->field);
     }
 }
@@ -88,21 +102,26 @@ static const char *sizes_of(writer *w, const op *o, dims list, const form *given
         if (!d) break;
         const char *value;
         if (d->or_one && given)
-            value = d->source < 0 ? "1" : format(memory, "m.tensor->sizes[%s]", dim_start(memory, given, d->source, &C));
+            value = d->source < 0
+                        ? "1"
+                        : format(memory, "m.tensor->sizes[%s]", dim_start(memory, given, d->source, &C));
         else if (d->action == DIM_BIND || d->action == DIM_BIND_OR_MATCH)
             value = format(memory, "a->%s", d->symbol->field);
         else if (d->action == DIM_FACTOR)
-            value = format(memory, "fr_mul(ctx, a->%s, %s)", d->symbol->field, c_expression(memory, d->factor.expr, IS_ZERO));
+            value = format(memory, "fr_mul(ctx, a->%s, %s)", d->symbol->field,
+                           c_expression(memory, d->factor.expr, IS_ZERO));
         else
             value = evaluate(w, o, d->size, IS_ZERO, format(memory, "%s%d", prefix, i));
         strings *destination = d->is_run ? &parts : &singles;
         PUSH(memory, *destination, value);
     }
-    return format(memory, "FR_CONCAT(%d, %s)", parts.count, parts.count ? join(memory, parts, ", ") : "FR_NO_INTS");
+    return format(memory, "FR_CONCAT(%d, %s)", parts.count,
+                  parts.count ? join(memory, parts, ", ") : "FR_NO_INTS");
 }
 
 static bool broadcasts(const form *f) {
-    EACH(dim, d, f->dims) if (d->or_one) return true;
+    EACH (dim, d, f->dims)
+        if (d->or_one) return true;
     return false;
 }
 
@@ -134,7 +153,8 @@ static void emit_match_form(writer *w, const op *o, const param *p, const form *
     open_block(w, "if (!ctx->tracing) {");
     const char *reshaped = f == first ? "FR_NO_INTS" : sizes_of(w, o, f->seen_as, f, "size");
     const char *expanded = broadcasts(first) ? expanded_sizes(w, o, first, f) : "FR_NO_INTS";
-    line(w, "FR_TRY(FR_CONTRACT->view(ctx, m.tensor, &(fr_view){%s, %s, FR_NO_DTYPE, false}));", reshaped, expanded);
+    line(w, "FR_TRY(FR_CONTRACT->view(ctx, m.tensor, &(fr_view){%s, %s, FR_NO_DTYPE, false}));", reshaped,
+         expanded);
     close_block(w, "}");
 }
 
@@ -147,7 +167,7 @@ static void emit_forms(writer *w, const op *o, const param *p, form_emitter emit
         return;
     }
     strings ranks = {0}, formats = {0};
-    EACH(form, f, given->forms) {
+    EACH (form, f, given->forms) {
         const char *rank = form_rank(w->memory, f, &C);
         open_block(w, "%sif (m.tensor->rank == %s) {", ranks.count ? "} else " : "", rank);
         emit(w, o, p, f);
@@ -157,20 +177,24 @@ static void emit_forms(writer *w, const op *o, const param *p, form_emitter emit
     }
     if (reports_rank) {
         open_block(w, "} else {");
-        line(w, "return fr_mismatch(&m, \"rank %s\", %s);", join(w->memory, formats, " or "), join(w->memory, ranks, ", "));
+        line(w, "return fr_mismatch(&m, \"rank %s\", %s);", join(w->memory, formats, " or "),
+             join(w->memory, ranks, ", "));
         close_block(w, NULL);
     }
     line(w, "}");
 }
 
 static bool has_action(const pattern *given, dim_action action) {
-    EACH(form, f, given->forms) EACH(dim, d, f->dims) if (d->action == action) return true;
+    EACH (form, f, given->forms)
+        EACH (dim, d, f->dims)
+            if (d->action == action) return true;
     return false;
 }
 
 static void emit_dtype_match(writer *w, const expr *dtype) {
     if (!dtype) return;
-    const char *guard = dtype->may_be_absent ? format(w->memory, "if (a->has_%s) ", dtype->symbol->field) : "";
+    const char *guard =
+        dtype->may_be_absent ? format(w->memory, "if (a->has_%s) ", dtype->symbol->field) : "";
     line(w, "%sFR_TRY(fr_match_dtype(&m, %s));", guard, c_expression(w->memory, dtype, IS_ZERO));
 }
 
@@ -184,7 +208,8 @@ static const step *emit_pattern(writer *w, const op *o, const step *s, const ste
     for (; s < end && s->param == p && s->kind != STEP_CONVERT; s++) {
         if (s->kind == STEP_BIND) emit_dtype_match(w, given->forms.items->dtype);
         if (s->kind == STEP_BIND) emit_forms(w, o, p, emit_bind_form, true);
-        if (s->kind == STEP_DIVIDE && has_action(given, DIM_FACTOR)) emit_forms(w, o, p, emit_divide_form, false);
+        if (s->kind == STEP_DIVIDE && has_action(given, DIM_FACTOR))
+            emit_forms(w, o, p, emit_divide_form, false);
         if (s->kind == STEP_MATCH) emit_forms(w, o, p, emit_match_form, false);
     }
     close_block(w, "}");
@@ -193,17 +218,19 @@ static const step *emit_pattern(writer *w, const op *o, const step *s, const ste
 
 static void emit_choose(writer *w, const op *o, const symbol *variable) {
     strings choices = {0}, names = {0};
-    EACH(expr *, choice, variable->choices) {
+    EACH (expr *, choice, variable->choices) {
         PUSH(w->memory, choices, c_expression(w->memory, *choice, IS_ZERO));
         PUSH(w->memory, names, (*choice)->text);
     }
     comment(w, variable->name, names.count ? join(w->memory, names, ", ") : "any");
-    EACH(param, p, o->arguments) {
+    EACH (param, p, o->arguments) {
         const expr *dtype = p->pattern ? p->pattern->forms.items->dtype : NULL;
         if (!dtype || dtype->symbol != variable) continue;
         open_tensors(w, p);
         if (choices.count)
-            line(w, "if (!a->%s) FR_TRY(FR_CONTRACT->match_choice(&m, \"%s\", (fr_dtype[]){%s, FR_DTYPE_END}));", variable->field, variable->name, join(w->memory, choices, ", "));
+            line(w,
+                 "if (!a->%s) FR_TRY(FR_CONTRACT->match_choice(&m, \"%s\", (fr_dtype[]){%s, FR_DTYPE_END}));",
+                 variable->field, variable->name, join(w->memory, choices, ", "));
         line(w, "if (!a->%s) a->%s = m.tensor->dtype;", variable->field, variable->field);
         close_block(w, "}");
         if (!is_optional(p) && !is_list(p)) break;
@@ -216,7 +243,8 @@ static void emit_convert(writer *w, const op *o, const param *p) {
     comment(w, p->name, p->pattern->text);
     open_tensors(w, p);
     const char *sizes = sizes_of(w, o, target->dims, NULL, "size");
-    line(w, "fr_view view = {FR_NO_INTS, %s, %s, true};", sizes, target->dtype ? c_expression(w->memory, target->dtype, IS_ZERO) : "FR_NO_DTYPE");
+    line(w, "fr_view view = {FR_NO_INTS, %s, %s, true};", sizes,
+         target->dtype ? c_expression(w->memory, target->dtype, IS_ZERO) : "FR_NO_DTYPE");
     line(w, "FR_TRY(FR_CONTRACT->match_broadcast(&m, view.expanded));");
     line(w, "FR_TRY(FR_CONTRACT->view(ctx, m.tensor, &view));");
     close_block(w, "}");
@@ -228,8 +256,10 @@ static void emit_result(writer *w, const op *o, const param *p) {
     comment(w, p->name, given->text);
     open_block(w, "{");
     const char *sizes = sizes_of(w, o, given->forms.items->dims, NULL, "size");
-    const char *strides = given->strides.expr ? evaluate(w, o, given->strides, IS_ZERO, "strides") : "FR_NO_INTS";
-    const char *layout = given->like           ? format(memory, "FR_CONTRACT->layout_like(&in[%d].tensor)", given->like->symbol->argument)
+    const char *strides =
+        given->strides.expr ? evaluate(w, o, given->strides, IS_ZERO, "strides") : "FR_NO_INTS";
+    const char *layout = given->like           ? format(memory, "FR_CONTRACT->layout_like(&in[%d].tensor)",
+                                                        given->like->symbol->argument)
                          : given->strides.expr ? "FR_STRIDED"
                          : given->layout       ? "FR_CHANNELS_LAST"
                                                : "FR_CONTIGUOUS";
@@ -239,9 +269,11 @@ static void emit_result(writer *w, const op *o, const param *p) {
 }
 
 static void emit_let(writer *w, const op *o, const symbol *named) {
-    const char *value = c_expression(w->memory, named->value.expr, SKIPS), *quoted = c_quoted(w->memory, o, named->value);
+    const char *value = c_expression(w->memory, named->value.expr, SKIPS),
+               *quoted = c_quoted(w->memory, o, named->value);
     if (named->has_flag)
-        line(w, "FR_LET_MAYBE(a->%s, a->has_%s, \"%s\", %s, %s);", named->field, named->field, symbol_code(o, named), value, quoted);
+        line(w, "FR_LET_MAYBE(a->%s, a->has_%s, \"%s\", %s, %s);", named->field, named->field,
+             symbol_code(o, named), value, quoted);
     else
         line(w, "FR_LET(a->%s, \"%s\", %s, %s);", named->field, symbol_code(o, named), value, quoted);
 }
@@ -251,7 +283,7 @@ static void emit_require(writer *w, const op *o, clause test) {
 }
 
 void emit_c_steps(writer *w, const op *o, steps list) {
-    EACH(const step, s, list) {
+    EACH (const step, s, list) {
         switch (s->kind) {
         case STEP_CHOOSE: emit_choose(w, o, s->symbol); break;
         case STEP_LET: emit_let(w, o, s->symbol); break;
@@ -264,17 +296,20 @@ void emit_c_steps(writer *w, const op *o, steps list) {
 }
 
 void emit_c_element_checks(writer *w, const op *o) {
-    EACH(step, s, o->elements) {
+    EACH (step, s, o->elements) {
         symbols tensors = elements_of(w->memory, s->clause.expr);
         strings present = {0};
-        EACH(symbol *, t, tensors) PUSH(w->memory, present, format(w->memory, "fr_present(&a->%s)", (*t)->field));
+        EACH (symbol *, t, tensors)
+            PUSH(w->memory, present, format(w->memory, "fr_present(&a->%s)", (*t)->field));
         const char *first = tensors.items[0]->field;
         open_block(w, "if (%s) {", join(w->memory, present, " && "));
-        EACH(symbol *, t, tensors) {
-            line(w, "const int64_t *each_%s = FR_CONTRACT->elements(ctx, \"%s\", &a->%s, &a->%s);", (*t)->field, (*t)->name, (*t)->field, first);
+        EACH (symbol *, t, tensors) {
+            line(w, "const int64_t *each_%s = FR_CONTRACT->elements(ctx, \"%s\", &a->%s, &a->%s);",
+                 (*t)->field, (*t)->name, (*t)->field, first);
             line(w, "if (!each_%s) return FR_ERROR;", (*t)->field);
         }
-        open_block(w, "for (int64_t element = 0, count = fr_numel(&a->%s); element < count; element++)", first);
+        open_block(w, "for (int64_t element = 0, count = fr_numel(&a->%s); element < count; element++)",
+                   first);
         emit_require(w, o, s->clause);
         close_block(w, NULL);
         close_block(w, "}");

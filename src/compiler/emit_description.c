@@ -3,19 +3,24 @@
 #include "emit.h"
 
 /* Contraction is off so that plain C rounds alike on every tier; fr_vfma fuses where that is wanted. */
-static const char *const COMPILE_FLAGS = "-std=gnu11 -fPIC -fvisibility=hidden -ffunction-sections -ffp-contract=off -fno-math-errno "
-                                         "-Werror=implicit-function-declaration -Werror=incompatible-pointer-types -Werror=return-type";
+static const char *const COMPILE_FLAGS =
+    "-std=gnu11 -fPIC -fvisibility=hidden -ffunction-sections -ffp-contract=off -fno-math-errno "
+    "-Werror=implicit-function-declaration -Werror=incompatible-pointer-types -Werror=return-type";
 
 /* Tier selection leaves unused references to kernels, which only section collection removes. */
 static const char *const LINK_FLAGS = "-Wl,--gc-sections -Wl,-Bsymbolic";
 
-static const char *list_of(arena *memory, strings items) { return format(memory, "[%s]", join(memory, items, ", ")); }
-static const char *text_or_null(arena *memory, const char *text) { return text ? json_string(memory, text) : "null"; }
+static const char *list_of(arena *memory, strings items) {
+    return format(memory, "[%s]", join(memory, items, ", "));
+}
+static const char *text_or_null(arena *memory, const char *text) {
+    return text ? json_string(memory, text) : "null";
+}
 static const char *truth(bool value) { return value ? "true" : "false"; }
 
 static const char *texts(arena *memory, strings words) {
     strings items = {0};
-    EACH(const char *, word, words) PUSH(memory, items, json_string(memory, *word));
+    EACH (const char *, word, words) PUSH(memory, items, json_string(memory, *word));
     return list_of(memory, items);
 }
 
@@ -26,67 +31,88 @@ static const char *manifest_path(arena *memory, const source *file) {
 
 static const char *place(arena *memory, span where) {
     if (!where.node) return "null";
-    return format(memory, "[%d, %zu, %zu]", where.node->file->number, where.node->line + 1, where.node->column + 1);
+    return format(memory, "[%d, %zu, %zu]", where.node->file->number, where.node->line + 1,
+                  where.node->column + 1);
 }
 
 static const char *describe_python_file(arena *memory, const library *lib, int file) {
     strings functions = {0};
-    EACH(op *, o, lib->ops) {
+    EACH (op *, o, lib->ops) {
         const python_function named[] = {(*o)->reference, (*o)->fake};
         for (int i = 0; i < COUNT(named); i++)
             if (named[i].name && named[i].file == file)
-                PUSH(memory, functions, format(memory, "{\"name\": \"%s\", \"at\": %s}", named[i].name, place(memory, named[i].where)));
+                PUSH(memory, functions,
+                     format(memory, "{\"name\": \"%s\", \"at\": %s}", named[i].name,
+                            place(memory, named[i].where)));
     }
-    return format(memory, ", \"shipped\": %s, \"functions\": %s", json_string(memory, shipped_path(memory, lib, file)), list_of(memory, functions));
+    return format(memory, ", \"shipped\": %s, \"functions\": %s",
+                  json_string(memory, shipped_path(memory, lib, file)), list_of(memory, functions));
 }
 
-static void emit_paths(writer *w, const char *key, const located *paths, int count, const library *shipped_with) {
+static void emit_paths(writer *w, const char *key, const located *paths, int count,
+                       const library *shipped_with) {
     arena *memory = w->memory;
     strings items = {0};
     for (int i = 0; i < count; i++) {
         const char *shipped = shipped_with ? describe_python_file(memory, shipped_with, i) : "";
-        PUSH(memory, items, format(memory, "{\"path\": %s, \"at\": %s%s}", json_string(memory, paths[i].path), place(memory, paths[i].where), shipped));
+        PUSH(memory, items,
+             format(memory, "{\"path\": %s, \"at\": %s%s}", json_string(memory, paths[i].path),
+                    place(memory, paths[i].where), shipped));
     }
     line(w, "\"%s\": %s,", key, list_of(memory, items));
 }
 
-static const char *code(arena *memory, const expr *e) { return e ? json_string(memory, python_expression(memory, e, SKIPS)) : "null"; }
+static const char *code(arena *memory, const expr *e) {
+    return e ? json_string(memory, python_expression(memory, e, SKIPS)) : "null";
+}
 
 static const char *describe_form(arena *memory, const form *f) {
     strings sizes = {0};
-    EACH(dim, d, f->dims) {
-        const char *size = d->action == DIM_FACTOR ? json_string(memory, format(memory, "%s * %s", d->symbol->field, python_expression(memory, d->factor.expr, SKIPS)))
-                           : d->symbol             ? json_string(memory, d->symbol->field)
-                                                   : code(memory, d->size.expr);
-        PUSH(memory, sizes, format(memory, "{\"size\": %s, \"run\": %s, \"or_one\": %s, \"axis\": %s}", size, truth(d->is_run), truth(d->or_one),
-                                   text_or_null(memory, d->axis ? d->axis->symbol->field : NULL)));
+    EACH (dim, d, f->dims) {
+        const char *size = d->action == DIM_FACTOR
+                               ? json_string(memory, format(memory, "%s * %s", d->symbol->field,
+                                                            python_expression(memory, d->factor.expr, SKIPS)))
+                           : d->symbol ? json_string(memory, d->symbol->field)
+                                       : code(memory, d->size.expr);
+        PUSH(memory, sizes,
+             format(memory, "{\"size\": %s, \"run\": %s, \"or_one\": %s, \"axis\": %s}", size,
+                    truth(d->is_run), truth(d->or_one),
+                    text_or_null(memory, d->axis ? d->axis->symbol->field : NULL)));
     }
     return format(memory, "{\"dtype\": %s, \"dims\": %s}", code(memory, f->dtype), list_of(memory, sizes));
 }
 
 static const char *describe_params(arena *memory, params list) {
     strings items = {0};
-    EACH(param, p, list) {
+    EACH (param, p, list) {
         const pattern *given = p->pattern;
         strings forms = {0};
-        if (given) EACH(form, f, given->forms) PUSH(memory, forms, describe_form(memory, f));
-        PUSH(memory, items, format(memory, "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"forms\": %s, \"target\": %s}", p->symbol ? p->symbol->field : p->name,
-                                   (long long)required(p->declared->type)->length, text_or_null(memory, given ? given->text : NULL), list_of(memory, forms),
-                                   given && given->target ? describe_form(memory, given->target) : "null"));
+        if (given)
+            EACH (form, f, given->forms) PUSH(memory, forms, describe_form(memory, f));
+        PUSH(memory, items,
+             format(memory,
+                    "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"forms\": %s, \"target\": %s}",
+                    p->symbol ? p->symbol->field : p->name, (long long)required(p->declared->type)->length,
+                    text_or_null(memory, given ? given->text : NULL), list_of(memory, forms),
+                    given && given->target ? describe_form(memory, given->target) : "null"));
     }
     return list_of(memory, items);
 }
 
 static const char *describe_names(arena *memory, const op *o) {
     strings items = {0};
-    EACH(symbol *, each, o->symbols) {
+    EACH (symbol *, each, o->symbols) {
         const symbol *s = *each;
         if (s->origin == FROM_RESULT || s->late || s->type == TENSOR) continue;
         strings choices = {0};
-        if (s->origin == FROM_CHOICE) EACH(expr *, choice, s->choices) PUSH(memory, choices, json_string(memory, (*choice)->text));
-        EACH(const char *, word, s->words) PUSH(memory, choices, json_string(memory, *word));
-        PUSH(memory, items, format(memory, "\"%s\": {\"type\": \"%s\", \"choices\": %s, \"value\": %s, \"text\": %s}", s->field, symbol_code(o, s), list_of(memory, choices),
-                                   s->origin == FROM_LET ? code(memory, s->value.expr) : "null", text_or_null(memory, s->origin == FROM_LET ? s->value.text : NULL)));
+        if (s->origin == FROM_CHOICE)
+            EACH (expr *, choice, s->choices) PUSH(memory, choices, json_string(memory, (*choice)->text));
+        EACH (const char *, word, s->words) PUSH(memory, choices, json_string(memory, *word));
+        PUSH(memory, items,
+             format(memory, "\"%s\": {\"type\": \"%s\", \"choices\": %s, \"value\": %s, \"text\": %s}",
+                    s->field, symbol_code(o, s), list_of(memory, choices),
+                    s->origin == FROM_LET ? code(memory, s->value.expr) : "null",
+                    text_or_null(memory, s->origin == FROM_LET ? s->value.text : NULL)));
     }
     return format(memory, "{%s}", join(memory, items, ", "));
 }
@@ -94,14 +120,17 @@ static const char *describe_names(arena *memory, const op *o) {
 static const char *describe_clauses(arena *memory, const op *o) {
     strings items = {0};
     const steps lists[] = {o->bind, o->elements, o->describe};
-    for (int i = 0; i < COUNT(lists); i++) EACH(step, s, lists[i]) {
-        if (s->kind != STEP_REQUIRE) continue;
-        symbols tensors = elements_of(memory, s->clause.expr);
-        strings names = {0};
-        EACH(symbol *, t, tensors) PUSH(memory, names, (*t)->field);
-        PUSH(memory, items, format(memory, "{\"text\": %s, \"elements\": %s, \"code\": %s}", json_string(memory, s->clause.text), texts(memory, names),
-                                   code(memory, names.count ? s->clause.expr : NULL)));
-    }
+    for (int i = 0; i < COUNT(lists); i++)
+        EACH (step, s, lists[i]) {
+            if (s->kind != STEP_REQUIRE) continue;
+            symbols tensors = elements_of(memory, s->clause.expr);
+            strings names = {0};
+            EACH (symbol *, t, tensors) PUSH(memory, names, (*t)->field);
+            PUSH(memory, items,
+                 format(memory, "{\"text\": %s, \"elements\": %s, \"code\": %s}",
+                        json_string(memory, s->clause.text), texts(memory, names),
+                        code(memory, names.count ? s->clause.expr : NULL)));
+        }
     return list_of(memory, items);
 }
 
@@ -110,10 +139,13 @@ static void emit_operator(writer *w, const op *o, bool last) {
     strings kernels = {0};
     for (int i = 0; i <= FR_BACKEND_END; i++) {
         const kernel *k = i < FR_BACKEND_END ? &o->kernels[i] : &o->prepare;
-        if (k->name) PUSH(memory, kernels, format(memory, "{\"name\": \"%s\", \"at\": %s}", k->name, place(memory, k->where)));
+        if (k->name)
+            PUSH(memory, kernels,
+                 format(memory, "{\"name\": \"%s\", \"at\": %s}", k->name, place(memory, k->where)));
     }
     open_block(w, "{");
-    line(w, "\"name\": \"%s\", \"function\": \"%s\", \"out\": %s,", o->name, o->python_name, text_or_null(memory, o->out ? o->out->name : NULL));
+    line(w, "\"name\": \"%s\", \"function\": \"%s\", \"out\": %s,", o->name, o->python_name,
+         text_or_null(memory, o->out ? o->out->name : NULL));
     line(w, "\"doc\": %s,", text_or_null(memory, o->doc));
     line(w, "\"kernels\": %s,", list_of(memory, kernels));
     line(w, "\"arguments\": %s,", describe_params(memory, o->arguments));
@@ -124,7 +156,9 @@ static void emit_operator(writer *w, const op *o, bool last) {
     close_block(w, last ? "}" : "},");
 }
 
-static const char *tier_flags(arena *memory, const char *name, const char *flags) { return format(memory, "\"%s\": %s", name, texts(memory, split_words(memory, flags))); }
+static const char *tier_flags(arena *memory, const char *name, const char *flags) {
+    return format(memory, "\"%s\": %s", name, texts(memory, split_words(memory, flags)));
+}
 
 static void emit_tiers(writer *w) {
     arena *memory = w->memory;
@@ -133,13 +167,14 @@ static void emit_tiers(writer *w) {
     FR_COMMON_TIERS(ADD_TIER, common)
     FR_X86_TIERS(ADD_TIER, x86)
     FR_ARM_TIERS(ADD_TIER, arm)
-    line(w, "\"tiers\": {\"any\": {%s}, \"x86_64\": {%s}, \"aarch64\": {%s}},", join(memory, common, ", "), join(memory, x86, ", "), join(memory, arm, ", "));
+    line(w, "\"tiers\": {\"any\": {%s}, \"x86_64\": {%s}, \"aarch64\": {%s}},", join(memory, common, ", "),
+         join(memory, x86, ", "), join(memory, arm, ", "));
 }
 
 void emit_description(writer *w, const library *lib) {
     arena *memory = w->memory;
     strings manifests = {0};
-    EACH(source *, file, lib->manifests) PUSH(memory, manifests, manifest_path(memory, *file));
+    EACH (source *, file, lib->manifests) PUSH(memory, manifests, manifest_path(memory, *file));
     open_block(w, "{");
     line(w, "\"abi_version\": %d,", FR_ABI_VERSION);
     line(w, "\"name\": \"%s\",", lib->name);
@@ -150,7 +185,8 @@ void emit_description(writer *w, const library *lib) {
     emit_paths(w, "include_dirs", lib->include_dirs.items, lib->include_dirs.count, NULL);
     emit_paths(w, "library_dirs", lib->library_dirs.items, lib->library_dirs.count, NULL);
     line(w, "\"cflags\": %s, \"ldflags\": %s,", texts(memory, lib->cflags), texts(memory, lib->ldflags));
-    line(w, "\"nvcc_flags\": %s, \"libraries\": %s,", texts(memory, lib->nvcc_flags), texts(memory, lib->libraries));
+    line(w, "\"nvcc_flags\": %s, \"libraries\": %s,", texts(memory, lib->nvcc_flags),
+         texts(memory, lib->libraries));
     line(w, "\"base_cflags\": %s,", texts(memory, split_words(memory, COMPILE_FLAGS)));
     line(w, "\"base_ldflags\": %s,", texts(memory, split_words(memory, LINK_FLAGS)));
     emit_tiers(w);

@@ -13,7 +13,11 @@ const char *generated_notice(arena *memory, const library *lib) {
 const char *c_type(const char *code) {
     code += *code == FR_TYPE_OPTIONAL;
     if (*code == FR_TYPE_LIST && strchr(code, FR_TYPE_TENSOR)) return "fr_tensors ";
-    if (*code == FR_TYPE_LIST) return code[1] == FR_TYPE_INT ? "fr_ints " : code[1] == FR_TYPE_FLOAT ? "fr_floats " : code[1] == FR_TYPE_BOOL ? "fr_bools " : "fr_values ";
+    if (*code == FR_TYPE_LIST)
+        return code[1] == FR_TYPE_INT     ? "fr_ints "
+               : code[1] == FR_TYPE_FLOAT ? "fr_floats "
+               : code[1] == FR_TYPE_BOOL  ? "fr_bools "
+                                          : "fr_values ";
     switch (*code) {
     case FR_TYPE_TENSOR: return "fr_tensor ";
     case FR_TYPE_FLOAT: return "double ";
@@ -26,7 +30,8 @@ const char *c_type(const char *code) {
 }
 
 const char *symbol_code(const op *o, const symbol *s) {
-    static const char *const codes[] = {[INT] = "i", [FLOAT] = "f", [BOOL] = "b", [TEXT] = "s", [DTYPE] = "d", [INTS] = "[i", [TENSOR] = "T"};
+    static const char *const codes[] = {
+        [INT] = "i", [FLOAT] = "f", [BOOL] = "b", [TEXT] = "s", [DTYPE] = "d", [INTS] = "[i", [TENSOR] = "T"};
     if (s->origin != FROM_ARGUMENT) return codes[s->type];
     const param *p = &o->arguments.items[s->argument];
     return p->code + is_optional(p);
@@ -50,25 +55,33 @@ bool repeats_kernel(const op *o, int backend) {
 static void emit_enum(writer *w, const op *o, const symbol *s) {
     open_block(w, "enum %s_%s {", o->c_name, s->field);
     line(w, "%s,", word_constant(w->memory, o, s, -1));
-    for (int i = 0; i < s->words.count; i++) line(w, "%s, /* \"%s\" */", word_constant(w->memory, o, s, i), comment_text(w->memory, s->words.items[i]));
+    for (int i = 0; i < s->words.count; i++)
+        line(w, "%s, /* \"%s\" */", word_constant(w->memory, o, s, i),
+             comment_text(w->memory, s->words.items[i]));
     close_block(w, "};");
     blank_line(w);
 }
 
 static const char *pattern_comment(arena *memory, const op *o, const symbol *s) {
     const pattern *found = s->origin == FROM_ARGUMENT ? o->arguments.items[s->argument].pattern : NULL;
-    EACH(param, p, o->results) if (p->symbol == s) found = p->pattern;
-    const char *text = found ? found->text : s->origin == FROM_LET ? s->value.text : s->origin == FROM_PREPARE ? "set by prepare" : NULL;
+    EACH (param, p, o->results)
+        if (p->symbol == s) found = p->pattern;
+    const char *text = found                       ? found->text
+                       : s->origin == FROM_LET     ? s->value.text
+                       : s->origin == FROM_PREPARE ? "set by prepare"
+                                                   : NULL;
     return text ? format(memory, " /* %s */", comment_text(memory, text)) : "";
 }
 
 static void emit_field(writer *w, const op *o, const symbol *s) {
     if (s->words.count) line(w, "enum %s_%s %s;", o->c_name, s->field, s->field);
-    line(w, "%s%s%s;%s", c_type(symbol_code(o, s)), s->field, s->words.count ? "_text" : "", pattern_comment(w->memory, o, s));
+    line(w, "%s%s%s;%s", c_type(symbol_code(o, s)), s->field, s->words.count ? "_text" : "",
+         pattern_comment(w->memory, o, s));
     if (s->has_flag) line(w, "bool has_%s;", s->field);
 }
 
-static void emit_prototype(writer *w, const library *lib, const op *o, const char *name, const char *qualifier) {
+static void emit_prototype(writer *w, const library *lib, const op *o, const char *name,
+                           const char *qualifier) {
     if (lib->tiered_sources.count) {
         line(w, "#ifdef FR_TIER");
         line(w, "#define %s(...) FR_TIERED(%s)(__VA_ARGS__)", name, name);
@@ -79,17 +92,21 @@ static void emit_prototype(writer *w, const library *lib, const op *o, const cha
 
 static void emit_operator(writer *w, const library *lib, const op *o) {
     blank_line(w);
-    EACH(symbol *, s, o->symbols) if ((*s)->words.count) emit_enum(w, o, *s);
+    EACH (symbol *, s, o->symbols)
+        if ((*s)->words.count) emit_enum(w, o, *s);
     line(w, "/* %s */", comment_text(w->memory, define_schema(w->memory, o->schema)));
     open_block(w, "typedef struct %s_args {", o->c_name);
-    EACH(symbol *, s, o->symbols) if ((*s)->origin <= FROM_RESULT) emit_field(w, o, *s);
-    EACH(symbol *, s, o->symbols) if ((*s)->origin > FROM_RESULT) emit_field(w, o, *s);
+    EACH (symbol *, s, o->symbols)
+        if ((*s)->origin <= FROM_RESULT) emit_field(w, o, *s);
+    EACH (symbol *, s, o->symbols)
+        if ((*s)->origin > FROM_RESULT) emit_field(w, o, *s);
     if (o->symbols.count == 0) line(w, "char unused;");
     close_block(w, format(w->memory, "} %s_args;", o->c_name));
     blank_line(w);
     if (o->prepare.name) emit_prototype(w, lib, o, o->prepare.name, "");
     for (int i = 0; i < FR_BACKEND_END; i++)
-        if (o->kernels[i].name && !repeats_kernel(o, i)) emit_prototype(w, lib, o, o->kernels[i].name, "const ");
+        if (o->kernels[i].name && !repeats_kernel(o, i))
+            emit_prototype(w, lib, o, o->kernels[i].name, "const ");
 }
 
 void emit_header(writer *w, const library *lib) {
@@ -98,6 +115,6 @@ void emit_header(writer *w, const library *lib) {
     line(w, "#ifndef FR_GENERATED_%s_H\n#define FR_GENERATED_%s_H\n", guard, guard);
     line(w, "#include <ferrule/kernel.h>\n");
     line(w, "FR_BEGIN_C\n#pragma GCC visibility push(hidden)");
-    EACH(op *, o, lib->ops) emit_operator(w, lib, *o);
+    EACH (op *, o, lib->ops) emit_operator(w, lib, *o);
     line(w, "\n#pragma GCC visibility pop\nFR_END_C\n\n#endif");
 }

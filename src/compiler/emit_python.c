@@ -7,12 +7,20 @@ const char *shipped_path(arena *memory, const library *lib, int file) {
 }
 
 static const char *annotation(arena *memory, const schema_type *type, bool is_result) {
-    static const char *const names[][2] = {{"Tensor", "torch.Tensor"}, {"float", "float"}, {"bool", "bool"}, {"str", "str"}, {"ScalarType", "torch.dtype"},
-                                           {"Device", "torch.device"}, {"Layout", "torch.layout"}, {"MemoryFormat", "torch.memory_format"}};
-    if (type->kind == OPTIONAL) return format(memory, "%s | None", annotation(memory, type->inner, is_result));
+    static const char *const names[][2] = {{"Tensor", "torch.Tensor"},
+                                           {"float", "float"},
+                                           {"bool", "bool"},
+                                           {"str", "str"},
+                                           {"ScalarType", "torch.dtype"},
+                                           {"Device", "torch.device"},
+                                           {"Layout", "torch.layout"},
+                                           {"MemoryFormat", "torch.memory_format"}};
+    if (type->kind == OPTIONAL)
+        return format(memory, "%s | None", annotation(memory, type->inner, is_result));
     if (type->kind == LIST) {
         bool takes_one = !is_result && type->length >= 0 && same(type->inner->name, "int");
-        return format(memory, "%s[%s]%s", is_result ? "list" : "_fr.Sequence", annotation(memory, type->inner, is_result), takes_one ? " | int" : "");
+        return format(memory, "%s[%s]%s", is_result ? "list" : "_fr.Sequence",
+                      annotation(memory, type->inner, is_result), takes_one ? " | int" : "");
     }
     if (!is_result && same(type->name, "Device")) return "torch.device | str";
     for (int i = 0; i < COUNT(names); i++)
@@ -28,13 +36,16 @@ static const char *default_value(arena *memory, const constant *value, const sch
     case CONSTANT_REAL: return print_real(memory, value->real);
     case CONSTANT_STRING: return json_string(memory, value->text);
     case CONSTANT_INT:
-        if (same(leaf, "ScalarType")) return format(memory, "torch.%s", split_words(memory, dtype_word(value->integer)).items[0]);
-        if (is_among(leaf, "Layout MemoryFormat")) return same(leaf, "Layout") ? "torch.strided" : "torch.contiguous_format";
+        if (same(leaf, "ScalarType"))
+            return format(memory, "torch.%s", split_words(memory, dtype_word(value->integer)).items[0]);
+        if (is_among(leaf, "Layout MemoryFormat"))
+            return same(leaf, "Layout") ? "torch.strided" : "torch.contiguous_format";
         if (required(type)->kind != LIST) return format(memory, "%lld", (long long)value->integer);
-        for (int64_t i = 0; i < required(type)->length; i++) PUSH(memory, items, format(memory, "%lld", (long long)value->integer));
+        for (int64_t i = 0; i < required(type)->length; i++)
+            PUSH(memory, items, format(memory, "%lld", (long long)value->integer));
         return python_tuple(memory, items);
     case CONSTANT_LIST:
-        EACH(constant, item, value->items) PUSH(memory, items, default_value(memory, item, leaf_of(type)));
+        EACH (constant, item, value->items) PUSH(memory, items, default_value(memory, item, leaf_of(type)));
         return python_tuple(memory, items);
     default: return "None";
     }
@@ -46,37 +57,46 @@ static const char *public_name(const op *o, const param *p) {
 
 static int count_outs(const op *o) {
     int count = 0;
-    EACH(param, p, o->arguments) count += p->is_out;
+    EACH (param, p, o->arguments) count += p->is_out;
     return count;
 }
 
 /* Several outs are one Python argument, out=(a, b). */
 static bool packs_outs(const op *o) {
     const symbol *named = find_symbol(declaration_of(o), "out");
-    bool name_is_free = !named || named->origin != FROM_ARGUMENT || o->arguments.items[named->argument].is_out;
+    bool name_is_free =
+        !named || named->origin != FROM_ARGUMENT || o->arguments.items[named->argument].is_out;
     return o->base || (count_outs(o) > 1 && name_is_free);
 }
 
 static const char *out_annotation(arena *memory, const op *o) {
     strings outs = {0};
-    EACH(param, p, o->arguments) if (p->is_out) PUSH(memory, outs, annotation(memory, p->declared->type, false));
+    EACH (param, p, o->arguments)
+        if (p->is_out) PUSH(memory, outs, annotation(memory, p->declared->type, false));
     return outs.count == 1 ? outs.items[0] : format(memory, "tuple[%s]", join(memory, outs, ", "));
 }
 
 static const char *signature(arena *memory, const op *o) {
     strings parts = {0}, results = {0};
-    EACH(param, p, o->arguments) {
+    EACH (param, p, o->arguments) {
         const parameter *d = p->declared;
         if (d->keyword_only && !contains(parts, "*")) PUSH(memory, parts, "*");
         if (p->is_out && packs_outs(o)) continue;
-        const char *fallback = d->fallback.kind == NO_DEFAULT ? "" : format(memory, " = %s", default_value(memory, &d->fallback, d->type));
-        PUSH(memory, parts, format(memory, "%s: %s%s", public_name(o, p), annotation(memory, d->type, false), fallback));
+        const char *fallback = d->fallback.kind == NO_DEFAULT
+                                   ? ""
+                                   : format(memory, " = %s", default_value(memory, &d->fallback, d->type));
+        PUSH(memory, parts,
+             format(memory, "%s: %s%s", public_name(o, p), annotation(memory, d->type, false), fallback));
     }
     if (o->out && !contains(parts, "*")) PUSH(memory, parts, "*");
-    if (o->out) PUSH(memory, parts, format(memory, "out: %s | None = None", out_annotation(memory, o->out)));
-    else if (packs_outs(o)) PUSH(memory, parts, format(memory, "out: %s", out_annotation(memory, o)));
-    EACH(param, p, o->results) PUSH(memory, results, annotation(memory, p->declared->type, true));
-    const char *returns = results.count == 0 ? "None" : results.count == 1 ? results.items[0] : format(memory, "tuple[%s]", join(memory, results, ", "));
+    if (o->out)
+        PUSH(memory, parts, format(memory, "out: %s | None = None", out_annotation(memory, o->out)));
+    else if (packs_outs(o))
+        PUSH(memory, parts, format(memory, "out: %s", out_annotation(memory, o)));
+    EACH (param, p, o->results) PUSH(memory, results, annotation(memory, p->declared->type, true));
+    const char *returns = results.count == 0   ? "None"
+                          : results.count == 1 ? results.items[0]
+                                               : format(memory, "tuple[%s]", join(memory, results, ", "));
     return format(memory, "(%s) -> %s", join(memory, parts, ", "), returns);
 }
 
@@ -86,11 +106,18 @@ static void emit_dispatch(writer *w, const op *o) {
     bool packed = packs_outs(o), several = packed && count_outs(o) > 1;
     int out = 0;
     if (several) line(w, "_fr.check_outs(\"%s\", out, %d)", o->label, count_outs(o));
-    EACH(param, p, o->arguments) {
-        const char *value = !p->is_out || !packed ? public_name(o, p) : several ? format(memory, "out[%d]", out++) : "out";
-        if (!p->declared->keyword_only) PUSH(memory, values, value);
-        else PUSH(memory, values, format(memory, p->symbol->field == p->symbol->name ? "%s=%s" : "**{\"%s\": %s}", p->name, value));
-        if (holds_tensors(p)) PUSH(memory, tensors, is_list(p) ? format(memory, "*_fr.tensors(%s)", value) : value);
+    EACH (param, p, o->arguments) {
+        const char *value = !p->is_out || !packed ? public_name(o, p)
+                            : several             ? format(memory, "out[%d]", out++)
+                                                  : "out";
+        if (!p->declared->keyword_only)
+            PUSH(memory, values, value);
+        else
+            PUSH(memory, values,
+                 format(memory, p->symbol->field == p->symbol->name ? "%s=%s" : "**{\"%s\": %s}", p->name,
+                        value));
+        if (holds_tensors(p))
+            PUSH(memory, tensors, is_list(p) ? format(memory, "*_fr.tensors(%s)", value) : value);
     }
     const char *call = join(memory, values, ", ");
     open_block(w, "if _fr_compiling() or _fr_watched(%s):", join(memory, tensors, ", "));
@@ -107,10 +134,14 @@ static const char *documentation(arena *memory, const op *o) {
         put(&w, "%.*s\n\n", (int)length, o->doc);
     }
     put(&w, "%s::%s\n", o->ns, define_schema(memory, o->schema));
-    EACH(param, p, o->arguments) if (p->pattern) put(&w, "    %s: %s\n", p->name, p->pattern->text);
-    EACH(param, p, o->results) if (p->pattern) put(&w, "    %s: %s\n", p->name, p->pattern->text);
+    EACH (param, p, o->arguments)
+        if (p->pattern) put(&w, "    %s: %s\n", p->name, p->pattern->text);
+    EACH (param, p, o->results)
+        if (p->pattern) put(&w, "    %s: %s\n", p->name, p->pattern->text);
     const steps lists[] = {o->bind, o->elements, o->describe};
-    for (int i = 0; i < COUNT(lists); i++) EACH(step, s, lists[i]) if (s->kind == STEP_REQUIRE) put(&w, "    requires %s\n", s->clause.text);
+    for (int i = 0; i < COUNT(lists); i++)
+        EACH (step, s, lists[i])
+            if (s->kind == STEP_REQUIRE) put(&w, "    requires %s\n", s->clause.text);
     return text_of(&w);
 }
 
@@ -135,7 +166,8 @@ static void emit_overloads(writer *w, const op *first) {
         PUSH(memory, docs, documentation(memory, o));
     }
     line(w, "\n\n_fr_%s_overloads = _fr.Overloads(%s)\n", first->c_name, join(memory, choices, ", "));
-    for (const op *o = first; o; o = o->next_overload) line(w, "\n@_fr.overload\ndef %s%s: ...", o->python_name, signature(memory, o));
+    for (const op *o = first; o; o = o->next_overload)
+        line(w, "\n@_fr.overload\ndef %s%s: ...", o->python_name, signature(memory, o));
     open_block(w, "\ndef %s(*args: _fr.Value, **kwargs: _fr.Value) -> _fr.Value:", first->python_name);
     write_docstring(w, join(memory, docs, "\n"));
     line(w, "return _fr_%s_overloads.choose(args, kwargs)(*args, **kwargs)", first->c_name);
@@ -144,21 +176,23 @@ static void emit_overloads(writer *w, const op *first) {
 
 static const char *untyped_parameters(arena *memory, strings names) {
     strings parts = {0};
-    EACH(const char *, name, names) PUSH(memory, parts, format(memory, "%s: _fr.Value", *name));
+    EACH (const char *, name, names) PUSH(memory, parts, format(memory, "%s: _fr.Value", *name));
     return join(memory, parts, ", ");
 }
 
 static const char *quoted_tuple(arena *memory, strings words) {
     strings quoted = {0};
-    EACH(const char *, word, words) PUSH(memory, quoted, json_string(memory, *word));
+    EACH (const char *, word, words) PUSH(memory, quoted, json_string(memory, *word));
     return python_tuple(memory, quoted);
 }
 
 static const char *emit_fake(writer *w, const op *o, strings arguments) {
     strings results = {0};
-    EACH(param, p, o->results) if (p->symbol) PUSH(w->memory, results, p->symbol->field);
+    EACH (param, p, o->results)
+        if (p->symbol) PUSH(w->memory, results, p->symbol->field);
     if (results.count == 0) return NULL;
-    open_block(w, "\n\ndef _fr_%s_fake(_fr_device: torch.device, %s) -> _fr.Value:", o->c_name, untyped_parameters(w->memory, arguments));
+    open_block(w, "\n\ndef _fr_%s_fake(_fr_device: torch.device, %s) -> _fr.Value:", o->c_name,
+               untyped_parameters(w->memory, arguments));
     emit_python_bindings(w, o, true);
     line(w, "return %s", python_tuple(w->memory, results));
     close_block(w, NULL);
@@ -168,13 +202,15 @@ static const char *emit_fake(writer *w, const op *o, strings arguments) {
 /* Only the contract's names that a formula uses are computed for it. */
 static const char *emit_names(writer *w, const op *o, strings arguments) {
     strings pairs = {0};
-    EACH(symbol *, s, o->symbols) {
+    EACH (symbol *, s, o->symbols) {
         bool used = false;
-        EACH(formula, f, o->formulas) used |= contains(f->uses, (*s)->name);
-        if (used && (*s)->origin > FROM_RESULT) PUSH(w->memory, pairs, format(w->memory, "\"%s\": %s", (*s)->name, (*s)->field));
+        EACH (formula, f, o->formulas) used |= contains(f->uses, (*s)->name);
+        if (used && (*s)->origin > FROM_RESULT)
+            PUSH(w->memory, pairs, format(w->memory, "\"%s\": %s", (*s)->name, (*s)->field));
     }
     if (pairs.count == 0) return NULL;
-    open_block(w, "\n\ndef _fr_%s_names(%s) -> _fr.Value:", o->c_name, untyped_parameters(w->memory, arguments));
+    open_block(w, "\n\ndef _fr_%s_names(%s) -> _fr.Value:", o->c_name,
+               untyped_parameters(w->memory, arguments));
     emit_python_bindings(w, o, false);
     line(w, "return {%s}", join(w->memory, pairs, ", "));
     close_block(w, NULL);
@@ -184,30 +220,39 @@ static const char *emit_names(writer *w, const op *o, strings arguments) {
 static const char *emit_formulas(writer *w, const op *o) {
     arena *memory = w->memory;
     strings formulas = {0};
-    EACH(formula, f, o->formulas) {
-        const char *function = f->text ? format(memory, "_fr_%s_backward%d", o->c_name, formulas.count) : "None";
+    EACH (formula, f, o->formulas) {
+        const char *function =
+            f->text ? format(memory, "_fr_%s_backward%d", o->c_name, formulas.count) : "None";
         if (f->text) {
             open_block(w, "\n\ndef %s(%s) -> _fr.Value:", function, untyped_parameters(memory, f->uses));
             line(w, "return %s", f->text);
             close_block(w, NULL);
         }
-        PUSH(memory, formulas, format(memory, "_fr.Formula(%s, %s, %s)", quoted_tuple(memory, f->inputs), quoted_tuple(memory, f->uses), function));
+        PUSH(memory, formulas,
+             format(memory, "_fr.Formula(%s, %s, %s)", quoted_tuple(memory, f->inputs),
+                    quoted_tuple(memory, f->uses), function));
     }
     return formulas.count ? format(memory, "formulas=%s", python_tuple(memory, formulas)) : NULL;
 }
 
-static const char *function_option(arena *memory, const library *lib, const char *key, python_function function) {
+static const char *function_option(arena *memory, const library *lib, const char *key,
+                                   python_function function) {
     if (!function.name) return NULL;
-    return format(memory, "%s=(%s, \"%s\")", key, json_string(memory, shipped_path(memory, lib, function.file)), function.name);
+    return format(memory, "%s=(%s, \"%s\")", key,
+                  json_string(memory, shipped_path(memory, lib, function.file)), function.name);
 }
 
 static void emit_declaration(writer *w, const library *lib, const op *o) {
     arena *memory = w->memory;
     strings arguments = {0};
-    EACH(param, p, o->arguments) PUSH(memory, arguments, p->symbol->field);
-    const char *fake = emit_fake(w, o, arguments), *names = emit_names(w, o, arguments), *formulas = emit_formulas(w, o);
+    EACH (param, p, o->arguments) PUSH(memory, arguments, p->symbol->field);
+    const char *fake = emit_fake(w, o, arguments), *names = emit_names(w, o, arguments),
+               *formulas = emit_formulas(w, o);
     const char *options[] = {
-        format(memory, "digest=\"%016llx\"", (unsigned long long)o->digest), fake, names, formulas,
+        format(memory, "digest=\"%016llx\"", (unsigned long long)o->digest),
+        fake,
+        names,
+        formulas,
         function_option(memory, lib, "reference", o->reference),
         function_option(memory, lib, "fake", o->fake),
         o->tags.count ? format(memory, "tags=%s", quoted_tuple(memory, o->tags)) : NULL,
@@ -219,19 +264,21 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
     for (int i = 0; i < COUNT(options); i++)
         if (options[i]) line(w, "%s,", options[i]);
     close_block(w, ")");
-    if (o->out) line(w, "_fr_%s = _fr_library.out_operator(\"%s\", \"%s\")", o->out->c_name, o->out->name, o->name);
+    if (o->out)
+        line(w, "_fr_%s = _fr_library.out_operator(\"%s\", \"%s\")", o->out->c_name, o->out->name, o->name);
 }
 
 void emit_python(writer *w, const library *lib) {
     line(w, "# %s", generated_notice(w->memory, lib));
     line(w, "# mypy: disable-error-code=\"no-any-return, overload-overlap, overload-cannot-match\"");
-    write_docstring(w, lib->doc ? lib->doc : format(w->memory, "The operators of the %s library.", lib->name));
+    write_docstring(w,
+                    lib->doc ? lib->doc : format(w->memory, "The operators of the %s library.", lib->name));
     line(w, "\nfrom __future__ import annotations\n\nimport torch\n\nimport ferrule._abi1 as _fr\n");
     line(w, "_fr_compiling = _fr.compiling\n_fr_watched = _fr.watched");
     line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\")", lib->name);
     strings names = {0};
-    EACH(op *, o, lib->ops) emit_declaration(w, lib, *o);
-    EACH(op *, each, lib->ops) {
+    EACH (op *, o, lib->ops) emit_declaration(w, lib, *o);
+    EACH (op *, each, lib->ops) {
         const op *o = *each;
         if (!o->first_overload) continue;
         PUSH(w->memory, names, json_string(w->memory, o->python_name));

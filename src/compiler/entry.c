@@ -1,30 +1,38 @@
 /* Reads an operator's schema and the keys that need no scope. The checks read the contract's keys. */
 #include "model.h"
 
-static const char *const KEYS = "func doc types tensors let require dispatch prepare backward reference fake out tags autocast inline device_check "
+static const char *const KEYS = "func doc types tensors let require dispatch prepare backward reference fake "
+                                "out tags autocast inline device_check "
                                 "samples tolerance ranges kernels";
-static const char *const TAGS = "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace inplace_view "
-                                "maybe_aliasing_or_mutating needs_contiguous_strides needs_exact_strides needs_fixed_stride_order "
-                                "nondeterministic_bitwise nondeterministic_seeded out out_variant pointwise pt2_compliant_tag reduction view_copy";
-static const char *const BACKENDS[FR_BACKEND_END] = {"CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd"};
+static const char *const TAGS =
+    "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace "
+    "inplace_view "
+    "maybe_aliasing_or_mutating needs_contiguous_strides needs_exact_strides needs_fixed_stride_order "
+    "nondeterministic_bitwise nondeterministic_seeded out out_variant pointwise pt2_compliant_tag reduction "
+    "view_copy";
+static const char *const BACKENDS[FR_BACKEND_END] = {"CPU", "CUDA", "PrivateUse1",
+                                                     "CompositeExplicitAutograd"};
 
 static fr_backend find_backend(const op *o, const char *key) {
     for (int backend = 0; backend < FR_BACKEND_END; backend++)
         if (same(key, BACKENDS[backend])) return (fr_backend)backend;
     if (o->foreign && same(key, "NPU")) return FR_BACKEND_PRIVATE_USE1;
-    if (o->foreign && is_among(key, "CompositeImplicitAutograd CompositeExplicitAutogradNonFunctional")) return FR_BACKEND_COMPOSITE;
+    if (o->foreign && is_among(key, "CompositeImplicitAutograd CompositeExplicitAutogradNonFunctional"))
+        return FR_BACKEND_COMPOSITE;
     return FR_BACKEND_END;
 }
 
 static void read_dispatch(compiler *c, op *o, const node *dispatch) {
-    EACH_PAIR(keys, value, as_mapping(c, dispatch, "`dispatch`")) {
+    EACH_PAIR (keys, value, as_mapping(c, dispatch, "`dispatch`")) {
         tokens names = parse_names(c, keys);
-        EACH(token, key, names) {
+        EACH (token, key, names) {
             fr_backend backend = find_backend(o, key->text);
             if (backend == FR_BACKEND_END) {
                 if (o->foreign && pass_over_dispatch_key(c, *key)) continue;
-                const char *near = suggest(c->memory, key->text, (strings){(const char **)BACKENDS, FR_BACKEND_END, 0});
-                error(c, key->where, "unknown dispatch key `%s`%s", key->text, *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd");
+                const char *near =
+                    suggest(c->memory, key->text, (strings){(const char **)BACKENDS, FR_BACKEND_END, 0});
+                error(c, key->where, "unknown dispatch key `%s`%s", key->text,
+                      *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd");
             } else if (!o->kernels[backend].name) {
                 o->kernels[backend] = read_kernel_name(c, value);
             } else if (!o->foreign) {
@@ -39,7 +47,8 @@ static python_function read_python_function(compiler *c, library *lib, const nod
     if (!text) return (python_function){0};
     const char *colon = strrchr(text, ':'), *name = colon ? colon + 1 : "";
     bool valid = colon && colon - text > 3 && starts_with(colon - 3, ".py") && is_letter(*name);
-    for (const char *letter = name; valid && *letter; letter++) valid = is_letter(*letter) || is_digit(*letter);
+    for (const char *letter = name; valid && *letter; letter++)
+        valid = is_letter(*letter) || is_digit(*letter);
     if (!valid) {
         error(c, at(n), "%s names a file and a function in it, as in reference.py:scale_rows", what);
         return (python_function){0};
@@ -56,14 +65,17 @@ static const char *read_choice(compiler *c, const node *n, const char *what, con
     const char *word = as_text(c, n, what);
     if (!word || is_among(word, choices)) return word;
     const char *near = suggest(c->memory, word, split_words(c->memory, choices));
-    error(c, at(n), "%s cannot be `%s`%s%s", what, word, *near ? near : "; it is one of: ", *near ? "" : choices);
+    error(c, at(n), "%s cannot be `%s`%s%s", what, word,
+          *near ? near : "; it is one of: ", *near ? "" : choices);
     return NULL;
 }
 
 static void read_key(compiler *c, library *lib, op *o, const node *key, const node *value) {
     const char *name = key->text, *what = format(c->memory, "`%s`", name);
     if (!is_among(name, KEYS)) {
-        if (!pass_over_entry_key(c, key)) error(c, at(key), "unknown key %s%s", what, suggest(c->memory, name, split_words(c->memory, KEYS)));
+        if (!pass_over_entry_key(c, key))
+            error(c, at(key), "unknown key %s%s", what,
+                  suggest(c->memory, name, split_words(c->memory, KEYS)));
     } else if (same(name, "doc")) {
         if (!is_null(value)) o->doc = as_text(c, value, what);
     } else if (same(name, "dispatch")) {
@@ -86,7 +98,7 @@ static void read_key(compiler *c, library *lib, op *o, const node *key, const no
         const char *check = read_choice(c, value, what, "NoCheck ExactSame");
         o->mixed_devices = check && same(check, "NoCheck");
     } else if (same(name, "tags")) {
-        EACH(const node *, item, as_list(c, value, what)->children) {
+        EACH (const node *, item, as_list(c, value, what)->children) {
             const char *tag = read_choice(c, *item, "a tag", TAGS);
             if (tag && !contains(o->tags, tag)) PUSH(c->memory, o->tags, tag);
         }
@@ -95,7 +107,7 @@ static void read_key(compiler *c, library *lib, op *o, const node *key, const no
 
 static uint64_t hash_node(uint64_t hash, const node *n) {
     hash = hash_text(hash, n->kind == SCALAR ? n->text : "(");
-    EACH(const node *, child, n->children) hash = hash_node(hash, *child);
+    EACH (const node *, child, n->children) hash = hash_node(hash, *child);
     return hash_text(hash, ")");
 }
 
@@ -110,7 +122,10 @@ static const node *find_schema(compiler *c, const node *entry, bool foreign) {
         return NULL;
     }
     const char *hint = "";
-    if (entry->kind == MAPPING) EACH_PAIR(key, value, entry) if (*suggest(c->memory, key->text, split_words(c->memory, "func"))) hint = format(c->memory, ", not `%s`", key->text);
+    if (entry->kind == MAPPING)
+        EACH_PAIR (key, value, entry)
+            if (*suggest(c->memory, key->text, split_words(c->memory, "func")))
+                hint = format(c->memory, ", not `%s`", key->text);
     error(c, at(entry), "an operator needs a `func` key with its schema%s", hint);
     return NULL;
 }
@@ -125,16 +140,19 @@ void read_entry(compiler *c, library *lib, const node *entry, const op *defaults
     o->schema = parse_schema(c, func);
     o->digest = HASH_START;
     bool within_limits = true;
-    EACH_PAIR(key, value, entry) {
+    EACH_PAIR (key, value, entry) {
         if (lib->only_schemas) break;
         if (value->children.count > (value->kind == MAPPING ? 2 : 1) * MAX_ENTRY_ITEMS)
-            within_limits = error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
+            within_limits =
+                error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(key->text, "doc samples tolerance ranges")) o->digest = hash_node(hash_node(o->digest, key), value);
+        if (!is_among(key->text, "doc samples tolerance ranges"))
+            o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return;
     if (*o->schema->ns) o->ns = o->schema->ns;
-    if (lib->ops.count == MAX_OPERATORS) error(c, at(func), "a library has at most %d operators", MAX_OPERATORS);
+    if (lib->ops.count == MAX_OPERATORS)
+        error(c, at(func), "a library has at most %d operators", MAX_OPERATORS);
     PUSH(c->memory, lib->ops, o);
 }

@@ -24,13 +24,16 @@ static bool parse_operands(lexer *l, expr *e) {
     bool comma = false;
     while (!l->failed && !accept(l, ")")) {
         add_operand(l->c->memory, e, parse_expression(l));
-        if (accept(l, ",")) comma = true;
-        else if (!peek(l, ")")) fail_expected(l, "`,` or `)`");
+        if (accept(l, ","))
+            comma = true;
+        else if (!peek(l, ")"))
+            fail_expected(l, "`,` or `)`");
     }
     return comma;
 }
 
-/* atom = NUMBER | STRING | "True" | "False" | NAME [".shape" | ".dtype"] | NAME "(" exprs ")" | "(" exprs ")" */
+/* atom = NUMBER | STRING | "True" | "False" | NAME [".shape" | ".dtype"] | NAME "(" exprs ")" | "(" exprs ")"
+ */
 static expr *parse_atom(lexer *l) {
     token t = l->token;
     expr *e = make(l, EXPR_INT, t, NULL, NULL);
@@ -73,7 +76,8 @@ static expr *parse_unary(lexer *l) {
     if (accept(l, "-") && descend(l)) {
         expr *operand = parse_unary(l);
         l->depth--;
-        if (operand->kind != EXPR_INT && operand->kind != EXPR_FLOAT) return make(l, EXPR_ARITHMETIC, t, make(l, EXPR_INT, t, NULL, NULL), operand);
+        if (operand->kind != EXPR_INT && operand->kind != EXPR_FLOAT)
+            return make(l, EXPR_ARITHMETIC, t, make(l, EXPR_INT, t, NULL, NULL), operand);
         operand->integer = -operand->integer;
         operand->real = -operand->real;
         return operand;
@@ -151,7 +155,8 @@ expr *parse_expression(lexer *l) {
         if (expect(l, "else")) add_operand(l->c->memory, e, parse_expression(l));
     }
     l->depth--;
-    if (e->weight > MAX_EXPRESSION_NODES) fail(l, e->where, "an expression has at most %d terms", MAX_EXPRESSION_NODES);
+    if (e->weight > MAX_EXPRESSION_NODES)
+        fail(l, e->where, "an expression has at most %d terms", MAX_EXPRESSION_NODES);
     return e;
 }
 

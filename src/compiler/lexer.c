@@ -18,8 +18,10 @@ bool fail(lexer *l, span where, const char *pattern, ...) {
 
 bool fail_expected(lexer *l, const char *what) {
     bool split = l->node->in_flow && !l->node->quoted && (l->token.kind == END || peek(l, ")"));
-    return fail(l, l->token.where, "expected %s, found %s%s", what, l->token.kind == END ? "the end" : format(l->c->memory, "`%s`", l->token.text),
-                split ? "; inside {} or [], YAML splits text at each comma, so write this in block style" : "");
+    return fail(l, l->token.where, "expected %s, found %s%s", what,
+                l->token.kind == END ? "the end" : format(l->c->memory, "`%s`", l->token.text),
+                split ? "; inside {} or [], YAML splits text at each comma, so write this in block style"
+                      : "");
 }
 
 static size_t number_length(const char *text, token_kind *kind) {
@@ -31,7 +33,8 @@ static size_t number_length(const char *text, token_kind *kind) {
         length += 1 + strspn(text + length + 1, digits);
     }
     if (text[length] == 'e' || text[length] == 'E') {
-        size_t sign = text[length + 1] == '+' || text[length + 1] == '-', count = strspn(text + length + 1 + sign, digits);
+        size_t sign = text[length + 1] == '+' || text[length + 1] == '-',
+               count = strspn(text + length + 1 + sign, digits);
         if (count) *kind = REAL;
         if (count) length += 1 + sign + count;
     }
@@ -45,13 +48,15 @@ static size_t scan_string(lexer *l, const char *text) {
     l->token.text = value;
     size_t i = 1;
     for (; text[i] != text[0]; i++) {
-        if (!text[i] || text[i] == '\n' || text[i] == '\r') return fail(l, l->token.where, "this string has no closing quote");
+        if (!text[i] || text[i] == '\n' || text[i] == '\r')
+            return fail(l, l->token.where, "this string has no closing quote");
         if (text[i] != '\\') {
             *end++ = text[i];
             continue;
         }
         const char *escape = text[++i] ? strchr(escapes, text[i]) : NULL;
-        if (!escape) return fail(l, (span){l->node, l->token.where.offset + i - 1}, "unknown escape in a string");
+        if (!escape)
+            return fail(l, (span){l->node, l->token.where.offset + i - 1}, "unknown escape in a string");
         *end++ = meanings[escape - escapes];
     }
     return i + 1;
@@ -86,10 +91,12 @@ static void scan(lexer *l, size_t offset) {
     }
     t->text = copy_text(l->c->memory, text, length);
     t->end += length;
-    if (length > MAX_NAME_LENGTH) fail(l, t->where, "a name or number has at most %d characters", MAX_NAME_LENGTH);
+    if (length > MAX_NAME_LENGTH)
+        fail(l, t->where, "a name or number has at most %d characters", MAX_NAME_LENGTH);
     if (length > 0) return;
     if ((unsigned char)*text >= 0x80)
-        fail(l, t->where, "only ASCII is allowed here; look for a curly quote, a long dash or a no-break space");
+        fail(l, t->where,
+             "only ASCII is allowed here; look for a curly quote, a long dash or a no-break space");
     else
         fail(l, t->where, "unexpected character `%c`", *text < ' ' ? '?' : *text);
 }
@@ -113,7 +120,9 @@ token next(lexer *l) {
     return taken;
 }
 
-bool peek(const lexer *l, const char *text) { return (l->token.kind == NAME || l->token.kind == SYMBOL) && same(l->token.text, text); }
+bool peek(const lexer *l, const char *text) {
+    return (l->token.kind == NAME || l->token.kind == SYMBOL) && same(l->token.text, text);
+}
 
 bool accept(lexer *l, const char *text) {
     bool found = peek(l, text);
@@ -121,7 +130,9 @@ bool accept(lexer *l, const char *text) {
     return found;
 }
 
-bool expect(lexer *l, const char *text) { return accept(l, text) || fail_expected(l, format(l->c->memory, "`%s`", text)); }
+bool expect(lexer *l, const char *text) {
+    return accept(l, text) || fail_expected(l, format(l->c->memory, "`%s`", text));
+}
 
 const char *expect_name(lexer *l, const char *what) {
     if (l->token.kind != NAME) fail_expected(l, what);
@@ -139,7 +150,8 @@ bool expect_integer(lexer *l, int64_t *value) {
 }
 
 bool descend(lexer *l) {
-    return ++l->depth <= MAX_NESTING || fail(l, l->token.where, "nesting is deeper than the limit of %d", MAX_NESTING);
+    return ++l->depth <= MAX_NESTING ||
+           fail(l, l->token.where, "nesting is deeper than the limit of %d", MAX_NESTING);
 }
 
 const char *text_since(const lexer *l, span start) {

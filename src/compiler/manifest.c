@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-static const char *const KEYS = "namespace doc include sources tiered_sources ops cflags ldflags nvcc_flags include_dirs library_dirs libraries";
+static const char *const KEYS = "namespace doc include sources tiered_sources ops cflags ldflags nvcc_flags "
+                                "include_dirs library_dirs libraries";
 
 typedef struct reading {
     compiler *c;
@@ -20,9 +21,13 @@ static const char *folder_of(arena *memory, const char *path) {
     return copy_text(memory, path, slash ? (size_t)(slash + 1 - path) : 0);
 }
 
-static const char *beneath(arena *memory, const char *folder, const char *path) { return *path == '/' ? path : format(memory, "%s%s", folder, path); }
+static const char *beneath(arena *memory, const char *folder, const char *path) {
+    return *path == '/' ? path : format(memory, "%s%s", folder, path);
+}
 
-located locate(compiler *c, const node *n, const char *path) { return (located){beneath(c->memory, n->file->folder, path), at(n)}; }
+located locate(compiler *c, const node *n, const char *path) {
+    return (located){beneath(c->memory, n->file->folder, path), at(n)};
+}
 
 static bool has_suffix(const char *path, const char *suffixes) {
     const char *dot = strrchr(path, '.');
@@ -44,10 +49,15 @@ static void read_build_item(compiler *c, library *lib, const char *key, const no
     } else if (same(key, "library_dirs")) {
         PUSH(c->memory, lib->library_dirs, place);
     } else if (same(key, "libraries")) {
-        if (*text == '-') error(c, at(item), "give a library's name, such as `m`, or its path; flags belong under `ldflags`");
-        PUSH(c->memory, lib->libraries, strchr(text, '/') || has_suffix(text, ".a .so") ? beneath(c->memory, "./", place.path) : text);
+        if (*text == '-')
+            error(c, at(item),
+                  "give a library's name, such as `m`, or its path; flags belong under `ldflags`");
+        PUSH(c->memory, lib->libraries,
+             strchr(text, '/') || has_suffix(text, ".a .so") ? beneath(c->memory, "./", place.path) : text);
     } else {
-        strings *flags = same(key, "cflags") ? &lib->cflags : same(key, "ldflags") ? &lib->ldflags : &lib->nvcc_flags;
+        strings *flags = same(key, "cflags")    ? &lib->cflags
+                         : same(key, "ldflags") ? &lib->ldflags
+                                                : &lib->nvcc_flags;
         PUSH(c->memory, *flags, text);
     }
 }
@@ -59,16 +69,18 @@ static const char *read_namespace(compiler *c, const node *n) {
 }
 
 static void read_entries(reading *r, const node *entries, const char *what, const op *defaults) {
-    EACH(const node *, entry, as_list(r->c, entries, what)->children) read_entry(r->c, r->lib, *entry, defaults);
+    EACH (const node *, entry, as_list(r->c, entries, what)->children)
+        read_entry(r->c, r->lib, *entry, defaults);
 }
 
 static void read_includes(reading *r, const node *paths, const char *ns) {
     arena *memory = r->c->memory;
-    EACH(const node *, item, as_list(r->c, paths, "`include`")->children) {
+    EACH (const node *, item, as_list(r->c, paths, "`include`")->children) {
         const char *path = as_text(r->c, *item, "an item of `include`");
         const source *parent = (*item)->file;
         if (path)
-            read_file(r, beneath(memory, folder_of(memory, parent->path), path), folder_of(memory, beneath(memory, parent->folder, path)), at(*item), ns);
+            read_file(r, beneath(memory, folder_of(memory, parent->path), path),
+                      folder_of(memory, beneath(memory, parent->folder, path)), at(*item), ns);
     }
 }
 
@@ -84,22 +96,27 @@ static void read_root(reading *r, const node *root, const char *ns) {
     const node *own = lookup(root, "namespace");
     if (own) defaults.ns = read_namespace(c, own);
     if (own && root->file->number == 0 && lib->given_namespace && !same(lib->given_namespace, defaults.ns))
-        error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns, lib->given_namespace);
+        error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns,
+              lib->given_namespace);
     if (!lib->name) lib->name = defaults.ns;
 
-    EACH_PAIR(key, value, root) {
+    EACH_PAIR (key, value, root) {
         const char *what = format(c->memory, "`%s`", key->text);
         if (is_among(key->text, "ops custom custom_autograd")) {
-            defaults.default_backend = same(key->text, "ops") ? FR_BACKEND_COMPOSITE : FR_BACKEND_PRIVATE_USE1;
+            defaults.default_backend =
+                same(key->text, "ops") ? FR_BACKEND_COMPOSITE : FR_BACKEND_PRIVATE_USE1;
             read_entries(r, value, what, &defaults);
         } else if (same(key->text, "include")) {
             read_includes(r, value, defaults.ns);
         } else if (same(key->text, "doc")) {
             if (root->file->number == 0) lib->doc = as_text(c, value, what);
         } else if (!is_among(key->text, KEYS)) {
-            if (!pass_over_manifest_key(c, key)) error(c, at(key), "unknown key %s%s", what, suggest(c->memory, key->text, split_words(c->memory, KEYS)));
+            if (!pass_over_manifest_key(c, key))
+                error(c, at(key), "unknown key %s%s", what,
+                      suggest(c->memory, key->text, split_words(c->memory, KEYS)));
         } else if (value != own) {
-            EACH(const node *, item, as_list(c, value, what)->children) read_build_item(c, lib, key->text, *item);
+            EACH (const node *, item, as_list(c, value, what)->children)
+                read_build_item(c, lib, key->text, *item);
         }
     }
 }
@@ -116,10 +133,13 @@ static void read_text(reading *r, source given, const char *ns) {
 static bool may_read(reading *r, const char *path, span from, struct stat *status) {
     if (stat(path, status) != 0) return error(r->c, from, "cannot read %s: %s", path, strerror(errno));
     if (!S_ISREG(status->st_mode)) return error(r->c, from, "%s is not a regular file", path);
-    if (status->st_size > MAX_FILE_BYTES) return error(r->c, from, "%s is larger than the limit of %d MiB", path, MAX_FILE_BYTES >> 20);
-    if (r->seen.count == MAX_MANIFESTS) return error(r->c, from, "a library has at most %d manifests", MAX_MANIFESTS);
-    EACH(struct stat, other, r->seen)
-        if (other->st_dev == status->st_dev && other->st_ino == status->st_ino) return error(r->c, from, "%s is already part of this library", path);
+    if (status->st_size > MAX_FILE_BYTES)
+        return error(r->c, from, "%s is larger than the limit of %d MiB", path, MAX_FILE_BYTES >> 20);
+    if (r->seen.count == MAX_MANIFESTS)
+        return error(r->c, from, "a library has at most %d manifests", MAX_MANIFESTS);
+    EACH (struct stat, other, r->seen)
+        if (other->st_dev == status->st_dev && other->st_ino == status->st_ino)
+            return error(r->c, from, "%s is already part of this library", path);
     PUSH(r->c->memory, r->seen, *status);
     return true;
 }

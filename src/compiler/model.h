@@ -8,9 +8,9 @@
 typedef enum origin {
     FROM_ARGUMENT,
     FROM_RESULT,
-    FROM_CHOICE,  /* T: [float32, int8] */
+    FROM_CHOICE, /* T: [float32, int8] */
     FROM_PATTERN,
-    FROM_LET,     /* a computed dtype too */
+    FROM_LET, /* a computed dtype too */
     FROM_PREPARE
 } origin;
 
@@ -23,14 +23,14 @@ typedef struct symbol {
     origin origin;
     value_type type;
     progress progress;
-    bool maybe;       /* may be absent at this point of the contract */
-    bool has_flag;    /* the kernel's struct says whether it is present */
-    bool late;        /* known only after `prepare` */
-    int argument;     /* its index in the schema */
-    clause value;     /* of a let */
-    clause unpacked;  /* of `start, end: list`, the check of the list's length */
+    bool maybe;             /* may be absent at this point of the contract */
+    bool has_flag;          /* the kernel's struct says whether it is present */
+    bool late;              /* known only after `prepare` */
+    int argument;           /* its index in the schema */
+    clause value;           /* of a let */
+    clause unpacked;        /* of `start, end: list`, the check of the list's length */
     VECTOR(expr *) choices; /* of a dtype; none for `any` */
-    strings words;    /* that a str is compared with */
+    strings words;          /* that a str is compared with */
 } symbol;
 
 typedef VECTOR(symbol *) symbols;
@@ -49,7 +49,7 @@ typedef struct param {
 typedef VECTOR(param) params;
 
 typedef enum step_kind {
-    STEP_CHOOSE,  /* binds a dtype variable from the tensors that use it */
+    STEP_CHOOSE, /* binds a dtype variable from the tensors that use it */
     STEP_LET,
     STEP_BIND,    /* a tensor's dtype and rank, and its new names */
     STEP_DIVIDE,  /* the names that it binds by division */
@@ -113,8 +113,8 @@ typedef struct op {
     const char *samples, *tolerance, *ranges; /* as JSON */
     uint64_t digest;
 
-    struct op *out;        /* the generated overload */
-    const struct op *base; /* of a generated overload */
+    struct op *out;           /* the generated overload */
+    const struct op *base;    /* of a generated overload */
     struct op *next_overload; /* that shares its Python function */
     bool first_overload;
 } op;

@@ -1,34 +1,44 @@
 /* Which names are allowed, and an entry's one scope. */
 #include "model.h"
 
-static const char *const C_WORDS =
-    "auto break case char const continue default do double else enum extern float for goto if inline int long register restrict "
-    "return short signed sizeof static struct switch typedef union unsigned void volatile while alignas alignof asm bool constexpr "
-    "false nullptr static_assert thread_local true typeof NULL offsetof errno stdin stdout stderr linux unix EOF NAN INFINITY "
-    "INT64_MAX INT64_MIN SIZE_MAX int64_t size_t";
-static const char *const CPP_WORDS = "catch class delete explicit export friend mutable namespace new operator private protected public template "
+static const char *const C_WORDS = "auto break case char const continue default do double else enum extern "
+                                   "float for goto if inline int long register restrict "
+                                   "return short signed sizeof static struct switch typedef union unsigned "
+                                   "void volatile while alignas alignof asm bool constexpr "
+                                   "false nullptr static_assert thread_local true typeof NULL offsetof errno "
+                                   "stdin stdout stderr linux unix EOF NAN INFINITY "
+                                   "INT64_MAX INT64_MIN SIZE_MAX int64_t size_t";
+static const char *const CPP_WORDS = "catch class delete explicit export friend mutable namespace new "
+                                     "operator private protected public template "
                                      "this throw typeid typename using virtual xor";
-static const char *const PYTHON_WORDS = "False None True and as assert async await break class continue def del elif else except finally for from "
-                                        "global if import in is lambda nonlocal not or pass raise return try while with yield";
+static const char *const PYTHON_WORDS =
+    "False None True and as assert async await break class continue def del elif else except finally for "
+    "from "
+    "global if import in is lambda nonlocal not or pass raise return try while with yield";
 
 const char *reserved(const char *name, int languages) {
     bool implementation = name[0] == '_' && (name[1] == '_' || (name[1] >= 'A' && name[1] <= 'Z'));
     if ((languages & IN_C) && (is_among(name, C_WORDS) || implementation)) return "reserved in C";
     if ((languages & IN_CUDA) && is_among(name, CPP_WORDS)) return "reserved in CUDA C++";
-    if ((languages & IN_PYTHON) && (is_among(name, PYTHON_WORDS) || starts_with(name, "__"))) return "reserved in Python";
-    if (starts_with(name, "_fr") || starts_with(name, "FR_") || ((languages & IN_C) && starts_with(name, "fr_")) ||
+    if ((languages & IN_PYTHON) && (is_among(name, PYTHON_WORDS) || starts_with(name, "__")))
+        return "reserved in Python";
+    if (starts_with(name, "_fr") || starts_with(name, "FR_") ||
+        ((languages & IN_C) && starts_with(name, "fr_")) ||
         ((languages & IN_PYTHON) && is_among(name, "torch _")))
         return "reserved for generated code";
     return NULL;
 }
 
-int field_languages(const op *o) { return IN_C | IN_PYTHON | (o->kernels[FR_BACKEND_CUDA].name ? IN_CUDA : 0); }
+int field_languages(const op *o) {
+    return IN_C | IN_PYTHON | (o->kernels[FR_BACKEND_CUDA].name ? IN_CUDA : 0);
+}
 
 /* a::b becomes a_b. */
 kernel read_kernel_name(compiler *c, const node *n) {
     lexer l = start_lexer(c, n, "a kernel's name");
     const char *name = expect_name(&l, "the name of a C function");
-    while (accept(&l, "::")) name = format(c->memory, "%s_%s", name, expect_name(&l, "the name of a C function"));
+    while (accept(&l, "::"))
+        name = format(c->memory, "%s_%s", name, expect_name(&l, "the name of a C function"));
     return (kernel){expect_end(&l) ? name : NULL, at(n)};
 }
 
@@ -39,13 +49,15 @@ fr_dtype find_dtype(const char *name) {
 }
 
 symbol *find_symbol(const op *o, const char *name) {
-    EACH(symbol *, s, o->symbols) if (same((*s)->name, name)) return *s;
+    EACH (symbol *, s, o->symbols)
+        if (same((*s)->name, name)) return *s;
     return NULL;
 }
 
 symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from, value_type type) {
     symbol *s = NEW(c->memory, symbol);
-    *s = (symbol){.name = name, .field = name, .where = where, .origin = from, .type = type, .progress = RESOLVED};
+    *s = (symbol){
+        .name = name, .field = name, .where = where, .origin = from, .type = type, .progress = RESOLVED};
     const char *why = reserved(name, field_languages(o));
     if (!why && from != FROM_ARGUMENT && (find_dtype(name) || same(name, "any"))) why = "a dtype";
     if (why && o->foreign && from == FROM_ARGUMENT && name[0] != '_') {
@@ -53,9 +65,13 @@ symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from
         why = reserved(s->field, field_languages(o));
     }
     if (why) error(c, where, "`%s` is %s; choose another name", name, why);
-    if (o->symbols.count == 2 * MAX_ENTRY_ITEMS) error(c, where, "an entry has at most %d names", 2 * MAX_ENTRY_ITEMS);
+    if (o->symbols.count == 2 * MAX_ENTRY_ITEMS)
+        error(c, where, "an entry has at most %d names", 2 * MAX_ENTRY_ITEMS);
     if (find_symbol(o, name))
-        error(c, where, "`%s` is already a name in this entry, where arguments, results, dtypes and dimensions share one scope", name);
+        error(c, where,
+              "`%s` is already a name in this entry, where arguments, results, dtypes and dimensions share "
+              "one scope",
+              name);
     else if (o->symbols.count <= 2 * MAX_ENTRY_ITEMS)
         PUSH(c->memory, o->symbols, s);
     return s;
@@ -64,6 +80,6 @@ symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from
 const char *suggest_symbol(compiler *c, const op *o, const char *name, const char *more) {
     if (c->errors > MAX_ERRORS) return "";
     strings names = split_words(c->memory, more);
-    EACH(symbol *, s, o->symbols) PUSH(c->memory, names, (*s)->name);
+    EACH (symbol *, s, o->symbols) PUSH(c->memory, names, (*s)->name);
     return suggest(c->memory, name, names);
 }

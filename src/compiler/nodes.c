@@ -4,10 +4,13 @@
 
 static const node no_pairs = {.kind = MAPPING}, no_items = {.kind = SEQUENCE};
 
-bool is_null(const node *n) { return !n || (n->kind == SCALAR && !n->quoted && (!*n->text || is_among(n->text, "~ null"))); }
+bool is_null(const node *n) {
+    return !n || (n->kind == SCALAR && !n->quoted && (!*n->text || is_among(n->text, "~ null")));
+}
 
 const node *lookup(const node *mapping, const char *key) {
-    EACH_PAIR(name, value, mapping) if (same(name->text, key)) return value;
+    EACH_PAIR (name, value, mapping)
+        if (same(name->text, key)) return value;
     return NULL;
 }
 
@@ -34,15 +37,18 @@ const node *as_list(compiler *c, const node *n, const char *what) {
 const char *as_text(compiler *c, const node *n, const char *what) {
     if (n->kind == SCALAR && *n->text) return n->text;
     if (n->kind == SCALAR)
-        error(c, at(n), "%s is empty%s", what, n->in_flow ? "; inside {}, a comma ends an item, so write this in block style" : "");
+        error(c, at(n), "%s is empty%s", what,
+              n->in_flow ? "; inside {}, a comma ends an item, so write this in block style" : "");
     else
-        error(c, at(n), "%s must be text, but YAML reads this as a %s; put it in quotes", what, n->kind == SEQUENCE ? "list" : "mapping");
+        error(c, at(n), "%s must be text, but YAML reads this as a %s; put it in quotes", what,
+              n->kind == SEQUENCE ? "list" : "mapping");
     return NULL;
 }
 
 bool as_bool(compiler *c, const node *n, const char *what) {
     if (n->kind == SCALAR && is_among(n->text, "true True TRUE yes Yes on")) return true;
-    if (n->kind != SCALAR || !is_among(n->text, "false False FALSE no No off")) error(c, at(n), "%s must be true or false", what);
+    if (n->kind != SCALAR || !is_among(n->text, "false False FALSE no No off"))
+        error(c, at(n), "%s must be true or false", what);
     return false;
 }
 

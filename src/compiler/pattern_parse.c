@@ -44,7 +44,8 @@ static form parse_form(lexer *l) {
     return f;
 }
 
-/* layout = ["dense_last" | "channels_last" | "strided" | "like" "(" NAME ")" | "strides" "(" expr ")"] ["nocopy"] */
+/* layout = ["dense_last" | "channels_last" | "strided" | "like" "(" NAME ")" | "strides" "(" expr ")"]
+ * ["nocopy"] */
 static void parse_layout(lexer *l, pattern *p) {
     p->layout_at = l->token.where;
     if (accept(l, "dense_last")) {
@@ -67,7 +68,8 @@ static void parse_layout(lexer *l, pattern *p) {
     p->nocopy = accept(l, "nocopy");
     if (l->token.kind == NAME)
         fail(l, l->token.where, "`%s` is not a layout that can stand here%s", l->token.text,
-             suggest(l->c->memory, l->token.text, split_words(l->c->memory, "dense_last channels_last strided like strides nocopy")));
+             suggest(l->c->memory, l->token.text,
+                     split_words(l->c->memory, "dense_last channels_last strided like strides nocopy")));
 }
 
 /* pattern = form ({"|" form} | "as" form) layout */

@@ -6,8 +6,10 @@ static const char *covered(arena *memory, const form *f, int begin, int end, con
     int fixed = 0;
     for (int i = begin; i < end; i++) {
         const dim *d = &f->dims.items[i];
-        if (!d->is_run) fixed++;
-        else if (i != f->free_run) PUSH(memory, terms, language->length(memory, d->size.expr));
+        if (!d->is_run)
+            fixed++;
+        else if (i != f->free_run)
+            PUSH(memory, terms, language->length(memory, d->size.expr));
     }
     if (fixed || !terms.count) PUSH(memory, terms, format(memory, "%d", fixed));
     return join(memory, terms, " + ");
@@ -22,15 +24,22 @@ static const char *axis_name(arena *memory, const form *f, const dialect *langua
     return format(memory, "%s%s", language->axis_prefix, form_axis(f)->symbol->field);
 }
 
-const char *form_rank(arena *memory, const form *f, const dialect *language) { return covered(memory, f, 0, f->dims.count, language); }
+const char *form_rank(arena *memory, const form *f, const dialect *language) {
+    return covered(memory, f, 0, f->dims.count, language);
+}
 
 const char *dim_start(arena *memory, const form *f, int index, const dialect *language) {
-    if (form_axis(f)) return index == 0 ? "0" : format(memory, index == 1 ? "%s" : "%s + 1", axis_name(memory, f, language));
+    if (form_axis(f))
+        return index == 0 ? "0"
+                          : format(memory, index == 1 ? "%s" : "%s + 1", axis_name(memory, f, language));
     if (f->free_run < 0 || index <= f->free_run) return covered(memory, f, 0, index, language);
     return rank_less(memory, covered(memory, f, index, f->dims.count, language), language);
 }
 
 const char *run_length(arena *memory, const form *f, int index, const dialect *language) {
-    if (form_axis(f)) return index == 0 ? axis_name(memory, f, language) : rank_less(memory, dim_start(memory, f, 2, language), language);
-    return index == f->free_run ? rank_less(memory, form_rank(memory, f, language), language) : language->length(memory, f->dims.items[index].size.expr);
+    if (form_axis(f))
+        return index == 0 ? axis_name(memory, f, language)
+                          : rank_less(memory, dim_start(memory, f, 2, language), language);
+    return index == f->free_run ? rank_less(memory, form_rank(memory, f, language), language)
+                                : language->length(memory, f->dims.items[index].size.expr);
 }

@@ -20,7 +20,15 @@ typedef struct schema_type {
     alias *alias;
 } schema_type;
 
-typedef enum constant_kind { NO_DEFAULT, CONSTANT_NONE, CONSTANT_BOOL, CONSTANT_INT, CONSTANT_REAL, CONSTANT_STRING, CONSTANT_LIST } constant_kind;
+typedef enum constant_kind {
+    NO_DEFAULT,
+    CONSTANT_NONE,
+    CONSTANT_BOOL,
+    CONSTANT_INT,
+    CONSTANT_REAL,
+    CONSTANT_STRING,
+    CONSTANT_LIST
+} constant_kind;
 
 typedef struct constant {
     constant_kind kind;
@@ -62,7 +70,9 @@ const char *print_real(arena *memory, double value);
 
 /* The type inside every optional and list. */
 const schema_type *leaf_of(const schema_type *type);
-static inline const schema_type *required(const schema_type *type) { return type->kind == OPTIONAL ? type->inner : type; }
+static inline const schema_type *required(const schema_type *type) {
+    return type->kind == OPTIONAL ? type->inner : type;
+}
 
 /* The annotation at any level of the type, or NULL. */
 const alias *alias_of(const schema_type *type);

@@ -2,13 +2,27 @@
 
 #include <stdlib.h>
 
-static const char *const TYPE_NAMES = "Tensor int SymInt float bool str ScalarType Device Layout MemoryFormat Scalar complex SymBool "
-                                      "Generator Dimname DimnameList DeviceIndex QScheme Storage Stream Any NoneType";
+static const char *const TYPE_NAMES =
+    "Tensor int SymInt float bool str ScalarType Device Layout MemoryFormat Scalar complex SymBool "
+    "Generator Dimname DimnameList DeviceIndex QScheme Storage Stream Any NoneType";
 
 /* Indexed by PyTorch's number. The first word of each is its attribute in the torch module. */
-static const char *const DTYPE_WORDS[] = {
-    "uint8", "int8", "int16 short", "int32 int", "int64 long", "float16 half", "float32 float", "float64 double",
-    "complex32 chalf", "complex64 complex cfloat", "complex128 cdouble", "bool", "", "", "", "bfloat16"};
+static const char *const DTYPE_WORDS[] = {"uint8",
+                                          "int8",
+                                          "int16 short",
+                                          "int32 int",
+                                          "int64 long",
+                                          "float16 half",
+                                          "float32 float",
+                                          "float64 double",
+                                          "complex32 chalf",
+                                          "complex64 complex cfloat",
+                                          "complex128 cdouble",
+                                          "bool",
+                                          "",
+                                          "",
+                                          "",
+                                          "bfloat16"};
 
 int dtype_number(const char *word) {
     for (int i = 0; i < COUNT(DTYPE_WORDS); i++)
@@ -16,11 +30,15 @@ int dtype_number(const char *word) {
     return -1;
 }
 
-const char *dtype_word(int64_t number) { return number >= 0 && number < COUNT(DTYPE_WORDS) ? DTYPE_WORDS[number] : ""; }
+const char *dtype_word(int64_t number) {
+    return number >= 0 && number < COUNT(DTYPE_WORDS) ? DTYPE_WORDS[number] : "";
+}
 
 const schema_type *leaf_of(const schema_type *type) { return type->inner ? leaf_of(type->inner) : type; }
 
-const alias *alias_of(const schema_type *type) { return !type ? NULL : type->alias ? type->alias : alias_of(type->inner); }
+const alias *alias_of(const schema_type *type) {
+    return !type ? NULL : type->alias ? type->alias : alias_of(type->inner);
+}
 
 typedef struct parser {
     lexer l;
@@ -79,9 +97,13 @@ static schema_type *parse_type(parser *p) {
     } else if (is_among(type->name, TYPE_NAMES)) {
         type->alias = parse_alias(p);
     } else {
-        const char *meant = is_among(type->name, "double float32 float64") ? "float" : is_among(type->name, "int64_t int64 long") ? "int" : same(type->name, "string") ? "str" : NULL;
+        const char *meant = is_among(type->name, "double float32 float64") ? "float"
+                            : is_among(type->name, "int64_t int64 long")   ? "int"
+                            : same(type->name, "string")                   ? "str"
+                                                                           : NULL;
         fail(l, where, "unknown type `%s`%s", type->name,
-             meant ? format(p->memory, "; did you mean `%s`?", meant) : suggest(p->memory, type->name, split_words(p->memory, TYPE_NAMES)));
+             meant ? format(p->memory, "; did you mean `%s`?", meant)
+                   : suggest(p->memory, type->name, split_words(p->memory, TYPE_NAMES)));
     }
     while ((peek(l, "[") || (peek(l, "?") && type->kind != OPTIONAL)) && descend(l)) {
         type = new_type(p, same(next(l).text, "?") ? OPTIONAL : LIST, type);
@@ -99,10 +121,14 @@ static schema_type *parse_type(parser *p) {
 static constant parse_word(parser *p) {
     token word = next(&p->l);
     if (same(word.text, "None")) return (constant){.kind = CONSTANT_NONE};
-    if (is_among(word.text, "True False")) return (constant){.kind = CONSTANT_BOOL, .integer = *word.text == 'T'};
-    int number = is_among(word.text, "strided contiguous_format") ? 0 : same(word.text, "Mean") ? 1 : dtype_number(word.text);
+    if (is_among(word.text, "True False"))
+        return (constant){.kind = CONSTANT_BOOL, .integer = *word.text == 'T'};
+    int number = is_among(word.text, "strided contiguous_format") ? 0
+                 : same(word.text, "Mean")                        ? 1
+                                                                  : dtype_number(word.text);
     if (number < 0)
-        fail(&p->l, word.where, "PyTorch has no default named `%s`%s", word.text, suggest(p->memory, word.text, split_words(p->memory, "True False None")));
+        fail(&p->l, word.where, "PyTorch has no default named `%s`%s", word.text,
+             suggest(p->memory, word.text, split_words(p->memory, "True False None")));
     return (constant){.kind = CONSTANT_INT, .integer = number, .text = word.text};
 }
 

@@ -32,7 +32,8 @@ static void put_type(writer *w, const schema_type *type, bool exact) {
     }
     put(w, "%s", exact && same(type->name, "DeviceIndex") ? "int" : type->name);
     if (type->kind == OPTIONAL) put(w, "?");
-    if (type->kind == LIST) put(w, "[%s]", type->length < 0 ? "" : format(w->memory, "%lld", (long long)type->length));
+    if (type->kind == LIST)
+        put(w, "[%s]", type->length < 0 ? "" : format(w->memory, "%lld", (long long)type->length));
     for (int i = 0; i < type->parts.count; i++) {
         put(w, i ? ", " : "(");
         put_type(w, type->parts.items[i], exact);
@@ -58,7 +59,7 @@ static void put_string(writer *w, const char *text) {
 }
 
 static bool repeats_one_integer(const constant *list) {
-    EACH(constant, item, list->items)
+    EACH (constant, item, list->items)
         if (item->kind != CONSTANT_INT || item->integer != list->items.items[0].integer) return false;
     return list->items.count > 1;
 }
@@ -68,13 +69,18 @@ static void put_constant(writer *w, const constant *value, const schema_type *ty
     case CONSTANT_BOOL: put(w, value->integer ? "True" : "False"); break;
     case CONSTANT_INT: put(w, "%lld", (long long)value->integer); break;
     case CONSTANT_REAL:
-        if (!exact) put(w, "%s", print_real(w->memory, value->real));
-        else if (value->real > -1e17 && value->real < 1e17 && value->real == (double)(int64_t)value->real) put(w, "%lld.", (long long)value->real);
-        else put(w, "%.17g", value->real);
+        if (!exact)
+            put(w, "%s", print_real(w->memory, value->real));
+        else if (value->real > -1e17 && value->real < 1e17 && value->real == (double)(int64_t)value->real)
+            put(w, "%lld.", (long long)value->real);
+        else
+            put(w, "%.17g", value->real);
         break;
     case CONSTANT_STRING:
-        if (exact && same(leaf_of(type)->name, "Device")) put(w, "%s", value->text);
-        else put_string(w, value->text);
+        if (exact && same(leaf_of(type)->name, "Device"))
+            put(w, "%s", value->text);
+        else
+            put_string(w, value->text);
         break;
     case CONSTANT_LIST:
         if (exact && type->kind == LIST && same(type->inner->name, "int") && repeats_one_integer(value)) {
@@ -111,8 +117,10 @@ static const char *print_parameters(arena *memory, parameters list, bool more, b
 static const char *print(arena *memory, const schema *s, bool exact) {
     const char *results = print_parameters(memory, s->results, s->more_results, exact);
     bool bare = s->results.count + s->more_results == 1 && *results != '(', qualified = exact && *s->ns;
-    return format(memory, "%s%s%s%s%s(%s) -> %s%s%s", qualified ? s->ns : "", qualified ? "::" : "", s->name, *s->overload ? "." : "", s->overload,
-                  print_parameters(memory, s->arguments, s->more_arguments, exact), bare ? "" : "(", results, bare ? "" : ")");
+    return format(memory, "%s%s%s%s%s(%s) -> %s%s%s", qualified ? s->ns : "", qualified ? "::" : "", s->name,
+                  *s->overload ? "." : "", s->overload,
+                  print_parameters(memory, s->arguments, s->more_arguments, exact), bare ? "" : "(", results,
+                  bare ? "" : ")");
 }
 
 const char *print_schema(arena *memory, const schema *s) { return print(memory, s, true); }

@@ -10,14 +10,14 @@
 enum {
     MAX_FILE_BYTES = 16 << 20,
     MAX_NESTING = 32,
-    MAX_NODES = 2000000,       /* in a file, once its aliases are expanded */
+    MAX_NODES = 2000000,           /* in a file, once its aliases are expanded */
     MAX_EXPANDED_BYTES = 64 << 20, /* of text, likewise */
     MAX_MANIFESTS = 256,
     MAX_OPERATORS = 20000,
     MAX_NAME_LENGTH = 128,
-    MAX_CODE_BYTES = 8192,     /* of one schema, pattern, clause or formula */
+    MAX_CODE_BYTES = 8192, /* of one schema, pattern, clause or formula */
     MAX_EXPRESSION_NODES = 512,
-    MAX_ENTRY_ITEMS = 256,     /* under one key of an entry */
+    MAX_ENTRY_ITEMS = 256, /* under one key of an entry */
     MAX_ERRORS = 100
 };
 
@@ -78,9 +78,11 @@ const node *parse_yaml(compiler *c, source *file);
 bool is_null(const node *n);
 const node *lookup(const node *mapping, const char *key);
 
-#define EACH_PAIR(key, value, mapping) \
-    for (const node *key##_of = (mapping), *key, *value; key##_of; key##_of = NULL) \
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
+#define EACH_PAIR(key, value, mapping)                                                                       \
+    for (const node *key##_of = (mapping), *key, *value; key##_of; key##_of = NULL)                          \
         for (int key##_at = 0; pair_at(key##_of, key##_at, &key, &value); key##_at += 2)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline bool pair_at(const node *mapping, int index, const node **key, const node **value) {
     if (index >= mapping->children.count) return false;

@@ -27,8 +27,9 @@ void *allocate(arena *memory, size_t size) {
         fresh->next = memory->chunks;
         *memory = (arena){fresh, (char *)fresh->data, (char *)fresh->data + room};
     }
-    memory->next += size;
-    return memory->next - size;
+    char *piece = memory->next;
+    memory->next = piece + size;
+    return piece;
 }
 
 void release(arena *memory) {
@@ -75,7 +76,9 @@ void *map_add(arena *memory, map *m, const char *key, const void *value) {
     return NULL;
 }
 
-char *copy_text(arena *memory, const char *text, size_t length) { return memcpy(allocate(memory, length + 1), text, length); }
+char *copy_text(arena *memory, const char *text, size_t length) {
+    return memcpy(allocate(memory, length + 1), text, length);
+}
 
 char *format_list(arena *memory, const char *pattern, va_list values) {
     char small[256];
@@ -115,9 +118,12 @@ char *one_line(arena *memory, const char *text, size_t length) {
             continue;
         }
         *end++ = c;
-        if (quote && c == '\\' && i + 1 < length) *end++ = text[++i];
-        else if (c == quote) quote = 0;
-        else if (!quote && (c == '"' || c == '\'')) quote = c;
+        if (quote && c == '\\' && i + 1 < length)
+            *end++ = text[++i];
+        else if (c == quote)
+            quote = 0;
+        else if (!quote && (c == '"' || c == '\''))
+            quote = c;
     }
     if (end > line && end[-1] == ' ') end[-1] = '\0';
     return line;
@@ -142,7 +148,8 @@ strings split_words(arena *memory, const char *words) {
 }
 
 bool contains(strings list, const char *word) {
-    EACH(const char *, item, list) if (same(*item, word)) return true;
+    EACH (const char *, item, list)
+        if (same(*item, word)) return true;
     return false;
 }
 
@@ -157,8 +164,10 @@ static int distance(const char *a, int a_length, const char *b, int b_length) {
                 cost[i][j] = i + j;
                 continue;
             }
-            int64_t best = fr_min(fr_min(cost[i - 1][j], cost[i][j - 1]) + 1, cost[i - 1][j - 1] + ((a[i - 1] | 32) != (b[j - 1] | 32)));
-            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) best = fr_min(best, cost[i - 2][j - 2] + 1);
+            int64_t best = fr_min(fr_min(cost[i - 1][j], cost[i][j - 1]) + 1,
+                                  cost[i - 1][j - 1] + ((a[i - 1] | 32) != (b[j - 1] | 32)));
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                best = fr_min(best, cost[i - 2][j - 2] + 1);
             cost[i][j] = (int)best;
         }
     }
@@ -169,7 +178,7 @@ const char *suggest(arena *memory, const char *word, strings candidates) {
     size_t length = strlen(word);
     const char *nearest = NULL;
     int least = (int)(length + 1) / 3 + 1;
-    EACH(const char *, candidate, candidates) {
+    EACH (const char *, candidate, candidates) {
         size_t other = strlen(*candidate);
         if (length > LONGEST_SUGGESTION || other > LONGEST_SUGGESTION || same(word, *candidate)) continue;
         int edits = distance(word, (int)length, *candidate, (int)other);

@@ -12,20 +12,26 @@ typedef struct arena {
 } arena;
 
 /* Zeroed. Exits if memory runs out. */
-void *allocate(arena *memory, size_t size);
+__attribute__((returns_nonnull)) void *allocate(arena *memory, size_t size);
 void release(arena *memory);
 
 #define NEW(memory, type) ((type *)allocate(memory, sizeof(type)))
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses, bugprone-sizeof-expression) */
-#define VECTOR(type) struct { type *items; int count, capacity; }
-#define PUSH(memory, vector, ...) \
-    ((vector).items = make_room(memory, (vector).items, (vector).count, &(vector).capacity, sizeof *(vector).items), \
+#define VECTOR(type)                                                                                         \
+    struct {                                                                                                 \
+        type *items;                                                                                         \
+        int count, capacity;                                                                                 \
+    }
+#define PUSH(memory, vector, ...)                                                                            \
+    ((vector).items =                                                                                        \
+         make_room(memory, (vector).items, (vector).count, &(vector).capacity, sizeof *(vector).items),      \
      (vector).items[(vector).count] = (__VA_ARGS__), (void)(vector).count++)
 /* The outer loop runs once, and is there to evaluate `vector` once. */
-#define EACH(type, item, vector) \
-    for (__typeof__(vector) item##_all = (vector), *item##_once = &item##_all; item##_once; item##_once = NULL) \
+#define EACH(type, item, vector)                                                                             \
+    for (__typeof__(vector) item##_all = (vector), *item##_once = &item##_all; item##_once;                  \
+         item##_once = NULL)                                                                                 \
         for (type *item = item##_all.items; item && item < item##_all.items + item##_all.count; item++)
 /* NOLINTEND(bugprone-macro-parentheses, bugprone-sizeof-expression) */
 
@@ -47,7 +53,9 @@ void *map_add(arena *memory, map *m, const char *key, const void *value);
 uint64_t hash_text(uint64_t hash, const char *text);
 
 static inline bool same(const char *a, const char *b) { return strcmp(a, b) == 0; }
-static inline bool starts_with(const char *text, const char *prefix) { return strncmp(text, prefix, strlen(prefix)) == 0; }
+static inline bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
 static inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 static inline bool is_space(char c) { return c == ' ' || c == '\t' || c == '\n' || c == '\r'; }
 static inline bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }

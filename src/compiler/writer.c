@@ -14,7 +14,8 @@ static void put_list(writer *w, const char *pattern, va_list values) {
     reserve(w, 0);
     va_list again;
     va_copy(again, values);
-    size_t length = (size_t)fr_max(vsnprintf(w->data + w->length, w->capacity - w->length, pattern, again), 0);
+    size_t length =
+        (size_t)fr_max(vsnprintf(w->data + w->length, w->capacity - w->length, pattern, again), 0);
     va_end(again);
     if (w->length + length >= w->capacity) {
         reserve(w, length);

@@ -27,7 +27,8 @@ static fr_status check_tensor(frame *f, operand *o, bool with_data) {
     const char *problem = NULL;
     char name[128];
     if (t->rank > FR_MAX_RANK)
-        return fr_fail(ctx, "%s has rank %d; the limit is %d", show_name(name, sizeof name, o->param->name, o->element), t->rank, FR_MAX_RANK);
+        return fr_fail(ctx, "%s has rank %d; the limit is %d",
+                       show_name(name, sizeof name, o->param->name, o->element), t->rank, FR_MAX_RANK);
     if (fr_dtype_size(t->dtype) == 0)
         problem = "has a dtype that Ferrule does not know";
     else if (t->rank < 0 || (t->rank > 0 && !t->sizes))
@@ -45,7 +46,8 @@ static fr_status check_tensor(frame *f, operand *o, bool with_data) {
         if (!t->data) problem = "has no data";
         if (span_bytes(t) < 0) problem = "is too large to address";
     }
-    return problem ? fr_fail(ctx, "%s %s", show_name(name, sizeof name, o->param->name, o->element), problem) : FR_OK;
+    return problem ? fr_fail(ctx, "%s %s", show_name(name, sizeof name, o->param->name, o->element), problem)
+                   : FR_OK;
 }
 
 static fr_status add_operand(frame *f, operand o, bool may_be_absent, bool with_data) {
@@ -53,7 +55,8 @@ static fr_status add_operand(frame *f, operand o, bool may_be_absent, bool with_
     if (!fr_present(o.given)) {
         *o.given = *o.seen = (fr_tensor){0};
         if (may_be_absent) return FR_OK;
-        return fr_fail(ctx_of(f), "%s must be a tensor, got None", show_name(name, sizeof name, o.param->name, o.element));
+        return fr_fail(ctx_of(f), "%s must be a tensor, got None",
+                       show_name(name, sizeof name, o.param->name, o.element));
     }
     FR_TRY(check_tensor(f, &o, with_data));
     *o.seen = *o.given;
@@ -71,7 +74,8 @@ static fr_status load_tensor_list(frame *f, const fr_param *param, fr_value *val
     bool may_be_absent = without_optional(param->type)[1] == FR_TYPE_OPTIONAL;
     for (int64_t i = 0; i < list.size; i++) {
         given[i] = list.data[i];
-        FR_TRY(add_operand(f, (operand){param, i, &given[i], &seen[i], NULL, NULL}, may_be_absent, with_data));
+        FR_TRY(
+            add_operand(f, (operand){param, i, &given[i], &seen[i], NULL, NULL}, may_be_absent, with_data));
     }
     return FR_OK;
 }
@@ -99,8 +103,11 @@ static fr_status load_argument(frame *f, const fr_param *param, fr_value *value,
 fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data) {
     const fr_op *op = f->op;
     if (op->abi_version > FR_ABI_VERSION)
-        return fr_fail(ctx_of(f), "built for library ABI version %u, but this Ferrule reads versions up to %d", op->abi_version, FR_ABI_VERSION);
-    if (count != op->argument_count) return fr_fail(ctx_of(f), "takes %d arguments, got %d", op->argument_count, count);
+        return fr_fail(ctx_of(f),
+                       "built for library ABI version %u, but this Ferrule reads versions up to %d",
+                       op->abi_version, FR_ABI_VERSION);
+    if (count != op->argument_count)
+        return fr_fail(ctx_of(f), "takes %d arguments, got %d", op->argument_count, count);
     int64_t tensor_count = 0;
     for (int i = 0; i < count; i++) tensor_count += tensors_in(&in[i], op->arguments[i].type).size;
 

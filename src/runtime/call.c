@@ -28,7 +28,9 @@ static fr_status outcome(frame *f, fr_status status) {
     return fr_fail(ctx_of(f), "%s", *inner ? inner : "the kernel failed without a message");
 }
 
-static fr_status run_step(frame *f, fr_step step) { return step ? outcome(f, step(ctx_of(f), f->in, f->args)) : FR_OK; }
+static fr_status run_step(frame *f, fr_step step) {
+    return step ? outcome(f, step(ctx_of(f), f->in, f->args)) : FR_OK;
+}
 
 static bool all_on_cpu(const frame *f) { return choose_backend(f) == FR_BACKEND_CPU; }
 
@@ -39,7 +41,9 @@ static fr_status check_call(frame *f) {
     FR_TRY(stage_arguments(f));
     if (op->check_elements && all_on_cpu(f)) FR_TRY(run_step(f, op->check_elements));
     /* `prepare` may read data, so it stays away from devices that only the reference serves. */
-    if (op->prepare && !all_on_cpu(f) && !op->kernels[choose_backend(f)] && !op->kernels[FR_BACKEND_COMPOSITE]) return FR_OK;
+    if (op->prepare && !all_on_cpu(f) && !op->kernels[choose_backend(f)] &&
+        !op->kernels[FR_BACKEND_COMPOSITE])
+        return FR_OK;
     FR_TRY(run_step(f, op->prepare));
     FR_TRY(run_step(f, op->describe));
     return check_outs(f);
@@ -47,8 +51,10 @@ static fr_status check_call(frame *f) {
 
 static fr_status run_kernel(frame *f, fr_backend backend) {
     static const char *const keys[] = {"CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd"};
-    fr_kernel kernel = f->op->kernels[backend] ? f->op->kernels[backend] : f->op->kernels[FR_BACKEND_COMPOSITE];
-    if (!kernel) return fr_fail(ctx_of(f), "has no kernel for this device; add `%s` under `dispatch`", keys[backend]);
+    fr_kernel kernel =
+        f->op->kernels[backend] ? f->op->kernels[backend] : f->op->kernels[FR_BACKEND_COMPOSITE];
+    if (!kernel)
+        return fr_fail(ctx_of(f), "has no kernel for this device; add `%s` under `dispatch`", keys[backend]);
     FR_TRY(check_call(f));
     FR_TRY(announce_writes(f));
     FR_TRY(allocate_results(f));
@@ -63,7 +69,8 @@ static fr_status dispatch(fr_context *ctx, void *data) {
 }
 
 static fr_status run_with_hooks(frame *f) {
-    if (__builtin_expect(!atomic_load_explicit(&active_hooks, memory_order_relaxed), 1)) return dispatch(ctx_of(f), f);
+    if (__builtin_expect(!atomic_load_explicit(&active_hooks, memory_order_relaxed), 1))
+        return dispatch(ctx_of(f), f);
     return fr_run_hooked(ctx_of(f), f->op, f->in, f->out, dispatch, f);
 }
 
@@ -89,12 +96,15 @@ fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int coun
     return close_frame(&f, ctx, status == FR_OK ? run_guarded(&f) : status, out);
 }
 
-fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count, fr_value *out) {
+fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count,
+                        fr_value *out) {
     frame f;
     open_frame(&f, ctx, op);
     ctx_of(&f)->stream = ctx->stream;
     ctx_of(&f)->stream_id = ctx->stream_id;
-    fr_status status = (unsigned)backend < FR_BACKEND_END ? begin(&f, in, count, true) : fr_fail(ctx_of(&f), "there is no back end %d", (int)backend);
+    fr_status status = (unsigned)backend < FR_BACKEND_END
+                           ? begin(&f, in, count, true)
+                           : fr_fail(ctx_of(&f), "there is no back end %d", (int)backend);
     return close_frame(&f, ctx, status == FR_OK ? run_kernel(&f, backend) : status, out);
 }
 

@@ -43,7 +43,9 @@ static void *scratch(fr_context *ctx, int64_t count, int64_t size) {
     if (!self->host->allocates_scratch) return take_aligned(self, count, size, 64);
     fr_tensor memory;
     fr_device cpu = {FR_DEVICE_CPU, -1};
-    return allocate_dense(self, &memory, FR_UINT8, FR_INTS(count, size), FR_CONTIGUOUS, cpu) == FR_OK ? memory.data : NULL;
+    return allocate_dense(self, &memory, FR_UINT8, FR_INTS(count, size), FR_CONTIGUOUS, cpu) == FR_OK
+               ? memory.data
+               : NULL;
 }
 
 static fr_status own(context *self, const fr_tensor *tensor) {
@@ -65,14 +67,16 @@ fr_status allocate_tensor(context *self, fr_tensor *tensor) {
     int64_t bytes = span_bytes(tensor);
     if (bytes < 0) {
         char buffer[256];
-        return fr_fail(&self->base, "%s is too large to allocate", show_tensor(buffer, sizeof buffer, tensor));
+        return fr_fail(&self->base, "%s is too large to allocate",
+                       show_tensor(buffer, sizeof buffer, tensor));
     }
     FR_TRY(self->host->allocate(&self->base, tensor, bytes));
     give_address(tensor);
     return own(self, tensor);
 }
 
-fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout, fr_device device) {
+fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout,
+                         fr_device device) {
     FR_TRY(contract_services.describe(&self->base, "a new tensor", tensor, dtype, sizes, layout, FR_NO_INTS));
     tensor->device = device;
     return allocate_tensor(self, tensor);
@@ -81,13 +85,16 @@ fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_in
 static const fr_tensor *allocate(fr_context *ctx, fr_dtype dtype, fr_ints sizes) {
     context *self = context_of(ctx);
     fr_tensor *tensor = take(self, 1, sizeof *tensor);
-    return tensor && allocate_dense(self, tensor, dtype, sizes, FR_CONTIGUOUS, ctx->device) == FR_OK ? tensor : NULL;
+    return tensor && allocate_dense(self, tensor, dtype, sizes, FR_CONTIGUOUS, ctx->device) == FR_OK ? tensor
+                                                                                                     : NULL;
 }
 
 static fr_status copy(fr_context *ctx, const fr_tensor *to, const fr_tensor *from) {
-    if (fr_present(to) && fr_present(from) && same_ints(fr_shape(to), fr_shape(from))) return copy_tensor(ctx, to, from);
+    if (fr_present(to) && fr_present(from) && same_ints(fr_shape(to), fr_shape(from)))
+        return copy_tensor(ctx, to, from);
     char first[256], second[256];
-    return fr_fail(ctx, "cannot copy %s into %s", show_tensor(first, sizeof first, from), show_tensor(second, sizeof second, to));
+    return fr_fail(ctx, "cannot copy %s into %s", show_tensor(first, sizeof first, from),
+                   show_tensor(second, sizeof second, to));
 }
 
 static const fr_services services = {

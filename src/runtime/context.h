@@ -43,7 +43,8 @@ fr_status pass_error(context *to, const context *from);
 fr_status allocate_tensor(context *self, fr_tensor *tensor);
 
 /* Allocates a dense tensor on `device`, with its own copy of `sizes`. */
-fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout, fr_device device);
+fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout,
+                         fr_device device);
 
 /* arena.c. These return NULL, with no message, when memory has run out. */
 void *arena_take(arena *memory, size_t bytes, size_t alignment);

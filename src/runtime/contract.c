@@ -25,7 +25,9 @@ static void add_value(text *out, const fr_named *named) {
     case FR_TYPE_INT: text_add(out, "%lld", (long long)*(const int64_t *)value); break;
     case FR_TYPE_FLOAT: text_add_real(out, *(const double *)value); break;
     case FR_TYPE_BOOL: text_add(out, *(const bool *)value ? "True" : "False"); break;
-    case FR_TYPE_STRING: text_add(out, "\"%s\"", *(const char *const *)value ? *(const char *const *)value : ""); break;
+    case FR_TYPE_STRING:
+        text_add(out, "\"%s\"", *(const char *const *)value ? *(const char *const *)value : "");
+        break;
     case FR_TYPE_DTYPE: text_add(out, "%s", fr_dtype_name(*(const fr_dtype *)value)); break;
     case FR_TYPE_TENSOR: text_add_tensor(out, value); break;
     case FR_TYPE_OPTIONAL: text_add(out, *(const bool *)value ? "given" : "None"); break;
@@ -64,7 +66,8 @@ static int64_t *new_ints(fr_context *ctx, int64_t count, fr_ints *list) {
     return data;
 }
 
-static fr_status settle(fr_context *ctx, const char *clause, const char *type, void *value, const fr_named *values) {
+static fr_status settle(fr_context *ctx, const char *clause, const char *type, void *value,
+                        const fr_named *values) {
     if (ctx->fault == FR_FAULT_ABSENT) {
         ctx->fault = 0;
         memset(value, 0, field_size(type));
@@ -86,7 +89,8 @@ static fr_status mismatch(const fr_match *m, const char *format, va_list values)
     char name[128], expected[512], got[256];
     text out = text_in(expected, sizeof expected);
     text_add_list(&out, format, values);
-    return fr_fail(m->ctx, "%s must have %s to match %s, got %s", show_name(name, sizeof name, m->name, m->element), expected, m->pattern,
+    return fr_fail(m->ctx, "%s must have %s to match %s, got %s",
+                   show_name(name, sizeof name, m->name, m->element), expected, m->pattern,
                    show_tensor(got, sizeof got, m->tensor));
 }
 
@@ -98,20 +102,24 @@ static fr_status match_choice(const fr_match *m, const char *name, const fr_dtyp
     text out = text_in(buffer, sizeof buffer);
     uint64_t listed = 1u << FR_NO_DTYPE;
     for (; *choices != FR_DTYPE_END; choices++) {
-        if (!(listed >> *choices & 1)) text_add(&out, "%s%s", out.length ? " or " : "", fr_dtype_name(*choices));
+        if (!(listed >> *choices & 1))
+            text_add(&out, "%s%s", out.length ? " or " : "", fr_dtype_name(*choices));
         listed |= UINT64_C(1) << *choices;
     }
     return fr_mismatch(m, "dtype %s (%s)", buffer, name);
 }
 
-static fr_status match_run(const fr_match *m, int64_t first, int64_t count, fr_ints expected, const char *name) {
+static fr_status match_run(const fr_match *m, int64_t first, int64_t count, fr_ints expected,
+                           const char *name) {
     bool same = count == expected.size;
     for (int64_t i = 0; same && i < count; i++) {
         int64_t got = m->tensor->sizes[first + i];
         same = got == expected.data[i] || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, expected.data[i]);
     }
     char buffer[256];
-    return same ? FR_OK : fr_mismatch(m, "sizes %s from dimension %lld (%s)", show_ints(buffer, sizeof buffer, expected), (long long)first, name);
+    return same ? FR_OK
+                : fr_mismatch(m, "sizes %s from dimension %lld (%s)",
+                              show_ints(buffer, sizeof buffer, expected), (long long)first, name);
 }
 
 static fr_status match_broadcast(const fr_match *m, fr_ints shape) {
@@ -119,10 +127,12 @@ static fr_status match_broadcast(const fr_match *m, fr_ints shape) {
     bool fits = t->rank <= shape.size && shape.size <= FR_MAX_RANK;
     for (int64_t d = 0; fits && d < shape.size; d++) {
         int64_t own = d - (shape.size - t->rank), got = own < 0 ? 1 : t->sizes[own], wanted = shape.data[d];
-        fits = (wanted >= 0 && (got == 1 || got == wanted)) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, wanted);
+        fits = (wanted >= 0 && (got == 1 || got == wanted)) || fr_unknown(m->ctx, got) ||
+               fr_unknown(m->ctx, wanted);
     }
     char buffer[256];
-    return fits ? FR_OK : fr_mismatch(m, "sizes that broadcast to %s", show_ints(buffer, sizeof buffer, shape));
+    return fits ? FR_OK
+                : fr_mismatch(m, "sizes that broadcast to %s", show_ints(buffer, sizeof buffer, shape));
 }
 
 static int64_t apply(fr_context *ctx, fr_operator operation, int64_t a, int64_t b) {
@@ -152,7 +162,8 @@ static fr_ints each(fr_context *ctx, fr_operator operation, fr_ints a, fr_ints b
     }
     fr_ints result;
     int64_t *data = new_ints(ctx, scalars & 1 ? b.size : a.size, &result);
-    for (int64_t i = 0; i < result.size; i++) data[i] = apply(ctx, operation, a.data[scalars & 1 ? 0 : i], b.data[scalars & 2 ? 0 : i]);
+    for (int64_t i = 0; i < result.size; i++)
+        data[i] = apply(ctx, operation, a.data[scalars & 1 ? 0 : i], b.data[scalars & 2 ? 0 : i]);
     return result;
 }
 
@@ -170,38 +181,51 @@ static fr_ints broadcast(fr_context *ctx, fr_ints a, fr_ints b) {
     fr_ints result;
     int64_t *data = new_ints(ctx, fr_max(a.size, b.size), &result);
     for (int64_t back = 1; back <= result.size; back++) {
-        int64_t x = back <= a.size ? a.data[a.size - back] : 1, y = back <= b.size ? b.data[b.size - back] : 1;
+        int64_t x = back <= a.size ? a.data[a.size - back] : 1,
+                y = back <= b.size ? b.data[b.size - back] : 1;
         if (x != y && x != 1 && y != 1) fr_faulted(ctx, FR_FAULT_BROADCAST);
         data[result.size - back] = x == 1 ? y : x;
     }
     return result;
 }
 
-static fr_status describe(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes, fr_layout layout, fr_ints strides) {
+static fr_status describe(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
+                          fr_layout layout, fr_ints strides) {
     char shown[256];
     if (ctx->fault == FR_FAULT_MEMORY) return FR_ERROR;
     if (fr_dtype_size(dtype) == 0) return fr_fail(ctx, "%s has no dtype", name);
     if (sizes.size < 0 || sizes.size > FR_MAX_RANK)
-        return fr_fail(ctx, "%s would have rank %lld; the limit is %d", name, (long long)sizes.size, FR_MAX_RANK);
+        return fr_fail(ctx, "%s would have rank %lld; the limit is %d", name, (long long)sizes.size,
+                       FR_MAX_RANK);
     bool strided = layout == FR_STRIDED;
     if (strided && strides.size != sizes.size)
-        return fr_fail(ctx, "%s needs %lld strides, got %s", name, (long long)sizes.size, show_ints(shown, sizeof shown, strides));
+        return fr_fail(ctx, "%s needs %lld strides, got %s", name, (long long)sizes.size,
+                       show_ints(shown, sizeof shown, strides));
     if (ctx->tracing && (fr_contains(sizes, FR_UNKNOWN) || fr_contains(strides, FR_UNKNOWN))) return FR_OK;
 
     int64_t *own = take(context_of(ctx), 2 * sizes.size, sizeof *own);
     if (!own) return FR_ERROR;
     for (int64_t d = 0; d < sizes.size; d++) {
-        if (sizes.data[d] < 0) return fr_fail(ctx, "%s would have a negative size: %s", name, show_ints(shown, sizeof shown, sizes));
-        if (strided && strides.data[d] < 0) return fr_fail(ctx, "%s would have a negative stride: %s", name, show_ints(shown, sizeof shown, strides));
+        if (sizes.data[d] < 0)
+            return fr_fail(ctx, "%s would have a negative size: %s", name,
+                           show_ints(shown, sizeof shown, sizes));
+        if (strided && strides.data[d] < 0)
+            return fr_fail(ctx, "%s would have a negative stride: %s", name,
+                           show_ints(shown, sizeof shown, strides));
         own[d] = sizes.data[d];
         own[sizes.size + d] = strided ? strides.data[d] : 0;
     }
-    *result = (fr_tensor){.dtype = dtype, .rank = (int32_t)sizes.size, .sizes = own, .strides = own + sizes.size, .device = ctx->device};
+    *result = (fr_tensor){.dtype = dtype,
+                          .rank = (int32_t)sizes.size,
+                          .sizes = own,
+                          .strides = own + sizes.size,
+                          .device = ctx->device};
     if ((!strided && !dense_strides(sizes, layout, own + sizes.size)) || span_bytes(result) < 0)
         return fr_fail(ctx, "%s would be too large: %s", name, show_ints(shown, sizeof shown, sizes));
     if (strided && overlaps_itself(result)) {
         char steps[256];
-        return fr_fail(ctx, "%s would overlap itself: sizes %s, strides %s", name, show_ints(shown, sizeof shown, sizes), show_ints(steps, sizeof steps, strides));
+        return fr_fail(ctx, "%s would overlap itself: sizes %s, strides %s", name,
+                       show_ints(shown, sizeof shown, sizes), show_ints(steps, sizeof steps, strides));
     }
     return FR_OK;
 }
@@ -217,7 +241,8 @@ static fr_layout layout_like(const fr_tensor *t) {
 static const int64_t *elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like) {
     char got[256], wanted[256];
     if (t->dtype >= FR_UINT64 || !same_ints(fr_shape(t), fr_shape(like))) {
-        fr_fail(ctx, "%s must be an integer tensor of sizes %s, got %s", name, show_ints(wanted, sizeof wanted, fr_shape(like)), show_tensor(got, sizeof got, t));
+        fr_fail(ctx, "%s must be an integer tensor of sizes %s, got %s", name,
+                show_ints(wanted, sizeof wanted, fr_shape(like)), show_tensor(got, sizeof got, t));
         return NULL;
     }
     if (t->dtype == FR_INT64 && fr_is_contiguous(t)) return t->data;

@@ -60,7 +60,8 @@ typedef struct copy_job {
     int64_t rows, columns, tile_columns; /* of the last two dimensions */
 } copy_job;
 
-static inline void move_elements(char *to, int64_t to_step, const char *from, int64_t from_step, int64_t count, size_t size) {
+static inline void move_elements(char *to, int64_t to_step, const char *from, int64_t from_step,
+                                 int64_t count, size_t size) {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, size);
 }
 
@@ -68,7 +69,8 @@ static void copy_run(const copy_job *job, char *to, const char *from, int64_t co
     int64_t to_step = job->to_strides[job->to.rank - 1], from_step = job->from_strides[job->to.rank - 1];
     int64_t size = fr_dtype_size(job->to.dtype);
     if (job->to.dtype != job->from.dtype)
-        for (int64_t i = 0; i < count; i++) convert(to + i * to_step, job->to.dtype, from + i * from_step, job->from.dtype);
+        for (int64_t i = 0; i < count; i++)
+            convert(to + i * to_step, job->to.dtype, from + i * from_step, job->from.dtype);
     else if (to_step == size && from_step == size)
         memcpy(to, from, (size_t)(count * size));
     else if (size == 4) /* constant sizes become single moves */
@@ -87,11 +89,15 @@ static void copy_tiles(void *data, int64_t begin, int64_t end, int worker) {
     int outer = job->to.rank - 2;
     int64_t across = fr_ceil_div(job->columns, job->tile_columns), down = fr_ceil_div(job->rows, TILE);
     for (int64_t tile = begin; tile < end; tile++) {
-        int64_t column = tile % across * job->tile_columns, first_row = tile / across % down * TILE, plane = tile / across / down;
-        char *to = (char *)job->to.data + fr_offset(&job->to, outer, plane) + column * job->to_strides[outer + 1];
-        const char *from = (char *)job->from.data + fr_offset(&job->from, outer, plane) + column * job->from_strides[outer + 1];
+        int64_t column = tile % across * job->tile_columns, first_row = tile / across % down * TILE,
+                plane = tile / across / down;
+        char *to =
+            (char *)job->to.data + fr_offset(&job->to, outer, plane) + column * job->to_strides[outer + 1];
+        const char *from = (char *)job->from.data + fr_offset(&job->from, outer, plane) +
+                           column * job->from_strides[outer + 1];
         for (int64_t row = first_row; row < fr_min(first_row + TILE, job->rows); row++)
-            copy_run(job, to + row * job->to_strides[outer], from + row * job->from_strides[outer], fr_min(job->tile_columns, job->columns - column));
+            copy_run(job, to + row * job->to_strides[outer], from + row * job->from_strides[outer],
+                     fr_min(job->tile_columns, job->columns - column));
     }
 }
 
@@ -108,7 +114,8 @@ static void plan_copy(copy_job *job, const fr_tensor *to, const fr_tensor *from)
     for (int i = 0; i < count; i++) {
         int64_t size = to->sizes[order[i]], to_stride = to->strides[order[i]] * fr_dtype_size(to->dtype),
                 from_stride = from_strides[order[i]] * fr_dtype_size(from->dtype);
-        if (rank > 0 && job->to_strides[rank - 1] == size * to_stride && job->from_strides[rank - 1] == size * from_stride)
+        if (rank > 0 && job->to_strides[rank - 1] == size * to_stride &&
+            job->from_strides[rank - 1] == size * from_stride)
             size *= job->sizes[--rank];
         job->sizes[rank] = size;
         job->to_strides[rank] = to_stride;
@@ -120,8 +127,13 @@ static void plan_copy(copy_job *job, const fr_tensor *to, const fr_tensor *from)
         job->from_strides[1] = job->from_strides[0];
         job->sizes[0] = 1;
     }
-    job->to = (fr_tensor){.data = to->data, .dtype = to->dtype, .rank = rank, .sizes = job->sizes, .strides = job->to_strides};
-    job->from = (fr_tensor){.data = from->data, .dtype = from->dtype, .rank = rank, .sizes = job->sizes, .strides = job->from_strides};
+    job->to = (fr_tensor){
+        .data = to->data, .dtype = to->dtype, .rank = rank, .sizes = job->sizes, .strides = job->to_strides};
+    job->from = (fr_tensor){.data = from->data,
+                            .dtype = from->dtype,
+                            .rank = rank,
+                            .sizes = job->sizes,
+                            .strides = job->from_strides};
     job->rows = job->sizes[rank - 2];
     job->columns = job->sizes[rank - 1];
     /* A transpose goes in small tiles, so that each line of the source is used up while it is cached. */
@@ -133,15 +145,19 @@ fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *fro
     int64_t count = fr_numel(to);
     if (count == 0) return FR_OK;
     bool on_cpu = to->device.type == FR_DEVICE_CPU && from->device.type == FR_DEVICE_CPU;
-    if (!on_cpu || (to->dtype != from->dtype && !(is_convertible(to->dtype) && is_convertible(from->dtype)))) {
+    if (!on_cpu ||
+        (to->dtype != from->dtype && !(is_convertible(to->dtype) && is_convertible(from->dtype)))) {
         const fr_host *host = context_of(ctx)->host;
         if (host->copy) return host->copy(ctx, to, from);
         if (!on_cpu) return fr_fail(ctx, "this host cannot copy a tensor that is not on the CPU");
-        return fr_fail(ctx, "this host cannot convert %s to %s", fr_dtype_name(from->dtype), fr_dtype_name(to->dtype));
+        return fr_fail(ctx, "this host cannot convert %s to %s", fr_dtype_name(from->dtype),
+                       fr_dtype_name(to->dtype));
     }
     copy_job job = {.rows = 0};
     plan_copy(&job, to, from);
-    int64_t tiles = count / job.rows / job.columns * fr_ceil_div(job.rows, TILE) * fr_ceil_div(job.columns, job.tile_columns);
-    parallel_for(ctx, tiles, ELEMENTS_PER_THREAD / (fr_min(job.rows, TILE) * job.tile_columns), copy_tiles, &job);
+    int64_t tiles = count / job.rows / job.columns * fr_ceil_div(job.rows, TILE) *
+                    fr_ceil_div(job.columns, job.tile_columns);
+    parallel_for(ctx, tiles, ELEMENTS_PER_THREAD / (fr_min(job.rows, TILE) * job.tile_columns), copy_tiles,
+                 &job);
     return FR_OK;
 }

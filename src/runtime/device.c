@@ -14,7 +14,9 @@ static const operand *first_with(const frame *f, uint32_t flag) {
 static int device_argument(const frame *f) {
     for (int i = 0; i < f->op->argument_count; i++) {
         const fr_param *param = &f->op->arguments[i];
-        if ((param->flags & FR_PARAM_GUARD) && *without_optional(param->type) == FR_TYPE_DEVICE && !f->in[i].absent) return i;
+        if ((param->flags & FR_PARAM_GUARD) && *without_optional(param->type) == FR_TYPE_DEVICE &&
+            !f->in[i].absent)
+            return i;
     }
     return -1;
 }
@@ -35,9 +37,11 @@ fr_status choose_device(frame *f) {
         const operand *o = &f->operands[i];
         if (same_device(o->given->device, ctx->device)) continue;
         char name[128], other[128], wanted[32], got[32];
-        return fr_fail(ctx, "%s must be on %s, the device of %s, but is on %s", show_name(name, sizeof name, o->param->name, o->element),
+        return fr_fail(ctx, "%s must be on %s, the device of %s, but is on %s",
+                       show_name(name, sizeof name, o->param->name, o->element),
                        show_device(wanted, sizeof wanted, ctx->device),
-                       argument >= 0 ? f->op->arguments[argument].name : show_name(other, sizeof other, leader->param->name, leader->element),
+                       argument >= 0 ? f->op->arguments[argument].name
+                                     : show_name(other, sizeof other, leader->param->name, leader->element),
                        show_device(got, sizeof got, o->given->device));
     }
     return FR_OK;
@@ -46,7 +50,8 @@ fr_status choose_device(frame *f) {
 /* As in PyTorch's dispatcher, any other device outranks the CPU. */
 fr_backend choose_backend(const frame *f) {
     fr_device_type type = f->context.base.device.type;
-    for (int64_t i = 0; type == FR_DEVICE_CPU && i < f->operand_count; i++) type = f->operands[i].given->device.type;
+    for (int64_t i = 0; type == FR_DEVICE_CPU && i < f->operand_count; i++)
+        type = f->operands[i].given->device.type;
     switch (type) {
     case FR_DEVICE_CPU: return FR_BACKEND_CPU;
     case FR_DEVICE_CUDA: return FR_BACKEND_CUDA;

@@ -53,7 +53,8 @@ bool has_layout(const fr_tensor *t, fr_layout layout) {
     if (layout == FR_STRIDED) return true;
     if (layout == FR_CONTIGUOUS) return fr_is_contiguous(t);
     if (layout == FR_DENSE_LAST)
-        return t->rank == 0 || t->strides[t->rank - 1] == 1 || t->sizes[t->rank - 1] == 1 || is_empty(fr_shape(t));
+        return t->rank == 0 || t->strides[t->rank - 1] == 1 || t->sizes[t->rank - 1] == 1 ||
+               is_empty(fr_shape(t));
     int64_t strides[FR_MAX_RANK];
     dense_strides(fr_shape(t), layout, strides);
     return same_strides(t, &(fr_tensor){.strides = strides});

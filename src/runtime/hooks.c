@@ -125,8 +125,10 @@ fr_status fr_run_hooked(fr_context *ctx, const fr_op *op, const fr_value *in, co
     }
     if (status == FR_OK) status = body(ctx, data);
     while (count-- > 0) {
-        fr_event event = {op, in, status == FR_OK ? out : NULL, status == FR_OK ? NULL : fr_error(ctx), &notes[count]};
-        if (run_hook(ctx, started[count]->hook.after, &event, started[count]->hook.data) != FR_OK) status = FR_ERROR;
+        fr_event event = {op, in, status == FR_OK ? out : NULL, status == FR_OK ? NULL : fr_error(ctx),
+                          &notes[count]};
+        if (run_hook(ctx, started[count]->hook.after, &event, started[count]->hook.data) != FR_OK)
+            status = FR_ERROR;
     }
     context_of(ctx)->label = outer_label;
     drop(list);

@@ -15,7 +15,9 @@ const fr_library *fr_library_open(fr_context *ctx, const char *path) {
     const fr_library *library = entry ? entry() : NULL;
     if (library && library->abi_version >= 1 && library->abi_version <= FR_ABI_VERSION) return library;
     if (library)
-        fr_fail(ctx, "%s was built for library ABI version %u, but this Ferrule reads versions up to %d; upgrade Ferrule or rebuild the library",
+        fr_fail(ctx,
+                "%s was built for library ABI version %u, but this Ferrule reads versions up to %d; upgrade "
+                "Ferrule or rebuild the library",
                 path, library->abi_version, FR_ABI_VERSION);
     else
         fr_fail(ctx, "%s is not a Ferrule operator library: it has no symbol ferrule_library", path);

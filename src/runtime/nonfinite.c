@@ -14,14 +14,18 @@ static fr_dtype real_part(fr_dtype dtype) {
     }
 }
 
-static fr_status report(fr_context *ctx, const char *role, const char *name, const fr_tensor *t, int64_t index, double value) {
+static fr_status report(fr_context *ctx, const char *role, const char *name, const fr_tensor *t,
+                        int64_t index, double value) {
     int64_t position[FR_MAX_RANK];
     for (int d = t->rank - 1; d >= 0; d--) {
         position[d] = index % t->sizes[d];
         index /= t->sizes[d];
     }
     char where[256];
-    return fr_fail(ctx, "%s %s holds %s at %s", role, name, isnan(value) ? "NaN" : value > 0 ? "inf" : "-inf",
+    return fr_fail(ctx, "%s %s holds %s at %s", role, name,
+                   isnan(value) ? "NaN"
+                   : value > 0  ? "inf"
+                                : "-inf",
                    show_ints(where, sizeof where, (fr_ints){position, t->rank}));
 }
 
@@ -30,7 +34,8 @@ static fr_status scan(fr_context *ctx, const char *role, const char *name, const
     if (part == FR_NO_DTYPE || fr_numel(given) == 0) return FR_OK;
     fr_tensor t = *given;
     if (t.device.type != FR_DEVICE_CPU) {
-        FR_TRY(allocate_dense(context_of(ctx), &t, given->dtype, fr_shape(given), FR_CONTIGUOUS, (fr_device){FR_DEVICE_CPU, -1}));
+        FR_TRY(allocate_dense(context_of(ctx), &t, given->dtype, fr_shape(given), FR_CONTIGUOUS,
+                              (fr_device){FR_DEVICE_CPU, -1}));
         FR_TRY(copy_tensor(ctx, &t, given));
     }
     int64_t width = t.rank ? t.sizes[t.rank - 1] : 1, step = t.rank ? t.strides[t.rank - 1] : 0;
@@ -73,8 +78,11 @@ static fr_status before(fr_context *ctx, const fr_event *event, void *data) {
 static fr_status after(fr_context *ctx, const fr_event *event, void *data) {
     (void)data;
     if (event->error) return FR_OK;
-    for (int i = 0; i < event->op->result_count; i++) FR_TRY(scan_value(ctx, "result", &event->op->results[i], &event->results[i]));
+    for (int i = 0; i < event->op->result_count; i++)
+        FR_TRY(scan_value(ctx, "result", &event->op->results[i], &event->results[i]));
     return scan_arguments(ctx, event, true);
 }
 
-int64_t fr_detect_nonfinite(bool inputs) { return fr_add_hook(&(fr_hook){.before = inputs ? before : NULL, .after = after}); }
+int64_t fr_detect_nonfinite(bool inputs) {
+    return fr_add_hook(&(fr_hook){.before = inputs ? before : NULL, .after = after});
+}

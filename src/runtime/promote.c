@@ -18,11 +18,13 @@ static bool is_wide_unsigned(fr_dtype dtype) { return dtype >= FR_UINT16 && dtyp
 static fr_dtype promote_pair(fr_context *ctx, fr_dtype a, fr_dtype b) {
     fr_dtype low = a < b ? a : b, high = a < b ? b : a;
     if (low == high || low == FR_NO_DTYPE) return high;
-    if (high > FR_COMPLEX128 || is_wide_unsigned(high) || (is_wide_unsigned(low) && category_of(high) != FLOATING))
+    if (high > FR_COMPLEX128 || is_wide_unsigned(high) ||
+        (is_wide_unsigned(low) && category_of(high) != FLOATING))
         return (fr_dtype)fr_faulted(ctx, FR_FAULT_PROMOTION);
     if (low == FR_UINT8 && high == FR_INT8) return FR_INT16;
     if (low == FR_FLOAT16 && high == FR_BFLOAT16) return FR_FLOAT32;
-    if (category_of(high) == COMPLEX && category_of(low) == FLOATING && complex_for(low) > high) return complex_for(low);
+    if (category_of(high) == COMPLEX && category_of(low) == FLOATING && complex_for(low) > high)
+        return complex_for(low);
     return high;
 }
 

@@ -4,21 +4,25 @@
 
 #include <string.h>
 
-static fr_tensor *field_of(const frame *f, const fr_param *param) { return (fr_tensor *)(f->args + param->offset); }
+static fr_tensor *field_of(const frame *f, const fr_param *param) {
+    return (fr_tensor *)(f->args + param->offset);
+}
 
 static fr_status check_resizable(frame *f, const operand *o, fr_ints sizes) {
     const fr_host *host = f->context.host;
     char wanted[256], got[256];
     if (!host->resize || !o->given->handle || o->element >= 0)
-        return fr_fail(ctx_of(f), "%s must have sizes %s, since it cannot be resized here; got %s", o->param->name,
-                       show_ints(wanted, sizeof wanted, sizes), show_tensor(got, sizeof got, o->given));
+        return fr_fail(ctx_of(f), "%s must have sizes %s, since it cannot be resized here; got %s",
+                       o->param->name, show_ints(wanted, sizeof wanted, sizes),
+                       show_tensor(got, sizeof got, o->given));
     /* Resizing could move the other tensor's memory, or grow over it. */
     const void *storage = host->storage ? host->storage(o->given) : NULL;
     for (int64_t i = 0; storage && i < f->operand_count; i++) {
         const operand *other = &f->operands[i];
         if (other != o && other->given->handle && host->storage(other->given) == storage)
-            return fr_fail(ctx_of(f), "%s must have sizes %s, since it shares its storage with %s; got %s", o->param->name,
-                           show_ints(wanted, sizeof wanted, sizes), other->param->name, show_tensor(got, sizeof got, o->given));
+            return fr_fail(ctx_of(f), "%s must have sizes %s, since it shares its storage with %s; got %s",
+                           o->param->name, show_ints(wanted, sizeof wanted, sizes), other->param->name,
+                           show_tensor(got, sizeof got, o->given));
     }
     return FR_OK;
 }
@@ -34,8 +38,10 @@ fr_status check_outs(frame *f) {
         const operand *o = &f->operands[i];
         if (!is_generated_out(o)) continue;
         if (o->given->dtype != o->seen->dtype)
-            return fr_fail(ctx_of(f), "%s must have dtype %s, got %s", o->param->name, fr_dtype_name(o->seen->dtype), fr_dtype_name(o->given->dtype));
-        if (o->given->data && !same_ints(fr_shape(o->given), fr_shape(o->seen))) FR_TRY(check_resizable(f, o, fr_shape(o->seen)));
+            return fr_fail(ctx_of(f), "%s must have dtype %s, got %s", o->param->name,
+                           fr_dtype_name(o->seen->dtype), fr_dtype_name(o->given->dtype));
+        if (o->given->data && !same_ints(fr_shape(o->given), fr_shape(o->seen)))
+            FR_TRY(check_resizable(f, o, fr_shape(o->seen)));
     }
     return FR_OK;
 }
@@ -55,7 +61,8 @@ static fr_status place_out(frame *f, operand *o) {
 fr_status allocate_results(frame *f) {
     for (int i = 0; i < f->op->result_count; i++) {
         const fr_param *result = &f->op->results[i];
-        if ((result->flags & FR_PARAM_DESCRIBED) && result->argument < 0) FR_TRY(allocate_tensor(&f->context, field_of(f, result)));
+        if ((result->flags & FR_PARAM_DESCRIBED) && result->argument < 0)
+            FR_TRY(allocate_tensor(&f->context, field_of(f, result)));
     }
     for (int64_t i = 0; i < f->operand_count; i++)
         if (is_generated_out(&f->operands[i])) FR_TRY(place_out(f, &f->operands[i]));
@@ -69,7 +76,8 @@ fr_status resize_argument(fr_context *ctx, const fr_tensor *out, fr_ints sizes) 
         if (o->seen != out || !is_written(o) || is_generated_out(o) || o->view) continue;
         if (same_ints(fr_shape(out), sizes)) return FR_OK;
         fr_tensor checked;
-        FR_TRY(contract_services.describe(ctx, o->param->name, &checked, out->dtype, sizes, FR_CONTIGUOUS, FR_NO_INTS));
+        FR_TRY(contract_services.describe(ctx, o->param->name, &checked, out->dtype, sizes, FR_CONTIGUOUS,
+                                          FR_NO_INTS));
         FR_TRY(check_resizable(f, o, fr_shape(&checked)));
         FR_TRY(resize(f, o, fr_shape(&checked)));
         o->stand_in = NULL;
@@ -86,7 +94,8 @@ static bool kernel_sets(const fr_param *result) {
 fr_value *result_slot(fr_context *ctx, int index) {
     static _Thread_local fr_value nowhere;
     frame *f = context_of(ctx)->frame;
-    if (f && index >= 0 && index < f->op->result_count && kernel_sets(&f->op->results[index])) return &f->out[index];
+    if (f && index >= 0 && index < f->op->result_count && kernel_sets(&f->op->results[index]))
+        return &f->out[index];
     fr_fail(ctx, "result %d is not one that the kernel sets", index);
     return &nowhere;
 }
@@ -101,7 +110,8 @@ static owned *owner_of(context *self, const fr_tensor *t) {
 static fr_status make_fresh(frame *f, fr_tensor *t) {
     owned *entry = owner_of(&f->context, t);
     const fr_tensor *made = entry ? &entry->tensor : NULL;
-    if (!made || made->data != t->data || made->dtype != t->dtype || !same_ints(fr_shape(made), fr_shape(t)) || !same_strides(made, t)) {
+    if (!made || made->data != t->data || made->dtype != t->dtype ||
+        !same_ints(fr_shape(made), fr_shape(t)) || !same_strides(made, t)) {
         fr_tensor source = *t;
         FR_TRY(allocate_dense(&f->context, t, source.dtype, fr_shape(&source), FR_CONTIGUOUS, source.device));
         FR_TRY(copy_tensor(ctx_of(f), t, &source));
@@ -122,11 +132,17 @@ static fr_status check_kernel_result(frame *f, const fr_param *result, fr_value 
     if (!own) return FR_ERROR;
     for (int64_t i = 0; i < tensors.size; i++) {
         own[i] = tensors.data[i];
-        if (!fr_present(&own[i])) missing |= !may_be_absent;
-        else if (!own[i].data || (own[i].rank > 0 && (!own[i].sizes || !own[i].strides))) missing = true;
-        else if (!(result->flags & FR_PARAM_VIEW)) FR_TRY(make_fresh(f, &own[i]));
+        if (!fr_present(&own[i]))
+            missing |= !may_be_absent;
+        else if (!own[i].data || (own[i].rank > 0 && (!own[i].sizes || !own[i].strides)))
+            missing = true;
+        else if (!(result->flags & FR_PARAM_VIEW))
+            FR_TRY(make_fresh(f, &own[i]));
     }
-    if (missing) return fr_fail(ctx_of(f), "the kernel did not set its result %s; see fr_result and fr_allocate_result", result->name);
+    if (missing)
+        return fr_fail(ctx_of(f),
+                       "the kernel did not set its result %s; see fr_result and fr_allocate_result",
+                       result->name);
     if (tensors.size && *type == FR_TYPE_TENSOR) value->tensor = own[0];
     if (tensors.size && *type == FR_TYPE_LIST) value->tensors.data = own;
     return FR_OK;
@@ -136,7 +152,10 @@ fr_status collect_results(frame *f, bool with_data) {
     for (int i = 0; i < f->op->result_count; i++) {
         const fr_param *result = &f->op->results[i];
         if (kernel_sets(result)) {
-            if (!with_data) return fr_fail(ctx_of(f), "cannot infer %s, which only the kernel knows; describe it under `tensors`", result->name);
+            if (!with_data)
+                return fr_fail(ctx_of(f),
+                               "cannot infer %s, which only the kernel knows; describe it under `tensors`",
+                               result->name);
             FR_TRY(check_kernel_result(f, result, &f->out[i]));
         } else if ((result->flags & FR_PARAM_DESCRIBED) && (result->argument < 0 || !with_data)) {
             f->out[i].tensor = *field_of(f, result);
@@ -179,13 +198,15 @@ static fr_status hand_over(frame *f, context *caller, fr_value *value, const cha
     }
     if (*type != FR_TYPE_LIST) return FR_OK;
 
-    bool tensors = is_tensor_list(type), numbers = type[1] == FR_TYPE_INT || type[1] == FR_TYPE_FLOAT, bools = type[1] == FR_TYPE_BOOL;
+    bool tensors = is_tensor_list(type), numbers = type[1] == FR_TYPE_INT || type[1] == FR_TYPE_FLOAT,
+         bools = type[1] == FR_TYPE_BOOL;
     size_t size = tensors ? sizeof(fr_tensor) : numbers ? 8 : bools ? sizeof(bool) : sizeof(fr_value);
     void *items = duplicate(caller, value->values.data, value->values.size, size);
     if (!items) return FR_ERROR;
     value->values.data = items;
     for (int64_t i = 0; !numbers && !bools && i < value->values.size; i++)
-        FR_TRY(tensors ? hand_over_tensor(f, caller, (fr_tensor *)items + i) : hand_over(f, caller, (fr_value *)items + i, type + 1));
+        FR_TRY(tensors ? hand_over_tensor(f, caller, (fr_tensor *)items + i)
+                       : hand_over(f, caller, (fr_value *)items + i, type + 1));
     return FR_OK;
 }
 

@@ -64,8 +64,10 @@ static fr_status refuse_layout(frame *f, const operand *o) {
         [FR_STRIDED] = "be viewable in the first form of its pattern",
     };
     char name[128], got[256], strides[256];
-    return fr_fail(ctx_of(f), "%s must %s, since it is never copied; got %s with strides %s", show_name(name, sizeof name, o->param->name, o->element),
-                   needs[o->param->layout], show_tensor(got, sizeof got, o->given), show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
+    return fr_fail(ctx_of(f), "%s must %s, since it is never copied; got %s with strides %s",
+                   show_name(name, sizeof name, o->param->name, o->element), needs[o->param->layout],
+                   show_tensor(got, sizeof got, o->given),
+                   show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
 }
 
 static fr_status stage(frame *f, operand *o, bool any_written) {
@@ -74,12 +76,15 @@ static fr_status stage(frame *f, operand *o, bool any_written) {
     const operand *clash = any_written ? overlapping_write(f, o) : NULL;
     bool nocopy = o->param->flags & FR_PARAM_NOCOPY;
     if (clash && (is_written(o) || nocopy))
-        return fr_fail(ctx, "%s must not share memory with %s, which is written", show_name(name, sizeof name, o->param->name, o->element),
+        return fr_fail(ctx, "%s must not share memory with %s, which is written",
+                       show_name(name, sizeof name, o->param->name, o->element),
                        show_name(other_name, sizeof other_name, clash->param->name, clash->element));
     if (is_written(o) && overlaps_itself(o->given)) {
         char got[256], strides[256];
-        return fr_fail(ctx, "%s is written, so its elements must not share memory; got %s with strides %s", show_name(name, sizeof name, o->param->name, o->element),
-                       show_tensor(got, sizeof got, o->given), show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
+        return fr_fail(ctx, "%s is written, so its elements must not share memory; got %s with strides %s",
+                       show_name(name, sizeof name, o->param->name, o->element),
+                       show_tensor(got, sizeof got, o->given),
+                       show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
     }
     if (is_generated_out(o)) return FR_OK;
 
@@ -92,8 +97,10 @@ static fr_status stage(frame *f, operand *o, bool any_written) {
     bool expands = view && view->materialise && o->param->layout != FR_STRIDED;
     o->stand_in = take(&f->context, 1, sizeof *o->stand_in);
     if (!o->stand_in) return FR_ERROR;
-    FR_TRY(allocate_dense(&f->context, o->stand_in, view && view->dtype ? view->dtype : o->given->dtype, expands ? view->expanded : fr_shape(o->given),
-                          o->param->layout == FR_CHANNELS_LAST ? FR_CHANNELS_LAST : FR_CONTIGUOUS, o->given->device));
+    FR_TRY(allocate_dense(&f->context, o->stand_in, view && view->dtype ? view->dtype : o->given->dtype,
+                          expands ? view->expanded : fr_shape(o->given),
+                          o->param->layout == FR_CHANNELS_LAST ? FR_CHANNELS_LAST : FR_CONTIGUOUS,
+                          o->given->device));
     FR_TRY(copy_tensor(ctx, o->stand_in, o->given));
     FR_TRY(show(f, o, o->stand_in, &shown));
     return shown ? FR_OK : refuse_layout(f, o);

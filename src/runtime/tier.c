@@ -13,7 +13,8 @@
 #endif
 
 #define TIER_NAME(constant, name, flags, extra) [constant] = #name,
-static const char *const names[FR_TIER_END] = {FR_COMMON_TIERS(TIER_NAME, ) FR_X86_TIERS(TIER_NAME, ) FR_ARM_TIERS(TIER_NAME, )};
+static const char *const names[FR_TIER_END] = {FR_COMMON_TIERS(TIER_NAME, ) FR_X86_TIERS(TIER_NAME, )
+                                                   FR_ARM_TIERS(TIER_NAME, )};
 
 static atomic_int current = -1;
 
@@ -33,9 +34,11 @@ bool fr_tier_available(fr_tier tier) {
     /* The built-in also asks whether the operating system saves the registers. */
     case FR_TIER_AVX2: return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     case FR_TIER_AVX512:
-        return fr_tier_available(FR_TIER_AVX2) && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    case FR_TIER_AVX512_VNNI: return fr_tier_available(FR_TIER_AVX512) && __builtin_cpu_supports("avx512vnni");
+        return fr_tier_available(FR_TIER_AVX2) && __builtin_cpu_supports("avx512f") &&
+               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512vl");
+    case FR_TIER_AVX512_VNNI:
+        return fr_tier_available(FR_TIER_AVX512) && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__) && defined(__linux__)
     case FR_TIER_NEON: return (getauxval(AT_HWCAP) & HWCAP_ASIMD) != 0;
     case FR_TIER_NEON_DOTPROD: {

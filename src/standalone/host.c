@@ -22,7 +22,8 @@ static void parallel(int workers, void (*run)(void *data, int worker), void *dat
 }
 
 static fr_status allocate(fr_context *ctx, fr_tensor *tensor, int64_t bytes) {
-    if (tensor->device.type != FR_DEVICE_CPU) return fr_fail(ctx, "the standalone host allocates on the CPU only");
+    if (tensor->device.type != FR_DEVICE_CPU)
+        return fr_fail(ctx, "the standalone host allocates on the CPU only");
     if (posix_memalign(&tensor->handle, 64, (size_t)fr_max(bytes, 1)) != 0)
         return fr_fail(ctx, "out of memory for a tensor of %lld bytes", (long long)bytes);
     tensor->data = tensor->handle;
@@ -30,6 +31,7 @@ static fr_status allocate(fr_context *ctx, fr_tensor *tensor, int64_t bytes) {
 }
 
 const fr_host *fr_standalone_host(void) {
-    static const fr_host host = {.size = sizeof host, .threads = threads, .parallel = parallel, .allocate = allocate, .release = free};
+    static const fr_host host = {
+        .size = sizeof host, .threads = threads, .parallel = parallel, .allocate = allocate, .release = free};
     return &host;
 }

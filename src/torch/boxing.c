@@ -43,7 +43,8 @@ void discard(const char *type, boxed value) {
 }
 
 static fr_status refuse(const site *at, const char *problem) {
-    return at->op ? fr_fail(at->ctx, "%s: %s %s", at->op->label, at->param->name, problem) : fr_fail(at->ctx, "a list %s", problem);
+    return at->op ? fr_fail(at->ctx, "%s: %s %s", at->op->label, at->param->name, problem)
+                  : fr_fail(at->ctx, "a list %s", problem);
 }
 
 /* A list of numbers or tensors holds the leading bytes of each fr_value; any other holds them whole. */
@@ -102,8 +103,11 @@ fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
     case FR_TYPE_ENUM: out->integer = (int32_t)value; return FR_OK;
     case FR_TYPE_DTYPE:
         out->dtype = dtype_from_torch((int32_t)value);
-        return out->dtype ? FR_OK : refuse(at, "is a quantized or packed dtype, which Ferrule does not support");
-    case FR_TYPE_DEVICE: out->device = (fr_device){device_from_torch((int32_t)(value >> 32)), (int32_t)value}; return FR_OK;
+        return out->dtype ? FR_OK
+                          : refuse(at, "is a quantized or packed dtype, which Ferrule does not support");
+    case FR_TYPE_DEVICE:
+        out->device = (fr_device){device_from_torch((int32_t)(value >> 32)), (int32_t)value};
+        return FR_OK;
     default: memcpy(out, &value, sizeof value); return FR_OK;
     }
 }
@@ -112,22 +116,25 @@ fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
 static fr_status box_view(const site *at, const fr_tensor *t, boxed *out) {
     fr_tensor base;
     int64_t offset;
-    if (!t->handle || read_tensor(t->handle, false, &base) || base.dtype != t->dtype || shim.aoti_torch_get_storage_offset(t->handle, &offset))
+    if (!t->handle || read_tensor(t->handle, false, &base) || base.dtype != t->dtype ||
+        shim.aoti_torch_get_storage_offset(t->handle, &offset))
         return refuse(at, "must be a view of its argument, with the argument's dtype and handle");
-    if (base.data && fr_numel(t)) offset += ((char *)t->data - (char *)base.data) / fr_dtype_size(t->dtype);
+    if (base.data && fr_numel(t)) offset += elements_in((char *)t->data - (char *)base.data, t);
     boxed stack[4] = {0};
     void *view;
     FR_TRY(box(at, "[i", &(fr_value){.ints = fr_shape(t)}, &stack[1]));
     FR_TRY(box(at, "[i", &(fr_value){.ints = {t->strides, t->rank}}, &stack[2]));
     FR_TRY(box(at, "?i", &(fr_value){.integer = offset}, &stack[3]));
-    if (!call_aten("aten::as_strided", t->handle, stack, &view)) return refuse(at, "is not a view that its argument's storage can hold");
+    if (!call_aten("aten::as_strided", t->handle, stack, &view))
+        return refuse(at, "is not a view that its argument's storage can hold");
     *out = box_pointer(view);
     return FR_OK;
 }
 
 static fr_status box_list(const site *at, const char *type, fr_values items, boxed *out) {
     void *list;
-    if (shim.torch_new_list_reserve_size((size_t)items.size, &list)) return refuse(at, "does not fit in memory");
+    if (shim.torch_new_list_reserve_size((size_t)items.size, &list))
+        return refuse(at, "does not fit in memory");
     *out = box_pointer(list);
     size_t step = item_size(type);
     for (int64_t i = 0; i < items.size; i++) {
@@ -167,7 +174,9 @@ fr_status box(const site *at, const char *type, const fr_value *value, boxed *ou
         if (fr_dtype_size(value->dtype) == 0) return refuse(at, "is not a dtype");
         *out = (uint32_t)shim.dtypes[value->dtype];
         return FR_OK;
-    case FR_TYPE_DEVICE: *out = (boxed)(uint32_t)device_to_torch(value->device.type) << 32 | (uint32_t)value->device.index; return FR_OK;
+    case FR_TYPE_DEVICE:
+        *out = (boxed)(uint32_t)device_to_torch(value->device.type) << 32 | (uint32_t)value->device.index;
+        return FR_OK;
     default: memcpy(out, value, sizeof *out); return FR_OK;
     }
     *out = box_pointer(pointer);

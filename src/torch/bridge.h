@@ -30,7 +30,10 @@ fr_status box(const site *at, const char *type, const fr_value *value, boxed *ou
 void discard(const char *type, boxed value);
 
 static inline boxed box_pointer(const void *pointer) { return (boxed)(uintptr_t)pointer; }
-static inline void *unbox_pointer(boxed value) { return (void *)(uintptr_t)value; } /* NOLINT(performance-no-int-to-ptr) */
+/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+static inline void *unbox_pointer(boxed value) { return (void *)(uintptr_t)value; }
+
+static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) { return bytes / fr_max(fr_dtype_size(t->dtype), 1); }
 
 /* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
 enum { SLOT_COUNT = 4096 };
@@ -50,7 +53,8 @@ FR_EXPORT int fr_torch_slot_count(void);
 FR_EXPORT void fr_torch_set_slot(int slot, const fr_op *op);
 
 /* Makes a slot the kernel of ns::name for a dispatch key. Gives a handle for fr_torch_unregister, or NULL. */
-FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name, const char *key);
+FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name,
+                                  const char *key);
 FR_EXPORT void fr_torch_unregister(void *registration);
 
 /* Guards later allocations with `byte`, or stops for -1. Gives the overruns found since the last call. */

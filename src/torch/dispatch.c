@@ -10,7 +10,8 @@ const fr_host *host_in_use = &torch_host;
 
 static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *out, boxed *stack) {
     for (int i = 0; i < op->result_count; i++) {
-        if (box(&(site){ctx, op, &op->results[i]}, op->results[i].type, &out[i], &stack[i]) == FR_OK) continue;
+        if (box(&(site){ctx, op, &op->results[i]}, op->results[i].type, &out[i], &stack[i]) == FR_OK)
+            continue;
         while (i-- > 0) discard(op->results[i].type, stack[i]);
         return FR_ERROR;
     }
@@ -20,7 +21,8 @@ static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *o
 static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
     fr_value in[FR_MAX_PARAMS], out[FR_MAX_PARAMS];
     for (int i = 0; i < op->argument_count; i++) {
-        if (unbox(&(site){ctx, op, &op->arguments[i]}, op->arguments[i].type, stack[i], &in[i]) == FR_OK) continue;
+        if (unbox(&(site){ctx, op, &op->arguments[i]}, op->arguments[i].type, stack[i], &in[i]) == FR_OK)
+            continue;
         while (++i < op->argument_count) discard(op->arguments[i].type, stack[i]);
         return FR_ERROR;
     }
@@ -45,11 +47,15 @@ void run_slot(boxed *stack, int slot) {
 const fr_host *fr_torch_host(void) { return &torch_host; }
 fr_status fr_torch_start(fr_context *ctx) { return shim_load(ctx); }
 int fr_torch_slot_count(void) { return SLOT_COUNT; }
-void fr_torch_set_slot(int slot, const fr_op *op) { atomic_store_explicit(&slots[slot], op, memory_order_release); }
+void fr_torch_set_slot(int slot, const fr_op *op) {
+    atomic_store_explicit(&slots[slot], op, memory_order_release);
+}
 
-static void *register_kernel(fr_context *ctx, boxed_kernel kernel, const char *ns, const char *name, const char *key) {
+static void *register_kernel(fr_context *ctx, boxed_kernel kernel, const char *ns, const char *name,
+                             const char *key) {
     void *library = NULL;
-    if (shim.aoti_torch_library_init_impl(ns, key, "ferrule", 0, &library) == 0 && shim.torch_library_impl(library, name, kernel, TORCH_ABI) == 0)
+    if (shim.aoti_torch_library_init_impl(ns, key, "ferrule", 0, &library) == 0 &&
+        shim.torch_library_impl(library, name, kernel, TORCH_ABI) == 0)
         return library;
     fr_fail(ctx, "cannot register %s::%s for %s: %s", ns, name, key, shim_error());
     if (library) shim.aoti_torch_delete_library_object(library);
@@ -70,13 +76,16 @@ static void borrow(boxed *stack, uint64_t arguments, uint64_t results) {
 }
 
 /* The argument's handle is already in the slot from which the integer result is read. */
-static void lend(boxed *stack, uint64_t arguments, uint64_t results) { /* NOLINT(readability-non-const-parameter) */
+static void lend(boxed *stack, uint64_t arguments,
+                 uint64_t results) { /* NOLINT(readability-non-const-parameter) */
     (void)stack, (void)arguments, (void)results;
 }
 
 fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns) {
     const char *key = "CompositeExplicitAutograd";
-    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key) ? FR_OK : FR_ERROR;
+    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key)
+               ? FR_OK
+               : FR_ERROR;
 }
 
 fr_status fr_torch_adopt(fr_context *ctx, void *handle, fr_tensor *t) {

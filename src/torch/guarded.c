@@ -20,7 +20,7 @@ static int64_t overruns;
 
 static fr_status allocate(fr_context *ctx, fr_tensor *t, int64_t bytes) {
     if (t->device.type != FR_DEVICE_CPU) return torch_host.allocate(ctx, t, bytes);
-    int64_t total = bytes + 2 * (int64_t)BAND, count = total / fr_dtype_size(t->dtype), step = 1;
+    int64_t total = bytes + 2 * (int64_t)BAND, count = elements_in(total, t), step = 1;
     fr_tensor whole = {.dtype = t->dtype, .rank = 1, .sizes = &count, .strides = &step, .device = t->device};
     FR_TRY(torch_host.allocate(ctx, &whole, total));
     memset(whole.data, fill, (size_t)total);
@@ -44,7 +44,8 @@ static void release(void *handle) {
     allocation *entry = *link;
     if (entry) {
         bool intact = true;
-        for (int i = 0; i < BAND; i++) intact &= entry->start[i] == fill && entry->start[BAND + entry->bytes + i] == fill;
+        for (int i = 0; i < BAND; i++)
+            intact &= entry->start[i] == fill && entry->start[BAND + entry->bytes + i] == fill;
         overruns += !intact;
         *link = entry->next;
         free(entry);

@@ -4,9 +4,11 @@
 /* A storage can be shrunk under its tensors, which PyTorch's own kernels then read past. */
 static bool storage_holds(void *handle, const fr_tensor *t) {
     int64_t last, bytes;
-    if (fr_numel(t) == 0 || shim.aoti_torch_get_storage_offset(handle, &last) || shim.aoti_torch_get_storage_size(handle, &bytes)) return true;
+    if (fr_numel(t) == 0 || shim.aoti_torch_get_storage_offset(handle, &last) ||
+        shim.aoti_torch_get_storage_size(handle, &bytes))
+        return true;
     for (int d = 0; d < t->rank; d++) last += (t->sizes[d] - 1) * t->strides[d];
-    return last < bytes / fr_dtype_size(t->dtype);
+    return last < elements_in(bytes, t);
 }
 
 const char *read_tensor(void *handle, bool written, fr_tensor *t) {
@@ -15,9 +17,10 @@ const char *read_tensor(void *handle, bool written, fr_tensor *t) {
     if (shim.aoti_torch_is_defined(handle, &defined) || !defined) return NULL;
     int64_t rank;
     int32_t dtype, layout, device;
-    if (shim.aoti_torch_get_layout(handle, &layout) || layout != shim.strided_layout || shim.aoti_torch_get_dim(handle, &rank) ||
-        shim.aoti_torch_get_sizes(handle, &t->sizes) || shim.aoti_torch_get_strides(handle, &t->strides) ||
-        shim.aoti_torch_get_dtype(handle, &dtype) || shim.aoti_torch_get_device_type(handle, &device) ||
+    if (shim.aoti_torch_get_layout(handle, &layout) || layout != shim.strided_layout ||
+        shim.aoti_torch_get_dim(handle, &rank) || shim.aoti_torch_get_sizes(handle, &t->sizes) ||
+        shim.aoti_torch_get_strides(handle, &t->strides) || shim.aoti_torch_get_dtype(handle, &dtype) ||
+        shim.aoti_torch_get_device_type(handle, &device) ||
         shim.aoti_torch_get_device_index(handle, &t->device.index))
         return "must be an ordinary strided tensor, not a sparse, nested or opaque one";
     t->rank = (int32_t)rank;
@@ -26,7 +29,8 @@ const char *read_tensor(void *handle, bool written, fr_tensor *t) {
     t->handle = handle;
     if (t->dtype == FR_NO_DTYPE) return "has a quantized or packed dtype, which Ferrule does not support";
     /* Asking for a const pointer keeps a copy-on-write tensor shared. */
-    if ((written ? shim.torch_get_mutable_data_ptr : shim.torch_get_const_data_ptr)(handle, &t->data)) return "has no memory that a kernel can reach";
+    if ((written ? shim.torch_get_mutable_data_ptr : shim.torch_get_const_data_ptr)(handle, &t->data))
+        return "has no memory that a kernel can reach";
     return storage_holds(handle, t) ? NULL : "reaches past the end of its storage";
 }
 
@@ -63,7 +67,8 @@ static void release(void *handle) { shim.aoti_torch_delete_tensor_object(handle)
 
 static fr_status allocate(fr_context *ctx, fr_tensor *t, int64_t bytes) {
     int32_t index = t->device.type == FR_DEVICE_CPU ? -1 : t->device.index;
-    if (shim.aoti_torch_empty_strided(t->rank, t->sizes, t->strides, shim.dtypes[t->dtype], device_to_torch(t->device.type), index, &t->handle))
+    if (shim.aoti_torch_empty_strided(t->rank, t->sizes, t->strides, shim.dtypes[t->dtype],
+                                      device_to_torch(t->device.type), index, &t->handle))
         return fr_fail(ctx, "cannot allocate a tensor of %lld bytes: %s", (long long)bytes, shim_error());
     if (shim.torch_get_mutable_data_ptr(t->handle, &t->data) == 0 && (t->data || bytes == 0)) return FR_OK;
     release(t->handle);
@@ -74,15 +79,23 @@ void *wrap_tensor(const fr_tensor *t) {
     void *handle = NULL;
     fr_tensor whole;
     if (t->handle && !read_tensor(t->handle, false, &whole) && whole.dtype == t->dtype) {
-        int64_t shift = whole.data ? ((char *)t->data - (char *)whole.data) / fr_dtype_size(t->dtype) : 0;
-        return shim.aoti_torch__reinterpret_tensor(t->handle, t->rank, t->sizes, t->strides, shift, &handle) ? NULL : handle;
+        int64_t shift = whole.data ? elements_in((char *)t->data - (char *)whole.data, t) : 0;
+        return shim.aoti_torch__reinterpret_tensor(t->handle, t->rank, t->sizes, t->strides, shift, &handle)
+                   ? NULL
+                   : handle;
     }
-    return shim.aoti_torch_create_tensor_from_blob(t->data, t->rank, t->sizes, t->strides, 0, shim.dtypes[t->dtype], device_to_torch(t->device.type), t->device.index, &handle) ? NULL : handle;
+    return shim.aoti_torch_create_tensor_from_blob(t->data, t->rank, t->sizes, t->strides, 0,
+                                                   shim.dtypes[t->dtype], device_to_torch(t->device.type),
+                                                   t->device.index, &handle)
+               ? NULL
+               : handle;
 }
 
 static fr_status copy(fr_context *ctx, const fr_tensor *to, const fr_tensor *from) {
     void *target = wrap_tensor(to), *source = target ? wrap_tensor(from) : NULL;
-    fr_status status = source && shim.aoti_torch_copy_(target, source, 0) == 0 ? FR_OK : fr_fail(ctx, "cannot copy a tensor: %s", shim_error());
+    fr_status status = source && shim.aoti_torch_copy_(target, source, 0) == 0
+                           ? FR_OK
+                           : fr_fail(ctx, "cannot copy a tensor: %s", shim_error());
     if (source) release(source);
     if (target) release(target);
     return status;
@@ -92,7 +105,8 @@ static fr_status resize(fr_context *ctx, fr_tensor *t, fr_ints sizes) {
     boxed stack[3] = {0};
     void *same;
     FR_TRY(box(&(site){.ctx = ctx}, "[i", &(fr_value){.ints = sizes}, &stack[1]));
-    if (!call_aten("aten::resize_", t->handle, stack, &same)) return fr_fail(ctx, "cannot resize an out tensor: %s", shim_error());
+    if (!call_aten("aten::resize_", t->handle, stack, &same))
+        return fr_fail(ctx, "cannot resize an out tensor: %s", shim_error());
     release(same);
     const char *problem = read_tensor(t->handle, true, t);
     return problem ? fr_fail(ctx, "a resized tensor %s", problem) : FR_OK;
@@ -102,7 +116,8 @@ static fr_status resize(fr_context *ctx, fr_tensor *t, fr_ints sizes) {
 static const void *storage(const fr_tensor *t) {
     int64_t offset, bytes;
     void *start, *data = NULL;
-    if (shim.aoti_torch_get_storage_size(t->handle, &bytes) || bytes == 0 || shim.aoti_torch_get_storage_offset(t->handle, &offset) ||
+    if (shim.aoti_torch_get_storage_size(t->handle, &bytes) || bytes == 0 ||
+        shim.aoti_torch_get_storage_offset(t->handle, &offset) ||
         shim.aoti_torch__reinterpret_tensor(t->handle, 0, &offset, &offset, -offset, &start))
         return NULL;
     shim.torch_get_const_data_ptr(start, &data);
@@ -119,7 +134,8 @@ static fr_status will_write(fr_context *ctx, const char *name, const fr_tensor *
 
 static fr_status find_stream(fr_context *ctx) {
     void *stream;
-    if (shim.aoti_torch_get_current_stream(ctx->device.index, &stream)) return fr_fail(ctx, "cannot get the device's stream: %s", shim_error());
+    if (shim.aoti_torch_get_current_stream(ctx->device.index, &stream))
+        return fr_fail(ctx, "cannot get the device's stream: %s", shim_error());
     shim.aoti_torch_stream_id(stream, &ctx->stream_id);
     bool is_cuda = ctx->device.type == FR_DEVICE_CUDA, found = false;
     if (is_cuda && shim.aoti_torch_get_current_cuda_stream)

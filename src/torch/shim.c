@@ -22,8 +22,9 @@ static int32_t constant(void *library, const char *prefix, const char *name) {
 fr_status shim_load(fr_context *ctx) {
     void *library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
     if (!library) return fr_fail(ctx, "libtorch_cpu.so is not loaded; import torch first");
-#define FIND_REQUIRED(result, name, parameters) \
-    if (!find(library, #name, &shim.name)) return fr_fail(ctx, "Ferrule needs PyTorch 2.10 or newer; this one has no %s", #name);
+#define FIND_REQUIRED(result, name, parameters)                                                              \
+    if (!find(library, #name, &shim.name))                                                                   \
+        return fr_fail(ctx, "Ferrule needs PyTorch 2.10 or newer; this one has no %s", #name);
 #define FIND_OPTIONAL(result, name, parameters) find(library, #name, &shim.name);
     SHIM_REQUIRED(FIND_REQUIRED)
     SHIM_OPTIONAL(FIND_OPTIONAL)
@@ -34,13 +35,15 @@ fr_status shim_load(fr_context *ctx) {
 
     static const char *const devices[FR_DEVICE_OTHER] = {"cpu", "cuda", "privateuse1", "meta", "xpu", "mps"};
     for (int i = 0; i < FR_DEVICE_OTHER; i++) shim.devices[i] = constant(library, "device_type", devices[i]);
-    for (int i = 0; i < FR_DTYPE_END; i++) shim.dtypes[i] = constant(library, "dtype", fr_dtype_name((fr_dtype)i));
+    for (int i = 0; i < FR_DTYPE_END; i++)
+        shim.dtypes[i] = constant(library, "dtype", fr_dtype_name((fr_dtype)i));
     shim.strided_layout = constant(library, "layout", "strided");
     return FR_OK;
 }
 
 const char *shim_error(void) {
-    if (!shim.torch_exception_get_what_without_backtrace) return "PyTorch refused (releases before 2.13 do not say why)";
+    if (!shim.torch_exception_get_what_without_backtrace)
+        return "PyTorch refused (releases before 2.13 do not say why)";
     return shim.torch_exception_get_what_without_backtrace();
 }
 
@@ -57,4 +60,6 @@ fr_device_type device_from_torch(int32_t code) {
     return (fr_device_type)(FR_DEVICE_OTHER + code);
 }
 
-int32_t device_to_torch(fr_device_type type) { return type < FR_DEVICE_OTHER ? shim.devices[type] : (int32_t)type - FR_DEVICE_OTHER; }
+int32_t device_to_torch(fr_device_type type) {
+    return type < FR_DEVICE_OTHER ? shim.devices[type] : (int32_t)type - FR_DEVICE_OTHER;
+}

@@ -32,7 +32,11 @@ static float numbers[4][6] = {{1, 2, 3, 4, 5, 6}, {10, 20, 30, 40, 50, 60}};
 
 static fr_tensor on_cuda(int index) {
     static const int64_t six = 6;
-    return (fr_tensor){.data = numbers[index % 4], .dtype = FR_FLOAT32, .rank = 1, .sizes = &six, .device = {FR_DEVICE_CUDA, index}};
+    return (fr_tensor){.data = numbers[index % 4],
+                       .dtype = FR_FLOAT32,
+                       .rank = 1,
+                       .sizes = &six,
+                       .device = {FR_DEVICE_CUDA, index}};
 }
 
 static void test_guard_order(void) {
@@ -47,19 +51,25 @@ static void test_guard_order(void) {
     for (int given = 3; given >= 0; given--) {
         char wanted[64];
         record[0] = '\0';
-        EXPECT_OK(ctx, probe_where_call(ctx, &first, given >= 2 ? &self : NULL, given >= 1 ? &out : NULL, given >= 3 ? &device : NULL, &backend, &index, &stream));
-        (void)snprintf(wanted, sizeof wanted, "enter%d before%d after%d leave%d ", given, given, given, given);
+        EXPECT_OK(ctx, probe_where_call(ctx, &first, given >= 2 ? &self : NULL, given >= 1 ? &out : NULL,
+                                        given >= 3 ? &device : NULL, &backend, &index, &stream));
+        (void)snprintf(wanted, sizeof wanted, "enter%d before%d after%d leave%d ", given, given, given,
+                       given);
         EXPECT_THAT(strcmp(record, wanted) == 0, "recorded %s, expected %s", record, wanted);
         EXPECT(strcmp(backend, "cuda") == 0 && index == given && stream == 100 + given);
     }
 
     record[0] = '\0';
-    EXPECT_OK(ctx, probe_where_redispatch(ctx, FR_BACKEND_CUDA, NULL, NULL, NULL, NULL, &backend, NULL, NULL));
+    EXPECT_OK(ctx,
+              probe_where_redispatch(ctx, FR_BACKEND_CUDA, NULL, NULL, NULL, NULL, &backend, NULL, NULL));
     EXPECT(strcmp(backend, "cuda") == 0);
-    EXPECT_OK(ctx, probe_where_redispatch(ctx, FR_BACKEND_PRIVATE_USE1, &first, NULL, NULL, NULL, &backend, NULL, NULL));
+    EXPECT_OK(ctx, probe_where_redispatch(ctx, FR_BACKEND_PRIVATE_USE1, &first, NULL, NULL, NULL, &backend,
+                                          NULL, NULL));
     EXPECT(strcmp(backend, "composite") == 0);
-    EXPECT_ERROR(ctx, probe_where_call(ctx, &missing, NULL, NULL, NULL, NULL, NULL, NULL), "where: no such device");
-    EXPECT_ERROR(ctx, probe_add_call(ctx, &first, &out, NULL), "add: y must be on cuda:0, the device of x, but is on cuda:1");
+    EXPECT_ERROR(ctx, probe_where_call(ctx, &missing, NULL, NULL, NULL, NULL, NULL, NULL),
+                 "where: no such device");
+    EXPECT_ERROR(ctx, probe_add_call(ctx, &first, &out, NULL),
+                 "add: y must be on cuda:0, the device of x, but is on cuda:1");
     EXPECT(record[0] == '\0');
 
     EXPECT_ERROR(ctx, probe_add_call(ctx, &self, &self, NULL), "add `CUDA` under `dispatch`");
@@ -70,19 +80,25 @@ static void test_guard_order(void) {
 
 static void test_calls(fr_context *ctx) {
     fr_tensor x = TENSOR(numbers[0], FR_FLOAT32, 2, 3), y = TENSOR(numbers[1], FR_FLOAT32, 2, 3), sum;
-    if (EXPECT_OK(ctx, probe_add_call(ctx, &x, &y, &sum))) EXPECT(sum.rank == 2 && sum.sizes[1] == 3 && ((float *)sum.data)[5] == 66);
+    if (EXPECT_OK(ctx, probe_add_call(ctx, &x, &y, &sum)))
+        EXPECT(sum.rank == 2 && sum.sizes[1] == 3 && ((float *)sum.data)[5] == 66);
     if (EXPECT_OK(ctx, probe_double_twice_call(ctx, &x, &sum))) EXPECT(((float *)sum.data)[5] == 24);
     EXPECT_OK(ctx, probe_add_out_call(ctx, &x, &y, &TENSOR(numbers[2], FR_FLOAT32, 2, 3)));
     EXPECT(numbers[2][4] == 55);
 
-    EXPECT_ERROR(ctx, probe_add_out_call(ctx, &x, &y, &TENSOR(numbers[2], FR_FLOAT32, 6)), "out must have sizes [2, 3], since it cannot be resized");
+    EXPECT_ERROR(ctx, probe_add_out_call(ctx, &x, &y, &TENSOR(numbers[2], FR_FLOAT32, 6)),
+                 "out must have sizes [2, 3], since it cannot be resized");
     EXPECT_ERROR(ctx, probe_add_call(ctx, &x, NULL, &sum), "add: y must be a tensor, got None");
     EXPECT_ERROR(ctx, probe_add_call(ctx, &x, &TENSOR(NULL, FR_FLOAT32, 2, 3), &sum), "add: y has no data");
-    EXPECT_ERROR(ctx, probe_add_call(ctx, &x, &TENSOR(numbers, FR_FLOAT32, 2, -3), &sum), "y has a negative size");
-    EXPECT_ERROR(ctx, probe_add_call(ctx, &x, &TENSOR(numbers, FR_FLOAT32, INT64_MAX / 2, 3), &sum), "y is too large to address");
-    EXPECT_ERROR(ctx, probe_double_twice_call(ctx, &TENSOR(numbers, FR_INT32, 2), &sum), "double_twice: add: x must have dtype float32");
+    EXPECT_ERROR(ctx, probe_add_call(ctx, &x, &TENSOR(numbers, FR_FLOAT32, 2, -3), &sum),
+                 "y has a negative size");
+    EXPECT_ERROR(ctx, probe_add_call(ctx, &x, &TENSOR(numbers, FR_FLOAT32, INT64_MAX / 2, 3), &sum),
+                 "y is too large to address");
+    EXPECT_ERROR(ctx, probe_double_twice_call(ctx, &TENSOR(numbers, FR_INT32, 2), &sum),
+                 "double_twice: add: x must have dtype float32");
     EXPECT_ERROR(ctx, fr_call(ctx, probe_add_op(), NULL, 0, NULL), "takes 2 arguments, got 0");
-    EXPECT(fr_library_find(ferrule_library(), "probe::add.out") == probe_add_out_op() && !fr_library_find(ferrule_library(), "add"));
+    EXPECT(fr_library_find(ferrule_library(), "probe::add.out") == probe_add_out_op() &&
+           !fr_library_find(ferrule_library(), "add"));
     EXPECT(!fr_library_open(ctx, "libm.so.6") && strstr(fr_error(ctx), "not a Ferrule operator library"));
     EXPECT_ERROR(ctx, fr_cap_tier(ctx, "avx3"), "must be one of portable, avx2");
 }
@@ -90,8 +106,10 @@ static void test_calls(fr_context *ctx) {
 static void test_infer(fr_context *ctx) {
     fr_tensor shape = TENSOR(NULL, FR_FLOAT32, INT64_C(1) << 33, 5), result;
     if (EXPECT_OK(ctx, probe_add_infer(ctx, &shape, &shape, &result)))
-        EXPECT(!result.data && result.dtype == FR_FLOAT32 && result.sizes[0] == INT64_C(1) << 33 && result.strides[0] == 5);
-    EXPECT_ERROR(ctx, probe_add_infer(ctx, &shape, &TENSOR(NULL, FR_FLOAT32, 4, 5), &result), "y must have sizes [8589934592, 5]");
+        EXPECT(!result.data && result.dtype == FR_FLOAT32 && result.sizes[0] == INT64_C(1) << 33 &&
+               result.strides[0] == 5);
+    EXPECT_ERROR(ctx, probe_add_infer(ctx, &shape, &TENSOR(NULL, FR_FLOAT32, 4, 5), &result),
+                 "y must have sizes [8589934592, 5]");
     EXPECT_ERROR(ctx, probe_double_twice_infer(ctx, &shape, &result), "cannot infer out");
 }
 
@@ -112,7 +130,7 @@ int main(void) {
     test_guard_order();
     fenced_threads = 7;
     const fr_host *hosts[] = {fr_standalone_host(), &fenced_host};
-    for (int i = 0; i < COUNT(hosts); i++) {
+    for (int i = 0; i < 2; i++) {
         fr_context *ctx = fr_context_new(hosts[i]);
         test_calls(ctx);
         test_infer(ctx);

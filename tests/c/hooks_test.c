@@ -10,7 +10,9 @@
 static char record[128];
 static float x[2] = {1, 2};
 
-static fr_status add(fr_context *ctx, fr_tensor *sum) { return probe_add_call(ctx, &TENSOR(x, FR_FLOAT32, 2), &TENSOR(x, FR_FLOAT32, 2), sum); }
+static fr_status add(fr_context *ctx, fr_tensor *sum) {
+    return probe_add_call(ctx, &TENSOR(x, FR_FLOAT32, 2), &TENSOR(x, FR_FLOAT32, 2), sum);
+}
 
 static void note(char who, char what) {
     size_t used = strlen(record);
@@ -28,7 +30,8 @@ static fr_status after(fr_context *ctx, const fr_event *event, void *data) {
     (void)ctx;
     note(*(char *)data, event->error ? '!' : '>');
     EXPECT(*event->note == *(char *)data);
-    EXPECT(event->error ? !event->results && strstr(event->error, "add: vetoed") : ((float *)event->results[0].tensor.data)[1] == 4);
+    EXPECT(event->error ? !event->results && strstr(event->error, "add: vetoed")
+                        : ((float *)event->results[0].tensor.data)[1] == 4);
     return FR_OK;
 }
 
@@ -44,7 +47,8 @@ static void test_order_and_failure(fr_context *ctx) {
     for (int i = 0; i < 4; i++) fr_remove_hook(ids[i]);
     fr_remove_hook(ids[0]);
     EXPECT_OK(ctx, add(ctx, NULL));
-    EXPECT_THAT(strcmp(record, "a<b<b>a>a<b<x<x!b!a!a-b-x-c-") == 0 && !fr_has_hooks(), "recorded %s", record);
+    EXPECT_THAT(strcmp(record, "a<b<b>a>a<b<x<x!b!a!a-b-x-c-") == 0 && !fr_has_hooks(), "recorded %s",
+                record);
 }
 
 static void test_shipped_hooks(fr_context *ctx) {
@@ -58,7 +62,8 @@ static void test_shipped_hooks(fr_context *ctx) {
     x[1] = 2;
     fr_remove_hook(detector);
     fr_profile_row row;
-    EXPECT(fr_profile_row_at(profile, 0, &row) && row.calls == 3 && row.failures == 2 && strcmp(row.shapes, "float32[2], float32[2]") == 0);
+    EXPECT(fr_profile_row_at(profile, 0, &row) && row.calls == 3 && row.failures == 2 &&
+           strcmp(row.shapes, "float32[2], float32[2]") == 0);
     EXPECT(!fr_profile_row_at(profile, 1, &row));
     fr_profile_free(profile);
 }

@@ -12,14 +12,22 @@ typedef struct view {
 static _Alignas(8) unsigned char arena[ARENA];
 
 static void draw_view(view *v, fr_dtype dtype, const view *like) {
-    v->t = (fr_tensor){arena + random_below(24) * fr_dtype_size(dtype), dtype, like ? like->t.rank : (int32_t)random_below(5), v->sizes, v->strides, {FR_DEVICE_CPU, -1}, NULL};
+    v->t = (fr_tensor){arena + random_below(24) * fr_dtype_size(dtype),
+                       dtype,
+                       like ? like->t.rank : (int32_t)random_below(5),
+                       v->sizes,
+                       v->strides,
+                       {FR_DEVICE_CPU, -1},
+                       NULL};
     for (int d = 0; d < v->t.rank; d++) {
         v->sizes[d] = like ? like->sizes[d] : random_below(30) ? 1 + random_below(4) : 0;
         v->strides[d] = random_below(random_below(2) ? 6 : 18);
     }
 }
 
-static unsigned char *element(const fr_tensor *t, int64_t index) { return fr_at(t, fr_offset(t, t->rank, index)); }
+static unsigned char *element(const fr_tensor *t, int64_t index) {
+    return fr_at(t, fr_offset(t, t->rank, index));
+}
 
 /* Marks the view's bytes, and says whether one was marked already. */
 static bool mark(const view *v, bool *marks) {
@@ -46,7 +54,8 @@ static void test_overlap_is_exact(fr_context *ctx) {
         bool shares = mark(&a, marks);
         shares |= mark(&b, marks);
         refused += shares;
-        EXPECT_THAT((probe_touch_call(ctx, &a.t, &b.t) != FR_OK) == shares, "seed %d: sharing is %d, but: %s", seed, shares, fr_error(ctx));
+        EXPECT_THAT((probe_touch_call(ctx, &a.t, &b.t) != FR_OK) == shares, "seed %d: sharing is %d, but: %s",
+                    seed, shares, fr_error(ctx));
         fr_context_clear(ctx);
     }
     EXPECT(refused > CASES / 10 && refused < CASES * 9 / 10);
@@ -64,10 +73,13 @@ static void test_copies(fr_context *ctx) {
         draw_view(&from, random_below(2) ? FR_INT32 : FR_INT8, &to);
         bool invalid = mark(&to, marks);
         for (int64_t i = 0; !invalid && i < fr_numel(&to.t); i++) {
-            int32_t value = from.t.dtype == FR_INT8 ? *(int8_t *)element(&from.t, i) : *(int32_t *)element(&from.t, i);
+            int32_t value =
+                from.t.dtype == FR_INT8 ? *(int8_t *)element(&from.t, i) : *(int32_t *)element(&from.t, i);
             memcpy(wanted + (element(&to.t, i) - arena), &value, sizeof value);
         }
-        EXPECT_THAT((probe_assign_call(ctx, &to.t, &from.t) != FR_OK) == invalid && memcmp(arena, wanted, ARENA) == 0, "seed %d: %s", seed, fr_error(ctx));
+        EXPECT_THAT((probe_assign_call(ctx, &to.t, &from.t) != FR_OK) == invalid &&
+                        memcmp(arena, wanted, ARENA) == 0,
+                    "seed %d: %s", seed, fr_error(ctx));
         fr_context_clear(ctx);
     }
 }
@@ -80,8 +92,10 @@ static void test_failed_allocations(void) {
     for (int allowed = 0; allowed <= 3; allowed++) {
         fenced_allocations_left = allowed;
         fr_status status = probe_double_twice_call(ctx, &transposed, &result);
-        if (allowed < 3) EXPECT_ERROR(ctx, status, "out of memory");
-        else if (EXPECT_OK(ctx, status)) EXPECT(((float *)result.data)[1] == 16);
+        if (allowed < 3)
+            EXPECT_ERROR(ctx, status, "out of memory");
+        else if (EXPECT_OK(ctx, status))
+            EXPECT(((float *)result.data)[1] == 16);
         EXPECT(fenced_live == (allowed == 3));
     }
     fr_context_free(ctx);

@@ -32,9 +32,11 @@ void for_each_tier(void (*test)(const char *tier)) {
     for (int i = 0; i < FR_TIER_END; i++) {
         const char *name = fr_tier_name((fr_tier)i);
         fr_tier current = FR_TIER_END;
-        printf("%s: %s\n", name, fr_tier_available((fr_tier)i) ? "running" : "skipped, not on this processor");
+        printf("%s: %s\n", name,
+               fr_tier_available((fr_tier)i) ? "running" : "skipped, not on this processor");
         if (!fr_tier_available((fr_tier)i)) continue;
-        EXPECT(fr_cap_tier(ctx, name) == FR_OK && fr_current_tier(ctx, &current) == FR_OK && current == (fr_tier)i);
+        EXPECT(fr_cap_tier(ctx, name) == FR_OK && fr_current_tier(ctx, &current) == FR_OK &&
+               current == (fr_tier)i);
         test(name);
     }
     fr_context_free(ctx);
@@ -94,7 +96,8 @@ static void parallel(int workers, void (*run)(void *data, int worker), void *dat
 static fr_status allocate(fr_context *ctx, fr_tensor *tensor, int64_t bytes) {
     if (fenced_allocations_left-- <= 0) return fr_fail(ctx, "out of memory, as the test asked");
     /* Scratch arrives as uint8, and is promised an alignment of 64. */
-    tensor->data = tensor->handle = fenced_new(tensor->dtype == FR_UINT8 ? fr_round_up(bytes, 64) : bytes, true);
+    tensor->data = tensor->handle =
+        fenced_new(tensor->dtype == FR_UINT8 ? fr_round_up(bytes, 64) : bytes, true);
     fenced_live++;
     return FR_OK;
 }
@@ -104,4 +107,9 @@ static void release(void *handle) {
     fenced_live--;
 }
 
-fr_host fenced_host = {.size = sizeof(fr_host), .threads = threads, .parallel = parallel, .allocate = allocate, .release = release, .allocates_scratch = true};
+fr_host fenced_host = {.size = sizeof(fr_host),
+                       .threads = threads,
+                       .parallel = parallel,
+                       .allocate = allocate,
+                       .release = release,
+                       .allocates_scratch = true};

@@ -14,9 +14,11 @@ FR_PRINTF(4, 5) bool expect_at(bool passed, const char *file, int line, const ch
 #define EXPECT(condition) EXPECT_THAT(condition, "%s", #condition)
 
 /* Expects an error that contains `words`, or success for NULL. Returns whether the call succeeded. */
-static inline bool expect_status(fr_status status, const fr_context *ctx, const char *words, const char *file, int line) {
+static inline bool expect_status(fr_status status, const fr_context *ctx, const char *words, const char *file,
+                                 int line) {
     bool as_expected = words ? status != FR_OK && strstr(fr_error(ctx), words) : status == FR_OK;
-    expect_at(as_expected, file, line, "expected %s, got %s", words ? words : "success", status == FR_OK ? "success" : fr_error(ctx));
+    expect_at(as_expected, file, line, "expected %s, got %s", words ? words : "success",
+              status == FR_OK ? "success" : fr_error(ctx));
     return status == FR_OK;
 }
 
@@ -42,7 +44,10 @@ extern fr_host fenced_host;
 extern int fenced_threads;
 extern int64_t fenced_live, fenced_allocations_left;
 
-#define TENSOR(pointer, type, ...) \
-    ((fr_tensor){.data = (pointer), .dtype = (type), .rank = (int32_t)FR_INTS(__VA_ARGS__).size, .sizes = FR_INTS(__VA_ARGS__).data})
+#define TENSOR(pointer, type, ...)                                                                           \
+    ((fr_tensor){.data = (pointer),                                                                          \
+                 .dtype = (type),                                                                            \
+                 .rank = (int32_t)FR_INTS(__VA_ARGS__).size,                                                 \
+                 .sizes = FR_INTS(__VA_ARGS__).data})
 
 #endif

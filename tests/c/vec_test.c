@@ -16,8 +16,11 @@ static const void *apply(void *data, fr_dtype from, int64_t count, const char *f
 }
 
 static double value_of(uint16_t bits, int fraction_bits) {
-    int top = (1 << (15 - fraction_bits)) - 1, exponent = bits >> fraction_bits & top, fraction = bits & ((1 << fraction_bits) - 1);
-    double size = exponent == top ? (fraction ? NAN : INFINITY) : ldexp(fraction + (exponent ? 1 << fraction_bits : 0), (exponent ? exponent : 1) - top / 2 - fraction_bits);
+    int top = (1 << (15 - fraction_bits)) - 1, exponent = bits >> fraction_bits & top,
+        fraction = bits & ((1 << fraction_bits) - 1);
+    double size = exponent == top ? (fraction ? NAN : INFINITY)
+                                  : ldexp(fraction + (exponent ? 1 << fraction_bits : 0),
+                                          (exponent ? exponent : 1) - top / 2 - fraction_bits);
     return bits >> 15 ? -size : size;
 }
 
@@ -29,8 +32,10 @@ static void test_conversions(const char *tier, fr_dtype dtype, int fraction_bits
     const float *wide = apply(bits, dtype, ALL, "copy", FR_FLOAT32);
     for (int64_t i = 0; i < ALL; i++) {
         double wanted = value_of(bits[i], fraction_bits), next = value_of((uint16_t)(i + 1), fraction_bits);
-        bool right = isnan(wanted) ? isnan(wide[i]) : wide[i] == wanted && !signbit(wide[i]) == !signbit(wanted);
-        EXPECT_THAT(right && (isnan(wanted) || fr_load_float(bits, i, dtype) == wanted), "%s: %s %04x widens to %g", tier, fr_dtype_name(dtype), bits[i], wide[i]);
+        bool right =
+            isnan(wanted) ? isnan(wide[i]) : wide[i] == wanted && !signbit(wide[i]) == !signbit(wanted);
+        EXPECT_THAT(right && (isnan(wanted) || fr_load_float(bits, i, dtype) == wanted),
+                    "%s: %s %04x widens to %g", tier, fr_dtype_name(dtype), bits[i], wide[i]);
         if (isinf(next)) next = 2 * wanted - value_of((uint16_t)(i - 1), fraction_bits);
         float middle = (float)(isinf(wanted) ? wanted : (wanted + next) / 2);
         near[3 * i] = isinf(wanted) ? middle : nextafterf(middle, 0);
@@ -39,11 +44,16 @@ static void test_conversions(const char *tier, fr_dtype dtype, int fraction_bits
     }
     const uint16_t *narrow = apply(near, FR_FLOAT32, 3 * (int64_t)ALL, "copy", dtype);
     for (int i = 0; i < 3 * ALL; i++) {
-        int below = i / 3, wanted = isinf(value_of(bits[below], fraction_bits)) ? below : below + (i % 3 == 1 ? below & 1 : i % 3 / 2);
+        int below = i / 3, wanted = isinf(value_of(bits[below], fraction_bits))
+                                        ? below
+                                        : below + (i % 3 == 1 ? below & 1 : i % 3 / 2);
         uint16_t scalar;
         fr_store_float(&scalar, 0, dtype, near[i]);
-        bool right = isnan(near[i]) ? isnan(value_of(narrow[i], fraction_bits)) && isnan(value_of(scalar, fraction_bits)) : narrow[i] == wanted && scalar == wanted;
-        EXPECT_THAT(right, "%s: %.9g narrows to %s %04x (scalar %04x), expected %04x", tier, near[i], fr_dtype_name(dtype), narrow[i], scalar, wanted);
+        bool right = isnan(near[i])
+                         ? isnan(value_of(narrow[i], fraction_bits)) && isnan(value_of(scalar, fraction_bits))
+                         : narrow[i] == wanted && scalar == wanted;
+        EXPECT_THAT(right, "%s: %.9g narrows to %s %04x (scalar %04x), expected %04x", tier, near[i],
+                    fr_dtype_name(dtype), narrow[i], scalar, wanted);
     }
 }
 
@@ -55,24 +65,33 @@ static void test_tails(const char *tier) {
             fr_dtype dtype = dtypes[i / 2];
             for (int j = 0; j < count; j++) integers[j] = (int8_t)(j ? random_below(256) - 128 : -128);
             void *fenced = fenced_new(count * fr_dtype_size(dtype), i % 2);
-            memcpy(fenced, apply(integers, FR_INT8, count, "copy", dtype), (size_t)(count * fr_dtype_size(dtype)));
-            EXPECT_THAT(memcmp(apply(fenced, dtype, count, "copy", FR_INT8), integers, (size_t)count) == 0, "%s: %lld of %s", tier, (long long)count, fr_dtype_name(dtype));
+            memcpy(fenced, apply(integers, FR_INT8, count, "copy", dtype),
+                   (size_t)(count * fr_dtype_size(dtype)));
+            EXPECT_THAT(memcmp(apply(fenced, dtype, count, "copy", FR_INT8), integers, (size_t)count) == 0,
+                        "%s: %lld of %s", tier, (long long)count, fr_dtype_name(dtype));
             fenced_free(fenced);
             fr_context_clear(ctx);
         }
     }
 }
 
-static void test_function(const char *tier, const char *name, double (*exact)(double), double low, double high, double floor) {
+static void test_function(const char *tier, const char *name, double (*exact)(double), double low,
+                          double high, double floor) {
     static float x[ALL];
     const float special[] = {0, -0.0f, NAN, -INFINITY, high > 0 ? INFINITY : 0, -1e-30f, -1e30f, -88, -200};
-    for (int i = 0; i < ALL; i++) x[i] = i < COUNT(special) ? special[i] : (float)((low + (high - low) * (random_unit() + 1) / 2) * (i % 2 ? 1 : 0.02));
+    for (int i = 0; i < ALL; i++)
+        x[i] = i < COUNT(special)
+                   ? special[i]
+                   : (float)((low + (high - low) * (random_unit() + 1) / 2) * (i % 2 ? 1 : 0.02));
     const float *got = apply(x, FR_FLOAT32, ALL, name, FR_FLOAT32);
     for (int i = 0; i < ALL; i++) {
         double wanted = exact(x[i]);
-        float rounded = wanted > 0x1.fffffep127 ? INFINITY : (float)wanted, unit = nextafterf(fabsf(rounded), INFINITY) - fabsf(rounded);
-        bool right = isnan(wanted) ? isnan(got[i]) : got[i] == rounded || fabs(got[i] - wanted) <= fmax(2 * unit, floor);
-        EXPECT_THAT(right && (x[i] != -INFINITY || isnan(wanted) || got[i] == wanted), "%s: %s(%.9g) is %.9g, expected %.9g", tier, name, x[i], got[i], wanted);
+        float rounded = wanted > 0x1.fffffep127 ? INFINITY : (float)wanted,
+              unit = nextafterf(fabsf(rounded), INFINITY) - fabsf(rounded);
+        bool right = isnan(wanted) ? isnan(got[i])
+                                   : got[i] == rounded || fabs(got[i] - wanted) <= fmax(2 * unit, floor);
+        EXPECT_THAT(right && (x[i] != -INFINITY || isnan(wanted) || got[i] == wanted),
+                    "%s: %s(%.9g) is %.9g, expected %.9g", tier, name, x[i], got[i], wanted);
     }
 }
 
@@ -85,7 +104,9 @@ static void test_across_lanes(void) {
     for (int i = 0; i < 64; i++) dot += bytes[i] * bytes[64 + i];
     int64_t lanes;
     fr_tensor out;
-    if (!EXPECT_OK(ctx, probe_across_lanes_call(ctx, &TENSOR(x, FR_FLOAT32, 256), &TENSOR(bytes, FR_INT8, 2, 64), &lanes, &out))) return;
+    if (!EXPECT_OK(ctx, probe_across_lanes_call(ctx, &TENSOR(x, FR_FLOAT32, 256),
+                                                &TENSOR(bytes, FR_INT8, 2, 64), &lanes, &out)))
+        return;
     const float *results = out.data;
     float largest = -INFINITY;
     for (int i = 0; i < lanes; i++) {

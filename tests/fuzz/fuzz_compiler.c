@@ -26,7 +26,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     library lib = {.given_namespace = NULL};
     read_manifest_text(&c, &lib, "/nonexistent/ops.yaml", (const char *)data, size);
     check_library(&c, &lib);
-    void (*const emitters[])(writer *, const library *) = {emit_header, emit_calls, emit_glue, emit_python, emit_description};
+    void (*const emitters[])(writer *, const library *) = {emit_header, emit_calls, emit_glue, emit_python,
+                                                           emit_description};
     for (int i = 0; !c.errors && i < COUNT(emitters); i++) emitters[i](&(writer){.memory = &memory}, &lib);
     print_diagnostics(&c, nowhere);
     release(&memory);

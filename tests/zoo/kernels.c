@@ -2,11 +2,15 @@
 
 #include "zoo_calls.h"
 
-static double get(const fr_tensor *t, int64_t i) { return t->dtype == FR_FLOAT64 ? ((double *)t->data)[i] : ((float *)t->data)[i]; }
+static double get(const fr_tensor *t, int64_t i) {
+    return t->dtype == FR_FLOAT64 ? ((double *)t->data)[i] : ((float *)t->data)[i];
+}
 
 static void set(const fr_tensor *t, int64_t i, double value) {
-    if (t->dtype == FR_FLOAT64) ((double *)t->data)[i] = value;
-    else ((float *)t->data)[i] = (float)value;
+    if (t->dtype == FR_FLOAT64)
+        ((double *)t->data)[i] = value;
+    else
+        ((float *)t->data)[i] = (float)value;
 }
 
 static fr_status multiply(const fr_tensor *out, const fr_tensor *x, const fr_tensor *y) {
@@ -15,7 +19,8 @@ static fr_status multiply(const fr_tensor *out, const fr_tensor *x, const fr_ten
 }
 
 fr_status twice_cpu(fr_context *ctx, const zoo_twice_args *a) {
-    if (a->self.dtype != FR_FLOAT32) return fr_fail(ctx, "self must be float32, got %s", fr_dtype_name(a->self.dtype));
+    if (a->self.dtype != FR_FLOAT32)
+        return fr_fail(ctx, "self must be float32, got %s", fr_dtype_name(a->self.dtype));
     const fr_tensor *out = fr_allocate_result(ctx, 0, FR_FLOAT32, fr_shape(&a->self));
     return out ? multiply(out, &a->self, NULL) : FR_ERROR;
 }
@@ -30,7 +35,9 @@ fr_status twice_number(fr_context *ctx, const zoo_twice_number_args *a) {
     return FR_OK;
 }
 
-fr_status twice_traced_cpu(fr_context *ctx, const zoo_twice_traced_args *a) { return zoo_twice_call(ctx, &a->x, &fr_result(ctx, 0)->tensor); }
+fr_status twice_traced_cpu(fr_context *ctx, const zoo_twice_traced_args *a) {
+    return zoo_twice_call(ctx, &a->x, &fr_result(ctx, 0)->tensor);
+}
 
 fr_status mul_cpu(fr_context *ctx, const zoo_mul_args *a) {
     (void)ctx;

@@ -2,9 +2,12 @@
 #include "zoo.h"
 
 fr_status echo_any(fr_context *ctx, const zoo_echo_args *a) {
-    const fr_value values[] = {
-        {.integer = a->i}, {.real = a->f}, {.boolean = a->b}, {.string = a->s}, {.dtype = a->d}, {.device = a->v}, {.ints = a->pair},
-        {.floats = a->fs}, {.bools = a->bs}, {.integer = a->oi, .absent = !a->has_oi}, {.string = a->os}, {.ints = a->ol, .absent = !a->has_ol}};
+    const fr_value values[] = {{.integer = a->i}, {.real = a->f},
+                               {.boolean = a->b}, {.string = a->s},
+                               {.dtype = a->d},   {.device = a->v},
+                               {.ints = a->pair}, {.floats = a->fs},
+                               {.bools = a->bs},  {.integer = a->oi, .absent = !a->has_oi},
+                               {.string = a->os}, {.ints = a->ol, .absent = !a->has_ol}};
     for (int i = 0; i < 12; i++) *fr_result(ctx, i) = values[i];
     return FR_OK;
 }
@@ -37,7 +40,8 @@ fr_status echo_tensors_cpu(fr_context *ctx, const zoo_echo_tensors_args *a) {
 
 fr_status tail_cpu(fr_context *ctx, const zoo_tail_args *a) {
     int64_t *size = fr_scratch(ctx, 1, sizeof *size);
-    if (!size || a->x.rank != 1 || a->x.sizes[0] == 0) return fr_fail(ctx, "x must be a vector with an element");
+    if (!size || a->x.rank != 1 || a->x.sizes[0] == 0)
+        return fr_fail(ctx, "x must be a vector with an element");
     fr_tensor *view = &fr_result(ctx, 0)->tensor;
     *size = a->x.sizes[0] - 1;
     *view = a->x;
@@ -62,7 +66,8 @@ static fr_status return_geometry(fr_context *ctx, fr_tensors seen, int64_t first
 }
 
 fr_status strides_seen_cpu(fr_context *ctx, const zoo_strides_seen_args *a) {
-    return return_geometry(ctx, (fr_tensors){(fr_tensor[]){a->plain, a->last, a->channels, a->any_layout}, 4}, 0);
+    return return_geometry(ctx, (fr_tensors){(fr_tensor[]){a->plain, a->last, a->channels, a->any_layout}, 4},
+                           0);
 }
 
 fr_status views_seen_cpu(fr_context *ctx, const zoo_views_seen_args *a) {

@@ -19,22 +19,34 @@ FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return _mm256_min_ps(a, b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return _mm256_sqrt_ps(a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
 
-FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) { return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p)); }
-FR_INLINE fr_vi fr_vload_i8(const int8_t *p) { return (fr_vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)p)); }
+FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
+    return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p));
+}
+FR_INLINE fr_vi fr_vload_i8(const int8_t *p) {
+    return (fr_vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)p));
+}
 FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)p)); }
-FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) { return (fr_vi)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)p)); }
+FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) {
+    return (fr_vi)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)p));
+}
 
 FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) {
-    _mm_storeu_si128((void *)p, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
+    _mm_storeu_si128((void *)p, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                                 _mm256_extracti128_si256((__m256i)v, 1)));
 }
 
 FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) {
-    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+    __m128i words =
+        _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
     _mm_storel_epi64((void *)p, _mm_packs_epi16(words, words));
 }
 
-FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) { _mm_storeu_si128((void *)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) { return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
+    _mm_storeu_si128((void *)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
+    return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
 
 /* Shuffles that cross the two halves of a register are slow, so these cross once, at the end. */
 #define FR_OWN_TRANSPOSE
@@ -43,8 +55,10 @@ FR_INLINE void fr_vtranspose(fr_vf rows[FR_LANES]) {
     fr_vf quads[FR_LANES];
     FR_UNROLL
     for (int i = 0; i < FR_LANES; i += 4) {
-        fr_vf low01 = _mm256_unpacklo_ps(rows[i], rows[i + 1]), high01 = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-        fr_vf low23 = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]), high23 = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
+        fr_vf low01 = _mm256_unpacklo_ps(rows[i], rows[i + 1]),
+              high01 = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+        fr_vf low23 = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]),
+              high23 = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
         quads[i] = _mm256_shuffle_ps(low01, low23, 0x44);
         quads[i + 1] = _mm256_shuffle_ps(low01, low23, 0xEE);
         quads[i + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
@@ -58,20 +72,21 @@ FR_INLINE void fr_vtranspose(fr_vf rows[FR_LANES]) {
 }
 
 /* Two rows become one with a blend, a shuffle and an add, where a horizontal add takes two shuffles. */
-#define FR_SUM_EACH(name, type) \
-    FR_INLINE type name(type rows[FR_LANES]) { \
-        FR_UNROLL \
-        for (int i = 0; i < 4; i++) { \
-            fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1]; \
-            rows[i] = (type)_mm256_blend_ps(a, b, 0xAA) + (type)_mm256_permute_ps(_mm256_blend_ps(a, b, 0x55), 0xB1); \
-        } \
-        FR_UNROLL \
-        for (int i = 0; i < 2; i++) { \
-            fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1]; \
-            rows[i] = (type)_mm256_blend_ps(a, b, 0xCC) + (type)_mm256_shuffle_ps(a, b, 0x4E); \
-        } \
-        fr_vf a = (fr_vf)rows[0], b = (fr_vf)rows[1]; \
-        return (type)_mm256_blend_ps(a, b, 0xF0) + (type)_mm256_permute2f128_ps(a, b, 0x21); \
+#define FR_SUM_EACH(name, type)                                                                              \
+    FR_INLINE type name(type rows[FR_LANES]) {                                                               \
+        FR_UNROLL                                                                                            \
+        for (int i = 0; i < 4; i++) {                                                                        \
+            fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1];                                        \
+            rows[i] = (type)_mm256_blend_ps(a, b, 0xAA) +                                                    \
+                      (type)_mm256_permute_ps(_mm256_blend_ps(a, b, 0x55), 0xB1);                            \
+        }                                                                                                    \
+        FR_UNROLL                                                                                            \
+        for (int i = 0; i < 2; i++) {                                                                        \
+            fr_vf a = (fr_vf)rows[2 * i], b = (fr_vf)rows[2 * i + 1];                                        \
+            rows[i] = (type)_mm256_blend_ps(a, b, 0xCC) + (type)_mm256_shuffle_ps(a, b, 0x4E);               \
+        }                                                                                                    \
+        fr_vf a = (fr_vf)rows[0], b = (fr_vf)rows[1];                                                        \
+        return (type)_mm256_blend_ps(a, b, 0xF0) + (type)_mm256_permute2f128_ps(a, b, 0x21);                 \
     }
 FR_SUM_EACH(fr_vsum_each, fr_vf)
 FR_SUM_EACH(fr_vsum_each_int, fr_vi)

@@ -20,25 +20,49 @@ FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return _mm512_maskz_min_ps(FR_ALL_LA
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return _mm512_maskz_sqrt_ps(FR_ALL_LANES, a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
 
-FR_INLINE __mmask64 fr_first_bytes(int64_t count) { return count >= 64 ? ~UINT64_C(0) : (UINT64_C(1) << count) - 1; }
-FR_INLINE fr_vi fr_vload_bytes(const void *p, int64_t count) { return (fr_vi)_mm512_maskz_loadu_epi8(fr_first_bytes(count), p); }
-FR_INLINE void fr_vstore_bytes(void *p, fr_vi v, int64_t count) { _mm512_mask_storeu_epi8(p, fr_first_bytes(count), (__m512i)v); }
+FR_INLINE __mmask64 fr_first_bytes(int64_t count) {
+    return count >= 64 ? ~UINT64_C(0) : (UINT64_C(1) << count) - 1;
+}
+FR_INLINE fr_vi fr_vload_bytes(const void *p, int64_t count) {
+    return (fr_vi)_mm512_maskz_loadu_epi8(fr_first_bytes(count), p);
+}
+FR_INLINE void fr_vstore_bytes(void *p, fr_vi v, int64_t count) {
+    _mm512_mask_storeu_epi8(p, fr_first_bytes(count), (__m512i)v);
+}
 
-FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) { return (fr_vi)_mm512_maskz_cvtepu16_epi32(FR_ALL_LANES, _mm256_loadu_si256((const void *)p)); }
-FR_INLINE fr_vi fr_vload_i8(const int8_t *p) { return (fr_vi)_mm512_maskz_cvtepi8_epi32(FR_ALL_LANES, _mm_loadu_si128((const void *)p)); }
-FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) { return _mm512_maskz_cvtph_ps(FR_ALL_LANES, _mm256_loadu_si256((const void *)p)); }
-FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) { return (fr_vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)p)); }
+FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
+    return (fr_vi)_mm512_maskz_cvtepu16_epi32(FR_ALL_LANES, _mm256_loadu_si256((const void *)p));
+}
+FR_INLINE fr_vi fr_vload_i8(const int8_t *p) {
+    return (fr_vi)_mm512_maskz_cvtepi8_epi32(FR_ALL_LANES, _mm_loadu_si128((const void *)p));
+}
+FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) {
+    return _mm512_maskz_cvtph_ps(FR_ALL_LANES, _mm256_loadu_si256((const void *)p));
+}
+FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) {
+    return (fr_vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)p));
+}
 
-FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) { _mm256_storeu_si256((void *)p, _mm512_maskz_cvtepi32_epi16(FR_ALL_LANES, (__m512i)v)); }
-FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) { _mm_storeu_si128((void *)p, _mm512_maskz_cvtepi32_epi8(FR_ALL_LANES, (__m512i)v)); }
-FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) { _mm256_storeu_si256((void *)p, _mm512_maskz_cvtps_ph(FR_ALL_LANES, v, _MM_FROUND_TO_NEAREST_INT)); }
+FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) {
+    _mm256_storeu_si256((void *)p, _mm512_maskz_cvtepi32_epi16(FR_ALL_LANES, (__m512i)v));
+}
+FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) {
+    _mm_storeu_si128((void *)p, _mm512_maskz_cvtepi32_epi8(FR_ALL_LANES, (__m512i)v));
+}
+FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
+    _mm256_storeu_si256((void *)p, _mm512_maskz_cvtps_ph(FR_ALL_LANES, v, _MM_FROUND_TO_NEAREST_INT));
+}
 
-FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) { return sum + (fr_vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
+    return sum + (fr_vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
 
 #ifdef __AVX512VNNI__
 #define FR_BYTE_DOT 1
 #define FR_BYTE_DOT_BIAS 128
-FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) { return (fr_vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) {
+    return (fr_vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
 #endif
 
 #endif

@@ -6,8 +6,9 @@
 FR_INLINE void fr_move_few_bytes(char *to, const char *from, int64_t count) {
     FR_UNROLL
     for (int bit = FR_LANES_LOG2 + 2; bit >= 0; bit--) {
-        int64_t done = count >> (bit + 1) << (bit + 1);
-        if (count >> bit & 1) __builtin_memcpy(to + done % (4 * FR_LANES), from + done % (4 * FR_LANES), (size_t)1 << bit);
+        int64_t done = count & -(INT64_C(2) << bit);
+        if (count >> bit & 1)
+            __builtin_memcpy(to + done % (4 * FR_LANES), from + done % (4 * FR_LANES), (size_t)1 << bit);
     }
 }
 

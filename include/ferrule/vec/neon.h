@@ -13,7 +13,9 @@
 
 #include <ferrule/vec/bytes.h>
 
-FR_INLINE fr_vf fr_vfma(fr_vf a, fr_vf b, fr_vf c) { return (fr_vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+FR_INLINE fr_vf fr_vfma(fr_vf a, fr_vf b, fr_vf c) {
+    return (fr_vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return (fr_vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return (fr_vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return (fr_vf)vsqrtq_f32((float32x4_t)a); }
@@ -26,12 +28,18 @@ FR_INLINE uint16x4_t fr_load_four_u16(const uint16_t *p) {
     return narrow;
 }
 
-FR_INLINE void fr_store_four_u16(uint16_t *p, uint16x4_t narrow) { __builtin_memcpy(p, &narrow, sizeof narrow); }
+FR_INLINE void fr_store_four_u16(uint16_t *p, uint16x4_t narrow) {
+    __builtin_memcpy(p, &narrow, sizeof narrow);
+}
 
 FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) { return (fr_vi)vmovl_u16(fr_load_four_u16(p)); }
-FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) { return (fr_vf)vcvt_f32_f16(vreinterpret_f16_u16(fr_load_four_u16(p))); }
+FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) {
+    return (fr_vf)vcvt_f32_f16(vreinterpret_f16_u16(fr_load_four_u16(p)));
+}
 FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) { fr_store_four_u16(p, vmovn_u32((uint32x4_t)v)); }
-FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) { fr_store_four_u16(p, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)v))); }
+FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
+    fr_store_four_u16(p, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)v)));
+}
 FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) { return (fr_vi)vmovl_s8(vld1_s8(p)); }
 
 FR_INLINE fr_vi fr_vload_i8(const int8_t *p) {
@@ -54,7 +62,9 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
 #ifdef __ARM_FEATURE_DOTPROD
 #define FR_BYTE_DOT 1
 #define FR_BYTE_DOT_BIAS 0
-FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) { return (fr_vi)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b); }
+FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) {
+    return (fr_vi)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+}
 #endif
 
 #endif

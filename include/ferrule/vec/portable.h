@@ -85,7 +85,8 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
 
 #ifdef FR_BYTE_DOT
 FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (fr_vi)((fr_vu)a << shift >> 24) * ((fr_vi)((fr_vu)b << shift) >> 24);
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (fr_vi)((fr_vu)a << shift >> 24) * ((fr_vi)((fr_vu)b << shift) >> 24);
     return sum;
 }
 #endif

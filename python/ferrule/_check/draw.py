@@ -22,6 +22,7 @@ from ferrule._signature import Param, tensors
 from ferrule._values import check_shapes
 
 SMALL = (1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33, 64, 67)
+LONG = (129, 257, 1031, 4099, 20011)
 LARGE = (8, 32, 64, 128, 256, 512, 1024)
 _ANY_DTYPE = ("float32", "int64", "bfloat16", "int8", "float64", "bool", "float16", "int32", "uint8")
 _TRIES, _RESTART_EVERY = 4000, 80
@@ -64,11 +65,27 @@ class _Names(dict[str, Any]):
 
 
 class Drawer:
-    def __init__(self, entry: dict[str, Any], definition: Definition, rng: random.Random, sizes: Sequence[int], most_elements: int) -> None:
-        self.entry, self.definition, self.rng, self.sizes, self.most_elements = entry, definition, rng, sizes, most_elements
-        self.arguments = {a["name"]: (a, p) for a, p in zip(entry["arguments"], definition.signature.arguments, strict=True)}
+    def __init__(
+        self,
+        entry: dict[str, Any],
+        definition: Definition,
+        rng: random.Random,
+        sizes: Sequence[int],
+        most_elements: int,
+    ) -> None:
+        self.entry, self.definition, self.rng, self.sizes, self.most_elements = (
+            entry,
+            definition,
+            rng,
+            sizes,
+            most_elements,
+        )
+        self.arguments = {
+            a["name"]: (a, p) for a, p in zip(entry["arguments"], definition.signature.arguments, strict=True)
+        }
         text = " ".join(clause["text"] for clause in entry["clauses"])
         self.literals = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,3}(?![\w.])", text)]
+        self.wants_long = False  # one size, to reach past any blocking and onto several threads
         self.pinned: dict[str, Any] = {}
         self.picks: dict[str, Any] = {}
         self.scope = _Names(self)
@@ -85,9 +102,19 @@ class Drawer:
     def size(self, name: str = "") -> int:
         low, high = self.entry["ranges"].get(name, (0, math.inf))
         known = [value for value in self.picks.values() if type(value) is int]
-        related = [a + b for a in known for b in known] + [a - b for a in known for b in known] + known + self.literals
+        longer = [n for n in LONG if low <= n <= high]
+        if self.wants_long and longer and self.rng.random() < 0.5 and max(known, default=0) < LONG[0]:
+            return self.rng.choice(longer)
+        related = (
+            [a + b for a in known for b in known]
+            + [a - b for a in known for b in known]
+            + known
+            + self.literals
+        )
         related = [n for n in related if min(self.sizes) <= n <= 4 * max(self.sizes)]
-        pool = [n for n in (related if related and self.rng.random() < 0.2 else self.sizes) if low <= n <= high]
+        pool = [
+            n for n in (related if related and self.rng.random() < 0.2 else self.sizes) if low <= n <= high
+        ]
         return self.rng.choice(pool) if pool else self.rng.randint(math.ceil(low), int(min(high, low + 64)))
 
     def shape(self, name: str = "") -> tuple[int, ...]:
@@ -98,9 +125,15 @@ class Drawer:
         if code[0] == "?":
             return self.scalar(name, code[1:], length) if rng.random() < 0.7 else None
         if code[0] == "[":
-            return tuple(self.scalar(name, code[1:], -1) for _ in range(length if length >= 0 else rng.randint(0, 3)))
+            return tuple(
+                self.scalar(name, code[1:], -1) for _ in range(length if length >= 0 else rng.randint(0, 3))
+            )
         if code == "i" and name in self.arguments:
-            return rng.randint(math.ceil(span[0]), int(span[1])) if span else rng.choice((0, 0, 1, 2, -1, self.size(), self.size(), self.size()))
+            return (
+                rng.randint(math.ceil(span[0]), int(span[1]))
+                if span
+                else rng.choice((0, 0, 1, 2, -1, self.size(), self.size(), self.size()))
+            )
         if code == "f":
             return rng.uniform(*span) if span else rng.choice((1.0, 0.5, 0.25, 2.0, 0.125, -0.5, 0.0))
         choices = self.entry["names"][name]["choices"]
@@ -114,12 +147,16 @@ class Drawer:
         for i, dim in enumerate(form["dims"]):
             if dim["axis"]:
                 after = len(self.dim(key, i + 1, form["dims"][i + 1]))
-                self.scope[dim["axis"]] = -1 - after if self.pick(f"{key}:negative", lambda: self.rng.random() < 0.5) else len(sizes)
+                self.scope[dim["axis"]] = (
+                    -1 - after
+                    if self.pick(f"{key}:negative", lambda: self.rng.random() < 0.5)
+                    else len(sizes)
+                )
             sizes += self.dim(key, i, dim)
         return sizes
 
     def dim(self, key: str, i: int, dim: dict[str, Any]) -> list[int]:
-        value = _symbolic.maybe(lambda: self.evaluate(dim["size"])) if dim["size"] else None
+        value: Any = _symbolic.maybe(lambda: self.evaluate(dim["size"])) if dim["size"] else None
         if value is None:
             value = self.pick(f"{key}:{i}", self.shape if dim["run"] else self.size)
         if dim["or_one"] and self.pick(f"{key}:{i}:one", lambda: self.rng.random() < 0.4):
@@ -130,7 +167,11 @@ class Drawer:
         if not argument["forms"]:
             return torch.empty(self.pick("any shape", lambda: (self.size(), self.size())), device="meta")
         form = argument["forms"][self.pick(f"{key}:form", lambda: self.rng.randrange(len(argument["forms"])))]
-        dtype = self.evaluate(form["dtype"]) if form["dtype"] else getattr(torch, self.pick(f"{key}:dtype", lambda: self.rng.choice(_ANY_DTYPE)))
+        dtype = (
+            self.evaluate(form["dtype"])
+            if form["dtype"]
+            else getattr(torch, self.pick(f"{key}:dtype", lambda: self.rng.choice(_ANY_DTYPE)))
+        )
         sizes = self.sizes_of(key, form)
         if argument["target"] and not any(dim["size"] for dim in form["dims"]):
             try:
@@ -143,11 +184,16 @@ class Drawer:
 
     def argument(self, name: str, argument: dict[str, Any], param: Param) -> Any:
         code = param.code.removeprefix("?")
-        if code != param.code and not self.pinned.get(name, self.pick(f"{name}:given", lambda: self.rng.random() < 0.5)):
+        if code != param.code and not self.pinned.get(
+            name, self.pick(f"{name}:given", lambda: self.rng.random() < 0.5)
+        ):
             return None
         if code == "T":
             return self.tensor(name, argument)
-        return [self.tensor(f"{name}:{i}", argument) for i in range(self.pick(f"{name}:count", lambda: self.rng.randint(1, 3)))]
+        return [
+            self.tensor(f"{name}:{i}", argument)
+            for i in range(self.pick(f"{name}:count", lambda: self.rng.randint(1, 3)))
+        ]
 
     def value_of(self, name: str) -> Any:
         argument, param = self.arguments.get(name, ({"length": -1}, None))
@@ -160,40 +206,69 @@ class Drawer:
         if name in self.pinned:
             value = self.pinned[name]
         else:
-            value = self.pick(name, lambda: self.shape(name) if code == "[i" and not param else self.scalar(name, code, argument["length"]))
+            value = self.pick(
+                name,
+                lambda: (
+                    self.shape(name)
+                    if code == "[i" and not param
+                    else self.scalar(name, code, argument["length"])
+                ),
+            )
         if code.endswith("d") and isinstance(value, str):
-            return self.scope[value] if value in self.entry["names"] or value in self.arguments else getattr(torch, value)
+            return (
+                self.scope[value]
+                if value in self.entry["names"] or value in self.arguments
+                else getattr(torch, value)
+            )
         return tuple(value) if isinstance(value, list) else value
 
     def draw_elements(self) -> dict[str, list[int]]:
-        clauses = [c for c in self.entry["clauses"] if c["elements"] and all(self.scope[name] is not None for name in c["elements"])]
+        clauses = [
+            c
+            for c in self.entry["clauses"]
+            if c["elements"] and all(self.scope[name] is not None for name in c["elements"])
+        ]
         groups: list[set[str]] = []
         for clause in clauses:
             linked = [group for group in groups if group & {*clause["elements"]}]
-            groups = [group for group in groups if group not in linked] + [set(clause["elements"]).union(*linked)]
+            groups = [group for group in groups if group not in linked] + [
+                set(clause["elements"]).union(*linked)
+            ]
         known = [value for value in self.scope.values() if type(value) is int] + self.literals + [0, 1]
-        elements = {}
+        elements: dict[str, list[int]] = {}
         for group in map(sorted, groups):
             given = {name: self.scope[name] for name in group}
             codes = [clause["code"] for clause in clauses if clause["elements"][0] in group]
             valid = []
             for _ in range(300):
                 row = {name: self.element(name, known, given[name].dtype) for name in group}
-                if all(_symbolic.maybe(functools.partial(self.evaluate, code, **row)) is not False for code in codes):
+                if all(
+                    _symbolic.maybe(functools.partial(self.evaluate, code, **row)) is not False
+                    for code in codes
+                ):
                     valid.append(row)
             self.scope.update(given)
             count = given[group[0]].numel()
             if count and not valid:
-                raise RuntimeError(" and ".join(clause["text"] for clause in clauses) + " holds for no elements that were tried")
+                raise RuntimeError(
+                    " and ".join(clause["text"] for clause in clauses)
+                    + " holds for no elements that were tried"
+                )
             rows = self.rng.choices(valid, k=count) if count else []
             elements |= {name: [row[name] for row in rows] for name in group}
         return elements
 
     def element(self, name: str, known: list[int], dtype: torch.dtype) -> int:
         bound, span = self.rng.choice(known), self.entry["ranges"].get(name)
-        near = self.rng.choice((bound - 1, bound, self.rng.randint(-2, abs(bound) + 1), self.rng.randint(-2, abs(bound) + 1)))
+        near = self.rng.choice(
+            (bound - 1, bound, self.rng.randint(-2, abs(bound) + 1), self.rng.randint(-2, abs(bound) + 1))
+        )
         value = self.rng.randint(math.ceil(span[0]), int(span[1])) if span else near
-        return value % 2 if dtype == torch.bool else min(max(value, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
+        return (
+            value % 2
+            if dtype == torch.bool
+            else min(max(value, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
+        )
 
     def attempt(self) -> Drawn:
         self.scope = _Names(self)
@@ -205,7 +280,9 @@ class Drawer:
         check_shapes(self.definition.native, self.definition.signature.arguments, values)
         results: Any = ()
         with contextlib.suppress(RuntimeError):  # sizes that depend on data
-            results = self.definition.describe(torch.device("meta"), *values) if self.definition.describe else ()
+            results = (
+                self.definition.describe(torch.device("meta"), *values) if self.definition.describe else ()
+            )
         if sum(tensor.numel() for tensor in tensors([values, results])) > self.most_elements:
             raise RuntimeError("every draw is too large")
         shown = {name: value for name, value in self.scope.items() if name in self.entry["names"]}
@@ -218,6 +295,18 @@ class Drawer:
             words |= set(re.findall(r"\w+", " ".join(texts)))
         return [key for key in self.picks if key.partition(":")[0] in words]
 
+    def solve_equation(self, message: str) -> bool:
+        """If the clause that failed has a `name == arithmetic`, gives the name that value."""
+        for part in re.split(r" and | or ", message.partition(": ")[2].rpartition(" fails")[0]):
+            sides = part.split(" == ")
+            for name, other in (sides, sides[::-1]) if len(sides) == 2 else ():
+                if type(self.picks.get(name)) is int and re.fullmatch(r"[\w\s+*/%-]+", other):
+                    with contextlib.suppress(Exception):
+                        if self.picks[name] != (value := int(self.evaluate(other))):
+                            self.picks[name] = value
+                            return True
+        return False
+
     def draw(self, pinned: dict[str, Any], preferred: dict[str, Any]) -> Drawn:
         """`preferred` values are pinned too, unless nothing can be found with them."""
         objection = ""
@@ -229,6 +318,8 @@ class Drawer:
                 return self.attempt()
             except (RuntimeError, ArithmeticError, IndexError, ValueError, TypeError, _Circular) as error:
                 objection = str(error)
+            if self.rng.random() < 0.5 and self.solve_equation(objection):
+                continue
             suspects = self.blamed(objection)
             if not suspects or self.rng.random() < 0.1:
                 suspects = list(self.picks)

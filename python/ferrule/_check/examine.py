@@ -16,7 +16,14 @@ from ferrule._operator import Operator
 from ferrule._signature import map_tensors, tensors
 
 _FILLS = (0xFF, 0x4B)
-_TOLERANCES = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 2e-5, torch.complex64: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_TOLERANCES = {
+    torch.float64: 1e-9,
+    torch.complex128: 1e-9,
+    torch.float32: 2e-5,
+    torch.complex64: 2e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
 
 Outputs = list[tuple[str, Any]]
 
@@ -50,42 +57,71 @@ class Examination:
         params = self.signature.results
         results = [] if all(p.returns_argument for p in params) else self.signature.unpack(returned)
         named = [(p.name, value) for p, value in zip(params, results, strict=False) if not p.returns_argument]
-        named += [(p.name, value) for p, value in zip(self.signature.arguments, values, strict=True) if p.written]
+        named += [
+            (p.name, value) for p, value in zip(self.signature.arguments, values, strict=True) if p.written
+        ]
         return [
-            pair for name, value in named
-            for pair in ([(f"{name}[{i}]", item) for i, item in enumerate(value)] if isinstance(value, list | tuple) else [(name, value)])
+            pair
+            for name, value in named
+            for pair in (
+                [(f"{name}[{i}]", item) for i, item in enumerate(value)]
+                if isinstance(value, list | tuple)
+                else [(name, value)]
+            )
         ]
 
     def difference(self, name: str, got: Any, wanted: Any, slack: float = 1) -> str | None:
         if isinstance(got, float) and isinstance(wanted, float | int | torch.Tensor):
             got, wanted = torch.tensor(got), torch.as_tensor(wanted, dtype=torch.float64)
         if not isinstance(got, torch.Tensor) or not isinstance(wanted, torch.Tensor):
-            return None if not tensors([got, wanted]) and got == wanted else f"{name} is {got!r}, expected {wanted!r}"
+            return (
+                None
+                if not tensors([got, wanted]) and got == wanted
+                else f"{name} is {got!r}, expected {wanted!r}"
+            )
         if got.shape != wanted.shape:
             return f"{name} has sizes {list(got.shape)}, expected {list(wanted.shape)}"
         chosen = self.entry["tolerance"]
         default = _TOLERANCES.get(got.dtype, 0.13 * got.is_floating_point())
-        rtol, atol = chosen.get(str(got.dtype).removeprefix("torch.")) or (default and chosen.get("any")) or (default, default)
+        rtol, atol = (
+            chosen.get(str(got.dtype).removeprefix("torch."))
+            or (default and chosen.get("any"))
+            or (default, default)
+        )
         if got.is_floating_point() or got.is_complex():
-            got, wanted = (t.detach().to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, wanted))
+            tiny = torch.finfo(got.dtype).tiny
+            got, wanted = (
+                t.detach().to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, wanted)
+            )
             # A long sum's error follows the size of its terms, not of a result that happens to be small.
             typical = wanted.abs().nan_to_num(0, 0).square().mean().sqrt().item() if got.numel() else 0
-            wrong = ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(typical, 1), equal_nan=True)
+            # Few results, or a gradient, may be small only by cancellation.
+            scale = typical if slack == 1 and got.numel() >= 16 and typical > 1e-12 else max(typical, 1)
+            wrong = ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(scale, tiny), equal_nan=True)
         else:
             wrong = (got.long() - wanted.long()).abs() > atol
         if not wrong.any():
             return None
         at = tuple(_position(wrong))
-        return f"{name}{list(at)} is {got[at].item():.9g}, expected {wanted[at].item():.9g} ({int(wrong.sum())} of {wrong.numel()} differ)"
+        return (
+            f"{name}{list(at)} is {got[at].item():.9g}, expected {wanted[at].item():.9g} "
+            f"({int(wrong.sum())} of {wrong.numel()} differ)"
+        )
 
     def first_difference(self, got: Outputs, wanted: Outputs, slack: float = 1) -> str | None:
         if len(got) != len(wanted):
             return f"there are {len(got)} results, expected {len(wanted)}"
-        return next(filter(None, (self.difference(name, a, b, slack) for (name, a), (_, b) in zip(got, wanted, strict=True))), None)
+        return next(
+            filter(
+                None,
+                (self.difference(name, a, b, slack) for (name, a), (_, b) in zip(got, wanted, strict=True)),
+            ),
+            None,
+        )
 
     @functools.cached_property
     def expected(self) -> list[Outputs | Exception]:
-        """In float64, and in the inputs' own dtypes, for operators whose rounding is part of their meaning."""
+        """In float64, and in the inputs' own dtypes, in case rounding is part of the operator's meaning."""
         outcomes: list[Outputs | Exception] = []
         for widen in (True, False):
             try:
@@ -103,7 +139,11 @@ class Examination:
             raise Refused(str(error)) from None
         finally:
             overruns = lib.fr_torch_guard(-1)
-        findings = ["write out of bounds: memory beside a result, a copied argument or scratch changed"] if overruns else []
+        findings = (
+            ["write out of bounds: memory beside a result, a copied argument or scratch changed"]
+            if overruns
+            else []
+        )
         findings += filter(None, (placed.stray_write() for placed in self.inputs.placed))
         return [(name, map_tensors(torch.clone, value)) for name, value in outputs], findings
 
@@ -114,7 +154,10 @@ class Examination:
             if isinstance(a, torch.Tensor) and a.shape == b.shape:
                 untouched = ((bytes_of(a) == _FILLS[0]) & (bytes_of(b) == _FILLS[1])).all(1).view(a.shape)
                 if untouched.any():
-                    yield f"output left unwritten: {name}{_position(untouched)} ({int(untouched.sum())} of {a.numel()} elements)"
+                    yield (
+                        f"output left unwritten: {name}{_position(untouched)} ({int(untouched.sum())} of "
+                        f"{a.numel()} elements)"
+                    )
                     return
         if self.definition.reference and self.definition.backends:
             usable = [outcome for outcome in self.expected if not isinstance(outcome, Exception)]
@@ -125,7 +168,9 @@ class Examination:
                 yield f"disagrees with reference: {differences[0]}"
 
     def reference_refuses(self) -> bool:
-        return bool(self.definition.reference) and all(isinstance(outcome, Exception) for outcome in self.expected)
+        return bool(self.definition.reference) and all(
+            isinstance(outcome, Exception) for outcome in self.expected
+        )
 
     def fake_findings(self) -> Iterator[str]:
         if untraceable(self.definition):
@@ -133,7 +178,9 @@ class Examination:
         real = self.outputs(self.call, self.inputs.restore())
         try:
             with _private.fake_tensor_mode() as mode:
-                fake = self.outputs(self.call, [map_tensors(mode.from_tensor, value) for value in self.inputs.values])
+                fake = self.outputs(
+                    self.call, [map_tensors(mode.from_tensor, value) for value in self.inputs.values]
+                )
         except Exception as error:
             yield f"fake differs from real: the fake raised {error!r}"
             return
@@ -141,13 +188,24 @@ class Examination:
             yield f"fake differs from real: it has {len(fake)} results, and the kernel {len(real)}"
         for (name, a), (_, b) in zip(real, fake, strict=False):
             if not _same_geometry(a, b):
-                yield f"fake differs from real: {name} is {_geometry(b)} in the fake, and {_geometry(a)} from the kernel"
+                yield (
+                    f"fake differs from real: {name} is {_geometry(b)} in the fake, and {_geometry(a)} from "
+                    "the kernel"
+                )
 
     def gradients(self, function: Callable[[list[Any]], Any], widen: bool) -> Outputs:
         names = {name for formula in self.definition.formulas for name in formula.inputs}
         pairs = list(zip(self.signature.arguments, self.inputs.copies(widen), strict=True))
-        leaves = [(p.name, t.requires_grad_()) for p, value in pairs if p.name in names for t in tensors(value) if t.is_floating_point()]
-        outputs = self.outputs(function, [map_tensors(torch.clone, value) if p.written else value for p, value in pairs])
+        leaves = [
+            (p.name, t.requires_grad_())
+            for p, value in pairs
+            if p.name in names
+            for t in tensors(value)
+            if t.is_floating_point()
+        ]
+        outputs = self.outputs(
+            function, [map_tensors(torch.clone, value) if p.written else value for p, value in pairs]
+        )
         loss = _project(outputs)
         if not loss.requires_grad:
             return [(name, torch.zeros_like(leaf)) for name, leaf in leaves]
@@ -169,12 +227,19 @@ class Examination:
             slope, claimed = (losses[0] - losses[1]) / (2 * step), (grad.double() * direction).sum().item()
             kink = abs(losses[0] + losses[1] - 2 * losses[2]) / step
             if abs(slope - claimed) > 0.05 * max(abs(slope), grad.double().norm().item(), 0.1) + 2 * kink:
-                return f"along a random direction {name} has slope {slope:.6g}, but its gradient gives {claimed:.6g}"
+                return (
+                    f"along a random direction {name} has slope {slope:.6g}, but its gradient gives "
+                    f"{claimed:.6g}"
+                )
         return None
 
     def differentiable(self) -> list[Any]:
         names = {name for formula in self.definition.formulas for name in formula.inputs}
-        return [placed for placed in self.inputs.placed if placed.name in names and placed.tensor.is_floating_point()]
+        return [
+            placed
+            for placed in self.inputs.placed
+            if placed.name in names and placed.tensor.is_floating_point()
+        ]
 
     def gradient_findings(self) -> Iterator[str]:
         if not self.differentiable():
@@ -190,7 +255,11 @@ class Examination:
             # A gradient is no more exact than the least exact tensor that went into it.
             floats = [t.dtype for t in tensors(self.inputs.values) if t.dtype in _TOLERANCES]
             coarsest = max(floats, key=_TOLERANCES.__getitem__, default=torch.float32)
-            problem = self.first_difference([(name, grad.to(coarsest) if grad.is_floating_point() else grad) for name, grad in got], self.gradients(self.call_reference, True), 4)
+            problem = self.first_difference(
+                [(name, grad.to(coarsest) if grad.is_floating_point() else grad) for name, grad in got],
+                self.gradients(self.call_reference, True),
+                4,
+            )
         if problem:
             yield f"wrong gradient: {problem}"
 
@@ -217,5 +286,9 @@ def _same_geometry(real: Any, fake: Any) -> bool:
     if real.dtype != fake.dtype or real.ndim != fake.ndim:
         return False
     pairs = list(zip(real.shape, fake.shape, strict=True))
-    pairs += [(a, b) for n, a, b in zip(real.shape, real.stride(), fake.stride(), strict=True) if n > 1 and real.numel()]
+    pairs += [
+        (a, b)
+        for n, a, b in zip(real.shape, real.stride(), fake.stride(), strict=True)
+        if n > 1 and real.numel()
+    ]
     return all(_private.hint(b) in (None, a) for a, b in pairs)

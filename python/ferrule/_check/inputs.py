@@ -26,8 +26,12 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _random_values(like: torch.Tensor, span: list[float] | None, generator: torch.Generator) -> torch.Tensor:
     if like.dtype.is_floating_point or like.dtype.is_complex:
         if span:
-            return (torch.rand(like.shape, generator=generator) * (span[1] - span[0]) + span[0]).to(like.dtype)
-        return torch.randn(like.shape, generator=generator, dtype=torch.complex64 if like.is_complex() else None).to(like.dtype)
+            return (torch.rand(like.shape, generator=generator) * (span[1] - span[0]) + span[0]).to(
+                like.dtype
+            )
+        return torch.randn(
+            like.shape, generator=generator, dtype=torch.complex64 if like.is_complex() else None
+        ).to(like.dtype)
     if like.dtype == torch.bool:
         return torch.rand(like.shape, generator=generator) < 0.7
     low, high = span or (max(torch.iinfo(like.dtype).min, -128), 127)
@@ -71,11 +75,22 @@ class Placed:
         if inside.any() and not self.written:
             return f"undeclared write: {self.name} changed, but the schema does not mark it Tensor(a!)"
         inside.fill_(False)
-        return f"write out of bounds: memory beside the elements of {self.name} changed" if changed.any() else None
+        return (
+            f"write out of bounds: memory beside the elements of {self.name} changed"
+            if changed.any()
+            else None
+        )
 
 
 class Inputs:
-    def __init__(self, definition: Definition, entry: dict[str, Any], drawn: Drawn, rng: random.Random | None, seed: int) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        entry: dict[str, Any],
+        drawn: Drawn,
+        rng: random.Random | None,
+        seed: int,
+    ) -> None:
         """With no `rng`, every tensor has the layout that its kernel asks for."""
         self.placed: list[Placed] = []
         generator = torch.Generator().manual_seed(seed)
@@ -85,18 +100,34 @@ class Inputs:
                 values = torch.tensor(drawn.elements[name], dtype=like.dtype).view(like.shape)
             else:
                 values = _random_values(like, entry["ranges"].get(name), generator)
-            dense = values.contiguous(memory_format=torch.channels_last) if param.layout == _CHANNELS_LAST and like.ndim == 4 else values
+            dense = (
+                values.contiguous(memory_format=torch.channels_last)
+                if param.layout == _CHANNELS_LAST and like.ndim == 4
+                else values
+            )
             strides = _strides(like.shape, param, rng) if rng else dense.stride()
-            span = 1 + sum((n - 1) * stride for n, stride in zip(like.shape, strides, strict=True)) if like.numel() else 0
+            span = (
+                1 + sum((n - 1) * stride for n, stride in zip(like.shape, strides, strict=True))
+                if like.numel()
+                else 0
+            )
             # All ones is NaN in every float format, so a stray read shows in the result.
-            buffer = torch.full(((span + 2 * _BAND + 1) * like.element_size(),), 1 if like.dtype == torch.bool else 255, dtype=torch.uint8).view(like.dtype)
-            tensor = buffer.as_strided(like.shape, strides, _BAND + (rng.randrange(2) if rng else 0)).copy_(values)
+            buffer = torch.full(
+                ((span + 2 * _BAND + 1) * like.element_size(),),
+                1 if like.dtype == torch.bool else 255,
+                dtype=torch.uint8,
+            ).view(like.dtype)
+            tensor = buffer.as_strided(like.shape, strides, _BAND + (rng.randrange(2) if rng else 0)).copy_(
+                values
+            )
             self.placed.append(Placed(name, param.written, tensor, buffer, buffer.clone()))
             return tensor
 
         self.values = [
             map_tensors(lambda like, name=argument["name"], param=param: place(name, param, like), value)
-            for argument, param, value in zip(entry["arguments"], definition.signature.arguments, drawn.values, strict=True)
+            for argument, param, value in zip(
+                entry["arguments"], definition.signature.arguments, drawn.values, strict=True
+            )
         ]
 
     def restore(self) -> list[Any]:

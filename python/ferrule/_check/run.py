@@ -43,11 +43,15 @@ def entries_of(folder: Path, names: list[str]) -> list[dict[str, Any]]:
     for name in names:
         if not any(name in (entry["name"], entry["name"].partition("::")[2]) for entry in entries):
             raise ValueError(f"the library has no operator {name!r}")
-    return [entry for entry in entries if not names or {entry["name"], entry["name"].partition("::")[2]} & {*names}]
+    return [
+        entry
+        for entry in entries
+        if not names or {entry["name"], entry["name"].partition("::")[2]} & {*names}
+    ]
 
 
 def draw_case(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Inputs]:
-    """The samples come first. After them dtypes take turns, and one case in six may be empty."""
+    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long."""
     definition = operator_named(entry["name"]).definition
     rng = random.Random(f"{seed} {entry['name']} {number}")
     is_sample = number < len(entry["samples"])
@@ -58,6 +62,7 @@ def draw_case(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Inp
             turn, index = divmod(turn, len(described["choices"]))
             preferred[name] = described["choices"][(index + number // 12) % len(described["choices"])]
     drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
+    drawer.wants_long = number % 6 == 2
     drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred)
     return drawn, Inputs(definition, entry, drawn, rng, rng.getrandbits(32))
 
@@ -66,7 +71,9 @@ def _summary(drawn: Drawn) -> str:
     return ", ".join(f"{name}={str(value).removeprefix('torch.')}" for name, value in drawn.names.items())
 
 
-def _examine(entry: dict[str, Any], options: Options, tiers: list[str]) -> Iterator[tuple[str, int, str, str]]:
+def _examine(
+    entry: dict[str, Any], options: Options, tiers: list[str]
+) -> Iterator[tuple[str, int, str, str]]:
     """Yields (kind, case, tier, text): "at" before each step, then "finding", "refused" or "ran"."""
     op = operator_named(entry["name"])
     may_refuse = not op.definition.native.steps[0] or op.definition.native.steps[2]
@@ -75,7 +82,12 @@ def _examine(entry: dict[str, Any], options: Options, tiers: list[str]) -> Itera
         try:
             drawn, inputs = draw_case(entry, options.seed, number)
         except Undrawable as error:
-            yield "finding", number, tiers[-1], f"no inputs satisfy the contract; add `samples` or `ranges` ({error})"
+            yield (
+                "finding",
+                number,
+                tiers[-1],
+                f"no inputs satisfy the contract; add `samples` or `ranges` ({error})",
+            )
             return
         examination = Examination(op, entry, inputs)
         try:
@@ -84,8 +96,17 @@ def _examine(entry: dict[str, Any], options: Options, tiers: list[str]) -> Itera
                 _native.set_cpu_tier(tier)
                 yield from (("finding", number, tier, text) for text in examination.kernel_findings())
         except Refused as error:
-            excused = may_refuse if not op.definition.reference else examination.reference_refuses() and op.definition.backends
-            yield "refused" if excused else "finding", number, tier, f"refused inputs that the contract allows: {error}"
+            excused = (
+                may_refuse
+                if not op.definition.reference
+                else examination.reference_refuses() and op.definition.backends
+            )
+            yield (
+                "refused" if excused else "finding",
+                number,
+                tier,
+                f"refused inputs that the contract allows: {error}",
+            )
             continue
         for findings in (examination.fake_findings(), examination.gradient_findings()):
             yield from (("finding", number, tiers[-1], text) for text in findings)
@@ -111,8 +132,21 @@ def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -
     def report(text: str) -> None:
         if text.partition(":")[0] not in kinds:
             kinds.add(text.partition(":")[0])
-            again = [*options.command, "--op", label, "--case", str(number), "--tier", tier, "--seed", str(options.seed)]
-            print(f"FAIL {label}: {text}\n     with {inputs or 'no names'}\n     {shlex.join(again)}", flush=True)
+            again = [
+                *options.command,
+                "--op",
+                label,
+                "--case",
+                str(number),
+                "--tier",
+                tier,
+                "--seed",
+                str(options.seed),
+            ]
+            print(
+                f"FAIL {label}: {text}\n     with {inputs or 'no names'}\n     {shlex.join(again)}",
+                flush=True,
+            )
 
     try:
         while receiver.poll(options.timeout):
@@ -128,15 +162,24 @@ def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -
     except EOFError:
         process.join()
         if process.exitcode:
-            cause = signal.Signals(-process.exitcode).name if process.exitcode < 0 else f"exit status {process.exitcode}"
+            cause = (
+                signal.Signals(-process.exitcode).name
+                if process.exitcode < 0
+                else f"exit status {process.exitcode}"
+            )
             report(f"crash: the process ended with {cause}")
     process.join()
     if not kinds and not counts["ran"]:
         report("not checked: it refused every input; give it a contract, or `samples`")
     if not kinds:
         remarks = [f"{counts['refused']} refused"] * bool(counts["refused"])
-        remarks += ["no reference, so values were not compared"] * (not operator_named(entry["name"]).definition.reference)
-        print(f"ok   {label}: " + "; ".join([f"{counts['ran']} cases on {', '.join(tiers)}", *remarks]), flush=True)
+        remarks += ["no reference, so values were not compared"] * (
+            not operator_named(entry["name"]).definition.reference
+        )
+        print(
+            f"ok   {label}: " + "; ".join([f"{counts['ran']} cases on {', '.join(tiers)}", *remarks]),
+            flush=True,
+        )
     return not kinds
 
 
@@ -156,7 +199,11 @@ def check(folder: Path, options: Options) -> bool:
     passed = failed = 0
     for entry in entries:
         definition = operator_named(entry["name"]).definition
-        if definition.backends and not definition.reference and not {"CPU", _native.BACKENDS[-1]} & {*definition.backends}:
+        if (
+            definition.backends
+            and not definition.reference
+            and not {"CPU", _native.BACKENDS[-1]} & {*definition.backends}
+        ):
             print(f"skip {entry['name'].partition('::')[2]}: it has no CPU kernel")
         elif _check_operator(entry, options, tiers):
             passed += 1

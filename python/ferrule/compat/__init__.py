@@ -31,7 +31,11 @@ def _load_real_package(namespace: str, table: Namespace) -> bool:
     try:
         importlib.import_module(table.real_module)
     except Exception as error:
-        warnings.warn(f"{namespace}:: is left alone, since {table.real_module} is installed but does not load: {error!r}", stacklevel=3)
+        warnings.warn(
+            f"{namespace}:: is left alone, since {table.real_module} is installed but does not load: "
+            f"{error!r}",
+            stacklevel=3,
+        )
         return False
     return True
 
@@ -48,7 +52,10 @@ def _define_own(name: str, schema: str, adapter: Adapter) -> None:
 
 
 def _complete(op: _private.OpOverload, adapter: Adapter) -> None:
-    if not any(_private.has_kernel(op.name(), key) for key in ("CPU", _operator.COMPOSITE, "CompositeImplicitAutograd")):
+    if not any(
+        _private.has_kernel(op.name(), key)
+        for key in ("CPU", _operator.COMPOSITE, "CompositeImplicitAutograd")
+    ):
         _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
         _libraries[-1].impl(op, adapter.function, "CPU")
     _define.register_fake_if_missing(op.name(), adapter.function)
@@ -61,7 +68,10 @@ def _install(namespace: str, table: Namespace) -> None:
         name = schema.partition("(")[0]
         op = _private.find_operator(name)
         if op is not None and str(_private.schema_of(op)) != str(_private.parse_schema(schema)):
-            raise RuntimeError(f"{name} is already defined as\n    {_private.schema_of(op)}\nwhich differs from\n    {schema}")
+            raise RuntimeError(
+                f"{name} is already defined as\n    {_private.schema_of(op)}\nwhich differs from\n    "
+                f"{schema}"
+            )
         found.append((name, schema, adapter, op))
     for name, schema, adapter, op in found:
         if op is None:
@@ -73,9 +83,11 @@ def _install(namespace: str, table: Namespace) -> None:
 def install(namespaces: Iterable[str] | str | None = None) -> None:
     """Provide the operators of `namespaces`, by default all of NAMESPACES. Calling it again changes nothing.
 
-    Where the real package is installed its operators are loaded, and get only a kernel or fake that they lack.
+    Where the real package is installed its operators are loaded, and get only what they lack.
     """
-    chosen = list(NAMESPACES if namespaces is None else [namespaces] if isinstance(namespaces, str) else namespaces)
+    chosen = list(
+        NAMESPACES if namespaces is None else [namespaces] if isinstance(namespaces, str) else namespaces
+    )
     for namespace in chosen:
         if namespace not in _TABLES:
             raise ValueError(f"install: namespaces must be among {', '.join(NAMESPACES)}, got {namespace!r}")

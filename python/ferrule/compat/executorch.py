@@ -27,7 +27,15 @@ def _lower_update(lowerings: Any, value: Any, cache: Any) -> Any:
 NAMESPACE = Namespace(
     REAL_MODULE,
     [
-        Adapter("update_cross_attn_cache(Tensor value, Tensor cache) -> Tensor", _update_cross_attn_cache, lowering=_lower_update),
-        Adapter("alias(Tensor x, Tensor y) -> (Tensor, Tensor)", lambda x, y: ferrule.ops.alias(x, y), lowering=lambda _, x, y: (x, y)),
+        Adapter(
+            "update_cross_attn_cache(Tensor value, Tensor cache) -> Tensor",
+            _update_cross_attn_cache,
+            lowering=_lower_update,
+        ),
+        Adapter(
+            "alias(Tensor x, Tensor y) -> (Tensor, Tensor)",
+            lambda x, y: ferrule.ops.alias(x, y),
+            lowering=lambda _, x, y: (x, y),
+        ),
     ],
 )

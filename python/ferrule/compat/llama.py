@@ -26,37 +26,70 @@ def _check_mask(name: str, mask: Tensor | None, is_causal: bool) -> None:
 
 
 def _custom_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, start_pos: int, attn_mask: Tensor | None = None, drpout_p: float = 0.0,
-    is_causal: bool = False, scale: float | None = None, out: Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    start_pos: int,
+    attn_mask: Tensor | None = None,
+    drpout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     _check_mask("custom_sdpa", attn_mask, is_causal)
     return ferrule.ops.attention(query, key, value, start_pos, attn_mask, is_causal, scale, out=out)
 
 
 def _sdpa_with_kv_cache(
-    query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, start_pos: int, seq_len: int,
-    attn_mask: Tensor | None = None, drpout_p: float = 0.0, is_causal: bool = False, scale: float | None = None, out: Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    start_pos: int,
+    seq_len: int,
+    attn_mask: Tensor | None = None,
+    drpout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     _check_mask("sdpa_with_kv_cache", attn_mask, is_causal)
     if key.ndim == key_cache.ndim == 4:
-        start, length, rows, capacity = known = [_private.hint(n) for n in (start_pos, seq_len, key.shape[1], key_cache.shape[1])]
+        start, length, rows, capacity = known = [
+            _private.hint(n) for n in (start_pos, seq_len, key.shape[1], key_cache.shape[1])
+        ]
         if None not in known and not rows <= length <= capacity - start:
             raise RuntimeError(
-                f"sdpa_with_kv_cache: S <= seq_len <= L - start_pos fails (S = {rows}, seq_len = {length}, L = {capacity}, start_pos = {start})"
+                f"sdpa_with_kv_cache: S <= seq_len <= L - start_pos fails (S = {rows}, seq_len = {length}, "
+                f"L = {capacity}, start_pos = {start})"
             )
-    return ferrule.ops.cached_attention(query, key, value, key_cache, value_cache, start_pos, attn_mask, is_causal, scale, out=out)
+    return ferrule.ops.cached_attention(
+        query, key, value, key_cache, value_cache, start_pos, attn_mask, is_causal, scale, out=out
+    )
 
 
 def _custom_quantized_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, start_pos: int, attn_mask: Tensor | None = None, drpout_p: float = 0.0,
-    is_causal: bool = False, scale: float | None = None, *rest: Any, out: Tensor | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    start_pos: int,
+    attn_mask: Tensor | None = None,
+    drpout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    *rest: Any,
+    out: Tensor | None = None,
 ) -> Tensor:
     _check_mask("custom_quantized_sdpa", attn_mask, is_causal)
-    *parameters, is_seq_at_dim_2 = [*rest, *[None] * (len(_PARAMETERS) + 1 - len(rest))]
+    *parameters, is_seq_at_dim_2 = list(rest) + [None] * (len(_PARAMETERS) + 1 - len(rest))
     named = dict(zip(["query", "key", "value", *_PARAMETERS], [query, key, value, *parameters], strict=True))
     for name, tensor in named.items():
         if tensor is None or tensor.ndim != 4:
-            raise RuntimeError(f"custom_quantized_sdpa: {name} must be a tensor of rank 4, got {tensor if tensor is None else list(tensor.shape)}")
+            raise RuntimeError(
+                f"custom_quantized_sdpa: {name} must be a tensor of rank 4, got "
+                f"{tensor if tensor is None else list(tensor.shape)}"
+            )
     if is_seq_at_dim_2:
         named = {name: tensor.transpose(1, 2) for name, tensor in named.items()}
     options = {"start_pos": start_pos, "mask": attn_mask, "is_causal": is_causal, "scale": scale}
@@ -65,7 +98,11 @@ def _custom_quantized_sdpa(
     if out is not None and out.dtype != torch.float32:
         raise RuntimeError(f"custom_quantized_sdpa: out must have dtype float32, got {out.dtype}")
     result = ferrule.ops.quantized_attention(**named, **options).transpose(1, 2)
-    return result.clone(memory_format=torch.contiguous_format) if out is None else resize_out(out, result).copy_(result)
+    return (
+        result.clone(memory_format=torch.contiguous_format)
+        if out is None
+        else resize_out(out, result).copy_(result)
+    )
 
 
 def _update_cache(value: Tensor, cache: Tensor, start_pos: int, out: Tensor | None = None) -> Tensor:
@@ -73,7 +110,9 @@ def _update_cache(value: Tensor, cache: Tensor, start_pos: int, out: Tensor | No
     return value.new_zeros(1) if out is None else out
 
 
-def _update_cache_with_indices(value: Tensor, cache: Tensor, start_pos: int, indices: Tensor, out: Tensor | None = None) -> Tensor:
+def _update_cache_with_indices(
+    value: Tensor, cache: Tensor, start_pos: int, indices: Tensor, out: Tensor | None = None
+) -> Tensor:
     ferrule.ops.update_cache_with_indices(value, cache, indices)
     return value.new_zeros(1) if out is None else out
 
@@ -81,7 +120,10 @@ def _update_cache_with_indices(value: Tensor, cache: Tensor, start_pos: int, ind
 def _with_out(name: str, arguments: str, function: Any) -> list[Adapter]:
     alias = "abc"[arguments.count("!")]
     out = f"{name}.out({arguments}, *, Tensor({alias}!) out) -> Tensor({alias}!)"
-    return [Adapter(f"{name}({arguments}) -> Tensor", function), Adapter(out, function, ("out",) if alias == "a" else ())]
+    return [
+        Adapter(f"{name}({arguments}) -> Tensor", function),
+        Adapter(out, function, ("out",) if alias == "a" else ()),
+    ]
 
 
 _QKV = "Tensor query, Tensor key, Tensor value"
@@ -90,10 +132,23 @@ _QUANTIZED = ", ".join(f"Tensor? {name}=None" for name in _PARAMETERS)
 NAMESPACE = Namespace(
     REAL_MODULE,
     [
-        *_with_out("sdpa_with_kv_cache", f"{_QKV}, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt start_pos, SymInt seq_len, {_OPTIONS}", _sdpa_with_kv_cache),
+        *_with_out(
+            "sdpa_with_kv_cache",
+            f"{_QKV}, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt start_pos, SymInt seq_len, "
+            f"{_OPTIONS}",
+            _sdpa_with_kv_cache,
+        ),
         *_with_out("custom_sdpa", f"{_QKV}, SymInt start_pos, {_OPTIONS}", _custom_sdpa),
-        *_with_out("custom_quantized_sdpa", f"{_QKV}, SymInt start_pos, {_OPTIONS}, {_QUANTIZED}, bool is_seq_at_dim_2=False", _custom_quantized_sdpa),
+        *_with_out(
+            "custom_quantized_sdpa",
+            f"{_QKV}, SymInt start_pos, {_OPTIONS}, {_QUANTIZED}, bool is_seq_at_dim_2=False",
+            _custom_quantized_sdpa,
+        ),
         *_with_out("update_cache", "Tensor value, Tensor(a!) cache, SymInt start_pos", _update_cache),
-        *_with_out("update_cache_with_indices", "Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices", _update_cache_with_indices),
+        *_with_out(
+            "update_cache_with_indices",
+            "Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices",
+            _update_cache_with_indices,
+        ),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import ferrule
@@ -18,33 +18,73 @@ def make_mask(**arguments: Any) -> Tensor | None:
     """None stands for a causal mask whose queries are the last keys, or for no masking at all."""
     padding, offset = arguments.get("attention_mask"), arguments.get("q_offset", 0)
     end = arguments.get("kv_offset", 0) + arguments["kv_length"]
-    plain = arguments.get("allow_is_causal_skip", True) and arguments.get("mask_function", causal_mask_function) is causal_mask_function
+    plain = (
+        arguments.get("allow_is_causal_skip", True)
+        and arguments.get("mask_function", causal_mask_function) is causal_mask_function
+    )
     if plain and isinstance(offset, int) and offset + arguments["q_length"] == end:
-        unpadded = padding is None or (not torch.compiler.is_compiling() and padding.shape[-1] >= end and bool(padding.all()))
+        unpadded = padding is None or (
+            not torch.compiler.is_compiling() and padding.shape[-1] >= end and bool(padding.all())
+        )
         if unpadded:
             return None
-    return sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    arguments["allow_is_causal_skip"] = False
+    return sdpa_mask(**arguments)
+
+
+def _operand(tensor: Tensor, width: int) -> Tensor:
+    """Where keys and values differ in width, the narrower get zeros."""
+    if tensor.shape[3] != width:
+        tensor = torch.nn.functional.pad(tensor, (0, width - tensor.shape[3]))
+    return (tensor if tensor.stride(3) == 1 else tensor.contiguous()).transpose(1, 2)
 
 
 def attend(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, dropout: float = 0.0,
-    scaling: float | None = None, is_causal: bool | None = None, softcap: float | None = None, **options: Any,
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and gives [B, S, H, D], as transformers expects."""
-    refused = [name for name in ("s_aux", "position_bias", "head_mask") if options.get(name) is not None]
+    refused = [name for name in ("s_aux", "head_mask") if options.get(name) is not None]
     refused += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(options.get("output_attentions"))
     if refused:
-        raise ValueError(f"Ferrule's attention cannot honour {refused[0]}; use a model that was not accelerated")
-    causal = attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        raise ValueError(
+            f"Ferrule's attention cannot honour {refused[0]}; use a model that was not accelerated"
+        )
+    causal = attention_mask is None and (
+        getattr(module, "is_causal", True) if is_causal is None else is_causal
+    )
     if attention_mask is not None:
         attention_mask = attention_mask[..., : key.shape[2]]
+    bias = options.get("position_bias")
+    if bias is not None and attention_mask is not None and attention_mask.dtype == torch.bool:
+        attention_mask = torch.where(attention_mask, bias, -torch.inf)
+    elif bias is not None:
+        attention_mask = bias if attention_mask is None else bias + attention_mask
     start = key.shape[2] - query.shape[2] if causal else 0
-    query, key, value = (t.transpose(1, 2) if t.stride(-1) == 1 else t.transpose(1, 2).contiguous() for t in (query, key, value))
-    return ferrule.ops.attention(query, key, value, start, attention_mask, causal, scaling, softcap=softcap, cross=not causal), None
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    width = max(query.shape[3], value.shape[3])
+    operands = [_operand(tensor, width) for tensor in (query, key, value)]
+    out = ferrule.ops.attention(
+        *operands, start, attention_mask, causal, scale, softcap=softcap, cross=not causal
+    )
+    return out if value.shape[3] == width else out[..., : value.shape[3]].contiguous(), None
 
 
-def is_used_by(model: Any) -> bool:
-    return model.config._attn_implementation == NAME
+def can_serve(model: torch.nn.Module) -> bool:
+    """Models that only run eagerly do not say truly which of their layers are causal."""
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return all(
+        (part._supports_sdpa or part._supports_attention_backend) and part._can_set_attn_implementation()
+        for part in parts
+    )
 
 
 AttentionInterface.register(NAME, attend)

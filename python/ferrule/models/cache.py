@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -19,7 +20,12 @@ def _append(room: Tensor | None, used: Tensor | None, new: Tensor) -> tuple[Tens
     end = length + new.shape[2]
     # Beam search and the like assign a new tensor to the part in use, which then has to move in.
     in_place = room is not None and used is not None and length > 0 and used.is_set_to(room[:, :, :length])
-    if room is None or not in_place or end > room.shape[2] or room.is_inference() != torch.is_inference_mode_enabled():
+    if (
+        room is None
+        or not in_place
+        or end > room.shape[2]
+        or room.is_inference() != torch.is_inference_mode_enabled()
+    ):
         room = new.new_empty(*new.shape[:2], end + max(end // 2, _LEAST_SPARE_ROWS), new.shape[3])
         if used is not None and length:
             ferrule.ops.update_cache(used.transpose(1, 2), room.transpose(1, 2), 0)
@@ -33,7 +39,13 @@ class PreallocatedLayer(DynamicLayer):
     key_room: Tensor | None = None
     value_room: Tensor | None = None
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def __copy__(self) -> PreallocatedLayer:
+        """A shallow copy would append to the same rows as the original."""
+        return copy.deepcopy(self)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling() or key_states.requires_grad or value_states.requires_grad:
             return super().update(key_states, value_states, *args, **kwargs)
         if not self.is_initialized:

@@ -23,7 +23,8 @@ fr_status across_lanes_cpu(fr_context *ctx, const probe_across_lanes_args *a) {
     float *results = a->results.data;
     fr_vf square[FR_LANES], rows[FR_LANES], first = fr_vload(x);
     fr_vi integers[FR_LANES], dot = {0};
-    for (int64_t i = 0; i < FR_LANES; i++) integers[i] = fr_vround(square[i] = rows[i] = fr_vload(x + i * FR_LANES));
+    for (int64_t i = 0; i < FR_LANES; i++)
+        integers[i] = fr_vround(square[i] = rows[i] = fr_vload(x + i * FR_LANES));
     fr_vtranspose(square);
     for (int64_t i = 0; i < FR_LANES; i++) fr_vstore(results + i * FR_LANES, square[i]);
     fr_vstore(results + 256, fr_vsum_each(rows));
@@ -32,13 +33,16 @@ fr_status across_lanes_cpu(fr_context *ctx, const probe_across_lanes_args *a) {
     results[289] = fr_vlargest(first);
     results[290] = fr_vsum(fr_vkeep(first, 3, 1));
     results[291] = (float)(fr_vany(first == x[FR_LANES - 1]) + 2 * fr_vany(first > 1e9f));
-    for (int i = 0; i < 64; i += 2 * FR_LANES) dot = fr_vdot_pairs(dot, fr_vload_i8_pairs(bytes + i), fr_vload_i8_pairs(bytes + 64 + i));
+    for (int i = 0; i < 64; i += 2 * FR_LANES)
+        dot = fr_vdot_pairs(dot, fr_vload_i8_pairs(bytes + i), fr_vload_i8_pairs(bytes + 64 + i));
     results[292] = results[293] = fr_vsum(fr_vfrom_int(dot));
 #ifdef FR_BYTE_DOT
     dot = fr_vsplat_int(0);
     for (int i = 0; i < 64; i += 4 * FR_LANES) {
-        fr_vi bias = fr_vsplat_int((int32_t)(FR_BYTE_DOT_BIAS * 0x01010101u)), second = fr_vload_int(bytes + 64 + i);
-        dot = fr_vdot_bytes(dot, fr_vload_int(bytes + i) ^ bias, second) - fr_vdot_bytes(fr_vsplat_int(0), bias, second);
+        fr_vi bias = fr_vsplat_int((int32_t)(FR_BYTE_DOT_BIAS * 0x01010101u)),
+              second = fr_vload_int(bytes + 64 + i);
+        dot = fr_vdot_bytes(dot, fr_vload_int(bytes + i) ^ bias, second) -
+              fr_vdot_bytes(fr_vsplat_int(0), bias, second);
     }
     results[293] = fr_vsum(fr_vfrom_int(dot));
 #endif

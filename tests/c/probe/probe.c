@@ -6,7 +6,8 @@
 
 fr_status add_cpu(fr_context *ctx, const probe_add_args *a) {
     (void)ctx;
-    for (int64_t i = 0; i < fr_numel(&a->x); i++) ((float *)a->out.data)[i] = ((float *)a->x.data)[i] + ((float *)a->y.data)[i];
+    for (int64_t i = 0; i < fr_numel(&a->x); i++)
+        ((float *)a->out.data)[i] = ((float *)a->x.data)[i] + ((float *)a->y.data)[i];
     return FR_OK;
 }
 
@@ -61,8 +62,10 @@ fr_status count_cpu(fr_context *ctx, const probe_count_args *a) {
     tally t = {ctx, fr_scratch(ctx, a->items, sizeof(int64_t)), a->failing, fr_threads(ctx)};
     if (!t.visits) return FR_ERROR;
     memset(t.visits, 0, (size_t)a->items * sizeof(int64_t));
-    if (a->queued) fr_parallel_queue(ctx, a->items, (int)a->grain, visit, &t);
-    else fr_parallel_for(ctx, a->items, a->grain, visit, &t);
+    if (a->queued)
+        fr_parallel_queue(ctx, a->items, (int)a->grain, visit, &t);
+    else
+        fr_parallel_for(ctx, a->items, a->grain, visit, &t);
     fr_result(ctx, 0)->ints = (fr_ints){t.visits, a->items};
     return FR_OK;
 }

@@ -3,7 +3,10 @@ import torch
 
 def rotate(positions, query, key, head_size, table):
     lead = positions.ndim
-    return tuple(t.flatten(lead).unflatten(-1, (t.shape[lead:].numel() // head_size, head_size)).flatten(0, lead - 1) for t in (query, key))
+    return tuple(
+        t.flatten(lead).unflatten(-1, (t.shape[lead:].numel() // head_size, head_size)).flatten(0, lead - 1)
+        for t in (query, key)
+    )
 
 
 def sliced_(x, cos, sin, *, mode, part):
