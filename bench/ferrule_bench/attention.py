@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,8 +79,10 @@ def _turn(contender: Contender) -> float:
     return seconds(lambda: [call() for call in contender.calls]) / len(contender.calls)
 
 
-def _enter(case: Case, precisions: list[str], errors: dict[str, str]) -> dict[tuple[str, str], Contender]:
-    """The contenders that run and give the right result."""
+def _enter(
+    case: Case, precisions: list[str], errors: dict[str, str]
+) -> dict[tuple[str, str], tuple[Contender, float]]:
+    """The contenders that run and give the right result, each with the time of that first call."""
     expected = case.expected()
     entered = {}
     wanted = [(_OURS, dtype) for precision in precisions for dtype in _PRECISIONS[precision][0]]
@@ -89,10 +92,13 @@ def _enter(case: Case, precisions: list[str], errors: dict[str, str]) -> dict[tu
     for name, dtype in dict.fromkeys(wanted):
         try:
             contender = (PEERS | {_OURS: ours})[name](case, dtype)
-            error = (contender.result(contender.calls[0]()).float() - expected).norm() / expected.norm()
+            start = time.perf_counter()
+            returned = contender.calls[0]()
+            elapsed = time.perf_counter() - start
+            error = (contender.result(returned).float() - expected).norm() / expected.norm()
             if not error < _ALLOWED_ERROR[dtype]:
                 raise RuntimeError(f"its result is off by {error:.2g} of the right one's norm, at {case}")
-            entered[name, dtype] = contender
+            entered[name, dtype] = contender, elapsed
         except Unsuited:
             pass
         except Exception as problem:
@@ -104,8 +110,13 @@ def _enter(case: Case, precisions: list[str], errors: dict[str, str]) -> dict[tu
 
 def _measure(work: str, case: Case, turns: int, errors: dict[str, str]) -> Iterator[dict[str, Any]]:
     precisions = [precision for kind, precision in _TARGETS if kind == work]
-    running = _enter(case, precisions, errors)
-    samples: dict[tuple[str, str], list[float]] = {key: [] for key in running}
+    entered = _enter(case, precisions, errors)
+    # A call of over a second, and five times PyTorch's, needs no second look.
+    samples = {
+        key: [first] if key[1] != "int8" and first > max(1, 5 * entered["PyTorch", key[1]][1]) else []
+        for key, (_, first) in entered.items()
+    }
+    running = {key: contender for key, (contender, _) in entered.items() if not samples[key]}
     limits = Limits()
 
     def peers(precision: str) -> dict[tuple[str, str], float]:
@@ -157,7 +168,7 @@ def _measure(work: str, case: Case, turns: int, errors: dict[str, str]) -> Itera
 
 def _over(rows: list[dict[str, Any]], peer: str) -> str:
     """The geometric mean over the cases that the peer can run, in its best form for each."""
-    found = [[time for name, time in row["peers"].items() if name.startswith(peer)] for row in rows]
+    found = [[taken for name, taken in row["peers"].items() if name.startswith(peer)] for row in rows]
     ratios = [min(times) / row["seconds"] for times, row in zip(found, rows, strict=True) if times]
     return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "-"
 

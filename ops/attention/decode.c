@@ -170,10 +170,7 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     for (int64_t step = 0; step < b.steps; step++) {
         for (int64_t h = 0; h < it->heads; h++) {
             tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded};
-            if (dtype == FR_INT8 && !of_values)
-                for (int lane = 0; lane < FR_LANES; lane++)
-                    for (int64_t line = 0; line < padded; line += 64)
-                        __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
+            if (dtype == FR_INT8 && !of_values) prefetch_tile(t);
             if (!whole) t = pad_tile(it, t, b.count);
             for (int64_t row = 0; row < rows; row += size) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
@@ -301,9 +298,24 @@ static void soften(const item *it, block b, int64_t h, int64_t row, fr_vf *score
     state->total += fr_vsum(total);
 }
 
+/* The loops prefetch along each stream, but cannot fetch its start, or the numbers that go with it. */
+static void prefetch_starts(const item *it, const operand *o, block b) {
+    const char *first = element_at(o->values, it->batch, b.first, it->first_head);
+    int64_t lane_step = b.steps * o->values->strides[1] * fr_vwidth(it->plan->dtype);
+    for (int line = 0; line < AHEAD; line += 64)
+        for (int lane = 0; lane < FR_LANES; lane++) __builtin_prefetch(first + lane * lane_step + line);
+    if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
+    const float *scales = element_at(o->scales, it->batch, b.first, it->first_head);
+    const int8_t *zeros = element_at(o->zero_points, it->batch, b.first, it->first_head);
+    for (int64_t key = 0; key < fr_min(b.count, 256); key += 16) __builtin_prefetch(scales + key);
+    for (int64_t key = 0; key < fr_min(b.count, 256); key += 64) __builtin_prefetch(zeros + key);
+}
+
 static void attend_block(const item *it, block b) {
     const plan *pl = it->plan;
+    prefetch_starts(it, &pl->p->key, b);
     score_block(it, b);
+    prefetch_starts(it, &pl->p->value, b);
     for (int64_t h = 0; h < it->heads; h++) {
         if (pl->dtype == FR_INT8) dequantize_scores(it, b, h);
         for (int64_t row = 0; row < pl->rows; row++) {

@@ -20,7 +20,7 @@ FR_INLINE void load_pair(const char *row, int64_t d, fr_dtype dtype, fr_vf pair[
     }
 }
 
-/* Once for each cache line of a stream. */
+/* Keeps each stream AHEAD bytes ahead of its loads. */
 FR_INLINE void prefetch_ahead(const char *row, int64_t d, fr_dtype dtype) {
     FR_UNROLL
     for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64)
@@ -32,6 +32,13 @@ typedef struct tile {
     int64_t lane_step;
     int64_t width; /* a multiple of every step that the loops take */
 } tile;
+
+/* For int8 keys, whose loop steps are shorter than a cache line. */
+FR_INLINE void prefetch_tile(tile t) {
+    for (int lane = 0; lane < FR_LANES; lane++)
+        for (int64_t line = 0; line < t.width; line += 64)
+            __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
+}
 
 /* scores[r * stride] = queries[r] . key, for each key of the tile. */
 FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *queries, fr_vf *scores,

@@ -28,6 +28,23 @@ typedef struct panel_state {
     fr_vf peak[VECTORS], total[VECTORS];
 } panel_state;
 
+/* The next block's rows, which are prefetched a few at a time while this block is multiplied. */
+typedef struct upcoming {
+    const char *key, *value;
+    int64_t key_step, value_step, bytes, rows, rows_a_turn;
+} upcoming;
+
+FR_INLINE void prefetch_some(upcoming *next) {
+    for (int64_t turn = fr_min(next->rows_a_turn, next->rows); turn > 0; turn--, next->rows--) {
+        for (int64_t line = 0; line < next->bytes; line += 64) {
+            __builtin_prefetch(next->key + line, 0, 2);
+            __builtin_prefetch(next->value + line, 0, 2);
+        }
+        next->key += next->key_step;
+        next->value += next->value_step;
+    }
+}
+
 /* One item of work: a tile of rows of one KV head, over one part of the context. */
 typedef struct item {
     const plan *plan;
@@ -37,6 +54,7 @@ typedef struct item {
     float *keys, *values;  /* [key][element] */
     float *lines;          /* FR_LANES rows on their way to or from the lanes */
     panel_state *states;
+    upcoming *next;
 } item;
 
 typedef struct panel {
@@ -160,6 +178,7 @@ static void finish_panel(const item *it, const panel *pn, int64_t split) {
 typedef struct broadcast {
     const float *data;
     int64_t column_step, k_step;
+    upcoming *next;
 } broadcast;
 
 /* to[column] = keep * to[column] + the sum over k of left(column, k) * right[k]. NULL keeps nothing. */
@@ -167,6 +186,7 @@ FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t
                         int64_t columns, const fr_vf *keep) {
     const int at_once = vectors == 1 ? 8 : COLUMNS;
     for (int64_t column = 0; column < columns; column += at_once, to += at_once * VECTORS) {
+        prefetch_some(left.next);
         fr_vf sums[8][VECTORS] = {{{0}}};
         const float *a = left.data + column * left.column_step;
         const fr_vf *b = right, *end = right + depth * VECTORS;
@@ -205,13 +225,13 @@ FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int
 
 __attribute__((noinline)) static void score_panel(const item *it, const panel *pn, int64_t offset,
                                                   int64_t count) {
-    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1};
+    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next};
     multiply_any(pn->vectors, keys, pn->queries, it->plan->p->width, it->scores, count, NULL);
 }
 
 __attribute__((noinline, nonnull)) static void weigh_panel(const item *it, const panel *pn, int64_t offset,
                                                            int64_t count, const fr_vf *keep) {
-    broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch};
+    broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch, it->next};
     multiply_any(pn->vectors, values, it->scores, count, pn->sums, it->plan->p->width, keep);
 }
 
@@ -280,6 +300,20 @@ static void attend_panel(const item *it, const panel *pn, range block) {
     weigh_panel(it, pn, keys.begin - block.begin, count, keep);
 }
 
+static upcoming upcoming_rows(const item *it, range keys, int64_t panels) {
+    const problem *p = it->plan->p;
+    const fr_tensor *key = p->key.values, *value = p->value.values;
+    int64_t size = fr_dtype_size(key->dtype), rows = fr_min(BLOCK, keys.end - keys.begin);
+    if (rows <= 0) return (upcoming){0};
+    return (upcoming){element_at(key, it->batch, keys.begin, it->head),
+                      element_at(value, it->batch, keys.begin, it->head),
+                      key->strides[1] * size,
+                      value->strides[1] * size,
+                      p->width * size,
+                      rows,
+                      fr_ceil_div(rows * COLUMNS, panels * (BLOCK + p->width))};
+}
+
 static void run_item(void *data, int64_t index, int64_t end, int worker) {
     (void)end;
     const plan *pl = data;
@@ -287,7 +321,8 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     /* The last rows attend the most keys, so they go first and the short items fill the gaps at the end. */
     int64_t split = index % p->splits, tile = pl->tiles - 1 - index / p->splits % pl->tiles,
             sequence = index / p->splits / pl->tiles;
-    item it = {.plan = pl, .batch = sequence / p->kv_heads, .head = sequence % p->kv_heads};
+    upcoming next;
+    item it = {.plan = pl, .next = &next, .batch = sequence / p->kv_heads, .head = sequence % p->kv_heads};
     lay_out(pl, (uintptr_t)(pl->scratch + worker * pl->scratch_size), &it);
     range rows = {tile * pl->tile_rows, fr_min((tile + 1) * pl->tile_rows, pl->rows)};
     range keys = part_of(p, keys_of(p, it.batch, rows.begin / p->group, (rows.end - 1) / p->group), split);
@@ -298,6 +333,7 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
         int64_t count = fr_min(BLOCK, keys.end - first);
         pack(&it, &p->key, first, count, it.head, it.keys, pl->pitch);
         pack(&it, &p->value, first, count, it.head, it.values, pl->pitch);
+        next = upcoming_rows(&it, (range){first + count, keys.end}, panels);
         /* A register tile may run past the last key. Its scores go unused, but stale bits can be slow. */
         memset(it.keys + count * pl->pitch, 0, (size_t)(PADDING * pl->pitch) * sizeof(float));
         for (int64_t i = 0; i < panels; i++)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,7 +84,7 @@ class Operator:
             torch.library.Library(ns, "FRAGMENT") for ns in (self.namespace, self.twin_namespace)
         ]
         own.define(schema, tags=_tags(self.definition))
-        twin.define(schema)
+        twin.define(_positional(schema) if self.definition.has_contract else schema)
         self.defined = True
         public, private = (
             _private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace)
@@ -128,7 +129,9 @@ class Operator:
                 self.native_kernels[ns, key] = handle
 
     def call_public(self, *args: Any, **kwargs: Any) -> Any:
-        return self.public(*args, **kwargs)
+        signature = self.definition.signature
+        positional, keywords = signature.split(signature.bind(args, kwargs))
+        return self.public(*positional, **keywords)
 
     def out_by_copying(self, *args: Any, **kwargs: Any) -> Any:
         """PyTorch can trace an .out overload only from 2.13, and only one that writes nothing else."""
@@ -178,6 +181,11 @@ class Operator:
         )
         with _private.autocast_off():
             return self.public(*positional, **keywords)
+
+
+def _positional(schema: str) -> str:
+    """With no defaults and no keywords, which PyTorch is slow to look up."""
+    return re.sub(r"""=(?:"(?:\\.|[^"\\])*"|\[.*?\]|[^,)]*)|(?<=[( ])\*, """, "", schema)
 
 
 def _tags(definition: Definition) -> list[torch.Tag]:

@@ -102,7 +102,7 @@ static const char *signature(arena *memory, const op *o) {
 
 static void emit_dispatch(writer *w, const op *o) {
     arena *memory = w->memory;
-    strings values = {0}, tensors = {0};
+    strings values = {0}, positional = {0}, tensors = {0};
     bool packed = packs_outs(o), several = packed && count_outs(o) > 1;
     int out = 0;
     if (several) line(w, "_fr.check_outs(\"%s\", out, %d)", o->label, count_outs(o));
@@ -110,6 +110,7 @@ static void emit_dispatch(writer *w, const op *o) {
         const char *value = !p->is_out || !packed ? public_name(o, p)
                             : several             ? format(memory, "out[%d]", out++)
                                                   : "out";
+        PUSH(memory, positional, value);
         if (!p->declared->keyword_only)
             PUSH(memory, values, value);
         else
@@ -119,11 +120,10 @@ static void emit_dispatch(writer *w, const op *o) {
         if (holds_tensors(p))
             PUSH(memory, tensors, is_list(p) ? format(memory, "*_fr.tensors(%s)", value) : value);
     }
-    const char *call = join(memory, values, ", ");
     open_block(w, "if _fr_compiling() or _fr_watched(%s):", join(memory, tensors, ", "));
-    line(w, "return _fr_%s.public(%s)", o->c_name, call);
+    line(w, "return _fr_%s.public(%s)", o->c_name, join(memory, values, ", "));
     close_block(w, NULL);
-    line(w, "return _fr_%s.direct(%s)", o->c_name, call);
+    line(w, "return _fr_%s.direct(%s)", o->c_name, join(memory, positional, ", "));
 }
 
 static const char *documentation(arena *memory, const op *o) {

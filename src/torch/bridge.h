@@ -33,7 +33,9 @@ static inline boxed box_pointer(const void *pointer) { return (boxed)(uintptr_t)
 /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
 static inline void *unbox_pointer(boxed value) { return (void *)(uintptr_t)value; }
 
-static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) { return bytes / fr_max(fr_dtype_size(t->dtype), 1); }
+static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) {
+    return bytes / fr_max(fr_dtype_size(t->dtype), 1);
+}
 
 /* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
 enum { SLOT_COUNT = 4096 };

@@ -3,8 +3,9 @@
 /* Applies X to the hexadecimal numbers 000 to fff. */
 #define DIGIT(X, p)                                                                                          \
     X(p##0)                                                                                                  \
-    X(p##1) X(p##2) X(p##3) X(p##4) X(p##5) X(p##6) X(p##7) X(p##8) X(p##9) X(p##a) X(p##b) X(p##c) X(p##d)  \
-        X(p##e) X(p##f)
+    X(p##1)                                                                                                  \
+    X(p##2) X(p##3) X(p##4) X(p##5) X(p##6) X(p##7) X(p##8) X(p##9) X(p##a) X(p##b) X(p##c) X(p##d) X(p##e)  \
+        X(p##f)
 #define TWO_DIGITS_FROM(X, p, a, b, c, d) DIGIT(X, p##a) DIGIT(X, p##b) DIGIT(X, p##c) DIGIT(X, p##d)
 #define TWO_DIGITS(X, p)                                                                                     \
     TWO_DIGITS_FROM(X, p, 0, 1, 2, 3)                                                                        \
