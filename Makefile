@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' | grep -vE '^tests/(golden|abi1)/')
 NATIVE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake include ops src -not -name '*.pyc' -not -name __pycache__) \
-                 $(shell find python bench -type d -not -name __pycache__)
+                 $(shell find python bench -mindepth 1 -type d -not -name __pycache__)
 CLANG_FORMAT ?= clang-format-14
 
 .PHONY: demo test install c lint format bench clean
