@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that Ferrule uses. Each has a test, so that an upgrade shows which moved."""
+"""The private names of PyTorch that Ferrule uses, in one place for the day that one moves."""
 
 from __future__ import annotations
 
