@@ -110,22 +110,25 @@ char *upper_case(arena *memory, const char *text) {
 }
 
 char *one_line(arena *memory, const char *text, size_t length) {
-    char *line = allocate(memory, length + 1), *end = line, quote = 0;
+    char *line = allocate(memory, length + 1), quote = 0;
+    size_t used = 0;
+    bool after_space = false;
     for (size_t i = 0; i < length; i++) {
         char c = text[i];
         if (!quote && is_space(c)) {
-            if (end > line && end[-1] != ' ') *end++ = ' ';
+            after_space = used > 0;
             continue;
         }
-        *end++ = c;
+        if (after_space) line[used++] = ' ';
+        after_space = false;
+        line[used++] = c;
         if (quote && c == '\\' && i + 1 < length)
-            *end++ = text[++i];
+            line[used++] = text[++i];
         else if (c == quote)
             quote = 0;
         else if (!quote && (c == '"' || c == '\''))
             quote = c;
     }
-    if (end > line && end[-1] == ' ') end[-1] = '\0';
     return line;
 }
 
