@@ -299,6 +299,9 @@ def test_the_cmake_package(project, tmp_path):
 
 @pytest.mark.skipif(not _build.nvcc(), reason="needs nvcc")
 def test_the_cuda_example_builds_and_runs_on_the_cpu():
+    ferrule.load(ROOT / "examples/cuda_add")
+    arguments = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), 2.0
+    assert set(torch.library.opcheck(torch.ops.cuda_add.add.default, arguments).values()) == {"SUCCESS"}
     assert ferrule.load(ROOT / "examples/cuda_add").add(torch.ones(2), torch.ones(2), 2.0).tolist() == [3, 3]
 
 
