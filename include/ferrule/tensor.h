@@ -165,6 +165,11 @@ static inline void *fr_at(const fr_tensor *t, int64_t offset) {
     return (char *)t->data + offset * fr_dtype_size(t->dtype);
 }
 
+/* The element `offset` elements past the first of an int64 or int32 tensor. */
+static inline int64_t fr_index_at(const fr_tensor *t, int64_t offset) {
+    return t->dtype == FR_INT64 ? ((const int64_t *)t->data)[offset] : ((const int32_t *)t->data)[offset];
+}
+
 /* The offset of position `index`, counted in row-major order over the first `rank` dimensions. */
 static inline int64_t fr_offset(const fr_tensor *t, int rank, int64_t index) {
     int64_t offset = 0;

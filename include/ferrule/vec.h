@@ -36,9 +36,9 @@
  *   fr_vload_bytes(p, n)     the first n bytes of a vector, and zeros; fr_vstore_bytes(p, v, n)
  *   fr_vload_u16(p), fr_vload_i8(p), fr_vload_f16(p), and their stores
  *   fr_vload_i8_pairs(p)     2 * FR_LANES int8, as int16
- *   fr_vdot_pairs(sum, a, b) adds products of int16, so that the total over all lanes is exact
- *   fr_vdot_bytes(sum, a, b) only with FR_BYTE_DOT: the same for bytes. b's are signed, and a's are signed
- *                            values plus FR_BYTE_DOT_BIAS
+ *   fr_vdot_pairs(sum, a, b) adds to each lane the two products of its int16 halves
+ *   fr_vdot_bytes(sum, a, b) only with FR_BYTE_DOT: the same for its four bytes. b's are signed, and
+ *                            a's are signed values plus FR_BYTE_DOT_BIAS
  */
 
 /* Floats. */

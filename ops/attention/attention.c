@@ -12,15 +12,10 @@ typedef struct limits {
     bool all_keys;
 } limits;
 
-static int64_t integer_at(const fr_tensor *t, int64_t index) {
-    if (!fr_present(t)) return 0;
-    return t->dtype == FR_INT64 ? ((const int64_t *)t->data)[index] : ((const int32_t *)t->data)[index];
-}
-
 static extent extent_of(const problem *p, const limits *given, int64_t batch) {
-    int64_t begin = integer_at(given->starts, batch);
+    int64_t begin = fr_present(given->starts) ? fr_index_at(given->starts, batch) : 0;
     if (fr_present(given->lengths)) {
-        int64_t end = begin + integer_at(given->lengths, batch);
+        int64_t end = begin + fr_index_at(given->lengths, batch);
         return (extent){begin, end, end - p->queries};
     }
     bool open = given->all_keys || (p->mask && !p->causal);

@@ -18,18 +18,14 @@ fr_status update_cross_attn_cache_cpu(fr_context *ctx, const ferrule_update_cros
     return copy_into(ctx, &a->cache, 0, &a->value);
 }
 
-static int64_t index_at(const fr_tensor *indices, int64_t position) {
-    return indices->dtype == FR_INT64 ? ((const int64_t *)indices->data)[position]
-                                      : ((const int32_t *)indices->data)[position];
-}
-
 /* In order, so that the last of a repeated index wins; a run of consecutive indices is one copy. */
 fr_status update_cache_with_indices_cpu(fr_context *ctx, const ferrule_update_cache_with_indices_args *a) {
     if (fr_numel(&a->value) == 0) return FR_OK;
     for (int64_t b = 0; b < a->B; b++) {
         for (int64_t s = 0, run; s < a->S; s += run) {
-            int64_t first = index_at(&a->indices, b * a->S + s);
-            for (run = 1; s + run < a->S && index_at(&a->indices, b * a->S + s + run) == first + run;) run++;
+            int64_t first = fr_index_at(&a->indices, b * a->S + s);
+            for (run = 1; s + run < a->S && fr_index_at(&a->indices, b * a->S + s + run) == first + run;)
+                run++;
             fr_tensor rows = a->value;
             rows.data = fr_at(&a->value, b * rows.strides[0] + s * rows.strides[1]);
             rows.sizes = (const int64_t[]){1, run, a->H, a->D};

@@ -55,8 +55,8 @@ FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) {
 }
 
 FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
-    int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
-    return (fr_vi)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return sum + (fr_vi)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
