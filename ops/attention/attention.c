@@ -35,9 +35,7 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
         longest = fr_max(longest, keys.end - keys.begin);
         products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
     }
-    int threads = fr_threads(ctx), workers = products >= (double)threads * PRODUCTS_PER_WORKER
-                                                 ? threads
-                                                 : (int)fmax(products / PRODUCTS_PER_WORKER, 1);
+    int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
     bool decodes = p->queries * p->group <= MOST_DECODE_ROWS;
     FR_TRY((decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before));
     merge_partials(ctx, p);

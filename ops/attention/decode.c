@@ -63,10 +63,7 @@ static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
     return used;
 }
 
-/* Rows go into registers in groups of nearly equal size. */
-FR_INLINE int64_t group_size(int64_t rows) {
-    return rows <= ROWS_AT_ONCE ? rows : fr_ceil_div(rows, fr_ceil_div(rows, ROWS_AT_ONCE));
-}
+FR_INLINE int64_t group_size(int64_t rows) { return even_part(rows, ROWS_AT_ONCE); }
 
 /* Where a row's first vector is among a head's queries or sums, and the floats from one to the next. */
 static float *row_in(float *head, const plan *pl, int64_t rows, int64_t row, int64_t *step) {

@@ -3,22 +3,9 @@
 #ifndef FERRULE_ATTENTION_DECODE_TILES_H
 #define FERRULE_ATTENTION_DECODE_TILES_H
 
-#include <ferrule/vec.h>
+#include "../common/floats.h"
 
-enum { ROWS_AT_ONCE = 4, PAIR = 2 * FR_LANES, AHEAD = 256 };
-
-/* Widening bfloat16 takes one instruction a vector if a pair of vectors holds the even elements and then the
- * odd ones. Queries and sums are kept in that order. */
-FR_INLINE void load_pair(const char *row, int64_t d, fr_dtype dtype, fr_vf pair[2]) {
-    if (dtype == FR_BFLOAT16) {
-        fr_vu bits = (fr_vu)fr_vload_int(row + 2 * d);
-        pair[0] = (fr_vf)(bits << 16);
-        pair[1] = (fr_vf)(bits & 0xFFFF0000);
-    } else {
-        pair[0] = fr_vload_as(row, d, dtype);
-        pair[1] = fr_vload_as(row, d + FR_LANES, dtype);
-    }
-}
+enum { ROWS_AT_ONCE = 4, AHEAD = 256 };
 
 /* Keeps each stream AHEAD bytes ahead of its loads. */
 FR_INLINE void prefetch_ahead(const char *row, int64_t d, fr_dtype dtype) {

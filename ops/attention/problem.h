@@ -4,8 +4,9 @@
 #ifndef FERRULE_ATTENTION_PROBLEM_H
 #define FERRULE_ATTENTION_PROBLEM_H
 
-#include <ferrule/kernel.h>
-#include <ferrule/vec.h>
+#include "../common/floats.h"
+#include "../common/work.h"
+
 #include <math.h>
 
 #define attend_by_decode FR_TIERED(attend_by_decode)
@@ -83,13 +84,6 @@ FR_INLINE fr_vf apply_mask(const problem *p, fr_vf scores, fr_vf mask) {
 
 /* What to subtract from scores whose largest is `peak`. While all are -inf, that would give NaN. */
 FR_INLINE fr_vf shift_for(fr_vf peak) { return fr_vselect(peak == -INFINITY, fr_vsplat(0), peak); }
-
-/* The next piece of a worker's scratch memory. From a base of 0 it only counts. */
-FR_INLINE void *carve(uintptr_t base, int64_t *used, int64_t bytes) {
-    uintptr_t piece = base + (uintptr_t)*used;
-    *used += fr_round_up(bytes, 64);
-    return (void *)piece; /* NOLINT(performance-no-int-to-ptr) */
-}
 
 /* rows.c */
 

@@ -1,0 +1,217 @@
+/* The fast Hadamard transform. A piece of whole blocks is copied to scratch memory and transformed there as
+ * one flat array, since a butterfly never crosses a block's edge. Butterflies go from short distances to
+ * long, so the result is the same on every tier.
+ *
+ * Lengths here count floats. Float64 is `wide`: an element takes two, and only arithmetic knows. */
+#include "ferrule.h"
+
+#include "../common/floats.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { RADIX = 8, RUN = RADIX * FR_LANES, PIECE = 4096, MOST_ORDER = 28 };
+
+typedef double fr_vd __attribute__((vector_size(sizeof(fr_vf))));
+
+typedef struct job {
+    const fr_tensor *x, *out;
+    double scale;
+    int64_t unit;       /* floats in an element */
+    int64_t span;       /* floats in a Sylvester block */
+    int order;          /* Sylvester blocks that a Williamson matrix mixes, or 1 */
+    int64_t piece, row; /* in elements */
+    uint8_t picks[MOST_ORDER][MOST_ORDER / 4];
+    float *scratch;
+    int64_t buffer; /* a worker has two */
+} job;
+
+FR_INLINE fr_vf add(bool wide, fr_vf a, fr_vf b) { return wide ? (fr_vf)((fr_vd)a + (fr_vd)b) : a + b; }
+FR_INLINE fr_vf subtract(bool wide, fr_vf a, fr_vf b) { return wide ? (fr_vf)((fr_vd)a - (fr_vd)b) : a - b; }
+
+FR_INLINE fr_vf butterflies_within(bool wide, fr_vf v, int distance) {
+    fr_vi negated = (fr_viota() & distance) != 0;
+    if (wide) negated &= (fr_viota() & 1) != 0;
+    return add(wide, (fr_vf)((fr_vi)v ^ (negated & INT32_MIN)), fr_vswap(v, distance));
+}
+
+FR_INLINE void butterflies_across(bool wide, fr_vf v[], int count, int64_t most) {
+    FR_UNROLL
+    for (int stage = 0; stage < 3; stage++) {
+        const int distance = 1 << stage;
+        FR_UNROLL
+        for (int i = 0; i < count; i++) {
+            if (distance >= count || distance >= most || (i & distance)) continue;
+            fr_vf a = v[i], b = v[i + distance];
+            v[i] = add(wide, a, b);
+            v[i + distance] = subtract(wide, a, b);
+        }
+    }
+}
+
+/* Every distance below RUN, or below `span`. */
+FR_INLINE void first_pass(bool wide, const float *from, float *to, int64_t count, int64_t span) {
+    for (int64_t at = 0; at < count; at += RUN) {
+        fr_vf v[RADIX];
+        FR_UNROLL
+        for (int i = 0; i < RADIX; i++) {
+            v[i] = fr_vload(from + at + i * FR_LANES);
+            FR_UNROLL
+            for (int stage = wide; stage < FR_LANES_LOG2; stage++)
+                if (1 << stage < span) v[i] = butterflies_within(wide, v[i], 1 << stage);
+        }
+        butterflies_across(wide, v, RADIX, span / FR_LANES);
+        FR_UNROLL
+        for (int i = 0; i < RADIX; i++) fr_vstore(to + at + i * FR_LANES, v[i]);
+    }
+}
+
+/* Memory that is needed soon. The passes in scratch memory would leave the bus idle, so they fetch it. */
+typedef struct upcoming {
+    const char *input, *output;
+    int64_t done, bytes;
+} upcoming;
+
+FR_INLINE void pass(bool wide, int radix, float *data, int64_t count, int64_t distance, upcoming *soon) {
+    upcoming next = *soon;
+    for (int64_t block = 0; block < count; block += radix * distance) {
+        for (float *at = data + block; at < data + block + distance; at += FR_LANES) {
+            if (next.done < next.bytes) {
+                prefetch_bytes(next.input + next.done, 2 * RUN);
+                prefetch_bytes(next.output + next.done, 2 * RUN);
+                next.done += 2 * RUN;
+            }
+            fr_vf v[RADIX];
+            FR_UNROLL
+            for (int i = 0; i < radix; i++) v[i] = fr_vload(at + i * distance);
+            butterflies_across(wide, v, radix, radix);
+            FR_UNROLL
+            for (int i = 0; i < radix; i++) fr_vstore(at + i * distance, v[i]);
+        }
+    }
+    *soon = next;
+}
+
+/* Every distance from `distance` to below `span`. */
+FR_INLINE void passes(bool wide, float *data, int64_t count, int64_t distance, int64_t span, upcoming *soon) {
+    for (; distance < span; distance *= RADIX) {
+        if (span >= 8 * distance)
+            pass(wide, 8, data, count, distance, soon);
+        else if (span == 4 * distance)
+            pass(wide, 4, data, count, distance, soon);
+        else
+            pass(wide, 2, data, count, distance, soon);
+    }
+}
+
+/* Entry (row, column) of the Williamson matrix is negative. Its four circulants are given by their first
+ * rows, with a bit set for each minus. */
+static bool is_negative(int order, int row, int column) {
+    static const uint8_t first_rows[3][4] = {
+        {0x00, 0x06, 0x06, 0x06}, {0x1E, 0x1E, 0x0C, 0x12}, {0x7E, 0x3C, 0x5A, 0x66}};
+    static const bool negated[4][4] = {{0, 0, 0, 0}, {1, 0, 1, 0}, {1, 0, 0, 1}, {1, 1, 0, 0}};
+    int n = order / 4, circulant = first_rows[(n - 3) / 2][(row / n) ^ (column / n)];
+    return (circulant >> (column % n - row % n + n) % n & 1) != negated[row / n][column / n];
+}
+
+/* Four inputs have only 16 signed sums, so each output picks one for every four inputs. */
+static void choose_picks(job *j, bool transposed) {
+    for (int row = 0; row < j->order; row++)
+        for (int column = 0; column < j->order; column++)
+            if (transposed ? is_negative(j->order, column, row) : is_negative(j->order, row, column))
+                j->picks[row][column / 4] |= (uint8_t)(1 << column % 4);
+}
+
+/* A span shorter than a vector spills into the next one, which is written later. */
+FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_t count) {
+    const int64_t span = j->span, fours = j->order / 4;
+    for (int64_t block = 0; block < count; block += j->order * span) {
+        for (int64_t at = block; at < block + span; at += FR_LANES) {
+            fr_vf sums[MOST_ORDER / 4][16];
+            for (int64_t four = 0; four < fours; four++) {
+                fr_vf signed_pairs[2][4];
+                FR_UNROLL
+                for (int half = 0; half < 2; half++) {
+                    const float *first = from + at + (4 * four + 2 * half) * span;
+                    fr_vf a = fr_vload(first), b = fr_vload(first + span);
+                    signed_pairs[half][0] = add(wide, a, b);
+                    signed_pairs[half][1] = subtract(wide, b, a);
+                    signed_pairs[half][2] = subtract(wide, a, b);
+                    signed_pairs[half][3] = subtract(wide, fr_vsplat(0), signed_pairs[half][0]);
+                }
+                FR_UNROLL
+                for (int signs = 0; signs < 16; signs++)
+                    sums[four][signs] = add(wide, signed_pairs[0][signs % 4], signed_pairs[1][signs / 4]);
+            }
+            for (int row = 0; row < j->order; row++) {
+                const uint8_t *picks = j->picks[row];
+                fr_vf total = add(wide, add(wide, sums[0][picks[0]], sums[1][picks[1]]), sums[2][picks[2]]);
+                if (fours > 3) total = add(wide, total, add(wide, sums[3][picks[3]], sums[4][picks[4]]));
+                if (fours > 5) total = add(wide, total, add(wide, sums[5][picks[5]], sums[6][picks[6]]));
+                fr_vstore(to + at + row * span, total);
+            }
+        }
+    }
+}
+
+FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int64_t elements, float *work) {
+    const fr_dtype dtype = j->x->dtype;
+    const int64_t count = elements * j->unit, size = fr_dtype_size(dtype);
+    upcoming soon = {x + elements * size, out, 0, fr_min(elements * size, 16 * PIECE)};
+    for (int64_t at = 0; at < count; at += PIECE) {
+        int64_t part = fr_min(PIECE, count - at);
+        const float *from = work + at;
+        if (size >= 4 && part % RUN == 0) {
+            from = (const float *)x + at;
+        } else {
+            memset(work + at + part / RUN * RUN, 0, (RUN + FR_LANES) * sizeof(float));
+            widen_row(x + at / j->unit * size, wide ? FR_FLOAT32 : dtype, part, work + at);
+        }
+        if (j->span >= RUN)
+            first_pass(wide, from, work + at, part, RUN);
+        else
+            first_pass(wide, from, work + at, part, j->span);
+        passes(wide, work + at, part, RUN, fr_min(j->span, PIECE), &soon);
+    }
+    passes(wide, work, count, PIECE, j->span, &soon);
+    if (j->order > 1) {
+        memset(work + count, 0, sizeof(fr_vf));
+        mix(wide, j, work, work + j->buffer, count);
+        work += j->buffer;
+    }
+    if (!wide) narrow_row(work, count, (float)j->scale, out, dtype);
+    for (int64_t at = 0; wide && at < count; at += FR_LANES)
+        fr_vstore_some(out, at, FR_FLOAT32, count - at, (fr_vf)((fr_vd)fr_vload(work + at) * j->scale));
+}
+
+static void transform_blocks(void *data, int64_t begin, int64_t end, int worker) {
+    const job *j = data;
+    const int64_t length = j->order * j->span / j->unit;
+    float *work = j->scratch + worker * j->buffer * (j->order > 1 ? 2 : 1);
+    for (int64_t at = begin * length, count; at < end * length; at += count) {
+        count = fr_min(fr_min(j->piece, end * length - at), j->row - at % j->row);
+        const char *x = fr_at(j->x, fr_offset(j->x, j->x->rank - 1, at / j->row) + at % j->row);
+        if (j->unit == 2)
+            transform(true, j, x, fr_at(j->out, at), count, work);
+        else
+            transform(false, j, x, fr_at(j->out, at), count, work);
+    }
+}
+
+fr_status hadamard_transform_cpu(fr_context *ctx, const ferrule_hadamard_transform_args *a) {
+    const int64_t elements = fr_numel(&a->x), length = a->Length;
+    if (elements == 0) return FR_OK;
+    job j = {.x = &a->x, .out = &a->out, .unit = a->T == FR_FLOAT64 ? 2 : 1};
+    j.order = length % 7 == 0 ? 28 : length % 5 == 0 ? 20 : length % 3 == 0 ? 12 : 1;
+    j.span = length / j.order * j.unit;
+    j.scale = a->has_scale ? a->scale : j.unit == 2 ? 1 / sqrt((double)length) : 1 / sqrtf((float)length);
+    j.row = fr_is_contiguous(&a->x) ? elements : a->N;
+    j.piece = fr_min(fr_max(PIECE / j.unit / length, 1) * length, elements);
+    j.buffer = fr_round_up(j.piece * j.unit, RUN) + 2 * RUN;
+    if (j.order > 1) choose_picks(&j, a->inverse);
+    int64_t blocks = elements / length, workers = fr_min(fr_threads(ctx), blocks);
+    j.scratch = fr_scratch(ctx, workers * (j.order > 1 ? 2 : 1), j.buffer * (int64_t)sizeof(float));
+    if (!j.scratch) return FR_ERROR;
+    fr_parallel_for(ctx, blocks, 4 * PIECE / length, transform_blocks, &j);
+    return FR_OK;
+}
