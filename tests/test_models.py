@@ -1,137 +1,329 @@
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 
 import ferrule
-from ferrule.models.cache import PreallocatedLayer
+from ferrule.cli import main
+from ferrule.models.summary import held_bytes
+from model_support import (
+    BLOCKS,
+    FUSED,
+    OTHERS,
+    assert_logits,
+    assert_same_generation,
+    is_fused,
+    left_padded,
+    pair,
+    prompt,
+    stock_model,
+    with_operators,
+)
 from support import raises
 
-SIZES = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "eos_token_id": None,
-}
-CONFIGS = {
-    "llama": lambda: hf.LlamaConfig(**SIZES),
-    "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=6),
-    "gemma2": lambda: hf.Gemma2Config(**SIZES, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5),
-    "gpt2": lambda: hf.GPT2Config(
-        vocab_size=97,
-        n_embd=64,
-        n_layer=2,
-        n_head=4,
-        initializer_range=0.2,
-        eos_token_id=None,
-        bos_token_id=0,
-    ),
-}
-GREEDY = {"do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
+
+@pytest.mark.parametrize("name", FUSED)
+def test_the_fused_path_gives_the_stock_models_tokens(name, tier):
+    stock, fast = pair(name)
+    assert is_fused(assert_same_generation(stock, fast, prompt())[1])
+    assert is_fused(assert_same_generation(stock, fast, *left_padded())[1])
+    assert "2 layers, fused" in ferrule.describe(fast)
 
 
-def pair(name="llama"):
-    stock = hf.AutoModelForCausalLM.from_config(CONFIGS[name](), attn_implementation="eager").eval()
-    return stock, ferrule.accelerate(copy.deepcopy(stock))
-
-
-def prompt(batch=1, length=11):
-    return torch.randint(1, 97, (batch, length))
-
-
-def assert_same_generation(stock, fast, tokens, mask=None, **options):
-    options = (
-        GREEDY
-        | {"attention_mask": torch.ones_like(tokens) if mask is None else mask, "max_new_tokens": 12}
-        | options
-    )
-    with ferrule.profile() as profile:
-        got = fast.generate(tokens, **options)
-    wanted = stock.generate(tokens, **options)
-    assert torch.equal(got.sequences, wanted.sequences)
-    torch.testing.assert_close(got.logits, wanted.logits, rtol=1e-3, atol=1e-3)
-    return got, {row.op for row in profile.rows}
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_greedy_tokens_equal_the_stock_models(name):
-    _, used = assert_same_generation(*pair(name), prompt())
-    assert "ferrule::attention" in used and (name == "mistral" or "ferrule::update_cache" in used)
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_a_left_padded_batch(name):
-    mask = (torch.arange(11) >= torch.tensor([[0], [4], [9]])).long()
-    assert_same_generation(*pair(name), prompt(3) * mask, mask)
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_architectures_get_attention_and_linears(name):
+    stock, fast = pair(name)
+    for inputs in ((prompt(),), left_padded()):
+        used = assert_same_generation(stock, fast, *inputs)[1]
+        assert (
+            used >= {"ferrule::attention", "ferrule::update_cache", "ferrule::linear"} and not used & BLOCKS
+        )
+    assert "not fused" in ferrule.describe(fast) and "Norm" in ferrule.describe(fast).partition("kept")[2]
 
 
 @pytest.mark.parametrize(
-    "options",
+    "rope",
     [
-        {"num_beams": 3},
-        {"use_cache": False},
-        {"cache_implementation": "static", "disable_compile": True},
-        {"prompt_lookup_num_tokens": 3},
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 3.0},
+        {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8,
+        },
     ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_scaling(rope):
+    models = pair(rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=16)
+    assert is_fused(assert_same_generation(*models, prompt())[1])
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 3}, {"use_cache": False}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 4}],
     ids=str,
 )
-def test_other_ways_to_generate(options):
-    assert_same_generation(*pair(), prompt(1, 5).repeat(1, 3), **options)
+def test_other_ways_to_generate(name, options):
+    assert is_fused(assert_same_generation(*pair(name), prompt(1, 5).repeat(1, 3), **options)[1])
 
 
-def test_the_cache_is_written_in_place_and_grows():
+def test_sampling_draws_the_same_tokens():
+    tokens, results = prompt(2), []
+    for model in pair():
+        torch.manual_seed(1)
+        results.append(
+            model.generate(tokens, do_sample=True, top_p=0.9, max_new_tokens=12, num_return_sequences=2)
+        )
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_a_mask_with_holes(name):
+    mask = torch.tensor([[1, 1, 0, 0, 1, 0, 1, 1], [0, 1, 1, 1, 1, 1, 0, 1]])
+    assert is_fused(assert_same_generation(*pair(name), prompt(2, 8), mask)[1])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"output_hidden_states": True},
+        {"attention_mask": torch.randn(1, 1, 11, 11)},
+        {"position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0, 1, 2, 3]]), "use_cache": False},
+        {"is_causal": False},
+    ],
+    ids=lambda arguments: next(iter(arguments)),
+)
+def test_what_the_blocks_cannot_honour_runs_layer_by_layer(arguments):
+    (stock, fast), tokens = pair(), prompt()
+    (got, used), wanted = with_operators(fast, tokens, **arguments), stock(tokens, **arguments)
+    assert_logits((got.logits, got.hidden_states or ()), (wanted.logits, wanted.hidden_states or ()))
+    assert not used & BLOCKS and is_fused(with_operators(fast, tokens)[1])
+
+
+def test_a_static_cache_runs_layer_by_layer():
+    used = assert_same_generation(*pair(), prompt(), cache_implementation="static", disable_compile=True)[1]
+    assert not used & BLOCKS
+
+
+def test_other_arguments_of_forward():
+    (stock, fast), tokens = pair(), prompt(2)
+    embedded = stock.model.embed_tokens(tokens)
+    for call in (
+        lambda model: model(inputs_embeds=embedded, labels=tokens, return_dict=False)[:2],
+        lambda model: model.model(tokens, return_dict=False, use_cache=False),
+    ):
+        got, used = with_operators(call, fast)
+        assert_logits(got, call(stock))
+        assert is_fused(used)
+
+
+def halve(module, args, output):
+    return output / 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(halve),
+        lambda model: model.model.layers[1].register_forward_pre_hook(lambda module, args: (args[0] * 2,)),
+        lambda model: model.model.norm.register_forward_hook(halve),
+        lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+        lambda model: setattr(model.model.layers[0].mlp, "forward", lambda x: x),
+        lambda model: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
+        lambda model: setattr(model.model, "layers", model.model.layers[:1]),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: setattr(
+            model.model.layers[0].input_layernorm, "weight", torch.nn.Parameter(torch.ones(64), False)
+        ),
+        lambda model: model.model.layers[0].input_layernorm.weight.mul_(2),
+    ],
+)
+def test_a_change_between_calls_is_honoured(change):
+    (stock, fast), tokens = pair(), prompt()
+    before = fast(tokens).logits
+    change(stock), change(fast)
+    assert_logits(fast(tokens).logits, stock(tokens).logits)
+    assert not torch.allclose(before, stock(tokens).logits, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    ("weights", "kv_cache"),
+    [("int8", None), ("bfloat16", None), (None, "int8"), (None, "bfloat16"), ("int8", "float16")],
+)
+def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
+    (stock, fast), (tokens, mask) = pair(name, {"weights": weights, "kv_cache": kv_cache}), left_padded()
+    cache, wanted = hf.DynamicCache(), stock(tokens, attention_mask=mask).logits[:, -1]
+    fast(tokens[:, :10], attention_mask=mask[:, :10], cache=cache)
+    got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, cache=cache)
+    assert 1e-5 < (got.logits[:, -1] - wanted).norm() / wanted.norm() < 0.05
+    assert cache.layers[1].room.keys.dtype == getattr(torch, kv_cache or "float32")
+    assert name == "gpt2" or is_fused(used)
+
+
+def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
+    stock, fast = pair("qwen2", {"weights": "int8"})
+    stock.load_state_dict(fast.state_dict())
+    tokens = prompt(2)
+    torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_a_16_bit_model_is_no_further_from_float32_than_the_stock_one(name, dtype):
+    stock, tokens = stock_model(name).to(dtype), prompt(4)
+    exact = copy.deepcopy(stock).float()(tokens).logits
+    got = ferrule.accelerate(copy.deepcopy(stock), kv_cache="float16")(tokens, cache=hf.DynamicCache()).logits
+    assert got.dtype == dtype and (got - exact).norm() < 1.2 * (stock(tokens).logits - exact).norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_weights_are_held_once(name):
+    stock = stock_model(name, intermediate_size=96, vocab_size=96)
+    size, original = held_bytes(stock), weakref.ref(stock.model.layers[0].mlp.up_proj.weight)
+    assert held_bytes(ferrule.accelerate(copy.deepcopy(stock))) == size
+    assert held_bytes(ferrule.accelerate(stock, "int8")) < 0.35 * size
+    gc.collect()
+    assert original() is None
+
+
+@pytest.mark.parametrize("name", ["llama", "llama with biases", "gpt2"])
+def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
+    for model, folder in zip(pair(name), "ab", strict=True):
+        model.save_pretrained(tmp_path / folder)
+    for file in ("model.safetensors", "config.json"):
+        assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
+    with raises("cannot be saved, since its weights were rounded to int8"):
+        pair(name, {"weights": "int8"})[1].save_pretrained(tmp_path / "c")
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_load_state_dict_packs_the_new_weights(name):
+    other, fast = stock_model(name), pair(name)[1]
+    fast(prompt())
+    fast.load_state_dict(other.state_dict())
+    assert_same_generation(other, fast, prompt())
+
+
+def test_a_packed_weight_can_be_read_but_not_changed():
     stock, fast = pair()
-    got, _ = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
-    layer = got.past_key_values.layers[0]
-    assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.key_room.shape[2]
-    address = layer.keys.data_ptr()
-    fast(prompt(1, 1), past_key_values=got.past_key_values)
-    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281
-
-
-def test_a_cache_from_the_stock_model_is_adopted_and_can_be_copied():
-    (stock, fast), tokens = pair(), prompt(1, 20)
-    with torch.inference_mode():
-        cache = stock(tokens[:, :8]).past_key_values
-        fast(tokens[:, 8:12], past_key_values=cache)
-    fast(tokens[:, 12:13], past_key_values=cache)
-    shallow = copy.copy(cache)
-    shallow.layers = [copy.copy(layer) for layer in cache.layers]
-    branches = copy.deepcopy(cache), shallow
-    fast(tokens[:, 13:15], past_key_values=cache)
-    for branch in branches:
-        fast(prompt(1, 8), past_key_values=branch)
-    torch.testing.assert_close(
-        fast(tokens[:, 15:], past_key_values=cache).logits, stock(tokens).logits[:, 15:], rtol=1e-3, atol=1e-3
-    )
+    weight, original = fast.lm_head.weight, stock.lm_head.weight
+    assert (weight.shape, weight.dtype) == (original.shape, original.dtype)
+    assert torch.equal(weight.T, original.T) and torch.equal(torch.cat([weight.data, weight])[97:], original)
+    fast.tie_weights()
+    for change in (
+        lambda: weight.data.zero_(),
+        lambda: weight.__setitem__(0, 1),
+        lambda: torch.nn.init.normal_(weight),
+        lambda: setattr(weight, "data", original),
+        lambda: setattr(fast.lm_head, "weight", original),
+    ):
+        with raises("a packed weight cannot be changed"):
+            change()
+    with raises("Inplace update to inference tensor"):
+        weight[0].zero_()
 
 
 def test_an_accelerated_model_is_for_inference_only():
-    _, fast = pair()
+    stock, fast = pair()
     assert ferrule.accelerate(fast) is fast and not any(p.requires_grad for p in fast.parameters())
-    twin = copy.deepcopy(fast)
-    assert twin.eval() is twin and len(twin(prompt(), output_hidden_states=True).hidden_states) == 3
-    for model in (fast, twin):
+    fast(prompt())
+    for model in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        assert model.eval().to("cpu").float() is model and model.model.forward.base is model.model
+        assert is_fused(assert_same_generation(stock, model, prompt())[1])
         with raises("for inference only"):
             model.train()
+        with raises("keeps its dtype and device"):
+            model.half()
     with raises("cannot honour output_attentions", ValueError):
         fast(prompt(), output_attentions=True)
 
 
+def test_the_gradient_of_the_inputs():
+    embedded = torch.randn(1, 5, 64, requires_grad=True)
+    got, wanted = (
+        torch.autograd.grad(model(inputs_embeds=embedded).logits.sum(), embedded) for model in pair()
+    )
+    assert_logits(got, wanted)
+
+
 def test_what_it_cannot_do_is_refused():
-    stock, _ = pair()
+    stock, fast = pair()
     with raises("must be a transformers PreTrainedModel", TypeError):
         ferrule.accelerate(torch.nn.Linear(1, 1))
-    with raises("weights must be None", ValueError):
+    with raises("weights must be None or one of 'int8'", ValueError):
         ferrule.accelerate(stock, weights="int3")
+    with raises("load it again", ValueError):
+        ferrule.accelerate(fast, weights="int8")
+    with raises("needs torch.distributed.init_process_group"):
+        ferrule.accelerate(stock, tensor_parallel=True)
     with raises("got torch.float64 on cpu", ValueError):
         ferrule.accelerate(stock.double())
-    assert stock.config._attn_implementation == "eager"
+    assert stock.config._attn_implementation == "eager" and "not been accelerated" in ferrule.describe(stock)
+
+
+@pytest.mark.parametrize("kv_cache", [None, "float16"])
+def test_whisper(kv_cache):
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 40))
+    }
+    config = hf.WhisperConfig(
+        vocab_size=97, d_model=32, num_mel_bins=8, max_source_positions=20, init_std=0.2, pad_token_id=0, bos_token_id=1,
+        eos_token_id=2, decoder_start_token_id=1, begin_suppress_tokens=None, **sizes,
+    )  # fmt: skip
+    stock, sound = hf.WhisperForConditionalGeneration(config).eval(), torch.randn(2, 8, 40)
+    fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache=kv_cache)
+    got, used = with_operators(fast.generate, sound, max_new_tokens=8)
+    assert torch.equal(got, stock.generate(sound, max_new_tokens=8)) and got.shape[1] > 3
+    assert used >= {"ferrule::attention", "ferrule::linear", "ferrule::embedding"}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(97)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    stock, tokenizer = stock_model(), hf.PreTrainedTokenizerFast(tokenizer_object=words)
+    stock.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    return (
+        tmp_path,
+        tokenizer,
+        tokenizer.decode(stock.generate(torch.tensor([[5, 9, 33]]), max_new_tokens=7)[0]),
+    )
+
+
+def test_a_pipeline(checkpoint):
+    folder, tokenizer, wanted = checkpoint
+    model = ferrule.accelerate(hf.AutoModelForCausalLM.from_pretrained(folder))
+    pipeline = hf.pipeline("text-generation", model, tokenizer=tokenizer)
+    got, used = with_operators(pipeline, "w5 w9 w33", max_new_tokens=7, do_sample=False)
+    assert got[0]["generated_text"] == wanted and is_fused(used)
+
+
+def test_the_generate_command(checkpoint, capsys):
+    folder, _, wanted = checkpoint
+    command = ["generate", str(folder), "--prompt", "w5 w9 w33", "--max-new-tokens", "7"]
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert (
+        printed.out.strip() == wanted
+        and "prefill 3 tokens at" in printed.err
+        and "decode 6 at" in printed.err
+    )
+    assert main([*command, "--weights", "int8"]) == 0 and "PackedLinear of int8" in capsys.readouterr().err
+    assert main([*command, "--prompt", ""]) == 1 and "needs a prompt" in capsys.readouterr().err
 
 
 def test_a_model_that_only_runs_eagerly_is_refused():
@@ -141,7 +333,7 @@ def test_a_model_that_only_runs_eagerly_is_refused():
 
 
 def test_a_shared_config_is_left_alone():
-    config = CONFIGS["llama"]()
+    config = FUSED["llama"]()
     first, second = hf.LlamaForCausalLM(config), hf.LlamaForCausalLM(config)
     ferrule.accelerate(first)
     assert (

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ferrule._native import cpu_tier, cpu_tiers, set_cpu_tier
     from ferrule._paths import cmake_prefix_path, include_path
     from ferrule._unsafe import is_safe, mark_safe, mark_unsafe
-    from ferrule.models import accelerate
+    from ferrule.models import accelerate, describe
 
     ops: ModuleType
 
@@ -32,7 +32,7 @@ _HOMES = {
     "_native": "cpu_tier cpu_tiers set_cpu_tier",
     "_paths": "cmake_prefix_path include_path",
     "_unsafe": "is_safe mark_safe mark_unsafe",
-    "models": "accelerate",
+    "models": "accelerate describe",
 }
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "cpu_tier",
     "cpu_tiers",
     "define",
+    "describe",
     "detect_nonfinite",
     "include_path",
     "is_safe",

@@ -241,3 +241,22 @@ def fake_tensor_mode() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its children, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def every_module_is_hooked() -> bool:
+    home = torch.nn.modules.module
+    return bool(home._global_forward_hooks or home._global_forward_pre_hooks)
+
+
+def intercept_conversions(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """`to`, `half`, `cuda` and the like then call `function` with what they would apply to each tensor."""
+    vars(module)["_apply"] = function

@@ -93,6 +93,21 @@ def _bench(options: argparse.Namespace) -> int:
     )
 
 
+def _generate(options: argparse.Namespace) -> int:
+    from ferrule.models.generation import generate
+
+    generate(
+        options.model,
+        options.prompt,
+        options.weights,
+        options.kv_cache,
+        options.max_new_tokens,
+        options.temperature,
+        options.chat,
+    )
+    return 0
+
+
 def _compiler() -> str:
     try:
         command = _build.c_compiler()
@@ -199,6 +214,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--quick", action="store_true", help="fewer shapes and repeats")
 
+    generate = command("generate", _generate, "continue a text with an accelerated transformers model")
+    generate.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    for flag in ("--weights", "--kv-cache"):
+        generate.add_argument(
+            flag, choices=("int8", "bfloat16", "float16"), help="default: the model's dtype"
+        )
+    generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")
+    generate.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
+    generate.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
+
     command("info", _info, "show versions, the compiler, the CPU tier and the cache")
     return parser
 
@@ -209,6 +235,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.run(options)
     except _build.BuildError as error:
         print(error, file=sys.stderr)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, ModuleNotFoundError) as error:
         print(f"ferrule: error: {error}", file=sys.stderr)
     return 1

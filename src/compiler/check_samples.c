@@ -94,8 +94,26 @@ static const char *read_ranges(compiler *c, const op *o) {
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));
 }
 
+static const char *read_draw(compiler *c, const op *o) {
+    strings pairs = {0};
+    EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "draw"), "`draw`")) {
+        const char *code = as_text(c, value, "what `draw` makes");
+        tokens names = parse_names(c, key);
+        EACH (token, name, names) {
+            const symbol *named = find_symbol(o, name->text);
+            if (!named || named->origin != FROM_ARGUMENT || named->type != TENSOR)
+                error(c, name->where, "`%s` is not a tensor argument%s", name->text,
+                      suggest_symbol(c, o, name->text, ""));
+            else if (code)
+                PUSH(c->memory, pairs, pair(c->memory, named->field, json_string(c->memory, code)));
+        }
+    }
+    return format(c->memory, "{%s}", join(c->memory, pairs, ", "));
+}
+
 void check_samples(compiler *c, op *o) {
     o->samples = read_samples(c, o);
     o->tolerance = read_tolerance(c, lookup(o->entry, "tolerance"));
     o->ranges = read_ranges(c, o);
+    o->draw = read_draw(c, o);
 }

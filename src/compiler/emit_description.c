@@ -152,7 +152,8 @@ static void emit_operator(writer *w, const op *o, bool last) {
     line(w, "\"results\": %s,", describe_params(memory, o->results));
     line(w, "\"names\": %s,", describe_names(memory, o));
     line(w, "\"clauses\": %s,", describe_clauses(memory, o));
-    line(w, "\"samples\": %s, \"tolerance\": %s, \"ranges\": %s", o->samples, o->tolerance, o->ranges);
+    line(w, "\"samples\": %s, \"tolerance\": %s, \"ranges\": %s, \"draw\": %s", o->samples, o->tolerance,
+         o->ranges, o->draw);
     close_block(w, last ? "}" : "},");
 }
 

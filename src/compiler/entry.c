@@ -3,7 +3,7 @@
 
 static const char *const KEYS = "func doc types tensors let require dispatch prepare backward reference fake "
                                 "out tags autocast inline device_check "
-                                "samples tolerance ranges kernels";
+                                "samples tolerance ranges draw kernels";
 static const char *const TAGS =
     "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace "
     "inplace_view "
@@ -147,7 +147,7 @@ void read_entry(compiler *c, library *lib, const node *entry, const op *defaults
                 error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(key->text, "doc samples tolerance ranges"))
+        if (!is_among(key->text, "doc samples tolerance ranges draw"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return;

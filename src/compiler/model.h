@@ -110,7 +110,7 @@ typedef struct op {
     steps bind, elements, describe;
     bool data_dependent;
     VECTOR(formula) formulas;
-    const char *samples, *tolerance, *ranges; /* as JSON */
+    const char *samples, *tolerance, *ranges, *draw; /* as JSON */
     uint64_t digest;
 
     struct op *out;           /* the generated overload */

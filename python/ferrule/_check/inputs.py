@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ferrule import _native
-from ferrule._check.draw import Drawn
+from ferrule._check.draw import Drawn, Undrawable
 from ferrule._definition import Definition
 from ferrule._signature import Param, map_tensors
 
@@ -36,6 +36,19 @@ def _random_values(like: torch.Tensor, span: list[float] | None, generator: torc
         return torch.rand(like.shape, generator=generator) < 0.7
     low, high = span or (max(torch.iinfo(like.dtype).min, -128), 127)
     return torch.randint(int(low), int(high) + 1, like.shape, generator=generator).to(like.dtype)
+
+
+def _made(
+    definition: Definition, code: str, drawn: Drawn, like: torch.Tensor, generator: torch.Generator
+) -> torch.Tensor:
+    """Runs an entry's `draw` expression."""
+    operators = getattr(torch.ops, definition.name.partition("::")[0])
+    scope = {name: getattr(operators, name) for name in operators} | drawn.names | {"torch": torch}
+    torch.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+    try:
+        return torch.empty(like.shape, dtype=like.dtype).copy_(eval(code, scope))
+    except Exception as error:
+        raise Undrawable(f"`draw` failed on {code}: {error}") from error
 
 
 def _strides(shape: torch.Size, param: Param, rng: random.Random) -> list[int]:
@@ -98,6 +111,8 @@ class Inputs:
         def place(name: str, param: Param, like: torch.Tensor) -> torch.Tensor:
             if name in drawn.elements:
                 values = torch.tensor(drawn.elements[name], dtype=like.dtype).view(like.shape)
+            elif name in entry.get("draw", ()):
+                values = _made(definition, entry["draw"][name], drawn, like, generator)
             else:
                 values = _random_values(like, entry["ranges"].get(name), generator)
             dense = (

@@ -71,10 +71,13 @@ def attend(
     start = key.shape[2] - query.shape[2] if causal else 0
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     width = max(query.shape[3], value.shape[3])
-    operands = [_operand(tensor, width) for tensor in (query, key, value)]
+    dtype, mixed = query.dtype, key.dtype != query.dtype
+    operands = [_operand(tensor, width) for tensor in (query.float() if mixed else query, key, value)]
+    if mixed and attention_mask is not None and attention_mask.is_floating_point():
+        attention_mask = attention_mask.float()
     out = ferrule.ops.attention(
         *operands, start, attention_mask, causal, scale, softcap=softcap, cross=not causal
-    )
+    ).to(dtype)
     return out if value.shape[3] == width else out[..., : value.shape[3]].contiguous(), None
 
 

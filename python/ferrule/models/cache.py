@@ -7,65 +7,233 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 
 import ferrule
 
 _LEAST_SPARE_ROWS = 256
 
 
-def _append(room: Tensor | None, used: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives the allocation and its part in use, both [B, H, L, D]."""
-    length = used.shape[2] if used is not None and used.ndim == 4 else 0
-    end = length + new.shape[2]
-    # Beam search and the like assign a new tensor to the part in use, which then has to move in.
-    in_place = room is not None and used is not None and length > 0 and used.is_set_to(room[:, :, :length])
-    if (
-        room is None
-        or not in_place
-        or end > room.shape[2]
-        or room.is_inference() != torch.is_inference_mode_enabled()
-    ):
-        room = new.new_empty(*new.shape[:2], end + max(end // 2, _LEAST_SPARE_ROWS), new.shape[3])
-        if used is not None and length:
-            ferrule.ops.update_cache(used.transpose(1, 2), room.transpose(1, 2), 0)
-    ferrule.ops.update_cache(new.transpose(1, 2), room.transpose(1, 2), length)
-    return room, room[:, :, :end]
+class Room:
+    """One layer's allocation. Each head's rows lie together, and are seen as the operators take them."""
+
+    def __init__(
+        self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
+    ) -> None:
+        def allocate(width: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
+
+        self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
+        self.zero_points: Tensor | None = None
+        self.scales: Tensor | None = None
+        # Ordinary tensors can be written both inside and outside inference mode.
+        with torch.inference_mode(False):
+            self.keys, self.values = (allocate(width, dtype) for width in widths)
+            if dtype == torch.int8:
+                self.zero_points, self.scales = (
+                    torch.empty(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
+                    for kind in (torch.int8, torch.float32)
+                )
+
+    def parts(self, half: int) -> list[Tensor]:
+        """Of the keys (0) or the values (1), each [B, L, H, _]."""
+        parameters = [t[half, ..., None] for t in (self.zero_points, self.scales) if t is not None]
+        return [self.values if half else self.keys, *parameters]
+
+    def all_parts(self) -> list[Tensor]:
+        return self.parts(0) + self.parts(1)
+
+    def write(self, half: int, rows: Tensor, position: int) -> None:
+        rows = rows.transpose(1, 2)
+        new = ferrule.ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
+        for value, part in zip(new, self.parts(half), strict=True):
+            ferrule.ops.update_cache(value, part, position)
+
+    def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
+        """A view, or for int8 a copy in `dtype`."""
+        rows, *parameters = (part[:, begin:end].transpose(1, 2) for part in self.parts(half))
+        return rows.float().sub_(parameters[0]).mul_(parameters[1]).to(dtype) if parameters else rows
 
 
 class PreallocatedLayer(DynamicLayer):
-    """`keys` and `values` are views of allocations that grow by half when they fill."""
+    """`keys` and `values` show the rows in use of a room, which grows by half when it fills. Tensors that
+    are assigned to them move into a new room at the next write."""
 
-    key_room: Tensor | None = None
-    value_room: Tensor | None = None
+    room: Room | None = None
+    length = 0  # rows in use
+    dropped = 0  # positions before the first row
+    storage: torch.dtype | None = None  # None for the model's dtype
+    model_dtype = torch.float32
+    assigned: tuple[Tensor | None, ...] | None = None
 
     def __copy__(self) -> PreallocatedLayer:
         """A shallow copy would append to the same rows as the original."""
         return copy.deepcopy(self)
 
+    def half(self, index: int) -> Tensor | None:
+        if self.assigned:
+            return self.assigned[index]
+        return self.room.read(index, 0, self.length, self.model_dtype) if self.room else None
+
+    def assign(self, keys: Tensor | None, values: Tensor | None) -> None:
+        self.assigned, self.room = (keys, values), None
+        self.length = keys.shape[2] if keys is not None and keys.ndim == 4 else 0
+
+    keys = property(lambda self: self.half(0), lambda self, keys: self.assign(keys, self.half(1)))
+    values = property(lambda self: self.half(1), lambda self, values: self.assign(self.half(0), values))
+
+    def needless_rows(self) -> int:
+        return 0
+
+    def reserve(
+        self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
+    ) -> Room:
+        """A room with `count` free rows after those in use."""
+        room = self.room
+        if room and self.length + count <= room.capacity and room.batch == batch and room.heads == heads:
+            return room
+        held = room.keys.transpose(1, 2) if room else self.keys
+        if (
+            self.length
+            and held is not None
+            and (held.shape[:2], held.shape[3]) != ((batch, heads), widths[0])
+        ):
+            raise ValueError(
+                f"the cache must hold {batch} sequences of {heads} heads of width {widths[0]}, "
+                f"got {held.shape[0]} of {held.shape[1]} of width {held.shape[3]}"
+            )
+        skipped = self.needless_rows()
+        end = self.length - skipped + count
+        new = Room(batch, end + max(end // 2, _LEAST_SPARE_ROWS), heads, widths, self.storage or dtype)
+        if self.length and room:
+            for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
+                ferrule.ops.update_cache(old[:, skipped : self.length], part, 0)
+        for half, rows in enumerate(self.assigned or ()):
+            if self.length and rows is not None:
+                new.write(half, rows[:, :, skipped:].detach(), 0)
+        self.room, self.assigned, self.model_dtype = new, None, dtype
+        self.length, self.dropped = self.length - skipped, self.dropped + skipped
+        self.is_initialized, self.device = True, new.keys.device
+        return new
+
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        new = (key_states, value_states)
+        batch, heads, count, width = key_states.shape
         if torch.compiler.is_compiling() or key_states.requires_grad or value_states.requires_grad:
-            return super().update(key_states, value_states, *args, **kwargs)
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        self.key_room, keys = _append(self.key_room, self.keys, key_states)
-        self.value_room, values = _append(self.value_room, self.values, value_states)
-        self.keys, self.values = keys, values
-        return keys, values
+            begin, old = self.needless_rows(), [self.half(i) if self.length else None for i in range(2)]
+            keys, values = (
+                rows if kept is None else torch.cat([kept[:, :, begin:].to(rows.dtype), rows], 2)
+                for kept, rows in zip(old, new, strict=True)
+            )
+            self.assign(keys, values)
+            self.is_initialized, self.device, self.dropped = True, keys.device, self.dropped + begin
+            begin = self.length - count - self.visible_rows(self.length - count)
+            return keys[:, :, begin:], values[:, :, begin:]
+        room = self.reserve(batch, count, heads, (width, value_states.shape[3]), key_states.dtype)
+        for half, rows in enumerate(new):
+            room.write(half, rows, self.length)
+        begin = self.length - self.visible_rows(self.length)
+        self.length += count
+        return room.read(0, begin, self.length, key_states.dtype), room.read(
+            1, begin, self.length, key_states.dtype
+        )
+
+    def visible_rows(self, length: int) -> int:
+        """How many of `length` earlier rows the next query may attend."""
+        return length
+
+    def get_seq_length(self) -> int:
+        return self.dropped + self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        visible = self.visible_rows(self.length)
+        return visible + query_length, self.get_seq_length() - visible
+
+    def reset(self) -> None:
+        self.assign(None, None)
+        self.is_initialized, self.dropped = False, 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop: tokens_to_remove must be negative or 0, got {tokens_to_remove}")
+        length = max(self.length + tokens_to_remove, 0)
+        if self.dropped and length < self.visible_rows(self.dropped + length):
+            raise RuntimeError(
+                "crop: the window has slid past those rows; call activate_past_recording first"
+            )
+        if self.assigned and self.length:
+            self.assign(*(None if rows is None else rows[:, :, :length] for rows in self.assigned))
+        self.length = length
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if not self.room or len(beam_idx) != self.room.batch:
+            return super().reorder_cache(beam_idx)
+        moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
+        for part in self.room.all_parts() if len(moved) else ():
+            part[moved, : self.length] = part[beam_idx[moved], : self.length]
 
 
-def _adopt(cache: Any) -> None:
+class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
+    """Rows that have left the window are dropped when the room fills."""
+
+    @property
+    def cumulative_length(self) -> int:
+        return self.get_seq_length()
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int) -> None:
+        self.dropped = length - self.length
+
+    def visible_rows(self, length: int) -> int:
+        return min(length, self.sliding_window - 1)
+
+    def needless_rows(self) -> int:
+        return 0 if self.record_past else self.length - self.visible_rows(self.length)
+
+
+_ADOPTED: dict[type, type[PreallocatedLayer]] = {
+    DynamicLayer: PreallocatedLayer,
+    DynamicSlidingWindowLayer: SlidingLayer,
+}
+
+
+def _adopt_layer(layer: Any, storage: torch.dtype | None) -> None:
+    if type(layer) in _ADOPTED:
+        seen, keys, values = layer.get_seq_length(), vars(layer).pop("keys"), vars(layer).pop("values")
+        layer.__class__ = _ADOPTED[type(layer)]
+        layer.assign(keys, values)
+        layer.dropped = seen - layer.length
+    if isinstance(layer, PreallocatedLayer) and layer.storage != storage:
+        layer.assign(layer.keys, layer.values)
+        layer.storage = storage
+
+
+def adopt(cache: Any, storage: torch.dtype | None, layers: int) -> None:
+    """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
+        # The encoder's rows are read at every step and written once, so only a smaller view is worth having.
+        if storage in (torch.bfloat16, torch.float16):
+            adopt(cache.cross_attention_cache, storage, layers)
         cache = cache.self_attention_cache
     if not isinstance(cache, DynamicCache) or cache.offloading:
+        if storage is not None:
+            raise ValueError(
+                f"kv_cache={storage} needs a DynamicCache with no offloading, got {type(cache).__name__}"
+            )
         return
     if cache.layer_class_to_replicate is DynamicLayer:
-        cache.layer_class_to_replicate = PreallocatedLayer
+        cache.layers += [DynamicLayer() for _ in range(len(cache.layers), layers)]
     for layer in cache.layers:
-        if type(layer) is DynamicLayer:
-            layer.__class__ = PreallocatedLayer
+        if not (type(layer) is PreallocatedLayer and layer.storage is storage):
+            _adopt_layer(layer, storage)
 
 
 class PreallocatedCache(DynamicCache):
@@ -73,11 +241,13 @@ class PreallocatedCache(DynamicCache):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _adopt(self)
+        adopt(self, None, 0)
 
 
-def adopt_caches(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook. Other kinds of cache stay as they are, and work."""
+def adopt_caches(
+    storage: torch.dtype | None, layers: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """A forward pre-hook, once given its first two arguments."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Cache) and not torch.compiler.is_compiling():
-            _adopt(value)
+            adopt(value, storage, layers)

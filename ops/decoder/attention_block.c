@@ -1,0 +1,159 @@
+/* The projections and the rotation happen here. Attention is a call to the operators of that family. */
+#include "ferrule.h"
+
+#include "../linear/norm.h"
+#include "../linear/projection.h"
+#include "ferrule_calls.h"
+
+typedef struct block {
+    const ferrule_attention_block_args *a;
+    float *qkv; /* [B, S, all_heads, D] */
+    int64_t all_heads;
+} block;
+
+/* A tensor of rank 4 that holds its own geometry. Use it only through `seen`. */
+typedef struct view {
+    fr_tensor tensor;
+    int64_t sizes[4], strides[4];
+} view;
+
+static const fr_tensor *seen(view *v) {
+    v->tensor.rank = 4;
+    v->tensor.sizes = v->sizes;
+    v->tensor.strides = v->strides;
+    return &v->tensor;
+}
+
+/* Heads [first, first + count) of a contiguous [B, S, all, width] array. */
+static view heads_of(const block *b, void *data, fr_dtype dtype, int64_t all, int64_t width, int64_t first,
+                     int64_t count) {
+    return (view){{.data = (char *)data + first * width * fr_dtype_size(dtype), .dtype = dtype},
+                  {b->a->B, b->a->S, count, width},
+                  {b->a->S * all * width, all * width, width, 1}};
+}
+
+#define HEADS(b, data, dtype, width, first, count)                                                           \
+    seen((view[]){heads_of(b, data, dtype, (b)->all_heads, width, first, count)})
+
+/* The keys' or the values' half of a [2, B, L, Hkv] tensor. */
+static view half_of(const fr_tensor *t, int half) {
+    return (view){{.data = fr_at(t, half * t->strides[0]), .dtype = t->dtype},
+                  {t->sizes[1], t->sizes[2], t->sizes[3], 1},
+                  {t->strides[1], t->strides[2], t->strides[3], 1}};
+}
+
+static void rotate_head(float *head, const void *cosines, const void *sines, fr_dtype dtype, int64_t half) {
+    for (int64_t d = 0; d < half; d += FR_LANES) {
+        const int64_t count = half - d;
+        fr_vf x = fr_vload_some(head, d, FR_FLOAT32, count),
+              y = fr_vload_some(head, half + d, FR_FLOAT32, count);
+        fr_vstore_some(head, d, FR_FLOAT32, count,
+                       x * fr_vload_some(cosines, d, dtype, count) -
+                           y * fr_vload_some(sines, d, dtype, count));
+        fr_vstore_some(head, half + d, FR_FLOAT32, count,
+                       y * fr_vload_some(cosines, half + d, dtype, count) +
+                           x * fr_vload_some(sines, half + d, dtype, count));
+    }
+}
+
+static void rotate_tokens(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const block *b = data;
+    const ferrule_attention_block_args *a = b->a;
+    for (int64_t token = begin; token < end; token++) {
+        const void *cosines = fr_at(&a->cos, fr_offset(&a->cos, 2, token)),
+                   *sines = fr_at(&a->sin, fr_offset(&a->sin, 2, token));
+        for (int64_t h = 0; h < a->heads + a->Hkv; h++) {
+            float *head = b->qkv + (token * b->all_heads + h) * a->D;
+            const fr_tensor *norm = h < a->heads ? &a->q_norm_weight : &a->k_norm_weight;
+            if (fr_present(norm)) normalize_row(head, FR_FLOAT32, norm, (float)a->eps, head, FR_FLOAT32);
+            rotate_head(head, cosines, sines, a->A, a->D / 2);
+        }
+    }
+}
+
+/* Without its handle, since this operator has announced the write already. */
+static fr_tensor bare(const fr_tensor *t) {
+    fr_tensor copy = *t;
+    copy.handle = NULL;
+    return copy;
+}
+
+#define GIVEN(a, name) ((a)->has_##name ? &(a)->name : NULL)
+
+static fr_status attend_to_floats(fr_context *ctx, const block *b, const fr_tensor *mask,
+                                  const fr_tensor *out) {
+    const ferrule_attention_block_args *a = b->a;
+    const fr_tensor keys = bare(&a->key_cache), values = bare(&a->value_cache);
+    return ferrule_cached_attention_out_call(
+        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, a->heads),
+        HEADS(b, b->qkv, FR_FLOAT32, a->D, a->heads, a->Hkv),
+        HEADS(b, b->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &keys, &values, a->start_pos, mask,
+        true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL, out);
+}
+
+static fr_status append(fr_context *ctx, const fr_tensor *cache, int64_t position,
+                        const fr_tensor *new_rows) {
+    fr_tensor place = bare(cache);
+    place.data = fr_at(cache, position * cache->strides[1]);
+    place.sizes = new_rows->sizes;
+    return fr_copy(ctx, &place, new_rows);
+}
+
+static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_tensor *mask,
+                                    const fr_tensor *out) {
+    const ferrule_attention_block_args *a = b->a;
+    const int64_t all = b->all_heads, count = a->B * a->S * all;
+    float *scales = fr_scratch(ctx, count, a->D + 5);
+    if (!scales) return FR_ERROR;
+    int8_t *levels = (int8_t *)(scales + count), *zeros = levels + count * a->D;
+    FR_TRY(ferrule_quantize_per_token_out_call(
+        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, all), HEADS(b, levels, FR_INT8, a->D, 0, all),
+        HEADS(b, zeros, FR_INT8, 1, 0, all), HEADS(b, scales, FR_FLOAT32, 1, 0, all)));
+    view kept_zeros[2], kept_scales[2];
+    for (int half = 0; half < 2; half++) {
+        const int64_t first = a->heads + half * a->Hkv;
+        kept_zeros[half] = half_of(&a->zero_points, half);
+        kept_scales[half] = half_of(&a->scales, half);
+        FR_TRY(append(ctx, half ? &a->value_cache : &a->key_cache, a->start_pos,
+                      HEADS(b, levels, FR_INT8, a->D, first, a->Hkv)));
+        FR_TRY(
+            append(ctx, seen(kept_zeros + half), a->start_pos, HEADS(b, zeros, FR_INT8, 1, first, a->Hkv)));
+        FR_TRY(append(ctx, seen(kept_scales + half), a->start_pos,
+                      HEADS(b, scales, FR_FLOAT32, 1, first, a->Hkv)));
+    }
+    return ferrule_quantized_attention_out_call(
+        ctx, HEADS(b, levels, FR_INT8, a->D, 0, a->heads), &a->key_cache, &a->value_cache, a->start_pos, mask,
+        true, GIVEN(a, scale), HEADS(b, zeros, FR_INT8, 1, 0, a->heads),
+        HEADS(b, scales, FR_FLOAT32, 1, 0, a->heads), seen(kept_zeros), seen(kept_scales),
+        seen(kept_zeros + 1), seen(kept_scales + 1), GIVEN(a, window), NULL,
+        fr_present(&a->starts) ? &a->starts : NULL, NULL, false, out);
+}
+
+fr_status attention_block_cpu(fr_context *ctx, const ferrule_attention_block_args *a) {
+    const int64_t tokens = a->B * a->S;
+    if (tokens == 0) return FR_OK;
+    block b = {.a = a, .all_heads = a->heads + 2 * a->Hkv};
+    b.qkv = fr_scratch(ctx, tokens, (b.all_heads + a->heads) * a->D * (int64_t)sizeof(float));
+    if (!b.qkv) return FR_ERROR;
+    const rows attended = {b.qkv + tokens * b.all_heads * a->D, FR_FLOAT32};
+    projection in = {.inputs = a->K,
+                     .norm = &a->norm_weight,
+                     .eps = (float)a->eps,
+                     .matrices = {{&a->q_weight, &a->q_bias, a->Inner},
+                                  {&a->k_weight, &a->k_bias, a->KeyWidth},
+                                  {&a->v_weight, &a->v_bias, a->KeyWidth}}};
+    projection out = {.inputs = a->Inner, .matrices = {{&a->o_weight, &a->o_bias, a->K}}};
+    FR_TRY(plan_projection(ctx, &out, tokens));
+    FR_TRY(project(ctx, &in, tokens, rows_of(&a->x), (rows){0}, (rows){b.qkv, FR_FLOAT32}));
+    fr_parallel_for(ctx, tokens, 16384 / (b.all_heads * a->D), rotate_tokens, &b);
+
+    view mask = {bare(&a->mask),
+                 {a->B, 1, 1, a->L},
+                 {fr_present(&a->mask) ? a->mask.strides[0] : 0, 0, 0, 1}},
+         result = heads_of(&b, attended.data, FR_FLOAT32, a->heads, a->D, 0, a->heads);
+    FR_TRY((a->C == FR_INT8 ? attend_to_integers : attend_to_floats)(
+        ctx, &b, fr_present(&a->mask) ? seen(&mask) : NULL, seen(&result)));
+    run_projection(ctx, &out, tokens, attended, a->residual ? rows_of(&a->x) : (rows){0}, rows_of(&a->out));
+    return FR_OK;
+}

@@ -1,0 +1,48 @@
+/* Turns inputs into the words that the tiles broadcast. */
+#include "tiles.h"
+
+#include <string.h>
+
+enum { LARGEST_LEVEL = 127 * 256 }; /* so that a level is two signed bytes */
+
+void write_span(const float *inputs, fr_dtype dtype, int32_t *words) {
+    if (dtype != FR_INT8) {
+        memcpy(words, inputs, STEPS * sizeof(float));
+        return;
+    }
+    fr_vf sizes = {0}, poison = {0};
+    FR_UNROLL
+    for (int k = 0; k < GROUP; k += FR_LANES) {
+        sizes = fr_vmax(sizes, fr_vabs(fr_vload(inputs + k)));
+        poison += fr_vload(inputs + k) * 0.0f; /* NaN for a NaN or an infinity */
+    }
+    const bool finite = !fr_vany(~(poison == 0));
+    const float largest = fr_vlargest(sizes), range = largest > 0x1p-100f ? largest : 0x1p-100f;
+    const float scale = !finite ? __builtin_nanf("") : largest == 0 ? 0 : range / LARGEST_LEVEL;
+    int32_t levels[GROUP] = {0};
+    for (int k = 0; finite && k < GROUP; k += FR_LANES)
+        fr_vstore_int(levels + k, fr_vround(fr_vload(inputs + k) * (LARGEST_LEVEL / range)));
+    memcpy(words + SCALE_WORD, &scale, sizeof scale);
+#ifdef FR_BYTE_DOT
+    /* The high bytes of four inputs, and eight steps later their low bytes. */
+    words[SUM_WORD] = 0;
+    for (int k = 0; k < GROUP; k++) words[SUM_WORD] += levels[k];
+    for (int quad = 0; quad < QUADS; quad++) {
+        uint32_t high = 0, low = 0;
+        FR_UNROLL
+        for (int j = 0; j < 4; j++) {
+            uint32_t level = (uint32_t)levels[QUADS * j + quad];
+            high |= ((level + 128) >> 8 & 0xFF) << 8 * j;
+            low |= (level & 0xFF) << 8 * j;
+        }
+        words[quad] = (int32_t)high;
+        words[QUADS + quad] = (int32_t)low;
+    }
+#else
+    /* The inputs of a quad's even bytes, and eight steps later those of its odd bytes. */
+    FR_UNROLL
+    for (int step = 0; step < STEPS; step += FR_LANES)
+        fr_vstore_int(words + step, (fr_vi)(((fr_vu)fr_vload_int(levels + step) & 0xFFFF) |
+                                            (fr_vu)fr_vload_int(levels + STEPS + step) << 16));
+#endif
+}

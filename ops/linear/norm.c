@@ -1,0 +1,56 @@
+#include "norm.h"
+
+#include "ferrule.h"
+
+#include <math.h>
+
+FR_INLINE float sum_of_squares(fr_dtype dtype, const void *row, int64_t width) {
+    fr_vf sums[4] = {{0}};
+    int64_t d = 0;
+    for (; d + 4 * FR_LANES <= width; d += 4 * FR_LANES) {
+        FR_UNROLL
+        for (int i = 0; i < 4; i++) {
+            fr_vf v = fr_vload_as(row, d + i * FR_LANES, dtype);
+            sums[i] = fr_vfma(v, v, sums[i]);
+        }
+    }
+    for (; d < width; d += FR_LANES) {
+        fr_vf v = fr_vload_some(row, d, dtype, width - d);
+        sums[0] = fr_vfma(v, v, sums[0]);
+    }
+    return fr_vsum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+FR_INLINE void normalize_row_of(fr_dtype dtype, const void *from, const fr_tensor *weight, float eps,
+                                void *to, fr_dtype to_dtype) {
+    const int64_t width = weight->sizes[0];
+    const void *weights = weight->data;
+    const fr_dtype weight_dtype = weight->dtype;
+    const float factor = 1 / sqrtf(sum_of_squares(dtype, from, width) / (float)width + eps);
+    int64_t d = 0;
+    for (; d + FR_LANES <= width; d += FR_LANES)
+        fr_vstore_as(to, d, to_dtype,
+                     fr_vload_as(from, d, dtype) * factor * fr_vload_as(weights, d, weight_dtype));
+    if (d < width)
+        fr_vstore_some(to, d, to_dtype, width - d,
+                       fr_vload_some(from, d, dtype, width - d) * factor *
+                           fr_vload_some(weights, d, weight_dtype, width - d));
+}
+
+void normalize_row(const void *from, fr_dtype from_dtype, const fr_tensor *weight, float eps, void *to,
+                   fr_dtype to_dtype) {
+    WITH_FLOAT(from_dtype, normalize_row_of, from, weight, eps, to, to_dtype);
+}
+
+static void normalize_rows(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const ferrule_rms_norm_args *a = data;
+    for (int64_t row = begin; row < end; row++)
+        normalize_row(fr_at(&a->x, fr_offset(&a->x, a->x.rank - 1, row)), a->T, &a->weight, (float)a->eps,
+                      fr_at(&a->out, row * a->D), a->T);
+}
+
+fr_status rms_norm_cpu(fr_context *ctx, const ferrule_rms_norm_args *a) {
+    if (a->D > 0) fr_parallel_for(ctx, fr_numel(&a->x) / a->D, 16384 / a->D, normalize_rows, (void *)a);
+    return FR_OK;
+}

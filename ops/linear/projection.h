@@ -1,0 +1,57 @@
+/* Rows times packed weights, with what comes just before and after: the work of every operator here. */
+#ifndef FERRULE_LINEAR_PROJECTION_H
+#define FERRULE_LINEAR_PROJECTION_H
+
+#include <ferrule/kernel.h>
+
+#define plan_projection FR_TIERED(plan_projection)
+#define run_projection FR_TIERED(run_projection)
+
+enum { MOST_MATRICES = 3, MOST_ROWS = 528 /* at a time, which bounds the scratch memory */ };
+
+/* Contiguous rows. */
+typedef struct rows {
+    void *data;
+    fr_dtype dtype;
+} rows;
+
+static inline rows rows_of(const fr_tensor *t) { return (rows){t->data, t->dtype}; }
+
+static inline rows rows_after(rows r, int64_t elements) {
+    return r.data ? (rows){(char *)r.data + elements * fr_dtype_size(r.dtype), r.dtype} : r;
+}
+
+typedef struct matrix {
+    const fr_tensor *packed, *bias; /* the bias may be absent */
+    int64_t outputs;
+} matrix;
+
+typedef struct projection {
+    int64_t inputs;
+    const fr_tensor *norm; /* may be NULL or absent */
+    float eps;
+    matrix matrices[MOST_MATRICES]; /* of one dtype; their outputs lie end to end */
+    bool gated;                     /* or else there are two, and the output is silu(first) * second */
+
+    /* From plan_projection. */
+    int64_t outputs, panels;
+    fr_dtype dtype;
+    int workers;
+    int32_t *words;
+    float *sums, *lines;
+} projection;
+
+/* Takes all the memory needed for up to `count` rows, so that running cannot fail. */
+fr_status plan_projection(fr_context *ctx, projection *p, int64_t count);
+
+/* The residual's data may be NULL. */
+void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x, rows residual, rows out);
+
+static inline fr_status project(fr_context *ctx, projection *p, int64_t count, rows x, rows residual,
+                                rows out) {
+    FR_TRY(plan_projection(ctx, p, count));
+    run_projection(ctx, p, count, x, residual, out);
+    return FR_OK;
+}
+
+#endif

@@ -1,0 +1,185 @@
+"""The operators on packed weights in plain PyTorch, the decoder's blocks included."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _quantize(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Levels for [..., 32] and a bfloat16 scale for each group, with the kernel's order of operations."""
+    finite = groups.isfinite().all(-1, keepdim=True)
+    groups = groups.where(finite, 0)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    largest = torch.maximum(high, -low)
+    bits = (largest.clamp(min=2.0**-100) / 128).view(torch.int32) & -0x10000
+    scales = (bits + (torch.arange(8, dtype=torch.int32, device=bits.device) << 16)).view(torch.float32)
+    scales = scales.where(high <= -low, -scales)
+    errors = torch.zeros_like(scales)
+    for value in groups.split(1, -1):
+        level = value * (1 / scales)
+        errors += (level - level.clamp(-128, 127).round()).square()
+    best = scales.gather(-1, (errors * (scales / scales[..., :1]).square()).argmin(-1, keepdim=True))
+    levels = (groups * (1 / best)).clamp(-128, 127).round().to(torch.int8)
+    upper_halves = (best.where(largest > 0, 0).view(torch.int32) >> 16).where(finite, 0x7FC0)
+    return levels, upper_halves.to(torch.int16)
+
+
+def pack_weight(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    outputs, inputs = weight.shape
+    panels, groups = -(-outputs // 16), -(-inputs // 32)
+    padded = functional.pad(weight, (0, -inputs % 32, 0, -outputs % 16))
+    if dtype != torch.int8:
+        return padded[:, :inputs].reshape(panels, 16, inputs).mT.to(dtype or weight.dtype).contiguous()
+    levels, scales = _quantize(padded.float().reshape(panels, 16, groups, 32).transpose(1, 2))
+    levels = levels.reshape(panels, groups, 16, 4, 8).permute(0, 1, 4, 2, 3).reshape(panels, groups, 512)
+    scale_bytes = torch.cat([scales, scales >> 8], -1).to(torch.int8).reshape(panels, groups, 32)
+    packed = torch.cat([levels, scale_bytes], -1).reshape(panels, 34 * groups, 16)
+    return functional.pad(packed, (0, 0, 0, -inputs % 32))
+
+
+def _unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
+    panels, groups = packed.shape[0], -(-inputs // 32)
+    if packed.dtype != torch.int8:
+        return packed.mT.reshape(16 * panels, inputs)[:outputs]
+    rows = packed[:, : 34 * groups].reshape(panels, groups, 544)
+    levels = rows[..., :512].reshape(panels, groups, 8, 16, 4).permute(0, 3, 1, 4, 2)
+    scales = ((rows[..., 513::2].int() << 24) | ((rows[..., 512::2].int() & 255) << 16)).view(torch.float32)
+    return (levels * scales.mT[..., None, None]).reshape(16 * panels, 32 * groups)[:outputs, :inputs]
+
+
+def embedding(
+    ids: Tensor, weight: Tensor, num_embeddings: int, embedding_dim: int, dtype: torch.dtype | None = None
+) -> Tensor:
+    table = _unpack(weight, num_embeddings, embedding_dim)
+    return table[ids.long().flatten()].to(dtype or table.dtype).reshape(*ids.shape, embedding_dim)
+
+
+def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    x = _wide(x)
+    return x if weight is None else x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _norm(x, weight, eps).to(x.dtype)
+
+
+def _project(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None) -> Tensor:
+    y = x @ _unpack(weight, outputs, x.shape[-1]).to(x.dtype).T
+    return y if bias is None else y + bias
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    out_features: int,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+) -> Tensor:
+    y = _project(_norm(x, norm_weight, eps), weight, out_features, bias)
+    return (y if residual is None else y + residual).to(x.dtype)
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    out_features: int,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> Tensor:
+    normed = _norm(x, norm_weight, eps)
+    gate = functional.silu(_project(normed, gate_weight, out_features, gate_bias))
+    return (gate * _project(normed, up_weight, out_features, up_bias)).to(x.dtype)
+
+
+def mlp_block(
+    x: Tensor,
+    intermediate_size: int,
+    norm_weight: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    residual: bool = True,
+) -> Tensor:
+    normed = _norm(x, norm_weight, eps)
+    inner = gated_linear(normed, gate_weight, up_weight, intermediate_size, gate_bias, up_bias)
+    return linear(inner, down_weight, x.shape[-1], down_bias, residual=x if residual else None).to(x.dtype)
+
+
+def attention_block(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    start_pos: int,
+    heads: int,
+    norm_weight: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    o_weight: Tensor,
+    *,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    v_bias: Tensor | None = None,
+    o_bias: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    window: int | None = None,
+    residual: bool = True,
+    starts: Tensor | None = None,
+    mask: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """The attention and the quantisation are those operators themselves, which have references of their own."""
+    normed, (kv_heads, width), end = _norm(x, norm_weight, eps), key_cache.shape[2:], start_pos + x.shape[1]
+
+    def project(weight: Tensor, count: int, bias: Tensor | None) -> Tensor:
+        return _project(normed, weight, count * width, bias).unflatten(-1, (count, width))
+
+    def rotate(t: Tensor, weight: Tensor | None) -> Tensor:
+        t = _norm(t, weight, eps)
+        return (
+            t * cos[:, :, None]
+            + torch.cat([-t[..., width // 2 :], t[..., : width // 2]], -1) * sin[:, :, None]
+        )
+
+    query, used = rotate(project(q_weight, heads, q_bias), q_norm_weight).float(), []
+    new = rotate(project(k_weight, kv_heads, k_bias), k_norm_weight), project(v_weight, kv_heads, v_bias)
+    for i, cache in enumerate((key_cache, value_cache)):
+        if zero_points is None or scales is None:
+            cache[:, start_pos:end] = new[i]
+            used.append(cache.float())
+            continue
+        levels, zeros, steps = torch.ops.ferrule.quantize_per_token(new[i].float())
+        cache[:, start_pos:end] = levels
+        zero_points[i, :, start_pos:end], scales[i, :, start_pos:end] = zeros[..., 0], steps[..., 0]
+        used.append(((cache.int() - zero_points[i, ..., None]) * scales[i, ..., None]).float())
+    if scales is not None:
+        levels, zeros, steps = torch.ops.ferrule.quantize_per_token(query)
+        query = (levels.int() - zeros) * steps
+    mask = None if mask is None else mask[:, None, None]
+    attended = torch.ops.ferrule.attention(
+        query, *used, start_pos, mask, True, scale, window=window, starts=starts
+    )
+    y = _project(attended.flatten(2).to(normed.dtype), o_weight, x.shape[-1], o_bias)
+    return (y + x if residual else y).to(x.dtype)

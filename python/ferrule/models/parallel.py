@@ -1,0 +1,158 @@
+"""Tensor parallelism: each rank keeps some heads, some of the MLP's columns and some of the vocabulary."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+import ferrule
+from ferrule.models.layers import PackedEmbedding, PackedLinear
+
+
+class _Shard(nn.Module):
+    group: Any  # None for the default one
+
+    def sum(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x, group=self.group)
+        return x
+
+
+class SummedLinear(_Shard, PackedLinear):
+    """Has some of the inputs. The first rank has the bias."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.sum(super().forward(x))
+
+
+class GatheredLinear(_Shard, PackedLinear):
+    """Has some of the outputs."""
+
+    spans: list[range]
+
+    def forward(self, x: Tensor) -> Tensor:
+        widest = max(map(len, self.spans))
+        own = nn.functional.pad(super().forward(x), (0, widest - self.outputs))
+        parts = [torch.empty_like(own) for _ in self.spans]
+        distributed.all_gather(parts, own, group=self.group)
+        return torch.cat([part[..., : len(span)] for part, span in zip(parts, self.spans, strict=True)], -1)
+
+
+class ShardedEmbedding(_Shard, PackedEmbedding):
+    spans: list[range]
+
+    def forward(self, input: Tensor) -> Tensor:
+        extremes = torch.stack([input, -input])
+        distributed.all_reduce(extremes, distributed.ReduceOp.MAX, group=self.group)
+        if not torch.equal(extremes[0], -extremes[1]):
+            raise ValueError("every rank must be given the same input_ids, and these differ")
+        span, size = self.spans[distributed.get_rank(self.group)], self.spans[-1].stop
+        if input.numel() and not 0 <= input.min() <= input.max() < size:
+            raise IndexError(f"input_ids must be from 0 to {size - 1}, got {input.min()} to {input.max()}")
+        rows, elsewhere = ferrule.ops.get_masked_input_and_mask(input, span.start, span.stop, 0, size, size)
+        return self.sum(super().forward(rows).masked_fill_(elsewhere[..., None], 0))
+
+
+def is_first(layer: nn.Module) -> bool:
+    """Whether this process is the one that adds what a sum over the ranks must hold once."""
+    return not isinstance(layer, _Shard) or distributed.get_rank(layer.group) == 0
+
+
+def _spans(count: int, ranks: int, unit: int = 1) -> list[range]:
+    """Nearly equal, and in whole units if there are enough."""
+    unit = unit if count >= 4 * unit * ranks else 1
+    edges = [min(-(-count // unit) * rank // ranks * unit, count) for rank in range(ranks + 1)]
+    return [range(edges[rank], edges[rank + 1]) for rank in range(ranks)]
+
+
+def _head_spans(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
+    """Each rank's query heads and KV heads. With more ranks than KV heads, several hold the same one."""
+    group = heads // kv_heads
+    if ranks <= kv_heads:
+        return [(range(own.start * group, own.stop * group), own) for own in _spans(kv_heads, ranks)]
+    return [
+        (range(head * group + own.start, head * group + own.stop), range(head, head + 1))
+        for head, sharers in enumerate(_spans(ranks, kv_heads))
+        for own in _spans(group, len(sharers))
+    ]
+
+
+def _cut(tensor: Tensor, dim: int, span: range, width: int = 1) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().narrow(dim, span.start * width, len(span) * width), False)
+
+
+def _keep_outputs(linear: Any, span: range, width: int = 1) -> None:
+    linear.weight, linear.out_features = _cut(linear.weight, 0, span, width), len(span) * width
+    linear.bias = None if linear.bias is None else _cut(linear.bias, 0, span, width)
+
+
+def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> None:
+    linear.weight, linear.in_features = _cut(linear.weight, 1, span, width), len(span) * width
+    linear.bias = linear.bias if rank == 0 else None
+
+
+class Sharding:
+    """Checks a model, then cuts its layers before they are packed and joins the ranks afterwards."""
+
+    def __init__(self, model: Any, group: Any) -> None:
+        if not distributed.is_initialized():
+            raise RuntimeError("accelerate: tensor_parallel needs torch.distributed.init_process_group first")
+        self.model, self.group = model, None if group is True else group
+        self.rank, self.ranks = distributed.get_rank(self.group), distributed.get_world_size(self.group)
+        config, base = model.config, model.base_model
+        for name in ("num_attention_heads", "intermediate_size", "vocab_size"):
+            if getattr(config, name) < self.ranks:
+                raise ValueError(
+                    f"accelerate: {name} must be at least the {self.ranks} ranks, got {getattr(config, name)}"
+                )
+        self.head = getattr(model, "lm_head", None)
+        for name, module in base.layers.named_modules(prefix="layers"):
+            if name.endswith("_proj") and (type(module) is not nn.Linear or "forward" in vars(module)):
+                raise ValueError(
+                    f"accelerate: tensor_parallel needs plain linear layers, but {name} is not one"
+                )
+        if type(base.embed_tokens) is not nn.Embedding or type(self.head) not in (nn.Linear, type(None)):
+            raise ValueError("accelerate: tensor_parallel needs a plain embedding and lm_head")
+        self.vocabulary = _spans(base.embed_tokens.weight.shape[0], self.ranks, 16)
+
+    def cut(self) -> None:
+        config, base = self.model.config, self.model.base_model
+        queries, keys = _head_spans(config.num_attention_heads, config.num_key_value_heads, self.ranks)[
+            self.rank
+        ]
+        for layer in base.layers:
+            attn, mlp = layer.self_attn, layer.mlp
+            columns = _spans(mlp.up_proj.out_features, self.ranks, 32)[self.rank]
+            _keep_outputs(attn.q_proj, queries, attn.head_dim)
+            _keep_outputs(attn.k_proj, keys, attn.head_dim)
+            _keep_outputs(attn.v_proj, keys, attn.head_dim)
+            _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
+            _keep_outputs(mlp.gate_proj, columns)
+            _keep_outputs(mlp.up_proj, columns)
+            _keep_inputs(mlp.down_proj, columns, 1, self.rank)
+            attn.num_key_value_groups = len(queries) // len(keys)
+        tokens, table = self.vocabulary[self.rank], base.embed_tokens
+        tied = self.head is not None and self.head.weight is table.weight
+        table.weight = _cut(table.weight, 0, tokens)
+        if self.head is not None:
+            _keep_outputs(self.head, tokens)
+            self.head.weight = table.weight if tied else self.head.weight
+
+    def join(self) -> None:
+        base = self.model.base_model
+        shards: list[tuple[Any, type]] = [(base.embed_tokens, ShardedEmbedding), (self.head, GatheredLinear)]
+        for layer in base.layers:
+            shards += [(layer.self_attn.o_proj, SummedLinear), (layer.mlp.down_proj, SummedLinear)]
+        for module, kind in shards:
+            if module is not None:
+                module.__class__ = kind
+                vars(module).update(group=self.group, spans=self.vocabulary)
+
+
+def generate_in_step(model: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every rank samples from the first one's random numbers, so that they choose the same tokens."""
+    state = torch.get_rng_state()
+    distributed.broadcast(state, group=group, group_src=0)
+    torch.set_rng_state(state)
+    return type(model).generate(model, *args, **kwargs)

@@ -1,0 +1,87 @@
+import copy
+
+import torch
+import transformers as hf
+
+import ferrule
+
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 90,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+}
+FUSED = {
+    "llama": lambda **more: hf.LlamaConfig(**SIZES | {"tie_word_embeddings": True} | more),
+    "llama with biases": lambda **more: hf.LlamaConfig(**SIZES | more, attention_bias=True, mlp_bias=True),
+    "mistral": lambda **more: hf.MistralConfig(**SIZES | more, sliding_window=6),
+    "qwen2": lambda **more: hf.Qwen2Config(
+        **SIZES | more, use_sliding_window=True, sliding_window=6, max_window_layers=1
+    ),
+    "qwen3": lambda **more: hf.Qwen3Config(**SIZES | more, head_dim=22),
+}
+OTHERS = {
+    "gemma2": lambda: hf.Gemma2Config(**SIZES, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5),
+    "gpt2": lambda: hf.GPT2Config(
+        vocab_size=97,
+        n_embd=64,
+        n_layer=2,
+        n_head=4,
+        initializer_range=0.2,
+        eos_token_id=None,
+        bos_token_id=0,
+    ),
+}
+GREEDY = {"do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
+BLOCKS = {"ferrule::attention_block", "ferrule::mlp_block"}
+
+
+def stock_model(name="llama", **more):
+    model = hf.AutoModelForCausalLM.from_config((FUSED | OTHERS)[name](**more), attn_implementation="eager")
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+            parameter.data += torch.randn_like(parameter) / 5
+    return model.eval().requires_grad_(False)
+
+
+def pair(name="llama", options=None, **more):
+    stock = stock_model(name, **more)
+    return stock, ferrule.accelerate(copy.deepcopy(stock), **options or {})
+
+
+def prompt(batch=1, length=11):
+    return torch.randint(1, 97, (batch, length))
+
+
+def left_padded():
+    mask = (torch.arange(11) >= torch.tensor([[0], [4], [9]])).long()
+    return prompt(3) * mask, mask
+
+
+def with_operators(function, *args, **kwargs):
+    with ferrule.profile() as profile:
+        result = function(*args, **kwargs)
+    return result, {row.op for row in profile.rows}
+
+
+def assert_logits(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3)
+
+
+def assert_same_generation(stock, fast, tokens, mask=None, **options):
+    mask = torch.ones_like(tokens) if mask is None else mask
+    options = GREEDY | {"attention_mask": mask, "max_new_tokens": 12} | options
+    got, used = with_operators(fast.generate, tokens, **options)
+    wanted = stock.generate(tokens, **options)
+    assert torch.equal(got.sequences, wanted.sequences)
+    assert_logits(got.logits, wanted.logits)
+    return got, used
+
+
+def is_fused(used):
+    """No step of it ran layer by layer."""
+    return used >= BLOCKS and "ferrule::attention" not in used

@@ -1,0 +1,50 @@
+"""What each process of test_tensor_parallel.py runs."""
+
+import copy
+
+import torch
+from torch import distributed
+
+import ferrule
+from ferrule.models.summary import held_bytes
+from model_support import assert_logits, assert_same_generation, is_fused, left_padded, prompt, stock_model
+from support import raises
+
+distributed.init_process_group("gloo")
+torch.manual_seed(0)
+for name, more, share in [
+    ("llama", {}, 0.56),
+    ("llama with biases", {}, 0.56),
+    ("mistral", {}, 0.56),
+    ("qwen2", {"num_key_value_heads": 1}, 0.62),
+    ("qwen3", {"num_attention_heads": 9, "num_key_value_heads": 3}, 0.65),
+]:
+    stock = stock_model(name, **more)
+    fast = ferrule.accelerate(copy.deepcopy(stock), tensor_parallel=True)
+    used = assert_same_generation(stock, fast, *left_padded())[1]
+    assert is_fused(used) and "ferrule::get_masked_input_and_mask" in used
+    assert held_bytes(fast) < share * held_bytes(stock)
+    tokens = prompt(2)
+    assert_logits(*(model(tokens, output_hidden_states=True).hidden_states for model in (fast, stock)))
+
+assert_same_generation(stock, fast, prompt(), num_beams=2)
+small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)
+assert (small(tokens).logits - stock(tokens).logits).norm() < 0.05 * stock(tokens).logits.norm()
+
+torch.manual_seed(distributed.get_rank())
+sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)
+torch.manual_seed(0)
+assert torch.equal(sampled, stock.generate(tokens, do_sample=True, max_new_tokens=8))
+
+with raises("the same input_ids", ValueError):
+    fast(torch.tensor([[distributed.get_rank()]]))
+with raises("input_ids must be from 0 to 96", IndexError):
+    fast(torch.tensor([[97]]))
+with raises("each rank has only a part"):
+    fast.save_pretrained("unused")
+with raises("num_attention_heads must be at least the 2 ranks, got 1", ValueError):
+    ferrule.accelerate(stock_model(num_attention_heads=1, num_key_value_heads=1), tensor_parallel=True)
+with raises("tensor_parallel needs one of Llama", ValueError):
+    ferrule.accelerate(stock_model("gpt2"), tensor_parallel=True)
+print(f"rank {distributed.get_rank()} agrees")
+distributed.destroy_process_group()

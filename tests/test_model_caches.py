@@ -1,0 +1,101 @@
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from ferrule.models.cache import PreallocatedLayer
+from model_support import GREEDY, assert_logits, assert_same_generation, is_fused, left_padded, pair, prompt
+from support import raises
+
+
+def test_the_cache_is_written_in_place_and_grows():
+    stock, fast = pair()
+    got, used = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
+    layer = got.cache.layers[0]
+    assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
+    address = layer.keys.data_ptr()
+    fast(prompt(1, 1), cache=got.cache)
+    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_fused(used)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_sliding_layer_drops_what_has_left_its_window(name):
+    got, _ = assert_same_generation(*pair(name), *left_padded(), max_new_tokens=270)
+    layer = got.cache.layers[0]
+    assert layer.get_seq_length() == 280 and layer.length < 30
+    with raises("the window has slid past"):
+        layer.crop(-30)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2"])
+def test_a_continued_chat(name):
+    stock, fast = pair(name)
+    first, _ = assert_same_generation(stock, fast, prompt())
+    tokens = torch.cat([first.sequences, prompt(1, 7)], 1)
+    options = GREEDY | {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 5}
+    assert_logits(
+        fast.generate(tokens, cache=first.cache, **options).logits, stock.generate(tokens, **options).logits
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_cache_passes_between_the_stock_model_and_ours_and_can_be_copied(name):
+    (stock, fast), tokens = pair(name), prompt(1, 20)
+    with torch.inference_mode():
+        cache = stock(tokens[:, :8]).cache
+        fast(tokens[:, 8:12], cache=cache)
+    stock(tokens[:, 12:13], cache=cache)
+    shallow = copy.copy(cache)
+    shallow.layers = [copy.copy(layer) for layer in cache.layers]
+    branches = copy.deepcopy(cache), shallow
+    fast(tokens[:, 13:15], cache=cache)
+    for branch in branches:
+        fast(prompt(1, 8), cache=branch)
+    assert_logits(fast(tokens[:, 15:], cache=cache).logits, stock(tokens).logits[:, 15:])
+
+
+def assign_doubled(cache):
+    for layer in cache.layers:
+        layer.keys = layer.keys * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "batch"),
+    [
+        (lambda cache: cache.crop(-3), 2),
+        (lambda cache: cache.batch_repeat_interleave(2), 4),
+        (lambda cache: cache.batch_select_indices(torch.tensor([1])), 1),
+        (lambda cache: cache.reorder_cache(torch.tensor([1, 0])), 2),
+        (lambda cache: cache.reset(), 3),
+        (assign_doubled, 2),
+    ],
+)
+def test_the_caches_own_methods(change, batch):
+    first, second, results = prompt(2), prompt(batch, 3), []
+    for model in pair():
+        cache = model(first).cache
+        change(cache)
+        results.append(model(second, cache=cache).logits)
+    assert_logits(*results)
+
+
+def test_an_int8_cache_grows_and_reorders_without_loss():
+    _, fast = pair(options={"kv_cache": "int8"})
+    cache = fast(prompt(2)).cache
+    keys, room = cache.layers[1].keys, cache.layers[1].room
+    cache.reorder_cache(torch.tensor([1, 0]))
+    fast(prompt(2, 300), cache=cache)
+    assert cache.layers[1].room is not room and torch.equal(cache.layers[1].keys[:, :, :11], keys.flip(0))
+
+
+def test_a_cache_that_does_not_fit_is_refused_and_left_as_it_was():
+    stock, fast = pair(options={"kv_cache": "float16"})
+    cache = fast(prompt(2)).cache
+    with raises("the cache must hold 3 sequences", ValueError):
+        fast(prompt(3, 1), cache=cache)
+    with raises("0 <= ids < num_embeddings"):
+        fast(torch.tensor([[97], [1]]), cache=cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [11, 11]
+    with raises("needs a DynamicCache", ValueError):
+        fast(prompt(), cache=hf.StaticCache(stock.config, 20))
