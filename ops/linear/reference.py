@@ -134,7 +134,11 @@ def attention_block(
     k_weight: Tensor,
     v_weight: Tensor,
     o_weight: Tensor,
+    zero_points: Tensor | None = None,
+    scales: Tensor | None = None,
     *,
+    starts: Tensor | None = None,
+    mask: Tensor | None = None,
     q_bias: Tensor | None = None,
     k_bias: Tensor | None = None,
     v_bias: Tensor | None = None,
@@ -145,10 +149,6 @@ def attention_block(
     scale: float | None = None,
     window: int | None = None,
     residual: bool = True,
-    starts: Tensor | None = None,
-    mask: Tensor | None = None,
-    zero_points: Tensor | None = None,
-    scales: Tensor | None = None,
 ) -> Tensor:
     """The attention and the quantisation are those operators themselves, which have references of their own."""
     normed, (kv_heads, width), end = _norm(x, norm_weight, eps), key_cache.shape[2:], start_pos + x.shape[1]

@@ -53,7 +53,10 @@ def replace_norms(model: nn.Module) -> None:
 
 
 class Layer(NamedTuple):
-    attention: tuple[Any, ...]  # the operators' arguments that are the same for every call
+    """The runs of the operators' arguments that are the same for every call."""
+
+    attention_weights: tuple[Any, ...]
+    attention_options: tuple[Any, ...]
     mlp: tuple[Any, ...]
     window: int | None
     kv_heads: int
@@ -94,6 +97,8 @@ def _read_layer(layer: Any, window: int | None) -> Layer:
             attn.q_proj.outputs // width,
             norms[0].weight,
             *(linear.packed for linear in inner),
+        ),
+        (
             *(linear.bias for linear in inner),
             *(norm and norm.weight for norm in head_norms),
             eps,
@@ -289,11 +294,12 @@ class FusedForward:
                 room.keys,
                 room.values,
                 at,
-                *layer.attention,
-                first,
-                rows,
+                *layer.attention_weights,
                 room.zero_points,
                 room.scales,
+                first,
+                rows,
+                *layer.attention_options,
             )
             x = mlp(summed.sum(x) if summed else x, *layer.mlp)
             x = summed.sum(x) if summed else x

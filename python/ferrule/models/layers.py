@@ -73,10 +73,9 @@ class Packed(nn.Module):
         return view
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif not (isinstance(value, WeightView) and value.layer.packed is self.packed):  # tying it again
+        if name == "weight":
             _refuse_write()
+        super().__setattr__(name, value)
 
 
 class _Projection(Packed):
