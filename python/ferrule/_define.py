@@ -39,7 +39,7 @@ def _type_code(kind: Any) -> str:
     return _CODES.get(str(kind), "e")
 
 
-def _descriptor(name: str, text: str, schema: Any) -> _native.Op:
+def _descriptor(name: str, text: str, schema: Any, only_read: tuple[str, ...]) -> _native.Op:
     def param(declared: Any, fallback_name: str, is_result: bool) -> _native.Param:
         alias = declared.alias_info
         sources = [
@@ -50,7 +50,8 @@ def _descriptor(name: str, text: str, schema: Any) -> _native.Op:
         if is_result:
             flags = _native.VIEW if alias and not alias.is_write else 0
         else:
-            flags = (_native.WRITTEN | _native.OUT * declared.kwarg_only) if alias and alias.is_write else 0
+            written = alias and alias.is_write and declared.name not in only_read
+            flags = (_native.WRITTEN | _native.OUT * declared.kwarg_only) if written else 0
         argument = sources[0] if is_result and sources else -1
         return _native.Param(
             (declared.name or fallback_name).encode(),
@@ -112,11 +113,13 @@ def define_operator(
     digest: str,
     differentiable: bool,
     backward: Function | None = None,
+    only_read: tuple[str, ...] = (),
 ) -> _private.OpOverload:
-    """`backward` takes no arguments and gives every gradient; None means through `function`."""
+    """`backward` takes no arguments and gives every gradient; None means through `function`.
+    `only_read` names arguments that are not written, whatever the schema says."""
     parsed = _private.parse_schema(schema)
     name = parsed.name + (f".{parsed.overload_name}" if parsed.overload_name else "")
-    native = _descriptor(name, schema.partition("::")[2].strip(), parsed)
+    native = _descriptor(name, schema.partition("::")[2].strip(), parsed, only_read)
     signature = Signature(native)
 
     def fake(*args: Any, **kwargs: Any) -> Any:

@@ -187,11 +187,15 @@ def _optional_module(name: str) -> Any:
     return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
-def functionalize_as(op: OpOverload, function: Callable[..., Any], library: torch.library.Library) -> None:
-    """Has torch.compile and torch.export trace `function` in the operator's place."""
+def functionalize_as(
+    op: OpOverload, function: Callable[..., Any], library: torch.library.Library, in_export: bool = True
+) -> None:
+    """Has torch.compile, and by default torch.export, trace `function` in the operator's place."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not in_export and torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
         with mode:
             return function(*args, **kwargs)
 

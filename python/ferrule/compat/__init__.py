@@ -12,12 +12,18 @@ import torch
 
 from ferrule import _define, _operator, _private
 from ferrule._imports import after_import
-from ferrule.compat import executorch, llama
+from ferrule.compat import ascend, cann, executorch, llama
 from ferrule.compat.adapter import Adapter, Namespace
+from ferrule.compat.cann import inplace_partial_rotary_mul
 
-__all__ = ["NAMESPACES", "install"]
+__all__ = ["NAMESPACES", "inplace_partial_rotary_mul", "install"]
 
-_TABLES = {"llama": llama.NAMESPACE, "executorch": executorch.NAMESPACE}
+_TABLES = {
+    "llama": llama.NAMESPACE,
+    "executorch": executorch.NAMESPACE,
+    "_C_ascend": ascend.NAMESPACE,
+    "cann_ops_transformer": cann.NAMESPACE,
+}
 NAMESPACES = tuple(_TABLES)
 
 _installed: set[str] = set()
@@ -46,7 +52,13 @@ def _no_gradient(name: str) -> None:
 
 def _define_own(name: str, schema: str, adapter: Adapter) -> None:
     # Upstream's callers export models whose parameters require grad, so these raise only in backward.
-    op = _define.define_operator(schema, adapter.function, adapter.tags, "", True, lambda: _no_gradient(name))
+    op = _define.define_operator(
+        schema, adapter.function, adapter.tags, "", True, lambda: _no_gradient(name), adapter.only_read
+    )
+    if adapter.only_read:
+        # Going by the schema, the compiler would copy those arguments and write them back.
+        _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
+        _private.functionalize_as(op, adapter.function, _libraries[-1], in_export=False)
     if adapter.lowering:
         after_import(_private.INDUCTOR, functools.partial(_private.lower_in_inductor, op, adapter.lowering))
 

@@ -11,6 +11,7 @@ class Adapter(NamedTuple):
     function: Callable[..., Any]
     tags: tuple[str, ...] = ()
     lowering: Callable[..., Any] | None = None
+    only_read: tuple[str, ...] = ()  # arguments that the schema marks as written, but are not
 
 
 class Namespace(NamedTuple):

@@ -117,6 +117,21 @@ def _update_cache_with_indices(
     return value.new_zeros(1) if out is None else out
 
 
+def _fast_hadamard_transform(mat: Tensor, out: Tensor | None = None) -> Tensor:
+    if mat.dtype == torch.bfloat16:
+        raise RuntimeError("fast_hadamard_transform: mat must be float32, float64 or float16, got bfloat16")
+    # Tracing needs no scale, and must not guard on the length. The real call checks it again.
+    sizes = [_private.hint(size) for size in mat.shape] or [1]
+    if None in sizes or 0 in sizes:
+        return ferrule.ops.hadamard_transform(mat, out=out)
+    power = sizes[-1] // 28 if sizes[-1] % 28 == 0 else sizes[-1]
+    if power & (power - 1):
+        raise RuntimeError(
+            f"fast_hadamard_transform: the last size of mat must be 2^k or 28 * 2^k, got {sizes[-1]}"
+        )
+    return ferrule.ops.hadamard_transform(mat, scale=power**-0.5, out=out)
+
+
 def _with_out(name: str, arguments: str, function: Any) -> list[Adapter]:
     alias = "abc"[arguments.count("!")]
     out = f"{name}.out({arguments}, *, Tensor({alias}!) out) -> Tensor({alias}!)"
@@ -150,5 +165,6 @@ NAMESPACE = Namespace(
             "Tensor value, Tensor(a!) cache, SymInt start_pos, Tensor indices",
             _update_cache_with_indices,
         ),
+        *_with_out("fast_hadamard_transform", "Tensor mat", _fast_hadamard_transform),
     ],
 )
