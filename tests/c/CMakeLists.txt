@@ -48,3 +48,6 @@ if(FERRULE_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL Clang AND NOT FERRULEC)
   target_link_options(fuzz_compiler PRIVATE -fsanitize=fuzzer)
   target_link_libraries(fuzz_compiler PRIVATE headers ${YAML_LIBRARY})
 endif()
+
+add_c_test(operators_test operators_test.c builtin_ops)
+add_c_test(operators_wide_test operators_test.c wide_ops)

@@ -1,0 +1,384 @@
+/* The rotary, LoRA, Hadamard and vocabulary kernels on every tier, against plain loops in double. Each buffer
+ * lies against an inaccessible page, with NaN between its rows. Run `operators_test SEED` to repeat one case.
+ */
+#include "ferrule_calls.h"
+#include "support.h"
+
+#include <ferrule/half.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { CASES = 224, WIDEST_SWEPT = 70, MOST_ARRAYS = 12, ADAPTERS = 3, MOST_TOKENS = 300 };
+
+/* A tensor seen as rows of its last dimension. `old` holds its values from before the call. */
+typedef struct array {
+    fr_tensor t;
+    int64_t sizes[4], strides[4], rows, width, pitch;
+    double *old;
+} array;
+
+typedef struct trial {
+    fr_context *ctx;
+    const char *tier, *name;
+    int64_t seed;
+    bool right;
+    array arrays[MOST_ARRAYS];
+    int count;
+} trial;
+
+#define PICK(...) (FR_INTS(__VA_ARGS__).data[random_below(FR_INTS(__VA_ARGS__).size)])
+
+static fr_dtype float_dtype(int64_t number) {
+    return (const fr_dtype[]){FR_FLOAT32, FR_BFLOAT16, FR_FLOAT16, FR_FLOAT64}[number];
+}
+
+/* The seeds give each width to each of three dtypes. */
+static int64_t swept(const trial *t) { return 1 + t->seed / 3 % WIDEST_SWEPT; }
+
+static double element(const fr_tensor *t, int64_t index) {
+    return t->dtype == FR_FLOAT64 ? ((const double *)t->data)[index]
+                                  : fr_load_float(t->data, index, t->dtype);
+}
+
+static double now(const array *a, int64_t row, int64_t d) { return element(&a->t, row * a->pitch + d); }
+static double was(const array *a, int64_t row, int64_t d) { return a->old[row * a->width + d]; }
+
+static array *allocate(trial *t, fr_dtype dtype, fr_ints sizes, int64_t gap) {
+    if (t->count == MOST_ARRAYS) abort();
+    array *a = &t->arrays[t->count++];
+    *a = (array){.rows = 1, .width = sizes.data[sizes.size - 1]};
+    a->pitch = a->width + gap;
+    for (int64_t i = sizes.size - 1; i >= 0; i--) {
+        a->sizes[i] = sizes.data[i];
+        a->strides[i] = i == sizes.size - 1 ? 1 : a->rows * a->pitch;
+        if (i < sizes.size - 1) a->rows *= sizes.data[i];
+    }
+    a->t = (fr_tensor){.data = fenced_new((a->rows * a->pitch - gap) * fr_dtype_size(dtype), random_below(4)),
+                       .dtype = dtype,
+                       .rank = (int32_t)sizes.size,
+                       .sizes = a->sizes,
+                       .strides = a->strides};
+    return a;
+}
+
+static array *floats(trial *t, fr_dtype dtype, fr_ints sizes) {
+    array *a = allocate(t, dtype, sizes, PICK(0, 0, 3));
+    a->old = calloc((size_t)(a->rows * a->width + 1), sizeof *a->old);
+    for (int64_t row = 0; row < a->rows; row++) {
+        for (int64_t d = 0; d < a->width; d++) {
+            if (dtype == FR_FLOAT64)
+                ((double *)a->t.data)[row * a->pitch + d] = random_unit();
+            else
+                fr_store_float(a->t.data, row * a->pitch + d, dtype, (float)random_unit());
+            a->old[row * a->width + d] = now(a, row, d);
+        }
+    }
+    return a;
+}
+
+static const fr_tensor *integers(trial *t, const int64_t *values, int64_t count, bool narrow) {
+    array *a = allocate(t, narrow ? FR_INT32 : FR_INT64, FR_INTS(count), 0);
+    for (int64_t i = 0; i < count; i++) {
+        if (narrow)
+            ((int32_t *)a->t.data)[i] = (int32_t)values[i];
+        else
+            ((int64_t *)a->t.data)[i] = values[i];
+    }
+    return &a->t;
+}
+
+/* Allows half a unit in the last place, and the arithmetic's rounding of terms as large as `magnitude`. */
+static void compare(trial *t, fr_dtype dtype, int64_t row, int64_t d, double got, double wanted,
+                    double magnitude) {
+    double arithmetic = dtype == FR_FLOAT64 ? 0x1p-53 : 0x1p-24,
+           rounding = dtype == FR_BFLOAT16  ? 0x1p-8
+                      : dtype == FR_FLOAT16 ? 0x1p-11
+                                            : arithmetic,
+           allowed =
+               rounding * fmax(fabs(wanted), dtype == FR_FLOAT16 ? 0x1p-14 : 0) + 8 * arithmetic * magnitude;
+    if (t->right)
+        t->right = EXPECT_THAT(fabs(got - wanted) <= (magnitude == 0 ? 0 : allowed),
+                               "%s, seed %lld: %s in %s on %d threads: [%lld, %lld] is %.9g, expected %.9g",
+                               t->tier, (long long)t->seed, t->name, fr_dtype_name(dtype), fenced_threads,
+                               (long long)row, (long long)d, got, wanted);
+}
+
+#define RAN(t, op, ...) ((t)->name = #op, EXPECT_OK((t)->ctx, ferrule_##op##_call((t)->ctx, __VA_ARGS__)))
+
+typedef struct embedding {
+    const array *cache;
+    const int64_t *positions;
+    int64_t offset;
+    bool neox, inverse;
+} embedding;
+
+static void check_embedded(trial *t, const embedding *e, const array *x, const fr_tensor *got,
+                           int64_t pitch) {
+    const int64_t half = e->cache->width / 2;
+    for (int64_t row = 0; row < x->rows; row++) {
+        for (int64_t d = 0; d < x->width; d++) {
+            int64_t i = d - e->offset, position = e->positions[row / x->sizes[1]];
+            double own = was(x, row, d), other = 0;
+            bool turns = 0 <= i && i < 2 * half;
+            if (turns) {
+                bool second = e->neox ? i >= half : i % 2;
+                int64_t pair = e->neox ? i % half : i / 2, distance = e->neox ? half : 1;
+                own *= was(e->cache, position, pair);
+                other = was(x, row, second ? d - distance : d + distance) *
+                        was(e->cache, position, half + pair) * (second != e->inverse ? 1 : -1);
+            }
+            compare(t, got->dtype, row, d, element(got, row * pitch + d), own + other,
+                    turns ? fabs(own) + fabs(other) : 0);
+        }
+    }
+}
+
+static void test_embedding(trial *t) {
+    const fr_dtype dtype = float_dtype(t->seed % 3);
+    const int64_t tokens = t->seed % 41 ? PICK(1, 3) : 99, width = 2 * swept(t), size = width + PICK(0, 0, 5);
+    int64_t positions[MOST_TOKENS];
+    for (int64_t i = 0; i < tokens; i++) positions[i] = random_below(3);
+    const fr_tensor *given = integers(t, positions, tokens, random_below(2));
+    const array *cache = floats(t, random_below(2) ? dtype : FR_FLOAT32, FR_INTS(3, width));
+    for (int neox = 0; neox < 2; neox++) {
+        embedding e = {cache, positions, random_below(size - width + 1), neox, random_below(2)};
+        const array *query = floats(t, dtype, FR_INTS(tokens, 4, size)),
+                    *key = random_below(4) ? floats(t, dtype, FR_INTS(tokens, 2, size)) : NULL;
+        const fr_tensor *keys = key ? &key->t : NULL;
+        fr_tensor out[2];
+        if (!RAN(t, rotary_embedding, given, &query->t, keys, size, &cache->t, neox, e.offset, e.inverse, out,
+                 out + 1))
+            return;
+        check_embedded(t, &e, query, out, size);
+        if (key) check_embedded(t, &e, key, out + 1, size);
+        RAN(t, rotary_embedding_, given, &query->t, keys, size, &cache->t, neox, e.offset, e.inverse);
+        check_embedded(t, &e, query, &query->t, query->pitch);
+        if (key) check_embedded(t, &e, key, keys, key->pitch);
+    }
+}
+
+typedef struct partial {
+    const array *x, *cos, *sin;
+    int64_t start;
+} partial;
+
+static void check_multiplied(trial *t, const partial *p, bool transposed, const fr_tensor *got,
+                             int64_t pitch) {
+    const int64_t *sizes = p->x->sizes, *table = p->cos->sizes;
+    for (int64_t row = 0; row < p->x->rows; row++) {
+        int64_t b = row / sizes[2] / sizes[1], s = row / sizes[2] % sizes[1], n = row % sizes[2],
+                entry = (b % table[0] * table[1] + s % table[1]) * table[2] + n % table[2];
+        for (int64_t d = 0; d < p->x->width; d++) {
+            int64_t i = d - p->start;
+            double own = was(p->x, row, d), other = 0;
+            bool turns = 0 <= i && i < p->cos->width;
+            if (turns) {
+                int64_t sine = transposed ? i ^ 1 : i;
+                own *= was(p->cos, entry, i);
+                other = was(p->x, row, p->start + (i ^ 1)) * was(p->sin, entry, sine) * (sine % 2 ? 1 : -1);
+            }
+            compare(t, got->dtype, row, d, element(got, row * pitch + d), own + other,
+                    turns ? fabs(own) + fabs(other) : 0);
+        }
+    }
+}
+
+static void test_partial(trial *t) {
+    const fr_dtype dtype = float_dtype(t->seed % 3), table_dtype = random_below(2) ? dtype : FR_FLOAT32;
+    const int64_t tokens = t->seed % 41 ? 2 : 99, width = 2 * swept(t), size = width + PICK(0, 0, 5);
+    const int64_t batches = PICK(1, 2), rows = PICK(1, tokens), heads = PICK(1, 3);
+    partial p = {.start = random_below(size - width + 1)};
+    p.x = floats(t, dtype, FR_INTS(2, tokens, 3, size));
+    p.cos = floats(t, table_dtype, FR_INTS(batches, rows, heads, width));
+    p.sin = floats(t, table_dtype, FR_INTS(batches, rows, heads, width));
+    const fr_ints span = FR_INTS(p.start, p.start + width);
+    fr_tensor out;
+    if (RAN(t, partial_rotary_mul, &p.x->t, &p.cos->t, &p.sin->t, "interleave", span, &out))
+        check_multiplied(t, &p, false, &out, size);
+    if (RAN(t, partial_rotary_mul_backward, &p.x->t, &p.cos->t, &p.sin->t, "interleave", span, &out))
+        check_multiplied(t, &p, true, &out, size);
+    RAN(t, partial_rotary_mul_, &p.x->t, &p.cos->t, &p.sin->t, "interleave", span);
+    check_multiplied(t, &p, false, &p.x->t, p.x->pitch);
+}
+
+/* A value, and the total size of the terms that it was summed from. */
+typedef struct sum {
+    double value, magnitude;
+} sum;
+
+static sum *sums_of(const array *x, int64_t row) {
+    sum *sums = calloc((size_t)x->width, sizeof *sums);
+    for (int64_t k = 0; k < x->width; k++) sums[k] = (sum){was(x, row, k), fabs(was(x, row, k))};
+    return sums;
+}
+
+/* Frees `x`. */
+static sum *times_adapter(sum *x, const array *weight, int64_t adapter, double scale) {
+    sum *sums = calloc((size_t)weight->sizes[1], sizeof *sums);
+    for (int64_t j = 0; j < weight->sizes[1]; j++) {
+        for (int64_t k = 0; k < weight->width; k++) {
+            double factor = scale * was(weight, adapter * weight->sizes[1] + j, k);
+            sums[j].value += factor * x[k].value;
+            sums[j].magnitude += fabs(factor) * x[k].magnitude;
+        }
+    }
+    free(x);
+    return sums;
+}
+
+/* Without `up` y is set, and with it y is added to. */
+static void check_adapted(trial *t, const int64_t *adapters, const array *x, const array *down,
+                          const array *up, const array *y, int64_t offset) {
+    for (int64_t row = 0; row < y->rows; row++) {
+        sum *sums = sums_of(x, row);
+        if (adapters[row] >= 0 && down) sums = times_adapter(sums, down, adapters[row], 0.75);
+        if (adapters[row] >= 0 && up) sums = times_adapter(sums, up, adapters[row], 1);
+        const int64_t written = adapters[row] < 0 ? 0 : up ? up->sizes[1] : y->width;
+        for (int64_t d = 0; d < y->width; d++) {
+            sum wanted = {was(y, row, d), 0};
+            if (offset <= d && d < offset + written) {
+                double kept = up ? wanted.value : 0;
+                wanted = (sum){kept + sums[d - offset].value, fabs(kept) + sums[d - offset].magnitude};
+            }
+            compare(t, y->t.dtype, row, d, now(y, row, d), wanted.value, wanted.magnitude);
+        }
+        free(sums);
+    }
+}
+
+static void test_lora(trial *t) {
+    const bool many = t->seed % 50 == 7, lengthy = t->seed % 50 == 8, segments = random_below(2);
+    const int64_t tokens = many ? MOST_TOKENS : 1 + random_below(20), rank = 1 + (swept(t) * 11) % 41,
+                  inputs = swept(t) + (lengthy ? 1030 : 0),
+                  outputs = 1 + WIDEST_SWEPT - swept(t) + (lengthy ? 1030 : 0), offset = PICK(0, 3),
+                  width = offset + outputs + PICK(0, 0, 2);
+    int64_t adapters[MOST_TOKENS], runs[MOST_TOKENS], lengths[MOST_TOKENS], count = 0;
+    for (int64_t row = 0; row < tokens; count++) {
+        runs[count] = many && count == 0 ? ADAPTERS - 1 : random_below(ADAPTERS + 1) - 1;
+        lengths[count] = many && count == 0 ? 140 : 1 + random_below(7);
+        for (int64_t i = 0; i < lengths[count] && row < tokens; i++) adapters[row++] = runs[count];
+    }
+    const fr_tensor *indices = integers(t, adapters, tokens, random_below(2)),
+                    *run_indices = integers(t, runs, count, random_below(2)),
+                    *run_lengths = integers(t, lengths, count, random_below(2));
+    const fr_dtype weights = float_dtype(t->seed % 3), x_dtype = float_dtype(random_below(3)),
+                   y_dtype = random_below(2) ? weights : float_dtype(random_below(3));
+    const array *x = floats(t, x_dtype, FR_INTS(tokens, inputs)),
+                *inner = floats(t, x_dtype, FR_INTS(tokens, rank)),
+                *down = floats(t, weights, FR_INTS(ADAPTERS, rank, inputs)),
+                *up = floats(t, weights, FR_INTS(ADAPTERS, outputs, rank)),
+                *y = floats(t, y_dtype, FR_INTS(tokens, rank));
+    if (segments)
+        RAN(t, sgmv_shrink, &x->t, &down->t, run_indices, run_lengths, &y->t, 0.75);
+    else
+        RAN(t, bgmv_shrink, &x->t, &down->t, indices, &y->t, 0.75);
+    check_adapted(t, adapters, x, down, NULL, y, 0);
+    y = floats(t, y_dtype, FR_INTS(tokens, width));
+    if (segments)
+        RAN(t, sgmv_expand, &inner->t, &up->t, run_indices, run_lengths, &y->t, offset, outputs);
+    else
+        RAN(t, bgmv_expand, &inner->t, &up->t, indices, &y->t, offset, outputs);
+    check_adapted(t, adapters, inner, NULL, up, y, offset);
+    y = floats(t, y_dtype, FR_INTS(tokens, width));
+    RAN(t, lora_add_, &x->t, &down->t, &up->t, indices, &y->t, 0.75, offset);
+    check_adapted(t, adapters, x, down, up, y, offset);
+}
+
+static double williamson(int64_t order, int64_t row, int64_t column) {
+    static const char *const first_rows[3][4] = {{"+++", "+--", "+--", "+--"},
+                                                 {"+----", "+----", "++--+", "+-++-"},
+                                                 {"+------", "++----+", "+-+--+-", "+--++--"}};
+    static const char *const blocks[4] = {"+A+B+C+D", "-B+A-D+C", "-C+D+A-B", "-D-C+B+A"};
+    if (order == 1) return 1;
+    const int64_t n = order / 4;
+    const char *block = blocks[row / n] + 2 * (column / n);
+    return first_rows[order / 8 - 1][block[1] - 'A'][(column % n + n - row % n) % n] == block[0] ? 1 : -1;
+}
+
+/* H(2m) is [[H(m), H(m)], [H(m), -H(m)]]. */
+static void sylvester(double *v, int64_t length) {
+    for (int64_t half = length / 2; half > 0; half /= 2) {
+        for (int64_t i = 0; i < length; i++) {
+            if (i & half) continue;
+            double first = v[i];
+            v[i] = first + v[i + half];
+            v[i + half] = first - v[i + half];
+        }
+    }
+}
+
+static void test_hadamard(trial *t) {
+    const int64_t order = (const int64_t[]){1, 12, 20, 28}[t->seed / 4 % 4], stages = t->seed / 16 % 14,
+                  span = INT64_C(1) << (order == 1 ? stages + (stages > 11) : stages % 10),
+                  length = order * span, blocks = length > 1000 ? 1 : PICK(1, 1, 3),
+                  rows = t->seed % 13 ? 2 : 2 + 40000 / (length * blocks);
+    const array *x = floats(t, float_dtype(t->seed % 4), FR_INTS(rows, blocks * length));
+    const bool inverse = random_below(2);
+    fr_tensor out;
+    if (!RAN(t, hadamard_transform, &x->t, blocks > 1 ? &length : NULL, inverse, NULL, &out)) return;
+    for (int64_t block = 0; block < rows * blocks; block++) {
+        double *v = x->old + block * length, squares = 0;
+        for (int64_t i = 0; i < length; i++) squares += v[i] * v[i];
+        for (int64_t q = 0; q < order; q++) sylvester(v + q * span, span);
+        for (int64_t i = 0; i < length; i++) {
+            double wanted = 0;
+            for (int64_t p = i / span, q = 0; q < order; q++)
+                wanted +=
+                    (inverse ? williamson(order, q, p) : williamson(order, p, q)) * v[q * span + i % span];
+            /* Roundings add up like a random walk, in the kernel and, for float64, here too. */
+            compare(t, out.dtype, block, i, element(&out, block * length + i), wanted / sqrt((double)length),
+                    3 * sqrt(squares / (double)length));
+        }
+    }
+}
+
+static void test_vocabulary(trial *t) {
+    const bool narrow = t->seed % 2;
+    const int64_t count = t->seed % 100 < 2 ? 40001 : swept(t), largest = narrow ? INT32_MAX : INT64_MAX,
+                  start = PICK(0, 5, largest - 30), end = start + PICK(0, 9), added = end + PICK(0, 4),
+                  added_end = added + PICK(0, 6);
+    int64_t *ids = calloc((size_t)count, sizeof *ids);
+    for (int64_t i = 0; i < count; i++)
+        ids[i] = random_below(8) ? start - 3 + random_below(26) : PICK(-largest - 1, -1, largest);
+    fr_tensor rows, mask;
+    t->right = RAN(t, get_masked_input_and_mask, integers(t, ids, count, narrow), start, end, 7, added,
+                   added_end, &rows, &mask);
+    for (int64_t i = 0; t->right && i < count; i++) {
+        int64_t v = ids[i], row = start <= v && v < end         ? v - start
+                                  : added <= v && v < added_end ? v - added + (end - start) + 7
+                                                                : -1;
+        t->right = EXPECT_THAT(
+            fr_index_at(&rows, i) == fr_max(row, 0) && ((uint8_t *)mask.data)[i] == (row < 0),
+            "%s, seed %lld: the id %lld is mapped wrongly", t->tier, (long long)t->seed, (long long)v);
+    }
+    free(ids);
+}
+
+static void run_trial(void (*test)(trial *), const char *tier, int64_t seed) {
+    trial t = {.ctx = fr_context_new(&fenced_host), .tier = tier, .seed = seed, .right = true};
+    seed_random((uint64_t)seed);
+    fenced_threads = (int)PICK(1, 2, 3, 64);
+    test(&t);
+    fr_context_free(t.ctx);
+    for (int i = 0; i < t.count; i++) {
+        fenced_free(t.arrays[i].t.data);
+        free(t.arrays[i].old);
+    }
+}
+
+static int64_t only_seed = -1;
+
+static void test_tier(const char *tier) {
+    void (*const tests[])(trial *) = {test_embedding, test_partial, test_lora, test_hadamard,
+                                      test_vocabulary};
+    for (int64_t seed = 0; seed < CASES; seed++)
+        for (int i = 0; i < COUNT(tests) && (only_seed < 0 || seed == only_seed); i++)
+            run_trial(tests[i], tier, seed);
+}
+
+int main(int count, char **words) {
+    if (count > 1) only_seed = strtoll(words[1], NULL, 10);
+    for_each_tier(test_tier);
+    EXPECT(fenced_live == 0);
+    return finish();
+}
