@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import importlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-SUITES = ("attention", "build", "overhead")
+SUITES = ("operators", "overhead", "build", "attention")
 
 
 def run(
-    suite: str | None,
+    suites: Sequence[str],
     library: Path | None,
     only: list[str],
     json_path: Path | None,
     plot: Path | None,
     quick: bool,
 ) -> int:
+    """With no suites, times `library`. With several, the JSON has a key for each."""
     from ferrule_bench.timing import Request, machine
 
     facts = machine()
     print(", ".join(f"{name}: {fact}" for name, fact in facts.items()), flush=True)
-    module = importlib.import_module(f"ferrule_bench.{suite or 'library'}")
-    results = {"machine": facts, **module.run(Request(library, only, quick))}
-    if json_path:
-        json_path.write_text(json.dumps(results, indent=1))
-    if plot and suite == "attention":
-        importlib.import_module("ferrule_bench.plot").attention(results, plot)
+    everything: dict[str, Any] = {"machine": facts}
+    for suite in suites or ["library"]:
+        if len(suites) > 1:
+            print(f"\n## {suite}\n", flush=True)
+        results = importlib.import_module(f"ferrule_bench.{suite}").run(Request(library, only, quick))
+        everything |= {suite: results} if len(suites) > 1 else results
+        if json_path:
+            json_path.write_text(json.dumps(everything, indent=1))
+        if plot and suite == "attention":
+            importlib.import_module("ferrule_bench.plot").attention({"machine": facts, **results}, plot)
     return 0

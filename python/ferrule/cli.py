@@ -87,9 +87,11 @@ def _bench(options: argparse.Namespace) -> int:
 
     from ferrule_bench import SUITES, run
 
-    suite = options.library if options.library in SUITES else None
+    suites = [options.library] if options.library in SUITES else []
+    if options.library == "." and not (Path("ops.yaml").is_file() or _cache.is_built_library(Path())):
+        suites = ["operators"] if options.op else list(SUITES)
     return run(
-        suite, None if suite else _library(options), options.op, options.json, options.plot, options.quick
+        suites, None if suites else _library(options), options.op, options.json, options.plot, options.quick
     )
 
 
@@ -184,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a library against its references, or run a suite",
-        "a library as for check, or a suite: attention, build, overhead",
+        "a library as for check, or a suite: attention, build, operators, overhead; outside a library, all",
     )
     bench.add_argument(
         "--op",
