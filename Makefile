@@ -9,7 +9,7 @@ NATIVE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake include ops sr
                  $(shell find python bench -mindepth 1 -type d -not -name __pycache__)
 CLANG_FORMAT ?= clang-format-14
 
-.PHONY: demo test install c lint format bench clean
+.PHONY: demo test install c lint format docs bench clean
 
 demo: install
 	python examples/demo.py
@@ -40,11 +40,15 @@ lint: install c
 	ruff format --check
 	ruff check
 	mypy
+	python tools/operator_docs.py --check
 
 format: $(VENV)/.tools
 	$(CLANG_FORMAT) -i $(C_FILES)
 	ruff check --fix-only --quiet
 	ruff format --quiet
+
+docs: install
+	python tools/operator_docs.py
 
 # The peers get an environment of their own, since ExecuTorch's operators would replace those under test.
 bench:
@@ -53,6 +57,7 @@ bench:
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
 	$(BUILD)/peers/bin/ferrule bench build
+	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
 	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png
 
 clean:
