@@ -6,7 +6,7 @@ import torch
 
 import ferrule
 from ferrule._native import lib
-from support import raises, run
+from support import python, raises, run
 
 
 @pytest.fixture(autouse=True)
@@ -180,3 +180,7 @@ def test_a_mark_ends_with_its_storage(zoo):
     assert not ferrule.is_safe(view)
     del view
     assert not lib.fr_has_hooks() and zoo.twice(torch.ones(8)).sum() == 16
+
+
+def test_a_hook_can_be_added_before_torch_is_imported():
+    python("import ferrule; ferrule.add_hook(before=print).remove()")

@@ -78,6 +78,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("ferrule")
     for home, names in _HOMES.items():
         if name in names.split():
+            if home == "_hooks":  # importing PyTorch loads the built-in library, which needs it whole
+                importlib.import_module("torch")
             globals()[name] = getattr(importlib.import_module(f"ferrule.{home}"), name)
             return globals()[name]
     raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
