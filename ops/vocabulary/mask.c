@@ -2,6 +2,7 @@
 
 /* Written for the compiler to vectorise. An id is in a range if its unsigned distance from the start is below
  * the range's size, once the range is cut to the ids that the type can hold. */
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define MASK_IDS(name, type, largest)                                                                        \
     static void name(void *data, int64_t begin, int64_t end, int worker) {                                   \
         (void)worker;                                                                                        \
@@ -21,11 +22,10 @@
             mask[i] = (uint8_t)((is_original | is_added) + 1);                                               \
         }                                                                                                    \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-/* NOLINTBEGIN(bugprone-macro-parentheses) */
 MASK_IDS(mask_int32, uint32_t, INT64_C(1) << 31)
 MASK_IDS(mask_int64, uint64_t, INT64_MAX)
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 fr_status get_masked_input_and_mask_cpu(fr_context *ctx, const ferrule_get_masked_input_and_mask_args *a) {
     fr_parallel_for(ctx, fr_numel(&a->input), 1 << 14, a->I == FR_INT32 ? mask_int32 : mask_int64, (void *)a);

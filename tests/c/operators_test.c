@@ -289,8 +289,8 @@ static double williamson(int64_t order, int64_t row, int64_t column) {
                                                  {"+----", "+----", "++--+", "+-++-"},
                                                  {"+------", "++----+", "+-+--+-", "+--++--"}};
     static const char *const blocks[4] = {"+A+B+C+D", "-B+A-D+C", "-C+D+A-B", "-D-C+B+A"};
-    if (order == 1) return 1;
     const int64_t n = order / 4;
+    if (n == 0) return 1;
     const char *block = blocks[row / n] + 2 * (column / n);
     return first_rows[order / 8 - 1][block[1] - 'A'][(column % n + n - row % n) % n] == block[0] ? 1 : -1;
 }
