@@ -95,9 +95,18 @@ def contract(entry: Entry, native: _native.Op) -> Iterator[str]:
             facts.append(f"- {code(name)} comes from {code(bound['text'])}.")
         elif bound["type"] == "d" and bound["choices"]:
             facts.append(f"- {code(name)} is one of {', '.join(map(code, bound['choices']))}.")
+        elif bound["type"] == "d" and all(name != p["name"] for p in entry["arguments"]):
+            facts.append(f"- {code(name)} is any dtype.")
     facts += [f"- Requires {code(clause['text'])}." for clause in entry["clauses"]]
     if facts:
         yield "\n".join(facts)
+
+
+def holds_integers(entry: Entry, name: str) -> bool:
+    pattern = next(p["pattern"] for p in entry["arguments"] if p["name"] == name) or "any"
+    dtype = pattern.partition("[")[0]
+    choices = entry["names"].get(dtype, {}).get("choices") or [dtype]
+    return all(re.fullmatch(r"u?int\d+|bool", choice) for choice in choices)
 
 
 def section(entry: Entry) -> Iterator[str]:
@@ -106,7 +115,12 @@ def section(entry: Entry) -> Iterator[str]:
     yield f"```\n{wrapped(definition.native.schema.decode())}\n```"
     yield from paragraphs(entry["doc"] or "", [argument["name"] for argument in entry["arguments"]])
     yield from contract(entry, definition.native)
-    inputs = [code(name) for formula in definition.formulas for name in formula.inputs]
+    inputs = [
+        code(name)
+        for formula in definition.formulas
+        for name in formula.inputs
+        if not holds_integers(entry, name)
+    ]
     gradients = f"Differentiable in {', '.join(inputs)}." if inputs else "Not differentiable."
     yield gradients + (" Takes `out=`." if entry["out"] else "")
 
