@@ -59,7 +59,7 @@ def _max_pool(layout: torch.memory_format, *shape: int) -> Work:
         " x ".join(map(str, shape)),
         (x,),
         lambda x: pool(x, kernel, *geometry, False),
-        {"with indices": lambda x: torch.nn.functional.max_pool2d_with_indices(x, 3, 2, 1)},
+        {"with indices": lambda x: torch.nn.functional.max_pool2d_with_indices(x, (3, 3), (2, 2), (1, 1))},
         lambda x: torch.ops.prims._low_memory_max_pool_with_offsets(x, kernel, *geometry, False),
         x.nbytes + 5 * x[..., ::2, ::2].numel(),
         summary=with_indices,
