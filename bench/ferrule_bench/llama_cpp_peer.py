@@ -1,0 +1,147 @@
+"""llama.cpp on the weights of a transformers Llama, through llama-cpp-python's bindings of its C API."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import importlib
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "model.layers": "blk",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+_CACHE_TYPES = {"float32": 0, "float16": 1}
+_BATCH, _CAPACITY = 512, 4352
+
+
+@functools.cache
+def _api() -> tuple[Any, Any]:
+    api = importlib.import_module("llama_cpp")
+    silence = api.llama_log_callback(lambda level, text, data: None)
+    api.llama_log_set(silence, None)
+    api.llama_backend_init()
+    return api, silence
+
+
+def _write_gguf(model: Any, path: Path, quantized: bool) -> None:
+    gguf, config = importlib.import_module("gguf"), model.config
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    for name, weight in model.named_parameters():
+        for theirs, ours in _NAMES.items():
+            name = name.replace(theirs, ours)
+        if "attn_q" in name or "attn_k" in name:  # it rotates neighbours, where transformers rotates halves
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        kind = gguf.GGMLQuantizationType["Q8_0" if quantized and weight.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quants.quantize(weight.detach().numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class Model:
+    def __init__(self, stock: Any, folder: Path, quantized: bool) -> None:
+        self.api, self.config, self.folder = _api()[0], stock.config, folder
+        path = folder / "model.gguf"
+        _write_gguf(stock, path, quantized)
+        self.handle = self.api.llama_model_load_from_file(bytes(path), self.api.llama_model_default_params())
+        path.unlink()
+        if not self.handle:
+            raise RuntimeError("llama.cpp could not load the model")
+
+    def __del__(self) -> None:
+        if getattr(self, "handle", None):
+            self.api.llama_model_free(self.handle)
+
+    def with_the_same_cache(self) -> Model:
+        """A model that fills a cache of the same shape in a fraction of the time."""
+        config = copy.deepcopy(self.config)
+        config.update({"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32})
+        config.num_attention_heads = config.num_key_value_heads
+        return Model(transformers.LlamaForCausalLM(config), self.folder, False)
+
+
+class Context:
+    def __init__(self, model: Model, cache: str, flash: bool) -> None:
+        self.model, self.api, self.options = model, model.api, (cache, flash)
+        settings = self.api.llama_context_default_params()
+        settings.n_ctx, settings.n_batch, settings.n_ubatch = _CAPACITY, _BATCH, _BATCH
+        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.type_k = settings.type_v = _CACHE_TYPES[cache]
+        settings.flash_attn_type = int(flash)
+        self.handle = self.api.llama_init_from_model(model.handle, settings)
+        if not self.handle:
+            raise RuntimeError("llama.cpp could not make a context")
+
+    def __del__(self) -> None:
+        if getattr(self, "handle", None):
+            self.api.llama_free(self.handle)
+
+    def feed(self, tokens: list[int]) -> Tensor:
+        """The logits that follow."""
+        for first in range(0, len(tokens), _BATCH):
+            part = tokens[first : first + _BATCH]
+            array = (ctypes.c_int32 * len(part))(*part)
+            if self.api.llama_decode(self.handle, self.api.llama_batch_get_one(array, len(part))):
+                raise RuntimeError("llama_decode failed")
+        row = ctypes.c_float * self.model.config.vocab_size
+        logits = ctypes.cast(self.api.llama_get_logits_ith(self.handle, -1), ctypes.POINTER(row))
+        return torch.frombuffer(logits.contents, dtype=torch.float32)
+
+    def keep(self, length: int) -> None:
+        memory = self.api.llama_get_memory(self.handle)
+        self.api.llama_memory_seq_rm(memory, 0, length, -1)
+        if self.api.llama_memory_seq_pos_max(memory, 0) != length - 1:
+            raise RuntimeError(f"llama.cpp's cache does not hold {length} tokens")
+
+    def fill(self, length: int) -> None:
+        donor = Context(self.model.with_the_same_cache(), *self.options)
+        donor.feed(torch.randint(32, (length,)).tolist())
+        size = self.api.llama_state_seq_get_size(donor.handle, 0)
+        state = (ctypes.c_uint8 * size)()
+        self.api.llama_state_seq_get_data(donor.handle, state, size, 0)
+        self.api.llama_state_seq_set_data(self.handle, state, size, 0)
+
+    def decode_speed(self, length: int, count: int) -> float:
+        self.keep(length)
+        logits, start = self.feed([1]), time.perf_counter()
+        for _ in range(count):
+            logits = self.feed([int(logits.numpy().argmax())])
+        return count / (time.perf_counter() - start)
+
+    def prefill_speed(self, tokens: list[int]) -> float:
+        self.keep(0)
+        start = time.perf_counter()
+        self.feed(tokens)
+        return len(tokens) / (time.perf_counter() - start)
