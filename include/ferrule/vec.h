@@ -33,6 +33,7 @@
  *   fr_vmax(a, b), fr_vmin   NaN if b is NaN; if only a is, either NaN or b
  *   fr_vsqrt(a)
  *   fr_vany(mask)            whether a comparison, such as a < b, holds in some lane
+ *   fr_vmul_wide(a, b)       for each 64-bit lane of two fr_vwide, the product of their low halves
  *   fr_vload_bytes(p, n)     the first n bytes of a vector, and zeros; fr_vstore_bytes(p, v, n)
  *   fr_vload_u16(p), fr_vload_i8(p), fr_vload_f16(p), and their stores
  *   fr_vload_i8_pairs(p)     2 * FR_LANES int8, as int16
@@ -62,6 +63,18 @@ FR_INLINE fr_vf fr_vselect(fr_vi mask, fr_vf a, fr_vf b) {
 }
 FR_INLINE fr_vf fr_vabs(fr_vf a) { return (fr_vf)((fr_vi)a & INT32_MAX); }
 FR_INLINE fr_vf fr_vfrom_int(fr_vi a) { return __builtin_convertvector(a, fr_vf); }
+
+/* fr_vselect for a mask whose lanes are all ones or all zeros, which some tiers do in fewer instructions. */
+#ifndef FR_OWN_BLEND
+FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return fr_vselect(mask, a, b); }
+#endif
+
+/* a * b + c, rounded once on every tier. It is slow where FR_FUSED is 0. */
+FR_INLINE fr_vf fr_vfma_exact(fr_vf a, fr_vf b, fr_vf c) {
+    if (FR_FUSED) return fr_vfma(a, b, c);
+    for (int i = 0; i < FR_LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    return c;
+}
 
 /* To the nearest integer, ties to even. For |a| < 2^22. */
 FR_INLINE fr_vi fr_vround(fr_vf a) { return (fr_vi)(a + 0x1.8p23f) - (fr_vi)fr_vsplat(0x1.8p23f); }
@@ -238,6 +251,33 @@ FR_INLINE fr_vf fr_vtanh(fr_vf x) {
     p = fr_vfma(p, square, fr_vsplat(-0.333332837f));
     fr_vf magnitude = fr_vselect(size < 0.625f, fr_vfma(p * square, size, size), (1.0f - e) / (1.0f + e));
     return (fr_vf)((fr_vi)magnitude | ((fr_vi)x & INT32_MIN));
+}
+
+/* These two have a narrower domain, outside which the result is unspecified. */
+
+/* ln x for a positive, finite, normal x, within 2 units in the last place. */
+FR_INLINE fr_vf fr_vlog_normal(fr_vf x) {
+    /* x = 2^n * (1 + f), with 1 + f between the roots of 1/2 and 2. Then ln(1 + f) = 2 atanh(s). */
+    fr_vi exponent = (fr_vi)((fr_vu)x - 0x3F3504F3) >> 23;
+    fr_vf n = fr_vfrom_int(exponent), f = (fr_vf)((fr_vu)x - ((fr_vu)exponent << 23)) - 1.0f;
+    fr_vf s = f / (f + 2.0f), square = s * s;
+    fr_vf p = fr_vfma(fr_vsplat(2.0f / 9), square, fr_vsplat(2.0f / 7));
+    p = fr_vfma(p, square, fr_vsplat(2.0f / 5));
+    p = fr_vfma(p, square, fr_vsplat(2.0f / 3));
+    fr_vf small = fr_vfma(s, fr_vfma(p, square, -f), n * -2.12194440e-4f);
+    return fr_vfma(n, fr_vsplat(0.693359375f), f + small);
+}
+
+/* cos(2 pi x) for |x| < 2^22, within 2.5e-7. */
+FR_INLINE fr_vf fr_vcos_turns(fr_vf x) {
+    /* The series of sin(2 pi t), for t within a quarter turn of zero. */
+    fr_vf t = 0.25f - fr_vabs(x - ((x + 0x1.8p23f) - 0x1.8p23f)), square = t * t;
+    fr_vf p = fr_vfma(fr_vsplat(3.81995258f), square, fr_vsplat(-15.0946426f));
+    p = fr_vfma(p, square, fr_vsplat(42.0586939f));
+    p = fr_vfma(p, square, fr_vsplat(-76.7058598f));
+    p = fr_vfma(p, square, fr_vsplat(81.6052493f));
+    p = fr_vfma(p, square, fr_vsplat(-41.3417022f));
+    return fr_vfma(t, fr_vfma(p, square, fr_vsplat(2.28318531f)), 4.0f * t);
 }
 
 #endif

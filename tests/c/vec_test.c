@@ -95,6 +95,45 @@ static void test_function(const char *tier, const char *name, double (*exact)(do
     }
 }
 
+static void test_log_and_cos(const char *tier) {
+    static float x[ALL];
+    for (int i = 0; i < ALL; i++)
+        x[i] = i % 2 ? fr_float_from_bits((uint32_t)(0x800000 + random_below(0x7F000000)))
+                     : (float)(1 + 0.6 * random_unit());
+    x[0] = 1;
+    const float *got = apply(x, FR_FLOAT32, ALL, "log_normal", FR_FLOAT32);
+    for (int i = 0; i < ALL; i++) {
+        double wanted = log((double)x[i]);
+        float size = (float)fabs(wanted);
+        EXPECT_THAT(fabs(got[i] - wanted) <= 2 * (nextafterf(size, INFINITY) - size),
+                    "%s: log(%.9g) is %.9g, expected %.9g", tier, x[i], got[i], wanted);
+    }
+    for (int i = 0; i < ALL; i++) x[i] = (float)(random_unit() * (i % 4 ? 1 : 1000));
+    got = apply(x, FR_FLOAT32, ALL, "cos_turns", FR_FLOAT32);
+    for (int i = 0; i < ALL; i++)
+        EXPECT_THAT(fabs(got[i] - cos(2 * M_PI * x[i])) <= 2.5e-7, "%s: cos of %.9g turns is %.9g", tier,
+                    x[i], got[i]);
+}
+
+static void test_combinations(void) {
+    float a[64], b[64], c[64];
+    for (int i = 0; i < 64; i++) {
+        a[i] = (float)random_unit();
+        b[i] = (float)random_unit();
+        c[i] = -(a[i] * b[i]); /* so that only the product's rounding error is left */
+    }
+    fr_tensor fused, blended, products;
+    if (!EXPECT_OK(ctx, probe_combine_call(ctx, &TENSOR(a, FR_FLOAT32, 64), &TENSOR(b, FR_FLOAT32, 64),
+                                           &TENSOR(c, FR_FLOAT32, 64), &fused, &blended, &products)))
+        return;
+    for (int i = 0; i < 64; i++) {
+        EXPECT(((float *)fused.data)[i] == (double)a[i] * b[i] + c[i]);
+        EXPECT(((float *)blended.data)[i] == (a[i] < b[i] ? a[i] : c[i]));
+        EXPECT(i % 2 ||
+               ((uint64_t *)products.data)[i / 2] == (uint64_t)fr_float_bits(a[i]) * fr_float_bits(b[i]));
+    }
+}
+
 static void test_across_lanes(void) {
     float x[256];
     int8_t bytes[128];
@@ -134,6 +173,8 @@ static void test_tier(const char *tier) {
     test_function(tier, "exp_negative", exp, -110, 0, 0x1p-126);
     test_function(tier, "tanh", tanh, -12, 12, 0);
     test_function(tier, "sqrt", sqrt, 0, 1e6, 0);
+    test_log_and_cos(tier);
+    test_combinations();
     test_across_lanes();
     fr_context_free(ctx);
 }

@@ -18,6 +18,12 @@ FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return _mm256_max_ps(a, b); }
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return _mm256_min_ps(a, b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return _mm256_sqrt_ps(a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
+FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
+    return (fr_vwide)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+}
+
+#define FR_OWN_BLEND
+FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return _mm256_blendv_ps(b, a, (__m256)mask); }
 
 FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
     return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p));

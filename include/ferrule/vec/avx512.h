@@ -19,6 +19,9 @@ FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return _mm512_maskz_max_ps(FR_ALL_LA
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return _mm512_maskz_min_ps(FR_ALL_LANES, a, b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return _mm512_maskz_sqrt_ps(FR_ALL_LANES, a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0; }
+FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
+    return (fr_vwide)_mm512_maskz_mul_epu32(0xFF, (__m512i)a, (__m512i)b);
+}
 
 FR_INLINE __mmask64 fr_first_bytes(int64_t count) {
     return count >= 64 ? ~UINT64_C(0) : (UINT64_C(1) << count) - 1;

@@ -20,6 +20,9 @@ FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return (fr_vf)vmaxq_f32((float32x4_t
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return (fr_vf)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return (fr_vf)vsqrtq_f32((float32x4_t)a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
+FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
+    return (fr_vwide)vmull_u32(vmovn_u64((uint64x2_t)a), vmovn_u64((uint64x2_t)b));
+}
 
 /* Through memcpy, since these may be handed the bytes of a vector. */
 FR_INLINE uint16x4_t fr_load_four_u16(const uint16_t *p) {

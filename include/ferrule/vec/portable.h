@@ -24,6 +24,7 @@ typedef int8_t fr_vi8 __attribute__((vector_size(FR_LANES)));
 FR_INLINE fr_vf fr_vfma(fr_vf a, fr_vf b, fr_vf c) { return a * b + c; }
 FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return (fr_vf)(((a > b) & (fr_vi)a) | (~(a > b) & (fr_vi)b)); }
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return (fr_vf)(((a < b) & (fr_vi)a) | (~(a < b) & (fr_vi)b)); }
+FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) { return (a & UINT32_MAX) * (b & UINT32_MAX); }
 
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) {
     for (int i = 0; i < FR_LANES; i++) a[i] = __builtin_sqrtf(a[i]);

@@ -7,6 +7,7 @@
 typedef float fr_vf __attribute__((vector_size(4 * FR_LANES)));
 typedef int32_t fr_vi __attribute__((vector_size(4 * FR_LANES)));
 typedef uint32_t fr_vu __attribute__((vector_size(4 * FR_LANES)));
+typedef uint64_t fr_vwide __attribute__((vector_size(4 * FR_LANES)));
 
 #define FR_FOUR_LANES(X, first) X((first)), X((first) + 1), X((first) + 2), X((first) + 3)
 #if FR_LANES == 4

@@ -10,7 +10,20 @@ fr_status apply_cpu(fr_context *ctx, const probe_apply_args *a) {
         if (a->function == PROBE_APPLY_FUNCTION_EXP_NEGATIVE) v = fr_vexp_negative(v);
         if (a->function == PROBE_APPLY_FUNCTION_TANH) v = fr_vtanh(v);
         if (a->function == PROBE_APPLY_FUNCTION_SQRT) v = fr_vsqrt(v);
+        if (a->function == PROBE_APPLY_FUNCTION_LOG_NORMAL) v = fr_vlog_normal(v);
+        if (a->function == PROBE_APPLY_FUNCTION_COS_TURNS) v = fr_vcos_turns(v);
         fr_vstore_some(a->out.data, i, a->dtype, a->N - i, v);
+    }
+    return FR_OK;
+}
+
+fr_status combine_cpu(fr_context *ctx, const probe_combine_args *a) {
+    (void)ctx;
+    for (int64_t i = 0; i < 64; i += FR_LANES) {
+        fr_vf x = fr_vload(fr_at(&a->a, i)), y = fr_vload(fr_at(&a->b, i)), z = fr_vload(fr_at(&a->c, i));
+        fr_vstore(fr_at(&a->fused, i), fr_vfma_exact(x, y, z));
+        fr_vstore(fr_at(&a->blended, i), fr_vblend(x < y, x, z));
+        fr_vstore(fr_at(&a->products, i), (fr_vf)fr_vmul_wide((fr_vwide)x, (fr_vwide)y));
     }
     return FR_OK;
 }
