@@ -98,6 +98,9 @@ class Operator:
             twin.impl(self.short_name, self.call_public, key)
         if self.definition.base and getattr(torch.Tag, "out", None) not in public.tags:
             _private.functionalize_as(public, self.out_by_copying, own)
+        writes = any(param.written for param in self.definition.signature.arguments)
+        if "nondeterministic_seeded" in self.definition.tags and not writes:
+            _private.keep_every_call(public)
         _hooks.relay_exceptions_of(self)
 
     def register_kernels(self) -> None:

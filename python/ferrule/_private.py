@@ -132,6 +132,13 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def keep_every_call(op: OpOverload) -> None:
+    """Tracers then keep calls in order. A tag does not stop them merging calls with equal arguments."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
 def reset_dynamo() -> None:
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()

@@ -65,12 +65,29 @@ static inline void move_elements(char *to, int64_t to_step, const char *from, in
     for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, size);
 }
 
+/* The widenings that promotion and clauses on elements need most have loops of their own. */
+static void convert_run(char *to, fr_dtype to_dtype, int64_t to_step, const char *from, fr_dtype from_dtype,
+                        int64_t from_step, int64_t count) {
+    bool to_floats = to_dtype == FR_FLOAT32 && to_step == 4 && from_step == 2,
+         to_longs = to_dtype == FR_INT64 && to_step == 8;
+    if (to_floats && from_dtype == FR_BFLOAT16)
+        for (int64_t i = 0; i < count; i++) ((float *)to)[i] = fr_load_float(from, i, FR_BFLOAT16);
+    else if (to_floats && from_dtype == FR_FLOAT16)
+        for (int64_t i = 0; i < count; i++) ((float *)to)[i] = fr_load_float(from, i, FR_FLOAT16);
+    else if (to_longs && from_dtype == FR_INT8)
+        for (int64_t i = 0; i < count; i++) ((int64_t *)to)[i] = load_integer(from + i * from_step, FR_INT8);
+    else if (to_longs && from_dtype == FR_INT32)
+        for (int64_t i = 0; i < count; i++) ((int64_t *)to)[i] = load_integer(from + i * from_step, FR_INT32);
+    else
+        for (int64_t i = 0; i < count; i++)
+            convert(to + i * to_step, to_dtype, from + i * from_step, from_dtype);
+}
+
 static void copy_run(const copy_job *job, char *to, const char *from, int64_t count) {
     int64_t to_step = job->to_strides[job->to.rank - 1], from_step = job->from_strides[job->to.rank - 1];
     int64_t size = fr_dtype_size(job->to.dtype);
     if (job->to.dtype != job->from.dtype)
-        for (int64_t i = 0; i < count; i++)
-            convert(to + i * to_step, job->to.dtype, from + i * from_step, job->from.dtype);
+        convert_run(to, job->to.dtype, to_step, from, job->from.dtype, from_step, count);
     else if (to_step == size && from_step == size)
         memcpy(to, from, (size_t)(count * size));
     else if (size == 4) /* constant sizes become single moves */

@@ -19,6 +19,8 @@ endforeach()
 
 add_c_test(attention_test attention_test.c builtin_ops)
 add_c_test(attention_wide_test attention_test.c wide_ops)
+add_c_test(primitives_test primitives_test.c builtin_ops)
+add_c_test(primitives_wide_test primitives_test.c wide_ops)
 add_c_test(vec_test vec_test.c probe_ops)
 add_c_test(vec_wide_test vec_test.c wide_probe_ops)
 add_c_test(call_test call_test.c probe_ops)

@@ -136,6 +136,8 @@ class Drawer:
             )
         if code == "f":
             return rng.uniform(*span) if span else rng.choice((1.0, 0.5, 0.25, 2.0, 0.125, -0.5, 0.0))
+        if code == "b" and span:
+            return bool(rng.randint(math.ceil(span[0]), int(span[1])))
         choices = self.entry["names"][name]["choices"]
         if code == "d":
             return rng.choice(choices or _ANY_DTYPE)
