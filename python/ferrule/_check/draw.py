@@ -193,7 +193,9 @@ class Drawer:
         if code == "T":
             return self.tensor(name, argument)
         return [
-            self.tensor(f"{name}:{i}", argument)
+            None
+            if code == "[?T" and self.pick(f"{name}:{i}:absent", lambda: self.rng.random() < 0.25)
+            else self.tensor(f"{name}:{i}", argument)
             for i in range(self.pick(f"{name}:count", lambda: self.rng.randint(1, 3)))
         ]
 

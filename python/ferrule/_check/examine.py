@@ -88,6 +88,8 @@ class Examination:
             or (default and chosen.get("any"))
             or (default, default)
         )
+        if slack > 1:  # a gradient is rounded, however exact the operator
+            rtol, atol = max(rtol, default), max(atol, default)
         if got.is_floating_point() or got.is_complex():
             tiny = torch.finfo(got.dtype).tiny
             got, wanted = (

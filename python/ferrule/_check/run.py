@@ -23,6 +23,7 @@ from ferrule._load import load
 from ferrule._operator import operator_named
 
 _MOST_ELEMENTS = 1 << 17
+_REDRAWS = 100
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,10 @@ def entries_of(folder: Path, names: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def draw_case(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Inputs]:
+def draw_case(entry: dict[str, Any], seed: int, number: int, redraw: int = 0) -> tuple[Drawn, Inputs]:
     """The samples come first. After them dtypes take turns, and one case in six may be empty and one long."""
     definition = operator_named(entry["name"]).definition
-    rng = random.Random(f"{seed} {entry['name']} {number}")
+    rng = random.Random(f"{seed} {entry['name']} {number}" + "'" * redraw)
     is_sample = number < len(entry["samples"])
     sizes = (0, 0, 0, *SMALL) if number % 6 == 5 and not is_sample else SMALL
     preferred, turn = {}, number
@@ -65,6 +66,18 @@ def draw_case(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Inp
     drawer.wants_long = number % 6 == 2
     drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred)
     return drawn, Inputs(definition, entry, drawn, rng, rng.getrandbits(32))
+
+
+def _draw_examination(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Examination]:
+    """A kernel may have rules that no contract can state. So that most cases still run, three in four are
+    drawn again while the reference refuses them."""
+    op = operator_named(entry["name"])
+    for redraw in range(_REDRAWS if op.definition.backends and number % 4 != 3 else 1):
+        drawn, inputs = draw_case(entry, seed, number, redraw)
+        examination = Examination(op, entry, inputs)
+        if not op.definition.backends or not examination.reference_refuses():
+            break
+    return drawn, examination
 
 
 def _summary(drawn: Drawn) -> str:
@@ -80,7 +93,7 @@ def _examine(
     for number in range(options.cases) if options.case is None else [options.case]:
         yield "at", number, tiers[-1], ""
         try:
-            drawn, inputs = draw_case(entry, options.seed, number)
+            drawn, examination = _draw_examination(entry, options.seed, number)
         except Undrawable as error:
             yield (
                 "finding",
@@ -89,7 +102,6 @@ def _examine(
                 f"no inputs satisfy the contract; add `samples` or `ranges` ({error})",
             )
             return
-        examination = Examination(op, entry, inputs)
         try:
             for tier in tiers:
                 yield "at", number, tier, _summary(drawn)
