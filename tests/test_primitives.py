@@ -272,7 +272,9 @@ def test_fma_gradient_and_refusals():
 )
 def test_softmax_examples_behind_any_run_of_minus_infinity(tier, row, wanted):
     for before, after, inner in itertools.product((0, 60, 40_000), (0, 2100), (1, 3)):
-        x = torch.tensor([-INF] * before + row + [-INF] * after, dtype=torch.float32)[:, None].repeat(1, inner)
+        x = torch.tensor([-INF] * before + row + [-INF] * after, dtype=torch.float32)[:, None].repeat(
+            1, inner
+        )
         for got, value in zip(ops.prepare_softmax_online(x, 0), wanted, strict=True):
             torch.testing.assert_close(
                 got, torch.full((1, inner), float(value)), rtol=2e-7, atol=0, equal_nan=True

@@ -159,6 +159,14 @@ FR_INLINE fr_vf fr_vzip_high(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE
 FR_INLINE fr_vf fr_veven(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_EVEN); }
 FR_INLINE fr_vf fr_vodd(fr_vf a, fr_vf b) { return FR_SHUFFLE(a, b, FR_LANE_ODD); }
 
+/* fr_veven and fr_vodd at once, which some tiers do in fewer instructions. */
+#ifndef FR_OWN_UNZIP
+FR_INLINE void fr_vunzip(fr_vf a, fr_vf b, fr_vf *even, fr_vf *odd) {
+    *even = fr_veven(a, b);
+    *odd = fr_vodd(a, b);
+}
+#endif
+
 /* Lane i takes lane i ^ distance, for a constant power of two below FR_LANES. */
 FR_INLINE fr_vf fr_vswap(fr_vf a, int distance) {
     if (distance == 1) return FR_SHUFFLE(a, a, FR_LANE_SWAP1);

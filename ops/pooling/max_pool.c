@@ -39,20 +39,24 @@ typedef struct window {
     int32_t number[MOST_TAPS];
 } window;
 
-FR_INLINE void aim(window *w, const pool_job *job, tap_range rows, tap_range columns) {
-    if (rows.first == w->rows.first && rows.end == w->rows.end && columns.first == w->columns.first &&
-        columns.end == w->columns.end)
-        return;
-    int64_t count = 0;
-    for (int32_t row = rows.first; row < rows.end; row++) {
-        for (int32_t column = columns.first; column < columns.end; column++) {
-            w->at[count] = row * job->tap_row_step + job->tap_columns[column];
-            w->number[count++] = row * (int32_t)job->across.kernel + column;
-        }
-    }
+__attribute__((noinline)) static void list_taps(window *w, const pool_job *job, tap_range rows,
+                                                tap_range columns) {
     w->rows = rows;
     w->columns = columns;
-    w->count = count;
+    w->count = (int64_t)(rows.end - rows.first) * (columns.end - columns.first);
+    int32_t row = rows.first, column = columns.first;
+    for (int64_t tap = 0; tap < w->count; tap++) {
+        w->at[tap] = row * job->tap_row_step + job->tap_columns[column];
+        w->number[tap] = row * (int32_t)job->across.kernel + column;
+        if (++column == columns.end) column = columns.first, row++;
+    }
+}
+
+/* The list changes only at the borders of x. */
+FR_INLINE void aim(window *w, const pool_job *job, tap_range rows, tap_range columns) {
+    if (rows.first != w->rows.first || rows.end != w->rows.end || columns.first != w->columns.first ||
+        columns.end != w->columns.end)
+        list_taps(w, job, rows, columns);
 }
 
 FR_INLINE void compete(fr_vf seen, fr_vi number, fr_vf *best, fr_vi *winner) {
@@ -164,9 +168,11 @@ FR_INLINE void deal_row(const pool_job *job, const void *x, int64_t at, float *r
     } else if (step == 1 && stride == 2 && width >= 2 * lanes) {
         for (int64_t next = 0; next < width / 2; next += lanes) {
             int64_t i = fr_min(next, width / 2 - lanes);
-            fr_vf left = fr_vload_as(x, at + 2 * i, dtype), right = fr_vload_as(x, at + 2 * i + lanes, dtype);
-            fr_vstore(line + i, fr_veven(left, right));
-            fr_vstore(odd_line + i, fr_vodd(left, right));
+            fr_vf even, odd;
+            fr_vunzip(fr_vload_as(x, at + 2 * i, dtype), fr_vload_as(x, at + 2 * i + lanes, dtype), &even,
+                      &odd);
+            fr_vstore(line + i, even);
+            fr_vstore(odd_line + i, odd);
         }
         if (width % 2) line[width / 2] = fr_load_float(x, at + width - 1, dtype);
     } else {

@@ -154,12 +154,21 @@ FR_INLINE void add_rows(const fr_vf *entries, int64_t count, fr_vf *max, fr_vf *
     *max = raised;
 }
 
+/* The last rows of a column, or the last entries of x. */
+__attribute__((noinline)) static void add_few_rows(const softmax_job *job, int64_t at, int64_t count,
+                                                   fr_vf *max, fr_vf *sum) {
+    fr_vf entries[COLUMN_GROUP];
+    for (int64_t i = 0; i < count; i++, at += job->inner)
+        entries[i] = fr_vload_some(job->a->x.data, at, job->a->T, job->total - at);
+    add_rows(entries, count, max, sum);
+}
+
 /* Each column has a lane. Lanes beyond the last column hold whatever follows it in x, and are not recorded.
  */
 FR_INLINE void columns_as(const softmax_job *job, int64_t begin, int64_t end, fr_dtype dtype) {
     const void *x = job->a->x.data;
     int64_t inner = job->inner;
-    fr_vf maxima[STRIP / FR_LANES], sums[STRIP / FR_LANES], entries[COLUMN_GROUP];
+    fr_vf maxima[STRIP / FR_LANES], sums[STRIP / FR_LANES];
     for (int64_t item = begin; item < end; item++) {
         int64_t column = item % job->strips * STRIP, segment = item / job->strips % job->segments,
                 outer = item / job->strips / job->segments;
@@ -170,14 +179,14 @@ FR_INLINE void columns_as(const softmax_job *job, int64_t begin, int64_t end, fr
             int64_t count = fr_min(COLUMN_GROUP, stop - row),
                     at = (outer * job->length + row) * inner + column;
             for (int64_t v = 0; v < vectors; v++, at += FR_LANES) {
-                if (count == COLUMN_GROUP && at + (COLUMN_GROUP - 1) * inner + FR_LANES <= job->total) {
-                    FR_UNROLL
-                    for (int i = 0; i < COLUMN_GROUP; i++) entries[i] = fr_vload_as(x, at + i * inner, dtype);
-                } else {
-                    for (int64_t i = 0; i < count; i++)
-                        entries[i] = fr_vload_some(x, at + i * inner, dtype, job->total - at - i * inner);
+                if (count < COLUMN_GROUP || at + (COLUMN_GROUP - 1) * inner + FR_LANES > job->total) {
+                    add_few_rows(job, at, count, &maxima[v], &sums[v]);
+                    continue;
                 }
-                add_rows(entries, count, &maxima[v], &sums[v]);
+                fr_vf entries[COLUMN_GROUP];
+                FR_UNROLL
+                for (int i = 0; i < COLUMN_GROUP; i++) entries[i] = fr_vload_as(x, at + i * inner, dtype);
+                add_rows(entries, COLUMN_GROUP, &maxima[v], &sums[v]);
             }
         }
         for (int64_t v = 0; v < vectors; v++)

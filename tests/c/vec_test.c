@@ -122,12 +122,14 @@ static void test_combinations(void) {
         b[i] = (float)random_unit();
         c[i] = -(a[i] * b[i]); /* so that only the product's rounding error is left */
     }
-    fr_tensor fused, blended, products;
-    if (!EXPECT_OK(ctx, probe_combine_call(ctx, &TENSOR(a, FR_FLOAT32, 64), &TENSOR(b, FR_FLOAT32, 64),
-                                           &TENSOR(c, FR_FLOAT32, 64), &fused, &blended, &products)))
+    fr_tensor fused, blended, products, unzipped;
+    if (!EXPECT_OK(ctx,
+                   probe_combine_call(ctx, &TENSOR(a, FR_FLOAT32, 64), &TENSOR(b, FR_FLOAT32, 64),
+                                      &TENSOR(c, FR_FLOAT32, 64), &fused, &blended, &products, &unzipped)))
         return;
     for (int i = 0; i < 64; i++) {
         EXPECT(((float *)fused.data)[i] == (double)a[i] * b[i] + c[i]);
+        EXPECT(((float *)unzipped.data)[i % 2 * 32 + i / 2] == a[i]);
         EXPECT(((float *)blended.data)[i] == (a[i] < b[i] ? a[i] : c[i]));
         EXPECT(i % 2 ||
                ((uint64_t *)products.data)[i / 2] == (uint64_t)fr_float_bits(a[i]) * fr_float_bits(b[i]));

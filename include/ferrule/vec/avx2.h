@@ -54,6 +54,13 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+#define FR_OWN_UNZIP
+FR_INLINE void fr_vunzip(fr_vf a, fr_vf b, fr_vf *even, fr_vf *odd) {
+    fr_vf low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);
+    *even = _mm256_shuffle_ps(low, high, 0x88);
+    *odd = _mm256_shuffle_ps(low, high, 0xDD);
+}
+
 /* Shuffles that cross the two halves of a register are slow, so these cross once, at the end. */
 #define FR_OWN_TRANSPOSE
 

@@ -25,6 +25,12 @@ fr_status combine_cpu(fr_context *ctx, const probe_combine_args *a) {
         fr_vstore(fr_at(&a->blended, i), fr_vblend(x < y, x, z));
         fr_vstore(fr_at(&a->products, i), (fr_vf)fr_vmul_wide((fr_vwide)x, (fr_vwide)y));
     }
+    for (int64_t i = 0; i < 32; i += FR_LANES) {
+        fr_vf even, odd;
+        fr_vunzip(fr_vload(fr_at(&a->a, 2 * i)), fr_vload(fr_at(&a->a, 2 * i + FR_LANES)), &even, &odd);
+        fr_vstore(fr_at(&a->unzipped, i), even);
+        fr_vstore(fr_at(&a->unzipped, 32 + i), odd);
+    }
     return FR_OK;
 }
 
