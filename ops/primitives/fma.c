@@ -46,6 +46,7 @@ FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c
         ((type *)out)[i] = (type)(formula);                                                                  \
     }
 
+/* NOLINTBEGIN(clang-analyzer-core.uninitialized.Assign): it supposes that a row can be empty */
 static void fma_run(void *restrict out, const void *a, const void *b, const void *c, int64_t count,
                     fr_dtype dtype) {
     switch (dtype) {
@@ -60,6 +61,7 @@ static void fma_run(void *restrict out, const void *a, const void *b, const void
     default: EACH_AS(uint8_t, z + x * y)
     }
 }
+/* NOLINTEND(clang-analyzer-core.uninitialized.Assign) */
 
 /* An argument as rows whose stride is 1, or 0 for a repeated element. */
 typedef struct operand {
@@ -71,6 +73,7 @@ typedef struct operand {
 typedef struct fma_job {
     operand operands[3];
     const fr_tensor *out;
+    int64_t size; /* of an element */
 } fma_job;
 
 typedef struct reader {
@@ -119,7 +122,7 @@ static const void *read_run(reader *r, const operand *o, int64_t count, int64_t 
 static void fma_range(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const fma_job *job = data;
-    int64_t size = fr_dtype_size(job->out->dtype), longest = BUFFER_BYTES / size;
+    int64_t size = job->size, longest = BUFFER_BYTES / size;
     int64_t at = begin * SPLIT, stop = fr_min(end * SPLIT, fr_numel(job->out));
     reader readers[3];
     for (int i = 0; i < 3; i++) {
@@ -165,7 +168,7 @@ static fr_status make_dense(fr_context *ctx, const fr_tensor *t, operand *o) {
 fr_status fma_cpu(fr_context *ctx, const ferrule_fma_args *a) {
     if (fr_numel(&a->out) == 0) return FR_OK;
     const fr_tensor *arguments[] = {&a->a, &a->b, &a->c};
-    fma_job job = {.out = &a->out};
+    fma_job job = {.out = &a->out, .size = fr_dtype_size(a->T)};
     for (int i = 0; i < 3; i++) {
         job.operands[i] = as_rows(arguments[i]);
         if (job.operands[i].row.from > 1) FR_TRY(make_dense(ctx, arguments[i], &job.operands[i]));
