@@ -18,6 +18,12 @@ FR_INLINE fr_vf fr_vmax(fr_vf a, fr_vf b) { return _mm256_max_ps(a, b); }
 FR_INLINE fr_vf fr_vmin(fr_vf a, fr_vf b) { return _mm256_min_ps(a, b); }
 FR_INLINE fr_vf fr_vsqrt(fr_vf a) { return _mm256_sqrt_ps(a); }
 FR_INLINE bool fr_vany(fr_vi mask) { return _mm256_movemask_ps((__m256)mask) != 0; }
+FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
+    return (fr_vwide)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+}
+
+#define FR_OWN_BLEND
+FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return _mm256_blendv_ps(b, a, (__m256)mask); }
 
 FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
     return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p));
@@ -46,6 +52,13 @@ FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
 }
 FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+#define FR_OWN_UNZIP
+FR_INLINE void fr_vunzip(fr_vf a, fr_vf b, fr_vf *even, fr_vf *odd) {
+    fr_vf low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);
+    *even = _mm256_shuffle_ps(low, high, 0x88);
+    *odd = _mm256_shuffle_ps(low, high, 0xDD);
 }
 
 /* Shuffles that cross the two halves of a register are slow, so these cross once, at the end. */

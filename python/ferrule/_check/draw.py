@@ -136,6 +136,8 @@ class Drawer:
             )
         if code == "f":
             return rng.uniform(*span) if span else rng.choice((1.0, 0.5, 0.25, 2.0, 0.125, -0.5, 0.0))
+        if code == "b" and span:
+            return bool(rng.randint(math.ceil(span[0]), int(span[1])))
         choices = self.entry["names"][name]["choices"]
         if code == "d":
             return rng.choice(choices or _ANY_DTYPE)
@@ -191,7 +193,9 @@ class Drawer:
         if code == "T":
             return self.tensor(name, argument)
         return [
-            self.tensor(f"{name}:{i}", argument)
+            None
+            if code == "[?T" and self.pick(f"{name}:{i}:absent", lambda: self.rng.random() < 0.25)
+            else self.tensor(f"{name}:{i}", argument)
             for i in range(self.pick(f"{name}:count", lambda: self.rng.randint(1, 3)))
         ]
 
