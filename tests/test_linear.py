@@ -93,9 +93,9 @@ def test_the_stored_int8_layout(tier):
     packed = ops.pack_weight(weight, torch.int8)
     assert packed.shape == (1, 2 * 34 + 31, 16)
     first, second = packed.flatten()[:544], packed.flatten()[544:1088]
-    assert first[:512].view(8, 16, 4)[:, 1].T.flatten().tolist() == [-128, *range(1, 32)]
+    assert first[:512].view(torch.uint8).view(8, 16, 4)[:, 1].T.flatten().tolist() == [0, *range(129, 160)]
     assert first[512:].view(torch.bfloat16)[:2].tolist() == [0, 0.25]
-    assert (second[0], second[512:].view(torch.bfloat16)[0]) == (-128, -2)
+    assert (second[0], second[512:].view(torch.bfloat16)[0]) == (0, -2)
 
 
 @pytest.mark.parametrize("kind", ["normal", "heavy", "uniform", "tiny"])

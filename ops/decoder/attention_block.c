@@ -137,13 +137,14 @@ fr_status attention_block_cpu(fr_context *ctx, const ferrule_attention_block_arg
     b.qkv = fr_scratch(ctx, tokens, (b.all_heads + a->heads) * a->D * (int64_t)sizeof(float));
     if (!b.qkv) return FR_ERROR;
     const rows attended = {b.qkv + tokens * b.all_heads * a->D, FR_FLOAT32};
-    projection in = {.inputs = a->K,
+    projection in = {.of_many = true,
+                     .inputs = a->K,
                      .norm = &a->norm_weight,
                      .eps = (float)a->eps,
                      .matrices = {{&a->q_weight, &a->q_bias, a->Inner},
                                   {&a->k_weight, &a->k_bias, a->KeyWidth},
                                   {&a->v_weight, &a->v_bias, a->KeyWidth}}};
-    projection out = {.inputs = a->Inner, .matrices = {{&a->o_weight, &a->o_bias, a->K}}};
+    projection out = {.of_many = true, .inputs = a->Inner, .matrices = {{&a->o_weight, &a->o_bias, a->K}}};
     FR_TRY(plan_projection(ctx, &out, tokens));
     FR_TRY(project(ctx, &in, tokens, rows_of(&a->x), (rows){0}, (rows){b.qkv, FR_FLOAT32}));
     fr_parallel_for(ctx, tokens, 16384 / (b.all_heads * a->D), rotate_tokens, &b);

@@ -8,12 +8,14 @@ fr_status mlp_block_cpu(fr_context *ctx, const ferrule_mlp_block_args *a) {
     const int64_t count = fr_product(a->ellipsis), most = even_part(count, MOST_ROWS),
                   width = a->intermediate_size;
     projection up = {
+        .of_many = true,
         .inputs = a->K,
         .norm = &a->norm_weight,
         .eps = (float)a->eps,
         .matrices = {{&a->gate_weight, &a->gate_bias, width}, {&a->up_weight, &a->up_bias, width}},
         .gated = true};
-    projection down = {.inputs = width, .matrices = {{&a->down_weight, &a->down_bias, a->K}}};
+    projection down = {
+        .of_many = true, .inputs = width, .matrices = {{&a->down_weight, &a->down_bias, a->K}}};
     const rows inner = {fr_scratch(ctx, width, most * (int64_t)sizeof(float)), FR_FLOAT32};
     if (!inner.data) return FR_ERROR;
     FR_TRY(plan_projection(ctx, &up, most));

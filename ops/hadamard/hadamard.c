@@ -69,18 +69,21 @@ FR_INLINE void first_pass(bool wide, const float *from, float *to, int64_t count
 /* Memory that is needed soon. The passes in scratch memory would leave the bus idle, so they fetch it. */
 typedef struct upcoming {
     const char *input, *output;
-    int64_t done, bytes;
+    int64_t done, bytes, pace;
 } upcoming;
+
+FR_INLINE void fetch_some(upcoming *next, int64_t bytes) {
+    if (next->done >= next->bytes) return;
+    prefetch_bytes(next->input + next->done, bytes);
+    prefetch_bytes(next->output + next->done, bytes);
+    next->done += bytes;
+}
 
 FR_INLINE void pass(bool wide, int radix, float *data, int64_t count, int64_t distance, upcoming *soon) {
     upcoming next = *soon;
     for (int64_t block = 0; block < count; block += radix * distance) {
         for (float *at = data + block; at < data + block + distance; at += FR_LANES) {
-            if (next.done < next.bytes) {
-                prefetch_bytes(next.input + next.done, 2 * RUN);
-                prefetch_bytes(next.output + next.done, 2 * RUN);
-                next.done += 2 * RUN;
-            }
+            fetch_some(&next, next.pace);
             fr_vf v[RADIX];
             FR_UNROLL
             for (int i = 0; i < radix; i++) v[i] = fr_vload(at + i * distance);
@@ -123,12 +126,13 @@ static void choose_picks(job *j, bool transposed) {
 }
 
 /* A span shorter than a vector spills into the next one, which is written later. */
-FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_t count) {
+FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_t count, upcoming next) {
     const int64_t span = j->span, fours = j->order / 4;
     for (int64_t block = 0; block < count; block += j->order * span) {
         for (int64_t at = block; at < block + span; at += FR_LANES) {
             fr_vf sums[MOST_ORDER / 4][16];
             for (int64_t four = 0; four < fours; four++) {
+                fetch_some(&next, 16 * FR_LANES);
                 fr_vf signed_pairs[2][4];
                 FR_UNROLL
                 for (int half = 0; half < 2; half++) {
@@ -157,7 +161,8 @@ FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_
 FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int64_t elements, float *work) {
     const fr_dtype dtype = j->x->dtype;
     const int64_t count = elements * j->unit, size = fr_dtype_size(dtype);
-    upcoming soon = {x + elements * size, out, 0, fr_min(elements * size, 16 * PIECE)};
+    upcoming soon = {x + elements * size, out, 0, fr_min(elements * size, 32 * PIECE),
+                     j->order > 1 ? 64 : 2 * RUN};
     for (int64_t at = 0; at < count; at += PIECE) {
         int64_t part = fr_min(PIECE, count - at);
         const float *from = work + at;
@@ -176,7 +181,7 @@ FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int6
     passes(wide, work, count, PIECE, j->span, &soon);
     if (j->order > 1) {
         memset(work + count, 0, sizeof(fr_vf));
-        mix(wide, j, work, work + j->buffer, count);
+        mix(wide, j, work, work + j->buffer, count, soon);
         work += j->buffer;
     }
     if (!wide) narrow_row(work, count, (float)j->scale, out, dtype);

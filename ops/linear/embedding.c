@@ -6,10 +6,10 @@
 
 static float dequantize(const char *panel, int64_t output, int64_t input) {
     const char *group = panel + input / GROUP * GROUP_BYTES;
-    int8_t level = ((const int8_t *)group)[input % QUADS * QUAD_BYTES + 4 * output + input % GROUP / QUADS];
+    int byte = ((const uint8_t *)group)[input % QUADS * QUAD_BYTES + 4 * output + input % GROUP / QUADS];
     uint16_t scale;
     __builtin_memcpy(&scale, group + SCALES_OFFSET + 2 * output, sizeof scale);
-    return (float)level * fr_from_bfloat16(scale);
+    return (float)(byte - LEVEL_BIAS) * fr_from_bfloat16(scale);
 }
 
 static void look_up(void *data, int64_t begin, int64_t end, int worker) {

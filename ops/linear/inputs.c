@@ -5,11 +5,7 @@
 
 enum { LARGEST_LEVEL = 127 * 256 }; /* so that a level is two signed bytes */
 
-void write_span(const float *inputs, fr_dtype dtype, int32_t *words) {
-    if (dtype != FR_INT8) {
-        memcpy(words, inputs, STEPS * sizeof(float));
-        return;
-    }
+FR_INLINE void write_group(const float *inputs, int32_t *words) {
     fr_vf sizes = {0}, poison = {0};
     FR_UNROLL
     for (int k = 0; k < GROUP; k += FR_LANES) {
@@ -23,10 +19,11 @@ void write_span(const float *inputs, fr_dtype dtype, int32_t *words) {
     for (int k = 0; finite && k < GROUP; k += FR_LANES)
         fr_vstore_int(levels + k, fr_vround(fr_vload(inputs + k) * (LARGEST_LEVEL / range)));
     memcpy(words + SCALE_WORD, &scale, sizeof scale);
+    int32_t sum = 0;
+    for (int k = 0; k < GROUP; k++) sum += levels[k];
 #ifdef FR_BYTE_DOT
+    words[BIAS_WORD] = -FR_BYTE_DOT_BIAS * sum;
     /* The high bytes of four inputs, and eight steps later their low bytes. */
-    words[SUM_WORD] = 0;
-    for (int k = 0; k < GROUP; k++) words[SUM_WORD] += levels[k];
     for (int quad = 0; quad < QUADS; quad++) {
         uint32_t high = 0, low = 0;
         FR_UNROLL
@@ -39,10 +36,21 @@ void write_span(const float *inputs, fr_dtype dtype, int32_t *words) {
         words[QUADS + quad] = (int32_t)low;
     }
 #else
+    words[BIAS_WORD] = -LEVEL_BIAS * sum;
     /* The inputs of a quad's even bytes, and eight steps later those of its odd bytes. */
     FR_UNROLL
     for (int step = 0; step < STEPS; step += FR_LANES)
         fr_vstore_int(words + step, (fr_vi)(((fr_vu)fr_vload_int(levels + step) & 0xFFFF) |
                                             (fr_vu)fr_vload_int(levels + STEPS + step) << 16));
 #endif
+}
+
+void write_spans(const float *inputs, int64_t count, fr_dtype dtype, int32_t *words, int64_t step) {
+    for (int64_t span = 0; span < count; span++, words += step) {
+        if (dtype == FR_INT8)
+            write_group(inputs + span * GROUP, words);
+        else
+            for (int k = 0; k < STEPS; k += FR_LANES)
+                fr_vstore_int(words + k, fr_vload_int(inputs + span * STEPS + k));
+    }
 }

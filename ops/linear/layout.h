@@ -12,6 +12,7 @@
 enum {
     PANEL = 16,
     GROUP = 32,
+    LEVEL_BIAS = 128, /* a byte is a level from -128 to 127 plus this */
     QUADS = GROUP / 4,
     QUAD_BYTES = 4 * PANEL,
     SCALES_OFFSET = GROUP * PANEL,

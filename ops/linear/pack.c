@@ -57,7 +57,7 @@ static void quantize_group(fr_vf values[GROUP], char *levels, char *scales) {
     for (int quad = 0; quad < QUADS; quad++) {
         fr_vu bytes = {0};
         for (int j = 0; j < 4; j++)
-            bytes |= ((fr_vu)nearest_level(values[QUADS * j + quad] * inverse) & 0xFF) << 8 * j;
+            bytes |= (fr_vu)(nearest_level(values[QUADS * j + quad] * inverse) + LEVEL_BIAS) << 8 * j;
         fr_vstore_int(levels + quad * QUAD_BYTES, (fr_vi)bytes);
     }
     fr_vu bits = (fr_vu)(((fr_vi)scale & (largest > 0)) | (~finite & 0x7FC00000));

@@ -5,20 +5,22 @@
 #include "projection.h"
 #include "tiles.h"
 
-#include <stdlib.h>
+#include <math.h>
 #include <string.h>
 
-enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21 };
+enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21, CACHED_BYTES = 24 << 20 };
 
-FR_EXPORT int64_t FR_TIERED(knobs)[16] = {8, 2048, 4, 24576, 512, 48};
-#define KNOB FR_TIERED(knobs)
+/* Of each panel, in bytes. Short chunks keep all the streams flowing, and long ones load the sums less often.
+ */
+enum { CHUNK_FOR_EACH_TILE = 1 << 10, LONGEST_CHUNK = 24 << 10, AHEAD_OF_ONE_ROW = 384 };
 
 /* Up to MOST_ROWS rows. */
 typedef struct pass {
     const projection *p;
     rows x, residual, out;
     int64_t count, tile_rows, tiles;
-    int64_t spans, chunk_spans, block_panels;
+    int64_t spans, chunk_spans;
+    bool plain; /* the outputs are whole vectors of float32 */
     int64_t row_items, column_items;
 } pass;
 
@@ -27,9 +29,8 @@ typedef struct column {
     int64_t first, place; /* its first output in the matrix, and in the result */
 } column;
 
-/* The matrices' panels are numbered end to end, or in turns if gated. */
+/* The matrices' panels are numbered end to end. */
 static column column_of(const projection *p, int64_t panel) {
-    if (p->gated) return (column){p->matrices + panel % 2, panel / 2 * PANEL, panel / 2 * PANEL};
     column c = {p->matrices, panel * PANEL, 0};
     for (; c.first >= c.matrix->outputs; c.matrix++) {
         c.first -= fr_round_up(c.matrix->outputs, PANEL);
@@ -37,11 +38,6 @@ static column column_of(const projection *p, int64_t panel) {
     }
     c.place += c.first;
     return c;
-}
-
-static const char *weights_of(const projection *p, int64_t panel) {
-    column c = column_of(p, panel);
-    return panel_of(c.matrix->packed, c.first / PANEL);
 }
 
 static int64_t line_length(const projection *p) { return fr_round_up(p->inputs, GROUP) + GROUP; }
@@ -66,13 +62,25 @@ static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
             widen_row(x, s->x.dtype, p->inputs, line);
         const int64_t first_row = row - row % s->tile_rows,
                       step = fr_min(s->tile_rows, s->count - first_row) * width;
-        for (int64_t first = 0; first < s->spans; first += s->chunk_spans) {
-            int32_t *to = words_of(s, first, first_row) + (row - first_row) * width;
-            for (int64_t span = first; span < fr_min(first + s->chunk_spans, s->spans); span++, to += step)
-                write_span(line + span * inputs, p->dtype, to);
-        }
+        for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
+            write_spans(line + first * inputs, fr_min(s->chunk_spans, s->spans - first), p->dtype,
+                        words_of(s, first, first_row) + (row - first_row) * width, step);
     }
 }
+
+FR_INLINE fr_vf silu(fr_vf v) { return v / (1 + fr_vexp(-v)); }
+
+/* A vector of outputs. */
+typedef struct outlet {
+    fr_vf bias, up_bias;
+    int64_t sum, place, count; /* where it is among a row's sums and in the result; its outputs in use */
+} outlet;
+
+typedef struct block {
+    int64_t panels, outlets;
+    const char *weights[TILE_PANELS];
+    outlet outlet[TILE_PANELS * PANEL_VECTORS];
+} block;
 
 static fr_vf bias_at(column c, int64_t lane) {
     const fr_tensor *bias = c.matrix->bias;
@@ -80,83 +88,85 @@ static fr_vf bias_at(column c, int64_t lane) {
                             : fr_vsplat(0);
 }
 
-static void write_outputs(const pass *s, int64_t first_panel, int64_t panels, int64_t first_row,
-                          int64_t count, const float *sums) {
-    const projection *p = s->p;
-    const bool gated = p->gated;
+/* Adds a panel, and if gated its partner. */
+static void add_panel(const projection *p, int64_t panel, block *b) {
+    const column c = column_of(p, panel), up = {c.matrix + 1, c.first, c.place};
+    for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES)
+        b->outlet[b->outlets++] =
+            (outlet){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0), b->panels * PANEL + lane,
+                     c.place + lane, c.matrix->outputs - c.first - lane};
+    b->weights[b->panels++] = panel_of(c.matrix->packed, c.first / PANEL);
+    if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
+}
+
+FR_INLINE void write_outputs_as(bool gated, bool plain, const pass *s, const block *b, int64_t first_row,
+                                const tile *t) {
+    const int64_t width = s->p->outputs, end = (first_row + t->rows) * width;
     const rows residual = s->residual, out = s->out;
-    struct {
-        fr_vf bias, up_bias;
-        int64_t from, place, count;
-    } vectors[BLOCK_PANELS * PANEL_VECTORS];
-    int used = 0;
-    for (int64_t i = 0; i < panels; i += 1 + gated) {
-        column c = column_of(p, first_panel + i);
-        for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES, used++) {
-            vectors[used].bias = bias_at(c, lane);
-            vectors[used].up_bias = gated ? bias_at(column_of(p, first_panel + i + 1), lane) : fr_vsplat(0);
-            vectors[used].from = i * PANEL + lane;
-            vectors[used].place = c.place + lane;
-            vectors[used].count = c.matrix->outputs - c.first - lane;
-        }
-    }
-    for (int64_t row = first_row; row < first_row + count; row++, sums += SUMS_PITCH) {
-        for (int i = 0; i < used; i++) {
-            int64_t at = row * p->outputs + vectors[i].place;
-            fr_vf v = fr_vload(sums + vectors[i].from) + vectors[i].bias;
-            if (gated)
-                v = v / (1 + fr_vexp(-v)) * (fr_vload(sums + vectors[i].from + PANEL) + vectors[i].up_bias);
-            if (residual.data) v += fr_vload_some(residual.data, at, residual.dtype, vectors[i].count);
-            fr_vstore_some(out.data, at, out.dtype, vectors[i].count, v);
+    for (const outlet *o = b->outlet; o < b->outlet + b->outlets; o++) {
+        const float *sums = t->sums + o->sum;
+        const int64_t count = plain ? FR_LANES : o->count;
+        for (int64_t at = first_row * width + o->place; at < end; at += width, sums += SUMS_PITCH) {
+            fr_vf v = fr_vload(sums) + o->bias;
+            if (gated) v = silu(v) * (fr_vload(sums + PANEL) + o->up_bias);
+            if (residual.data)
+                v += fr_vload_some(residual.data, at, plain ? FR_FLOAT32 : residual.dtype, count);
+            fr_vstore_some(out.data, at, plain ? FR_FLOAT32 : out.dtype, count, v);
         }
     }
 }
 
-/* Tiles [begin, end) against one block. `next` is the first panel of the block that follows. */
-static void multiply_block(const pass *s, int64_t begin, int64_t end, int64_t first_panel, int64_t panels,
-                           float *sums) {
+static void write_outputs(const pass *s, const block *b, int64_t first_row, const tile *t) {
+    if (!s->plain)
+        write_outputs_as(s->p->gated, false, s, b, first_row, t);
+    else if (s->p->gated)
+        write_outputs_as(true, true, s, b, first_row, t);
+    else
+        write_outputs_as(false, true, s, b, first_row, t);
+}
+
+/* Tiles [begin, end) against one block. Between them they fetch the next chunk, which after a panel's last is
+ * the start of the next panel. */
+static void multiply_block(const pass *s, int64_t begin, int64_t end, const block *b, float *sums) {
     const projection *p = s->p;
     const int64_t bytes = span_bytes(p->dtype), inputs = span_inputs(p->dtype);
-    const char *starts[BLOCK_PANELS], *next_starts[BLOCK_PANELS];
-    for (int64_t i = 0; i < panels; i++) {
-        starts[i] = weights_of(p, first_panel + i);
-        next_starts[i] = weights_of(p, fr_min(first_panel + panels + i, p->panels - 1));
-    }
-    tile t = {
-        .dtype = p->dtype, .panels = panels, .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
+    tile t = {.dtype = p->dtype,
+              .panels = b->panels,
+              .once = s->count == 1 && (p->of_many || p->panels * s->spans * bytes > CACHED_BYTES),
+              .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
     for (int64_t span = 0; span == 0 || span < s->spans; span += s->chunk_spans) {
         const int64_t spans = fr_min(s->chunk_spans, s->spans - span);
-        const bool last = span + spans == s->spans;
         t.first = span == 0;
         t.inputs = fr_min(spans * inputs, p->inputs - span * inputs);
-        for (int64_t i = 0; i < panels; i++) {
-            t.weights[i] = starts[i] + span * bytes;
-            t.upcoming[i] = last ? next_starts[i] : t.weights[i] + spans * bytes;
-            if (s->tiles == 1 && KNOB[4]) t.upcoming[i] = t.weights[i] + KNOB[4];
-        }
-        for (int64_t index = begin; index < end; index++) {
+        t.ahead = s->count == 1 ? AHEAD_OF_ONE_ROW : s->chunk_spans * bytes;
+        for (int64_t i = 0; i < b->panels; i++) t.weights[i] = b->weights[i] + span * bytes;
+        for (int64_t index = begin; index < end; index++, t.ahead += spans * t.pace) {
             const int64_t first_row = index * s->tile_rows;
             t.rows = fr_min(s->tile_rows, s->count - first_row);
             t.words = words_of(s, span, first_row);
             t.sums = sums + (s->chunk_spans < s->spans ? (index - begin) * s->tile_rows * SUMS_PITCH : 0);
             multiply_tile(&t);
-            if (last) write_outputs(s, first_panel, panels, first_row, t.rows, t.sums);
-            for (int64_t i = 0; i < panels; i++) t.upcoming[i] += spans * t.pace;
+            if (span + spans == s->spans) write_outputs(s, b, first_row, &t);
         }
     }
 }
 
+/* An item's panels are cut into streams, and each block takes the next panel of every stream. */
 static void run_item(void *data, int64_t index, int64_t unused, int worker) {
     (void)unused;
     const pass *s = data;
-    const int64_t unit = s->p->gated ? 2 : 1, units = s->p->panels / unit;
-    const int64_t across = index % s->column_items, down = index / s->column_items;
-    const int64_t begin = units * across / s->column_items * unit,
-                  end = units * (across + 1) / s->column_items * unit;
-    float *sums = s->p->sums + worker * s->count * SUMS_PITCH;
-    for (int64_t panel = begin; panel < end; panel += s->block_panels)
-        multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, panel,
-                       fr_min(s->block_panels, end - panel), sums);
+    const projection *p = s->p;
+    const int64_t all = p->panels >> p->gated, across = index % s->column_items,
+                  down = index / s->column_items;
+    const int64_t begin = all * across / s->column_items, end = all * (across + 1) / s->column_items;
+    const int64_t blocks = fr_ceil_div(end - begin, TILE_PANELS >> p->gated);
+    for (int64_t first = begin; first < begin + blocks; first++) {
+        block b;
+        b.panels = b.outlets = 0;
+        for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, &b);
+        multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, &b,
+                       p->sums + worker * s->count * SUMS_PITCH);
+    }
 }
 
 static void plan_pass(pass *s) {
@@ -164,17 +174,16 @@ static void plan_pass(pass *s) {
     s->tile_rows = even_part(s->count, TILE_ROWS);
     s->tiles = fr_ceil_div(s->count, s->tile_rows);
     s->spans = fr_ceil_div(p->inputs, span_inputs(p->dtype));
-    const bool few = s->count <= KNOB[5];
-    s->block_panels = few ? KNOB[0] : KNOB[2];
-    int64_t chunk_bytes = s->count == 1 ? KNOB[6] ? KNOB[6] : 1 << 30 : few ? KNOB[1] : KNOB[3];
-    s->chunk_spans = fr_max(even_part(s->spans, fr_max(chunk_bytes / span_bytes(p->dtype), 1)), 1);
+    s->plain = s->out.dtype == FR_FLOAT32 && (!s->residual.data || s->residual.dtype == FR_FLOAT32) &&
+               p->outputs == (p->panels >> p->gated) * PANEL;
+    const int64_t chunk = fr_min(CHUNK_FOR_EACH_TILE * (s->tiles + (p->dtype == FR_INT8)), LONGEST_CHUNK);
+    s->chunk_spans = fr_max(s->count == 1 ? s->spans : even_part(s->spans, chunk / span_bytes(p->dtype)), 1);
     /* More items than workers make up for a slow core, but each costs a start with nothing prefetched. */
     double products = (double)s->count * (double)p->inputs * (double)p->panels * PANEL;
-    int64_t blocks = fr_ceil_div(p->panels, s->block_panels),
-            items = p->workers == 1
-                        ? 1
-                        : p->workers * fr_min((int64_t)(products / p->workers / PRODUCTS_PER_ITEM) + 1, 8);
-    s->column_items = few ? fr_min(items, p->panels >> p->gated) : fr_min(items, blocks);
+    int64_t each = p->workers == 1 ? 1 : (int64_t)fmin(products / p->workers / PRODUCTS_PER_ITEM + 1, 16),
+            items = p->workers * each;
+    s->column_items =
+        fr_min(items, fr_max(fr_min(p->workers, p->panels >> p->gated), p->panels / TILE_PANELS));
     s->row_items = fr_min(fr_ceil_div(items, s->column_items), s->tiles);
 }
 

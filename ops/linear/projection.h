@@ -32,6 +32,7 @@ typedef struct projection {
     float eps;
     matrix matrices[MOST_MATRICES]; /* of one dtype; their outputs lie end to end */
     bool gated;                     /* or else there are two, and the output is silu(first) * second */
+    bool of_many;                   /* as in a decoder: other weights will push these out of the cache */
 
     /* From plan_projection. */
     int64_t outputs, panels;

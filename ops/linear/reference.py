@@ -37,7 +37,7 @@ def pack_weight(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     levels, scales = _quantize(padded.float().reshape(panels, 16, groups, 32).transpose(1, 2))
     levels = levels.reshape(panels, groups, 16, 4, 8).permute(0, 1, 4, 2, 3).reshape(panels, groups, 512)
     scale_bytes = torch.cat([scales, scales >> 8], -1).to(torch.int8).reshape(panels, groups, 32)
-    packed = torch.cat([levels, scale_bytes], -1).reshape(panels, 34 * groups, 16)
+    packed = torch.cat([levels ^ -128, scale_bytes], -1).reshape(panels, 34 * groups, 16)
     return functional.pad(packed, (0, 0, 0, -inputs % 32))
 
 
@@ -46,7 +46,7 @@ def _unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
     if packed.dtype != torch.int8:
         return packed.mT.reshape(16 * panels, inputs)[:outputs]
     rows = packed[:, : 34 * groups].reshape(panels, groups, 544)
-    levels = rows[..., :512].reshape(panels, groups, 8, 16, 4).permute(0, 3, 1, 4, 2)
+    levels = (rows[..., :512] ^ -128).reshape(panels, groups, 8, 16, 4).permute(0, 3, 1, 4, 2)
     scales = ((rows[..., 513::2].int() << 24) | ((rows[..., 512::2].int() & 255) << 16)).view(torch.float32)
     return (levels * scales.mT[..., None, None]).reshape(16 * panels, 32 * groups)[:outputs, :inputs]
 

@@ -2,6 +2,8 @@
  * lie across the lanes and nothing is summed across them. */
 #include "groups.h"
 
+#include <string.h>
+
 /* A few tokens do little with a block, which had then best stay in L1. Many gain from long runs of y. */
 enum { SMALL_BLOCK_FLOATS = 4 << 10, LARGE_BLOCK_FLOATS = 32 << 10, AHEAD = 512 };
 
@@ -9,6 +11,7 @@ typedef struct workspace {
     fr_vf *weights; /* [pair of vectors of outputs][input][2] */
     float *x;       /* [tile][input][token] */
     float *line;
+    char *spare; /* for rows of weights that cannot be read in whole squares */
 } workspace;
 
 static int64_t padded_inputs(const product *p) { return fr_round_up(p->inputs, PAIR); }
@@ -18,20 +21,18 @@ static int64_t lay_out(const product *p, uintptr_t base, workspace *w) {
     w->weights = carve(base, &used, (p->block * p->inputs + PAIR * PAIR) * 4);
     w->x = carve(base, &used, GROUP_TOKENS * p->inputs * 4);
     w->line = carve(base, &used, padded_inputs(p) * 4);
+    w->spare = carve(base, &used, (PAIR * p->inputs + FR_LANES) * 4);
     return used;
 }
 
-/* Inputs k.. of FR_LANES rows. Rows after `last` repeat it. What lands past the last input is overwritten by
- * the next pair of vectors, or unused. Returns the inputs done. */
-FR_INLINE int64_t transpose_square(fr_dtype dtype, const char *first, int64_t step, const char *last,
-                                   int64_t k, int64_t left, fr_vf *to) {
-    const bool doubled = dtype == FR_BFLOAT16 && left >= PAIR;
+/* Inputs k.. of FR_LANES rows. `doubled` takes twice as many, of bfloat16, for the same shuffles. */
+FR_INLINE void transpose_square(fr_dtype dtype, bool doubled, const char *first, int64_t step, int64_t k,
+                                fr_vf *to) {
     fr_vf square[FR_LANES];
     FR_UNROLL
-    for (int lane = 0; lane < FR_LANES; lane++) {
-        const char *row = last && lane * step > last - first ? last : first + lane * step;
-        square[lane] = doubled ? (fr_vf)fr_vload_int(row + 2 * k) : fr_vload_some(row, k, dtype, left);
-    }
+    for (int lane = 0; lane < FR_LANES; lane++)
+        square[lane] = doubled ? (fr_vf)fr_vload_int(first + lane * step + 2 * k)
+                               : fr_vload_as(first + lane * step, k, dtype);
     fr_vtranspose(square);
     FR_UNROLL
     for (int i = 0; i < FR_LANES; i++) {
@@ -39,27 +40,33 @@ FR_INLINE int64_t transpose_square(fr_dtype dtype, const char *first, int64_t st
         if (doubled) to[4 * i + 2] = (fr_vf)((fr_vu)square[i] & 0xFFFF0000);
         if (!doubled) to[2 * i] = square[i];
     }
-    return doubled ? PAIR : FR_LANES;
 }
 
-FR_INLINE void pack_weights(fr_dtype dtype, const product *p, const char *rows, int64_t count, fr_vf *to) {
-    const int64_t step = p->weight->strides[1] * fr_vwidth(dtype), inputs = p->inputs;
-    const bool interleaved = p->y->dtype == FR_BFLOAT16;
-    const int64_t lane_step = interleaved ? 2 * step : step, half_step = interleaved ? step : FR_LANES * step;
-    const int64_t whole = inputs / FR_LANES * FR_LANES;
-    for (; count > 0; count -= PAIR, rows += PAIR * step, to += 2 * inputs) {
-        if (step <= 256) prefetch_bytes(rows + 2 * PAIR * step, PAIR * step);
-        for (int half = 0; half < 2; half++) {
-            const char *first = rows + half * half_step;
-            int64_t k = 0;
-            for (; dtype == FR_BFLOAT16 && count >= PAIR && k + PAIR <= whole;)
-                k += transpose_square(dtype, first, lane_step, NULL, k, PAIR, to + 2 * k + half);
-            for (; count >= PAIR && k < whole;)
-                k += transpose_square(dtype, first, lane_step, NULL, k, FR_LANES, to + 2 * k + half);
-            for (; k < inputs;)
-                k += transpose_square(dtype, first, lane_step, rows + (fr_min(count, PAIR) - 1) * step, k,
-                                      fr_min(inputs - k, FR_LANES), to + 2 * k + half);
-        }
+/* A last square overlaps the one before it. Rows shorter than a vector run on into their successors, and what
+ * that puts past the last input is overwritten by the next pair of vectors, or unused. */
+FR_INLINE void pack_pair(fr_dtype dtype, const char *rows, int64_t step, int64_t inputs, bool interleaved,
+                         fr_vf *to) {
+    const int64_t lane_step = interleaved ? 2 * step : step, last = fr_max(inputs - FR_LANES, 0);
+    for (int half = 0; half < 2; half++, rows += interleaved ? step : FR_LANES * step) {
+        int64_t k = 0;
+        for (; dtype == FR_BFLOAT16 && k + PAIR <= inputs; k += PAIR)
+            transpose_square(dtype, true, rows, lane_step, k, to + 2 * k + half);
+        for (; k < inputs; k += FR_LANES)
+            transpose_square(dtype, false, rows, lane_step, fr_min(k, last), to + 2 * fr_min(k, last) + half);
+    }
+}
+
+static void pack_weights(const product *p, const char *rows, int64_t count, const workspace *w) {
+    const int64_t size = fr_dtype_size(p->weight->dtype), step = p->weight->strides[1] * size,
+                  inputs = p->inputs;
+    for (fr_vf *to = w->weights; count > 0; count -= PAIR, rows += PAIR * step, to += 2 * inputs) {
+        const bool readable =
+            count >= PAIR && (inputs >= FR_LANES || (step == inputs * size && count >= 2 * PAIR));
+        if (!readable) memset(w->spare, 0, (size_t)((PAIR * inputs + FR_LANES) * size));
+        for (int64_t row = 0; !readable && row < fr_min(count, PAIR); row++)
+            memcpy(w->spare + row * inputs * size, rows + row * step, (size_t)(inputs * size));
+        WITH_FLOAT(p->weight->dtype, pack_pair, readable ? rows : w->spare, readable ? step : inputs * size,
+                   inputs, p->y->dtype == FR_BFLOAT16, to);
     }
 }
 
@@ -76,6 +83,8 @@ typedef struct tile {
     const fr_vf *weights;
     int64_t inputs, outputs;
     char *y[TILE_TOKENS];
+    const char *upcoming; /* its share of the next block's weights, `pace` bytes for each pair of vectors */
+    int64_t pace;
 } tile;
 
 FR_INLINE void multiply(int tokens, const tile *t, const fr_vf *weights, fr_vf sums[][2]) {
@@ -98,6 +107,7 @@ FR_INLINE void multiply(int tokens, const tile *t, const fr_vf *weights, fr_vf s
 FR_INLINE void add_whole_pairs(fr_dtype dtype, int tokens, const tile *t) {
     for (int64_t d = 0; d + PAIR <= t->outputs; d += PAIR) {
         fr_vf sums[TILE_TOKENS][2], y[2];
+        prefetch_bytes(t->upcoming + d / PAIR * t->pace, t->pace);
         multiply(tokens, t, t->weights + d / FR_LANES * t->inputs, sums);
         FR_UNROLL
         for (int i = 0; i < tokens; i++) {
@@ -133,13 +143,17 @@ static void add_rest(fr_dtype dtype, int64_t tokens, tile t) {
 static void add_block(const product *p, const group *g, const workspace *w, int64_t first, int64_t outputs) {
     const int64_t size = even_part(g->count, TILE_TOKENS), y_size = fr_dtype_size(p->y->dtype);
     tile t = {.x = w->x, .weights = w->weights, .inputs = p->inputs, .outputs = outputs};
-    WITH_FLOAT(p->weight->dtype, pack_weights, p, weights_of(p, g, first), outputs, w->weights);
+    const int64_t row_bytes = p->inputs * fr_dtype_size(p->weight->dtype);
+    t.upcoming = weights_of(p, g, first) + outputs * row_bytes;
+    t.pace = fr_round_up(fr_ceil_div(PAIR * row_bytes * size, g->count), 64);
+    pack_weights(p, weights_of(p, g, first), outputs, w);
     for (int64_t begin = 0; begin < g->count; begin += size, t.x += TILE_TOKENS * p->inputs) {
         int64_t tokens = fr_min(size, g->count - begin);
         for (int64_t i = 0; i < tokens; i++)
             t.y[i] = (char *)row_of(p->y, g->tokens + begin + i) + (p->offset + first) * y_size;
         WITH_FLOAT(p->y->dtype, add_tile, tokens, &t);
         add_rest(p->y->dtype, tokens, t);
+        t.upcoming += outputs / PAIR * t.pace;
     }
 }
 

@@ -3,7 +3,8 @@
 #include "ferrule.h"
 #include "image.h"
 
-#include <ferrule/vec.h>
+#include "../common/floats.h"
+
 #include <math.h>
 
 enum { WIDEST = 4, BAND_BYTES = 24 << 10, TAPS_PER_THREAD = 1 << 15 };
@@ -213,7 +214,12 @@ FR_INLINE void bands_as(const pool_job *job, int64_t begin, int64_t end, int wor
         for (int64_t row = top; row < bottom; row++)
             deal_row(job, x->data, corner + row * x->row_step, dealt + (row - top) * job->phases * job->pitch,
                      dtype);
-        for (int64_t row = first; row < stop; row++) {
+        for (int64_t row = first, next_row = bottom; row < stop; row++) {
+            /* The next band's rows arrive meanwhile. */
+            for (int64_t i = 0; x->column_step == 1 && i < down->stride && next_row < bottom + (bottom - top);
+                 i++)
+                prefetch_bytes((const char *)x->data + (corner + next_row++ * x->row_step) * fr_vwidth(dtype),
+                               x->width * fr_vwidth(dtype));
             aim(&w, job, down->inside[row], (tap_range){0, (int32_t)job->across.kernel});
             int64_t origin = (row * down->stride - down->padding - top) * job->phases * job->pitch;
             int64_t at = plane * area + row * out->width, column = 0;

@@ -2,7 +2,8 @@
  * A long dimension is cut into segments of a fixed length, so the result does not depend on the threads. */
 #include "ferrule.h"
 
-#include <ferrule/vec.h>
+#include "../common/softmax.h"
+
 #include <float.h>
 #include <math.h>
 
@@ -84,19 +85,20 @@ FR_INLINE partial reduce_block(const void *x, int64_t begin, int64_t end, float 
     float max = fr_vlargest(fr_vmax(fr_vmax(maxima[0], maxima[1]), fr_vmax(maxima[2], maxima[3])));
 
     fr_vf shift = shift_for(fr_vsplat(max)), sum = {0};
-    for (i = begin; i + 2 * lanes <= end; i += 2 * lanes) {
+    for (i = begin; i + 4 * lanes <= end; i += 4 * lanes) {
         /* The next block arrives while this one is computed. An integer, since it may lie beyond x. */
         uintptr_t ahead = (uintptr_t)x + (uintptr_t)((i + ROW_BLOCK) * fr_vwidth(dtype));
-        __builtin_prefetch((const void *)ahead); /* NOLINT(performance-no-int-to-ptr) */
-        sum += fr_vexp_negative(fr_vload_as(x, i, dtype) - shift) +
-               fr_vexp_negative(fr_vload_as(x, i + lanes, dtype) - shift);
+        for (int64_t line = 0; line < 4 * lanes * fr_vwidth(dtype); line += 64)
+            __builtin_prefetch((const char *)ahead + line); /* NOLINT(performance-no-int-to-ptr) */
+        fr_vf four[4];
+        FR_UNROLL
+        for (int j = 0; j < 4; j++) four[j] = fr_vload_as(x, i + j * lanes, dtype) - shift;
+        softmax_weights(four);
+        sum += (four[0] + four[1]) + (four[2] + four[3]);
     }
-    if (i + lanes <= end) {
-        sum += fr_vexp_negative(fr_vload_as(x, i, dtype) - shift);
-        i += lanes;
-    }
+    for (; i + lanes <= end; i += lanes) sum += softmax_weight(fr_vload_as(x, i, dtype) - shift);
     if (i < end)
-        sum += (fr_vf)((fr_viota() >= (int32_t)(i + lanes - end)) & (fr_vi)fr_vexp_negative(last - shift));
+        sum += (fr_vf)((fr_viota() >= (int32_t)(i + lanes - end)) & (fr_vi)softmax_weight(last - shift));
     return (partial){max, fr_vsum(sum)};
 }
 
@@ -140,7 +142,7 @@ FR_INLINE void short_rows_as(const softmax_job *job, int64_t begin, int64_t end,
         fr_vf max = fr_vsplat(-INFINITY), sum = {0};
         for (int64_t i = 0; i < length; i++) max = fr_vmax(max, entries[i]);
         fr_vf shift = shift_for(max);
-        for (int64_t i = 0; i < length; i++) sum += fr_vexp_negative(entries[i] - shift);
+        for (int64_t i = 0; i < length; i++) sum += softmax_weight(entries[i] - shift);
         record_lanes(job, row, 0, rows - row, max, sum, dtype);
     }
 }
@@ -149,8 +151,8 @@ FR_INLINE void add_rows(const fr_vf *entries, int64_t count, fr_vf *max, fr_vf *
     fr_vf raised = *max, added = {0};
     for (int64_t i = 0; i < count; i++) raised = fr_vmax(raised, entries[i]);
     fr_vf shift = shift_for(raised);
-    for (int64_t i = 0; i < count; i++) added += fr_vexp_negative(entries[i] - shift);
-    *sum = fr_vfma(*sum, fr_vexp_negative(*max - shift), added);
+    for (int64_t i = 0; i < count; i++) added += softmax_weight(entries[i] - shift);
+    *sum = fr_vfma(*sum, softmax_weight(*max - shift), added);
     *max = raised;
 }
 

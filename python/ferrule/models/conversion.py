@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -43,6 +44,18 @@ def _convert(
     if change(probe) is not probe:
         raise RuntimeError("an accelerated model keeps its dtype and device; convert it before accelerate")
     return model
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    base = model.base_model
+    if isinstance(base.embed_tokens, parallel.ShardedEmbedding):
+        parallel.share_random_state(base.embed_tokens.group)
+    with (
+        base.forward.generating()
+        if isinstance(base.forward, fused.FusedForward)
+        else contextlib.nullcontext()
+    ):
+        return type(model).generate(model, *args, **kwargs)
 
 
 def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
@@ -120,7 +133,6 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     layers.pack_layers([module for module in model.modules() if module not in kept], weights, tokens)
     if sharding:
         sharding.join()
-        model.generate = functools.partial(parallel.generate_in_step, model, sharding.group)
     _release_originals(model)
 
     base, depth = (
@@ -131,6 +143,8 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     fused.replace_norms(model)
     if fused.is_stock(base, "Model") and "forward" not in vars(base):
         vars(base)["forward"] = fused.FusedForward(base, storage)
+        if hasattr(model, "generate") and "generate" not in vars(model):
+            model.generate = functools.update_wrapper(functools.partial(_generate, model), model.generate)
     model.register_state_dict_post_hook(_tie_in_state)
     if sharding or weights not in (None, dtype):
         reason = (

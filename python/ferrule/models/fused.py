@@ -5,13 +5,16 @@ operators cannot honour, such as a hook on a layer, the model's own forward runs
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
@@ -26,6 +29,7 @@ FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "
 
 _ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"}
 _ARGUMENTS |= {"past_key_values", "return_dict"}
+_DEFAULTS = ("output_hidden_states", "output_attentions", "use_cache", "return_dict")  # from the config
 _log = logging.getLogger("ferrule")
 
 
@@ -136,6 +140,7 @@ class Plan:
             self.live += [vars(module), *_private.module_tables(module), *_private.forward_hooks(module)]
         self.snapshot = [table.copy() for table in self.live]
         self.config, self.parameters = config, list(base.parameters())
+        self.defaults = {name: getattr(config, name) for name in _DEFAULTS}
         self.layers: list[Layer] = []
         self.obstacle: str | None = None
         try:
@@ -178,18 +183,31 @@ class FusedForward:
     def __init__(self, base: Any, storage: torch.dtype | None) -> None:
         self.base, self.storage = base, storage
         self.plan: Plan | None = None
+        self.trusted_until: int | None = None  # the number that the next hook, anywhere, would get
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plan": None}
+        return vars(self) | {"plan": None, "trusted_until": None}
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(functools.partial(type(self.base).forward, self.base))
 
     def current_plan(self) -> Plan:
-        if self.plan is None or not self.plan.is_current(self.base):
+        trusted = self.trusted_until == RemovableHandle.next_id
+        if self.plan is None or not (trusted or self.plan.is_current(self.base)):
             self.plan = Plan(self.base)
         return self.plan
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Checks the plan once for a whole `generate`, since a check costs a twentieth of a fast step."""
+        self.trusted_until = None
+        self.current_plan()
+        self.trusted_until = RemovableHandle.next_id
+        try:
+            yield
+        finally:
+            self.trusted_until = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -201,13 +219,9 @@ class FusedForward:
 
     def run(self, *args: Any, **given: Any) -> Any:
         """Raises Unfit only before it has changed anything."""
-        base, plan, config = self.base, self.current_plan(), self.base.config
-        options = {
-            "output_hidden_states": config.output_hidden_states,
-            "output_attentions": config.output_attentions,
-        }
-        for name, value in (options | given).items():
-            if name not in _ARGUMENTS and value is not None and not (value is False and name in options):
+        base, plan = self.base, self.current_plan()
+        for name, value in (plan.defaults | given).items():
+            if name not in _ARGUMENTS and value is not None and not (value is False and name in _DEFAULTS):
                 raise Unfit(f"{name} is given")
         ids, x = args[0] if args else given.get("input_ids"), given.get("inputs_embeds")
         positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
@@ -224,9 +238,9 @@ class FusedForward:
         if _private.watched(tokens, *(plan.parameters if torch.is_grad_enabled() else ())):
             raise Unfit("autograd or a tensor subclass is watching")
 
-        use_cache = config.use_cache if given.get("use_cache") is None else given["use_cache"]
+        use_cache = plan.defaults["use_cache"] if given.get("use_cache") is None else given["use_cache"]
         if cache is None and use_cache:
-            cache = DynamicCache(config=config)
+            cache = DynamicCache(config=plan.config)
             adopt(cache, self.storage, len(plan.layers))
         (batch, count), past = tokens.shape[:2], self.check_cache(plan, cache)
         starts, mask = _padding(given.get("attention_mask"), batch, past + count)
@@ -242,7 +256,11 @@ class FusedForward:
         output = BaseModelOutputWithPast(
             last_hidden_state=base.norm(self.run_layers(plan, x, cos, sin, cache, starts, mask)), cache=cache
         )
-        return output if given.get("return_dict", config.return_dict) is not False else output.to_tuple()
+        return (
+            output
+            if given.get("return_dict", plan.defaults["return_dict"]) is not False
+            else output.to_tuple()
+        )
 
     def check_cache(self, plan: Plan, cache: Any) -> int:
         if cache is None:

@@ -150,9 +150,8 @@ class Sharding:
                 vars(module).update(group=self.group, spans=self.vocabulary)
 
 
-def generate_in_step(model: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    """Every rank samples from the first one's random numbers, so that they choose the same tokens."""
+def share_random_state(group: Any) -> None:
+    """So that every rank samples the same tokens."""
     state = torch.get_rng_state()
     distributed.broadcast(state, group=group, group_src=0)
     torch.set_rng_state(state)
-    return type(model).generate(model, *args, **kwargs)
