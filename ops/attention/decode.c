@@ -276,12 +276,11 @@ static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *
 static void soften(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
     const plan *pl = it->plan;
     row_state *state = &it->states[h * pl->scored_rows + row];
-    fr_vf largest = fr_vsplat(state->peak), total = {0};
+    fr_vf largest = fr_vsplat(state->peak);
     for (int64_t step = 0; step < b.steps; step++) largest = fr_vmax(largest, scores[step]);
     float peak = fr_vlargest(largest);
     fr_vf shift = shift_for(fr_vsplat(peak));
-    for (int64_t step = 0; step < b.steps; step++)
-        total += scores[step] = fr_vexp_negative(scores[step] - shift);
+    fr_vf total = weigh_scores(scores, b.steps, 1, shift);
     if (peak != state->peak && state->peak != -INFINITY) {
         fr_vf shrink = fr_vexp_negative(state->peak - shift);
         int64_t step;

@@ -267,14 +267,13 @@ static void hide_unattended(const item *it, const panel *pn, int v, range keys) 
 /* Turns scores into weights, relative to each row's largest score so far. Gives what earlier sums shrink by.
  */
 static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
-    fr_vf even = *peak, odd = scores[(count - 1) * VECTORS], sum = {0};
+    fr_vf even = *peak, odd = scores[(count - 1) * VECTORS];
     for (int64_t j = 0; j + 1 < count; j += 2) {
         even = fr_vmax(even, scores[j * VECTORS]);
         odd = fr_vmax(odd, scores[(j + 1) * VECTORS]);
     }
     fr_vf largest = fr_vmax(even, odd), shift = shift_for(largest), shrink = fr_vexp_negative(*peak - shift);
-    for (int64_t j = 0; j < count; j++)
-        sum += scores[j * VECTORS] = fr_vexp_negative(scores[j * VECTORS] - shift);
+    fr_vf sum = weigh_scores(scores, count, VECTORS, shift);
     *peak = largest;
     *total = fr_vfma(*total, shrink, sum);
     return shrink;

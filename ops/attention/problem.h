@@ -5,6 +5,7 @@
 #define FERRULE_ATTENTION_PROBLEM_H
 
 #include "../common/floats.h"
+#include "../common/softmax.h"
 #include "../common/work.h"
 
 #include <math.h>

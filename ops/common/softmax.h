@@ -38,4 +38,20 @@ FR_INLINE void softmax_weights(fr_vf x[4]) {
     for (int i = 0; i < 4; i++) x[i] = p[i] * (fr_vf)((fr_vu)shifted[i] << 23);
 }
 
+/* Turns `count` scores, `step` vectors apart, into weights. Returns their sum. */
+FR_INLINE fr_vf weigh_scores(fr_vf *scores, int64_t count, int64_t step, fr_vf shift) {
+    fr_vf sum = {0};
+    for (; count >= 4; count -= 4, scores += 4 * step) {
+        fr_vf four[4];
+        FR_UNROLL
+        for (int i = 0; i < 4; i++) four[i] = scores[i * step] - shift;
+        softmax_weights(four);
+        FR_UNROLL
+        for (int i = 0; i < 4; i++) scores[i * step] = four[i];
+        sum += (four[0] + four[1]) + (four[2] + four[3]);
+    }
+    for (; count > 0; count--, scores += step) sum += *scores = softmax_weight(*scores - shift);
+    return sum;
+}
+
 #endif
