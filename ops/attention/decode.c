@@ -9,7 +9,7 @@
 
 #include <string.h>
 
-enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 32 << 10, MOST_SUMS = 8 << 10 };
+enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 64 << 10, MOST_SUMS = 32 << 10 };
 
 #ifdef FR_BYTE_DOT
 enum { KEY_SUM_ROWS = 1 }; /* a query of ones gives each key's sum, which the query's zero point multiplies */
@@ -40,7 +40,8 @@ typedef struct item {
     fr_vf *scores;         /* [head][row][step] */
     float *queries, *sums; /* [head][group of rows][vector][row][lane] */
     float *line;           /* room for one row of queries or of a mask */
-    fr_vf *key_scales, *key_zeros;
+    fr_vf *mask;
+    fr_vf *key_scales, *key_zeros; /* [head][step] */
     char *spare_tile;
     row_state *states;
 } item;
@@ -56,8 +57,9 @@ static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
     it->queries = carve(base, &used, rows * pl->padded * 4);
     it->sums = carve(base, &used, rows * pl->padded * 4);
     it->line = carve(base, &used, fr_max(pl->padded * 4, pl->steps * vector));
-    it->key_scales = carve(base, &used, pl->steps * vector);
-    it->key_zeros = carve(base, &used, pl->steps * vector);
+    it->mask = carve(base, &used, pl->steps * vector);
+    it->key_scales = carve(base, &used, pl->heads * pl->steps * vector);
+    it->key_zeros = carve(base, &used, pl->heads * pl->steps * vector);
     it->spare_tile = carve(base, &used, pl->padded * vector);
     it->states = carve(base, &used, rows * (int64_t)sizeof(row_state));
     return used;
@@ -141,7 +143,7 @@ static tile pad_tile(const item *it, tile t, int64_t count) {
         if (lane < count) memcpy(to, t.first + lane * t.lane_step, used);
         memset(to + (lane < count ? used : 0), 0, padded - (lane < count ? used : 0));
     }
-    return (tile){it->spare_tile, (int64_t)padded, t.width};
+    return (tile){it->spare_tile, (int64_t)padded, t.width, 0};
 }
 
 FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores,
@@ -164,10 +166,13 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
                   head_step = cache->strides[2] * fr_vwidth(dtype);
     const char *first = element_at(cache, it->batch, b.first, it->first_head);
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
+    /* Where other heads lie between this item's, the bytes just ahead are not the ones to fetch. */
+    const int64_t run = it->heads * pl->p->width * fr_vwidth(dtype);
+    const int64_t ahead = token_step == run ? AHEAD : fr_ceil_div(AHEAD, run) * token_step;
     for (int64_t step = 0; step < b.steps; step++) {
         for (int64_t h = 0; h < it->heads; h++) {
-            tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded};
-            if (dtype == FR_INT8 && !of_values) prefetch_tile(t);
+            tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded, ahead};
+            if (!whole || (dtype == FR_INT8 && !of_values)) prefetch_tile(t, pl->p->width * fr_vwidth(dtype));
             if (!whole) t = pad_tile(it, t, b.count);
             for (int64_t row = 0; row < rows; row += size) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
@@ -217,23 +222,54 @@ FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b
     }
 }
 
-static void gather_parameters(const item *it, const operand *o, block b, int64_t head) {
-    gather(element_at(o->scales, it->batch, b.first, head), FR_FLOAT32, o->scales->strides[1], b,
-           it->key_scales);
-    gather(element_at(o->zero_points, it->batch, b.first, head), FR_INT8, o->zero_points->strides[1], b,
-           it->key_zeros);
+/* The same for heads that lie side by side, FR_LANES of them at once. A load runs on into the next key's
+ * heads, where the block has them. */
+FR_INLINE void gather_heads(const void *first, fr_dtype dtype, int64_t stride, int64_t heads, block b,
+                            int64_t head_step, fr_vf *to) {
+    for (int64_t step = 0; step < b.steps; step++) {
+        for (int64_t head = 0; head < heads; head += FR_LANES) {
+            fr_vf square[FR_LANES];
+            FR_UNROLL
+            for (int lane = 0; lane < FR_LANES; lane++) {
+                int64_t key = lane * b.steps + step, left = (b.count - 1 - key) * stride + heads - head;
+                square[lane] = lane < FR_LANES - 1 && heads >= FR_LANES
+                                   ? fr_vload_as(first, key * stride + head, dtype)
+                                   : fr_vload_some(first, key * stride + head, dtype, left);
+            }
+            fr_vtranspose(square);
+            FR_UNROLL
+            for (int i = 0; i < FR_LANES; i++)
+                if (head + i < heads) to[(head + i) * head_step + step] = square[i];
+        }
+    }
+}
+
+FR_INLINE void gather_parameter(const item *it, const fr_tensor *t, fr_dtype dtype, block b, fr_vf *to) {
+    const int64_t steps = it->plan->steps;
+    if (it->heads > 2 && t->strides[2] == 1 && t->strides[1] == t->sizes[2] && b.count >= FR_LANES)
+        gather_heads(element_at(t, it->batch, b.first, it->first_head), dtype, t->strides[1], it->heads, b,
+                     steps, to);
+    else
+        for (int64_t h = 0; h < it->heads; h++)
+            gather(element_at(t, it->batch, b.first, it->first_head + h), dtype, t->strides[1], b,
+                   to + h * steps);
+}
+
+static void gather_parameters(const item *it, const operand *o, block b) {
+    gather_parameter(it, o->scales, FR_FLOAT32, b, it->key_scales);
+    gather_parameter(it, o->zero_points, FR_INT8, b, it->key_zeros);
 }
 
 static void dequantize_scores(const item *it, block b, int64_t h) {
     const plan *pl = it->plan;
     fr_vf *scores = it->scores + h * pl->scored_rows * pl->steps;
-    gather_parameters(it, &pl->p->key, b, it->first_head + h);
+    const fr_vf *scales = it->key_scales + h * pl->steps, *zeros = it->key_zeros + h * pl->steps;
     for (int64_t row = 0; row < pl->rows; row++) {
         row_state state = it->states[h * pl->scored_rows + row];
         for (int64_t step = 0; step < b.steps; step++) {
-            fr_vi dot = (fr_vi)scores[row * pl->steps + step] - fr_vround(it->key_zeros[step]) * state.sum;
+            fr_vi dot = (fr_vi)scores[row * pl->steps + step] - fr_vround(zeros[step]) * state.sum;
             if (KEY_SUM_ROWS) dot -= (fr_vi)scores[pl->rows * pl->steps + step] * state.shift;
-            scores[row * pl->steps + step] = fr_vfrom_int(dot) * (it->key_scales[step] * state.factor);
+            scores[row * pl->steps + step] = fr_vfrom_int(dot) * (scales[step] * state.factor);
         }
     }
 }
@@ -241,12 +277,12 @@ static void dequantize_scores(const item *it, block b, int64_t h) {
 /* A weight takes its value's scale, and the zero points are taken off at the end. */
 static void scale_weights(const item *it, block b, int64_t h) {
     const plan *pl = it->plan;
-    gather_parameters(it, &pl->p->value, b, it->first_head + h);
+    const fr_vf *scales = it->key_scales + h * pl->steps, *zeros = it->key_zeros + h * pl->steps;
     for (int64_t row = h * pl->scored_rows; row < h * pl->scored_rows + pl->rows; row++) {
         fr_vf *weights = it->scores + row * pl->steps, offset = {0};
         for (int64_t step = 0; step < b.steps; step++) {
-            weights[step] *= it->key_scales[step];
-            offset = fr_vfma(weights[step], it->key_zeros[step], offset);
+            weights[step] *= scales[step];
+            offset = fr_vfma(weights[step], zeros[step], offset);
         }
         it->states[row].offset += fr_vsum(offset);
     }
@@ -258,9 +294,9 @@ static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *
         scores[step] = cap_scores(p, scores[step]);
     if (p->mask) {
         load_mask(p, it->batch, it->first_head + h, row, b.first, b.count, it->line);
-        gather(it->line, FR_FLOAT32, 1, b, it->key_scales);
+        gather(it->line, FR_FLOAT32, 1, b, it->mask);
         for (int64_t step = 0; step < b.steps; step++)
-            scores[step] = apply_mask(p, scores[step], it->key_scales[step]);
+            scores[step] = apply_mask(p, scores[step], it->mask[step]);
     }
     int64_t position = p->queries == 1 ? 0 : row / p->group;
     range keys = keys_of(p, it->batch, position, position);
@@ -312,6 +348,7 @@ static void attend_block(const item *it, block b) {
     prefetch_starts(it, &pl->p->key, b);
     score_block(it, b);
     prefetch_starts(it, &pl->p->value, b);
+    if (pl->dtype == FR_INT8) gather_parameters(it, &pl->p->key, b);
     for (int64_t h = 0; h < it->heads; h++) {
         if (pl->dtype == FR_INT8) dequantize_scores(it, b, h);
         for (int64_t row = 0; row < pl->rows; row++) {
@@ -319,8 +356,9 @@ static void attend_block(const item *it, block b) {
             mask_scores(it, b, h, row, scores);
             soften(it, b, h, row, scores);
         }
-        if (pl->dtype == FR_INT8) scale_weights(it, b, h);
     }
+    if (pl->dtype == FR_INT8) gather_parameters(it, &pl->p->value, b);
+    for (int64_t h = 0; pl->dtype == FR_INT8 && h < it->heads; h++) scale_weights(it, b, h);
     weigh_block(it, b);
 }
 

@@ -7,24 +7,24 @@
 
 enum { ROWS_AT_ONCE = 4, AHEAD = 256 };
 
-/* Keeps each stream AHEAD bytes ahead of its loads. */
-FR_INLINE void prefetch_ahead(const char *row, int64_t d, fr_dtype dtype) {
+FR_INLINE void prefetch_pair(const char *row, int64_t d, fr_dtype dtype) {
     FR_UNROLL
     for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64)
-        __builtin_prefetch(row + d * fr_vwidth(dtype) + line + AHEAD);
+        __builtin_prefetch(row + d * fr_vwidth(dtype) + line);
 }
 
 typedef struct tile {
     const char *first;
     int64_t lane_step;
     int64_t width; /* a multiple of every step that the loops take */
+    int64_t ahead; /* bytes to what a stream reads soon */
 } tile;
 
-/* For int8 keys, whose loop steps are shorter than a cache line. */
-FR_INLINE void prefetch_tile(tile t) {
+/* For int8 keys, whose loop steps are shorter than a cache line, and for rows that are copied first. */
+FR_INLINE void prefetch_tile(tile t, int64_t bytes) {
     for (int lane = 0; lane < FR_LANES; lane++)
-        for (int64_t line = 0; line < t.width; line += 64)
-            __builtin_prefetch(t.first + lane * t.lane_step + line + AHEAD);
+        for (int64_t line = 0; line < bytes; line += 64)
+            __builtin_prefetch(t.first + lane * t.lane_step + line + t.ahead);
 }
 
 /* scores[r * stride] = queries[r] . key, for each key of the tile. */
@@ -41,7 +41,7 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
             fr_vf k[4][2];
             FR_UNROLL
             for (int i = 0; i < at_once; i++) {
-                prefetch_ahead(first + i * keys.lane_step, d, dtype);
+                prefetch_pair(first + keys.ahead + i * keys.lane_step, d, dtype);
                 load_pair(first + i * keys.lane_step, d, dtype, k[i]);
             }
             FR_UNROLL
@@ -124,7 +124,7 @@ FR_INLINE void weigh_tile(tile values, fr_dtype dtype, int rows, float *sums, co
         FR_UNROLL
         for (int lane = 0; lane < FR_LANES; lane++, row = fr_opaque(row + values.lane_step)) {
             fr_vf v[2];
-            prefetch_ahead(row, 0, dtype);
+            prefetch_pair(row + values.ahead, 0, dtype);
             load_pair(row, 0, dtype, v);
             v[0] = fr_vin_register(v[0]);
             v[1] = fr_vin_register(v[1]);

@@ -3,39 +3,33 @@
 
 #include <ferrule/vec.h>
 
-/* e^x for x <= 0, in fewer steps than fr_vexp_negative. Its relative error is about 2e-7 + 5e-8 * |x|, which
- * grows only for weights too small to count. It is 1 at 0, 0 below -87.7, and keeps a NaN. */
-FR_INLINE fr_vf softmax_weight(fr_vf x) {
-    const fr_vf magic = fr_vsplat(0x1.8p23f + 127), log2e = fr_vsplat(1.44269504f);
-    x = fr_vmax(fr_vsplat(-88.0f), x);
-    fr_vf shifted = fr_vfma(x, log2e, magic), r = fr_vfma(x, log2e, magic - shifted);
-    fr_vf p = fr_vfma(fr_vsplat(0.00132647272f), r, fr_vsplat(0.00967151281f));
-    p = fr_vfma(p, r, fr_vsplat(0.0555073374f));
-    p = fr_vfma(p, r, fr_vsplat(0.240222421f));
-    p = fr_vfma(p, r, fr_vsplat(0.693146978f));
-    return fr_vfma(p, r, fr_vsplat(1.0f)) * (fr_vf)((fr_vu)shifted << 23);
-}
-
-/* The same for four vectors, step by step. Each is one long chain, and a core looks only so far ahead. */
-FR_INLINE void softmax_weights(fr_vf x[4]) {
+/* e^x for up to four vectors of x <= 0, in fewer steps than fr_vexp_negative. The relative error is about
+ * 2e-7 + 5e-8 * |x|, which grows only for weights too small to count. It is 1 at 0, 0 below -87.7, and keeps
+ * a NaN. The vectors go step by step, since each is one long chain and a core looks only so far ahead. */
+FR_INLINE void softmax_weights(fr_vf x[], int count) {
     static const float terms[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
     const fr_vf magic = fr_vsplat(0x1.8p23f + 127), log2e = fr_vsplat(1.44269504f);
     fr_vf shifted[4], p[4];
     FR_UNROLL
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < count; i++) {
         x[i] = fr_vmax(fr_vsplat(-88.0f), x[i]);
         shifted[i] = fr_vfma(x[i], log2e, magic);
     }
     FR_UNROLL
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < count; i++)
         x[i] = fr_vfma(x[i], log2e, magic - shifted[i]), p[i] = fr_vsplat(0.00132647272f);
     FR_UNROLL
     for (int term = 0; term < 5; term++) {
         FR_UNROLL
-        for (int i = 0; i < 4; i++) p[i] = fr_vin_register(fr_vfma(p[i], x[i], fr_vsplat(terms[term])));
+        for (int i = 0; i < count; i++) p[i] = fr_vin_register(fr_vfma(p[i], x[i], fr_vsplat(terms[term])));
     }
     FR_UNROLL
-    for (int i = 0; i < 4; i++) x[i] = p[i] * (fr_vf)((fr_vu)shifted[i] << 23);
+    for (int i = 0; i < count; i++) x[i] = p[i] * (fr_vf)((fr_vu)shifted[i] << 23);
+}
+
+FR_INLINE fr_vf softmax_weight(fr_vf x) {
+    softmax_weights(&x, 1);
+    return x;
 }
 
 /* Turns `count` scores, `step` vectors apart, into weights. Returns their sum. */
@@ -45,7 +39,7 @@ FR_INLINE fr_vf weigh_scores(fr_vf *scores, int64_t count, int64_t step, fr_vf s
         fr_vf four[4];
         FR_UNROLL
         for (int i = 0; i < 4; i++) four[i] = scores[i * step] - shift;
-        softmax_weights(four);
+        softmax_weights(four, 4);
         FR_UNROLL
         for (int i = 0; i < 4; i++) scores[i * step] = four[i];
         sum += (four[0] + four[1]) + (four[2] + four[3]);

@@ -93,7 +93,7 @@ FR_INLINE partial reduce_block(const void *x, int64_t begin, int64_t end, float 
         fr_vf four[4];
         FR_UNROLL
         for (int j = 0; j < 4; j++) four[j] = fr_vload_as(x, i + j * lanes, dtype) - shift;
-        softmax_weights(four);
+        softmax_weights(four, 4);
         sum += (four[0] + four[1]) + (four[2] + four[3]);
     }
     for (; i + lanes <= end; i += lanes) sum += softmax_weight(fr_vload_as(x, i, dtype) - shift);
