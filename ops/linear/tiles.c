@@ -153,6 +153,7 @@ FR_INLINE void multiply_integers(int rows, int panels, fetch how, const tile *t,
 }
 
 FR_INLINE void multiply_rows(fr_dtype dtype, int rows, fetch how, const tile *t) {
+    if (rows > TILE_ROWS) return; /* no such tile is made */
     int64_t done = 0;
     EACH (fewer, TILE_PANELS) {
         const int panels = TILE_PANELS - fewer, sums = rows * panels * PANEL_VECTORS;

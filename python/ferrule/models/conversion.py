@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import ctypes
 import functools
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ferrule import _private
-from ferrule.models import adapters, attention, fused, layers, parallel
+from ferrule.models import adapters, attention, fused, layers, parallel, stepping
 from ferrule.models.cache import adopt_caches
 from ferrule.models.summary import describe
 
@@ -44,18 +43,6 @@ def _convert(
     if change(probe) is not probe:
         raise RuntimeError("an accelerated model keeps its dtype and device; convert it before accelerate")
     return model
-
-
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    base = model.base_model
-    if isinstance(base.embed_tokens, parallel.ShardedEmbedding):
-        parallel.share_random_state(base.embed_tokens.group)
-    with (
-        base.forward.generating()
-        if isinstance(base.forward, fused.FusedForward)
-        else contextlib.nullcontext()
-    ):
-        return type(model).generate(model, *args, **kwargs)
 
 
 def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
@@ -143,8 +130,7 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     fused.replace_norms(model)
     if fused.is_stock(base, "Model") and "forward" not in vars(base):
         vars(base)["forward"] = fused.FusedForward(base, storage)
-        if hasattr(model, "generate") and "generate" not in vars(model):
-            model.generate = functools.update_wrapper(functools.partial(_generate, model), model.generate)
+        stepping.install(model)
     model.register_state_dict_post_hook(_tie_in_state)
     if sharding or weights not in (None, dtype):
         reason = (

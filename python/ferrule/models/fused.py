@@ -29,7 +29,7 @@ FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "
 
 _ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"}
 _ARGUMENTS |= {"past_key_values", "return_dict"}
-_DEFAULTS = ("output_hidden_states", "output_attentions", "use_cache", "return_dict")  # from the config
+_DEFAULTS = ("output_hidden_states", "output_attentions", "use_cache")  # from the config
 _log = logging.getLogger("ferrule")
 
 
@@ -192,9 +192,11 @@ class FusedForward:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(functools.partial(type(self.base).forward, self.base))
 
+    def is_generating(self) -> bool:
+        return not torch.compiler.is_compiling() and self.trusted_until == RemovableHandle.next_id
+
     def current_plan(self) -> Plan:
-        trusted = self.trusted_until == RemovableHandle.next_id
-        if self.plan is None or not (trusted or self.plan.is_current(self.base)):
+        if self.plan is None or not (self.is_generating() or self.plan.is_current(self.base)):
             self.plan = Plan(self.base)
         return self.plan
 
@@ -212,13 +214,16 @@ class FusedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             try:
-                return self.run(*args, **kwargs)
+                hidden, cache = self.run(*args, **kwargs)
+                output = BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
+                as_dict = kwargs.get("return_dict", self.base.config.return_dict)
+                return output.to_tuple() if as_dict is False else output
             except Unfit as reason:
                 _log.debug("running layer by layer, since %s", reason)
         return type(self.base).forward(self.base, *args, **kwargs)
 
-    def run(self, *args: Any, **given: Any) -> Any:
-        """Raises Unfit only before it has changed anything."""
+    def run(self, *args: Any, **given: Any) -> tuple[Tensor, Any]:
+        """Gives the last hidden state and the cache. Raises Unfit only before it has changed anything."""
         base, plan = self.base, self.current_plan()
         for name, value in (plan.defaults | given).items():
             if name not in _ARGUMENTS and value is not None and not (value is False and name in _DEFAULTS):
@@ -253,14 +258,7 @@ class FusedForward:
 
         x = base.embed_tokens(ids) if x is None else x
         cos, sin = base.rotary_emb(x, positions)
-        output = BaseModelOutputWithPast(
-            last_hidden_state=base.norm(self.run_layers(plan, x, cos, sin, cache, starts, mask)), cache=cache
-        )
-        return (
-            output
-            if given.get("return_dict", plan.defaults["return_dict"]) is not False
-            else output.to_tuple()
-        )
+        return base.norm(self.run_layers(plan, x, cos, sin, cache, starts, mask)), cache
 
     def check_cache(self, plan: Plan, cache: Any) -> int:
         if cache is None:
@@ -272,7 +270,7 @@ class FusedForward:
             fits = type(held) is PreallocatedLayer or (
                 type(held) is SlidingLayer and held.sliding_window == layer.window
             )
-            if not fits or held.dropped + held.length != past:
+            if not fits or held.storage is not self.storage or held.dropped + held.length != past:
                 raise Unfit("the cache's layers do not match the model's")
         return past
 
