@@ -12,9 +12,10 @@ import torch
 import transformers
 
 import ferrule
+from ferrule.models.generation import Clock
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-CONTEXT, NEW_TOKENS = 3000, 48
+CONTEXT, NEW_TOKENS = 1000, 48
 
 
 def show_operator() -> None:
@@ -52,17 +53,6 @@ def load_model() -> tuple[str, Any, Any]:
     return "SmolLM2-135M's shape with RANDOM WEIGHTS", transformers.LlamaForCausalLM(config).eval(), None
 
 
-class Clock(transformers.StoppingCriteria):
-    """Notes when each token arrives."""
-
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
-
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        self.times.append(time.perf_counter())
-        return torch.zeros(len(input_ids), dtype=torch.bool)
-
-
 def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
     options = {"do_sample": False, "pad_token_id": 0}
     model.generate(prompt[:, :8], attention_mask=torch.ones(1, 8), max_new_tokens=2, **options)  # warms it up
@@ -75,11 +65,7 @@ def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
         stopping_criteria=[clock],
         **options,
     )
-    start, first, last = clock.times[0], clock.times[1], clock.times[-1]
-    print(
-        f"{label:8} prefill {prompt.shape[1] / (first - start):6.0f} tokens/s, decode "
-        f"{(NEW_TOKENS - 1) / (last - first):5.1f} tokens/s"
-    )
+    print(f"{label:24} {clock.speeds(prompt.shape[1])}")
     return tokens[0, prompt.shape[1] :]
 
 
@@ -91,18 +77,22 @@ def main() -> int:
     text = importlib.import_module("pydoc_data.topics").topics["compound"]
     tokens = tokenizer(text).input_ids if tokenizer else list(text.encode())
     prompt = torch.tensor([tokens[: min(CONTEXT, stock.config.max_position_embeddings - NEW_TOKENS)]])
-    print(f"\n{name}, float32, continuing {prompt.shape[1]} tokens of the Python language reference")
+    print(f"\n{name}, continuing {prompt.shape[1]} tokens of the Python language reference")
     print(f"CPU tier {ferrule.cpu_tier()}, {torch.get_num_threads()} threads")
 
-    expected = generate("stock", stock, prompt)
-    got = generate("Ferrule", ferrule.accelerate(copy.deepcopy(stock)), prompt)
+    expected = generate("transformers, float32", stock, prompt)
+    got = generate("Ferrule, float32", ferrule.accelerate(copy.deepcopy(stock)), prompt)
+    generate("Ferrule, int8 weights", ferrule.accelerate(stock, weights="int8", kv_cache="float16"), prompt)
+    print(f"\n{ferrule.describe(stock)}")
     print(
         f"\n...{tokenizer.decode(prompt[0, -40:])}>>>{tokenizer.decode(got)}<<<"
         if tokenizer
         else f"\nToken ids: {got.tolist()}"
     )
     agree = torch.equal(got, expected)
-    print(f"\nThe {NEW_TOKENS} greedy tokens {'agree' if agree else 'DO NOT AGREE'} with the stock model's.")
+    print(
+        f"\nIn float32, the {NEW_TOKENS} greedy tokens {'agree' if agree else 'DO NOT AGREE'} with transformers'."
+    )
     return 0 if agree else 1
 
 

@@ -62,7 +62,7 @@ def config_of(shape: str) -> Any:
 
 
 def filled_cache(config: Any, length: int, batch: int = 1) -> Any:
-    cache = transformers.DynamicCache(config=config)
+    cache: Any = transformers.DynamicCache(config=config)
     for layer in cache.layers:
         layer.update(*torch.randn(2, batch, config.num_key_value_heads, length, config.head_dim))
     return cache
@@ -91,7 +91,8 @@ def prefill_speed(model: Any, tokens: Tensor) -> float:
 
 
 def _take_turns(speeds: Mapping[Any, Speed], turns: int) -> tuple[dict[Any, float], Limits]:
-    limits, measured = Limits(), {name: [] for name in speeds}  # type: ignore[var-annotated]
+    limits = Limits()
+    measured: dict[Any, list[float]] = {name: [] for name in speeds}
     for _ in range(turns):
         for name, speed in speeds.items():
             settle()
@@ -108,7 +109,7 @@ def _load(shape: str, folder: Path) -> Contenders:
         "int8": ferrule.accelerate(copy.deepcopy(stock), "int8", _CACHES["int8"]),
         "float32": ferrule.accelerate(copy.deepcopy(stock)),
     }
-    theirs = {}
+    theirs: dict[tuple[str, bool], llama_cpp_peer.Context] = {}
     try:
         for precision, cache in _CACHES.items():
             model = llama_cpp_peer.Model(stock, folder, precision == "int8")

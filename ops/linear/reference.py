@@ -150,7 +150,7 @@ def attention_block(
     window: int | None = None,
     residual: bool = True,
 ) -> Tensor:
-    """The attention and the quantisation are those operators themselves, which have references of their own."""
+    """Attention and quantisation are the operators themselves, which have references of their own."""
     normed, (kv_heads, width), end = _norm(x, norm_weight, eps), key_cache.shape[2:], start_pos + x.shape[1]
 
     def project(weight: Tensor, count: int, bias: Tensor | None) -> Tensor:

@@ -201,7 +201,8 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a library against its references, or run a suite",
-        "a library as for check, or a suite: attention, build, model, operators, overhead (outside a library: all)",
+        "a library as for check, or a suite: attention, build, model, operators, overhead "
+        "(outside a library: all)",
     )
     bench.add_argument(
         "--op",

@@ -29,8 +29,9 @@ def _indices(chosen: tuple[str, ...], stacked: tuple[str, ...], tokens_each: int
     return torch.tensor(rows).repeat_interleave(tokens_each) if max(rows) >= 0 else None
 
 
-def _stack(linears: list[Any]) -> Tensor:
+def _stack(side: Any, names: list[str]) -> Tensor:
     """The layers' weights become views of the result, so they are held once and edits show in it."""
+    linears = [side[name] for name in names]
     with torch.inference_mode(False):
         stacked = torch.stack([linear.weight.detach() for linear in linears])
         for linear, weight in zip(linears, stacked, strict=True):
@@ -53,11 +54,7 @@ class MixedForward:
         for name, down in layer.lora_A.items():
             kinds[down.weight.shape, down.weight.dtype, layer.scaling[name]].append(name)
         self.stacks = [
-            Stack(
-                tuple(names),
-                *(_stack([side[n] for n in names]) for side in (layer.lora_A, layer.lora_B)),
-                scale,
-            )  # type: ignore[call-arg]
+            Stack(tuple(names), _stack(layer.lora_A, names), _stack(layer.lora_B, names), scale)
             for (_, _, scale), names in kinds.items()
         ]
         linears = [*layer.lora_A.values(), *layer.lora_B.values()]
@@ -115,7 +112,7 @@ def _peft_class(path: str) -> Any:
 
 
 def wrapped_model(model: nn.Module) -> Any:
-    return model.get_base_model() if isinstance(model, _peft_class("peft.PeftModel")) else model  # type: ignore[operator]
+    return model.get_base_model() if isinstance(model, _peft_class("peft.PeftModel")) else model
 
 
 def adapter_modules(model: nn.Module) -> set[nn.Module]:

@@ -76,7 +76,8 @@ def _release_originals(model: nn.Module) -> None:
 def _check(model: Any, settings: Settings) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
-            f"accelerate: model must be a transformers PreTrainedModel or a PeftModel, got {type(model).__name__}"
+            "accelerate: model must be a transformers PreTrainedModel or a PeftModel, "
+            f"got {type(model).__name__}"
         )
     for name, value in (("weights", settings.weights), ("kv_cache", settings.kv_cache)):
         if value not in (None, *_CHOICES):
@@ -92,7 +93,8 @@ def _check(model: Any, settings: Settings) -> None:
         raise ValueError(f"accelerate: {type(model).__name__} does not let its attention be replaced")
     if settings.tensor_parallel and not fused.is_stock(model.base_model, "Model"):
         raise ValueError(
-            f"accelerate: tensor_parallel needs one of {', '.join(fused.FAMILIES.values())}, got {type(model).__name__}"
+            f"accelerate: tensor_parallel needs one of {', '.join(fused.FAMILIES.values())}, "
+            f"got {type(model).__name__}"
         )
 
 

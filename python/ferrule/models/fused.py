@@ -230,7 +230,7 @@ class FusedForward:
                 raise Unfit(f"{name} is given")
         ids, x = args[0] if args else given.get("input_ids"), given.get("inputs_embeds")
         positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
-        tokens = x if ids is None else ids
+        tokens: Any = x if ids is None else ids
         if plan.obstacle or _private.every_module_is_hooked():
             raise Unfit(plan.obstacle or "every module has a hook")
         if (
@@ -266,6 +266,7 @@ class FusedForward:
         if not isinstance(cache, DynamicCache) or len(cache.layers) < len(plan.layers):
             raise Unfit(f"the cache is a {type(cache).__name__}")
         past = cache.get_seq_length()
+        held: Any
         for held, layer in zip(cache.layers, plan.layers, strict=False):
             fits = type(held) is PreallocatedLayer or (
                 type(held) is SlidingLayer and held.sliding_window == layer.window
@@ -286,7 +287,7 @@ class FusedForward:
     ) -> Tensor:
         attend, mlp = (operator_named(f"ferrule::{name}_block").direct for name in ("attention", "mlp"))
         (batch, count, _), dtype, summed = x.shape, x.dtype, plan.summed
-        held_layers = cache.layers if cache is not None else [None] * len(plan.layers)
+        held_layers: list[Any] = cache.layers if cache is not None else [None] * len(plan.layers)
         for held, layer in zip(held_layers, plan.layers, strict=False):
             if held is None:
                 room, at, dropped = (
@@ -320,6 +321,6 @@ class FusedForward:
             x = mlp(summed.sum(x) if summed else x, *layer.mlp)
             x = summed.sum(x) if summed else x
         # Only now, so that a call that fails leaves the cache as it was.
-        for held in held_layers[: len(plan.layers)] if cache is not None else ():
+        for held in cache.layers[: len(plan.layers)] if cache is not None else ():
             held.length += count
         return x

@@ -1,4 +1,4 @@
-"""Linear and embedding layers whose weights are packed. Each is the original module, with its class changed."""
+"""Linear and embedding layers with packed weights. Each is the original module, with its class changed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class WeightView(Tensor):
         if attribute in ("data", "detach"):
             return args[0]
         if name in _METADATA and attribute not in ("T", "mT", "H", "mH", "real"):
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
         written = kwargs.get("out", (args[0] if args else kwargs.get("tensor")) if writes else None)
         if isinstance(written, cls):
@@ -72,10 +72,15 @@ class Packed(nn.Module):
         view.layer = self
         return view
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        _refuse_write()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assigning a Parameter comes here, and not to the setter."""
         if name == "weight":
             _refuse_write()
-        super().__setattr__(name, value)
+        super().register_parameter(name, param)
 
 
 class _Projection(Packed):
@@ -85,7 +90,7 @@ class _Projection(Packed):
         return ferrule.ops.linear(x, self.packed, self.outputs, self.bias)
 
 
-class PackedLinear(_Projection, nn.Linear):  # type: ignore[misc]
+class PackedLinear(_Projection, nn.Linear):
     pass
 
 
@@ -93,7 +98,7 @@ class PackedConv1D(_Projection, Conv1D):  # type: ignore[misc]
     transposed = True
 
 
-class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[misc]
+class PackedEmbedding(Packed, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return ferrule.ops.embedding(input, self.packed, self.outputs, self.inputs, self.dtype)
 

@@ -16,6 +16,10 @@ def held_bytes(model: nn.Module) -> int:
     return sum({t.data_ptr(): t.nbytes for t in (*model.parameters(), *model.buffers())}.values())
 
 
+def _name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _decoder(base: Any) -> str:
     if not isinstance(base.forward, fused.FusedForward):
         return f"not fused, since only {', '.join(fused.FAMILIES.values())} are"
@@ -40,7 +44,7 @@ def describe(model: nn.Module) -> str:
     for module in inner.modules():
         name = type(module).__name__
         if isinstance(module, Packed):
-            replaced[f"{name} of {str(module.packed.dtype).removeprefix('torch.')}"] += 1
+            replaced[f"{name} of {_name(module.packed.dtype)}"] += 1
         elif isinstance(module.forward, adapters.MixedForward):
             replaced["LoRA layer"] += 1
         elif fused.is_stock(module, "RMSNorm"):
@@ -49,7 +53,7 @@ def describe(model: nn.Module) -> str:
             kept[name] += 1
     facts = {
         "decoder": _decoder(inner.base_model),
-        "attention": f"replaced, with a cache of {settings.kv_cache or str(inner.dtype).removeprefix('torch.')}",
+        "attention": f"replaced, with a cache of {settings.kv_cache or _name(inner.dtype)}",
         "replaced": ", ".join(f"{count} {name}" for name, count in replaced.items()) or "no layer",
         "kept": ", ".join(f"{count} {name}" for name, count in kept.items()) or "no layer with weights",
         "weights": f"{held_bytes(model) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel,
