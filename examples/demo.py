@@ -90,9 +90,8 @@ def main() -> int:
         else f"\nToken ids: {got.tolist()}"
     )
     agree = torch.equal(got, expected)
-    print(
-        f"\nIn float32, the {NEW_TOKENS} greedy tokens {'agree' if agree else 'DO NOT AGREE'} with transformers'."
-    )
+    verdict = "agree" if agree else "DO NOT AGREE"
+    print(f"\nIn float32, the {NEW_TOKENS} greedy tokens {verdict} with the stock model's.")
     return 0 if agree else 1
 
 
