@@ -99,3 +99,13 @@ def test_what_cannot_be_done_is_refused():
         fast.merge_and_unload()
     with raises("for inference only"):
         fast.train()
+
+
+def test_an_adapter_of_tied_tokens_loads_onto_an_accelerated_model(tmp_path):
+    base, tokens = stock_model(), prompt()
+    fast = ferrule.accelerate(copy.deepcopy(base))
+    stock = peft.get_peft_model(
+        base, config(target_modules=["q_proj"], trainable_token_indices=[1, 2, 3])
+    ).eval()
+    stock.save_pretrained(tmp_path, save_embedding_layers=False)
+    assert_logits(peft.PeftModel.from_pretrained(fast, tmp_path)(tokens).logits, stock(tokens).logits)

@@ -15,6 +15,7 @@ from model_support import (
     BLOCKS,
     FUSED,
     OTHERS,
+    SIZES,
     assert_logits,
     assert_same_generation,
     is_fused,
@@ -203,8 +204,10 @@ def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
         model.save_pretrained(tmp_path / folder)
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
-    with raises("cannot be saved, since its weights were rounded to int8"):
-        pair(name, {"weights": "int8"})[1].save_pretrained(tmp_path / "c")
+    rounded = pair(name, {"weights": "int8"})[1]
+    for model in (rounded, rounded.base_model):
+        with raises("cannot be saved, since its weights were rounded to int8"):
+            model.save_pretrained(tmp_path / "c")
     assert not (tmp_path / "c").exists()
 
 
@@ -223,6 +226,9 @@ def test_a_packed_weight_can_be_read_but_not_changed():
     assert torch.equal(weight.T, original.T) and torch.equal(torch.cat([weight.data, weight])[97:], original)
     for change in (
         lambda: weight.data.zero_(),
+        lambda: weight[5].data.zero_(),
+        lambda: weight.T.chunk(2)[1].zero_(),
+        lambda: torch.add(original, 1, out=weight),
         lambda: weight.__setitem__(0, 1),
         lambda: torch.nn.init.normal_(weight),
         lambda: setattr(weight, "data", original),
@@ -230,8 +236,11 @@ def test_a_packed_weight_can_be_read_but_not_changed():
     ):
         with raises("a packed weight cannot be changed"):
             change()
-    with raises("Inplace update to inference tensor"):
-        weight[0].zero_()
+    assert torch.equal(torch.as_tensor(weight, dtype=torch.float64), original.double())
+    assert weight.tolist() == original.tolist() and not weight.detach().numpy().flags.writeable
+    fast.tie_weights()
+    for options in ({}, {"exclude_embeddings": True}):
+        assert fast.num_parameters(**options) == stock.num_parameters(**options)
 
 
 def test_an_accelerated_model_is_for_inference_only():
@@ -239,14 +248,15 @@ def test_an_accelerated_model_is_for_inference_only():
     assert ferrule.accelerate(fast) is fast and not any(p.requires_grad for p in fast.parameters())
     fast(prompt())
     for model in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
-        assert model.eval().to("cpu").float() is model and model.model.forward.base is model.model
+        assert model.eval().to("cpu").float() is model and model.model.forward.model is model.model
         assert is_fused(assert_same_generation(stock, model, prompt())[1])
         with raises("for inference only"):
             model.train()
         with raises("keeps its dtype and device"):
             model.half()
-    with raises("cannot honour output_attentions", ValueError):
-        fast(prompt(), output_attentions=True)
+    for model in (fast, pair("gpt2")[1]):
+        with raises("cannot honour output_attentions", ValueError):
+            model(prompt(), output_attentions=True)
 
 
 def test_the_gradient_of_the_inputs():
@@ -288,6 +298,8 @@ def test_whisper(kv_cache):
     got, used = with_operators(fast.generate, sound, max_new_tokens=8)
     assert torch.equal(got, stock.generate(sound, max_new_tokens=8)) and got.shape[1] > 3
     assert used >= {"ferrule::attention", "ferrule::linear", "ferrule::embedding"}
+    fast.set_attn_implementation("eager")  # as asking for timestamps does
+    assert torch.equal(got, fast.generate(sound, max_new_tokens=8))
 
 
 @pytest.fixture
@@ -325,10 +337,58 @@ def test_the_generate_command(checkpoint, capsys):
     assert main([*command, "--prompt", ""]) == 1 and "needs a prompt" in capsys.readouterr().err
 
 
-def test_a_model_that_only_runs_eagerly_is_refused():
-    config = hf.SplinterConfig(vocab_size=200, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
-    with raises("SplinterModel does not let its attention be replaced", ValueError):
-        ferrule.accelerate(hf.SplinterModel(config))
+@pytest.mark.parametrize(
+    "config",
+    [
+        hf.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2, initializer_range=0.2),
+        hf.GptOssConfig(
+            **SIZES | {"intermediate_size": 32}, head_dim=16, num_local_experts=2, num_experts_per_tok=1
+        ),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_model_whose_attention_cannot_be_replaced_gets_only_linears(config):
+    stock = hf.AutoModelForCausalLM.from_config(config).eval()
+    with raises("kv_cache must be None", ValueError):
+        ferrule.accelerate(stock, kv_cache="int8")
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    used = assert_same_generation(stock, fast, prompt())[1]
+    assert (
+        "ferrule::linear" in used
+        and "ferrule::attention" not in used
+        and "the model's own" in ferrule.describe(fast)
+    )
+
+
+@pytest.mark.parametrize(("name", "kind"), [("mistral", hf.LlamaForCausalLM), ("qwen2", hf.Qwen2ForCausalLM)])
+def test_the_window_follows_the_models_class_and_not_its_config(name, kind):
+    config = FUSED[name](attention_bias=False, mlp_bias=False)
+    config.model_type = "mine"
+    stock, tokens = kind(config).eval(), prompt()
+    got, used = with_operators(ferrule.accelerate(copy.deepcopy(stock)), tokens, use_cache=False)
+    assert_logits(got.logits, stock(tokens, use_cache=False).logits)
+    assert is_fused(used)
+
+
+def test_a_layer_with_a_config_of_its_own():
+    stock, tokens = stock_model("gpt2"), prompt()
+    stock.transformer.h[1] = copy.deepcopy(stock.transformer.h[1])
+    assert_logits(ferrule.accelerate(copy.deepcopy(stock))(tokens).logits, stock(tokens).logits)
+
+
+def test_kv_cache_reaches_a_model_that_skips_its_base():
+    config = hf.OPTConfig(
+        vocab_size=97, hidden_size=32, ffn_dim=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    fast = ferrule.accelerate(hf.OPTForCausalLM(config), kv_cache="int8")
+    assert "ferrule::quantize_per_token" in with_operators(fast.generate, prompt(), max_new_tokens=2)[1]
+
+
+def test_export_and_compile():
+    (stock, fast), tokens = pair(), prompt()
+    exported = torch.export.export(fast, (tokens,), {"use_cache": False}).module()
+    for model in (exported, torch.compile(fast, fullgraph=True, backend="eager")):
+        assert_logits(model(tokens, use_cache=False).logits, stock(tokens).logits)
 
 
 def test_a_shared_config_is_left_alone():

@@ -271,3 +271,10 @@ def every_module_is_hooked() -> bool:
 def intercept_conversions(module: torch.nn.Module, function: Callable[..., Any]) -> None:
     """`to`, `half`, `cuda` and the like then call `function` with what they would apply to each tensor."""
     vars(module)["_apply"] = function
+
+
+def tensor_without_data(kind: Any, like: torch.Tensor) -> Any:
+    """A CPU tensor of a subclass that has __torch_dispatch__, with the geometry of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device="cpu"
+    )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import ferrule
@@ -82,12 +83,31 @@ def attend(
 
 
 def can_serve(model: torch.nn.Module) -> bool:
-    """Models that only run eagerly do not say truly which of their layers are causal."""
+    """Models that only run eagerly do not say truly which of their layers are causal, and ours has no sinks."""
+    if any("sink" in name for name, _ in model.named_parameters()):
+        return False
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     return all(
         (part._supports_sdpa or part._supports_attention_backend) and part._can_set_attn_implementation()
         for part in parts
     )
+
+
+def install(model: Any) -> None:
+    """A layer may have a config of its own, and must not keep another attention under this one's masks."""
+    copies: dict[int, Any] = {}
+    owners = [
+        module for module in model.modules() if isinstance(vars(module).get("config"), PretrainedConfig)
+    ]
+    for module in owners:  # other models may share a config
+        vars(module)["config"] = copy.deepcopy(module.config, copies)
+    model.set_attn_implementation(NAME)
+    for module in owners:
+        module.config._attn_implementation = NAME
+
+
+def is_installed(model: Any) -> bool:
+    return model.config._attn_implementation == NAME
 
 
 AttentionInterface.register(NAME, attend)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import (
-    Cache,
+    CacheLayerMixin,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -211,9 +211,17 @@ def _adopt_layer(layer: Any, storage: torch.dtype | None) -> None:
         layer.__class__ = _ADOPTED[type(layer)]
         layer.assign(keys, values)
         layer.dropped = seen - layer.length
-    if isinstance(layer, PreallocatedLayer) and layer.storage != storage:
-        layer.assign(layer.keys, layer.values)
+    if isinstance(layer, PreallocatedLayer):
+        if layer.storage != storage and layer.room:
+            layer.assign(
+                *(
+                    layer.room.read(half, 0, layer.length, layer.model_dtype).to(layer.model_dtype)
+                    for half in range(2)
+                )
+            )
         layer.storage = storage
+    elif storage is not None and isinstance(layer, CacheLayerMixin):
+        raise ValueError(f"kv_cache={storage} cannot be used with a cache of {type(layer).__name__}")
 
 
 def adopt(cache: Any, storage: torch.dtype | None, layers: int) -> None:
@@ -242,12 +250,3 @@ class PreallocatedCache(DynamicCache):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt(self, None, 0)
-
-
-def adopt_caches(
-    storage: torch.dtype | None, layers: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """A forward pre-hook, once given its first two arguments."""
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Cache) and not torch.compiler.is_compiling():
-            adopt(value, storage, layers)

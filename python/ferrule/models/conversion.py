@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import functools
 import logging
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ferrule import _private
 from ferrule.models import adapters, attention, fused, layers, parallel, stepping
-from ferrule.models.cache import adopt_caches
+from ferrule.models.cache import adopt
+from ferrule.models.method import Method
 from ferrule.models.summary import describe
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -49,6 +49,39 @@ def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"this model cannot be saved, since {reason}; save it before accelerate")
 
 
+def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
+    """Weights that were tied share one packed tensor, and no others can be tied now."""
+
+
+def _count_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    packed = [
+        module for module in model.modules() if isinstance(module, layers.Packed) and not only_trainable
+    ]
+    sizes = {id(layer.packed): layer.outputs * layer.inputs for layer in packed}
+    left_out = {
+        id(layer.packed) for layer in packed if exclude_embeddings and isinstance(layer, nn.Embedding)
+    }
+    return type(model).num_parameters(model, only_trainable, exclude_embeddings) + sum(
+        sizes[key] for key in sizes.keys() - left_out
+    )
+
+
+def _before_forward(
+    storage: torch.dtype | None, depth: int, model: Any, args: Any, kwargs: dict[str, Any]
+) -> None:
+    if torch.compiler.is_compiling():
+        return
+    # A model may go back to its own attention, as Whisper does for timestamps. That takes only its own dtype.
+    ours = attention.is_installed(model)
+    if ours and kwargs.get("output_attentions", model.config.output_attentions):
+        raise ValueError(
+            "Ferrule's attention cannot honour output_attentions; use a model that was not accelerated"
+        )
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Cache):
+            adopt(value, storage if ours else None, depth)
+
+
 def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     """Each layer unpacked its own copy, but a checkpoint tells tied weights by their address."""
     first: dict[int, Tensor] = {}
@@ -56,14 +89,6 @@ def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metad
         key = f"{prefix}{name}.weight"
         if isinstance(module, layers.Packed) and key in state:
             state[key] = first.setdefault(id(module.packed), state[key])
-
-
-def _own_config(model: nn.Module) -> None:
-    """The attention implementation is a setting of the config, which other models may share."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(vars(module).get("config"), PretrainedConfig):
-            vars(module)["config"] = copy.deepcopy(module.config, copies)
 
 
 def _release_originals(model: nn.Module) -> None:
@@ -89,8 +114,11 @@ def _check(model: Any, settings: Settings) -> None:
             f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {model.dtype} on "
             f"{' and '.join(sorted({str(parameter.device) for parameter in model.parameters()}))}"
         )
-    if not attention.can_serve(model):
-        raise ValueError(f"accelerate: {type(model).__name__} does not let its attention be replaced")
+    if settings.kv_cache and not attention.can_serve(model):
+        raise ValueError(
+            f"accelerate: kv_cache must be None, since {type(model).__name__} does not let its attention "
+            "be replaced"
+        )
     if settings.tensor_parallel and not fused.is_stock(model.base_model, "Model"):
         raise ValueError(
             f"accelerate: tensor_parallel needs one of {', '.join(fused.FAMILIES.values())}, "
@@ -112,8 +140,14 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
         _CHOICES.get(settings.weights or ""),
         _CHOICES.get(settings.kv_cache or ""),
     )
-    _own_config(model)
-    model.set_attn_implementation(attention.NAME)
+    parts: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    if attention.can_serve(model):
+        attention.install(model)
+        for part in [part for part in parts if part is not model or part.base_model is part]:
+            depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+            part.register_forward_pre_hook(
+                functools.partial(_before_forward, storage, depth), with_kwargs=True
+            )
     model.requires_grad_(False)
     if sharding:
         sharding.cut()
@@ -124,11 +158,7 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
         sharding.join()
     _release_originals(model)
 
-    base, depth = (
-        model.base_model,
-        getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0),
-    )
-    base.register_forward_pre_hook(functools.partial(adopt_caches, storage, depth), with_kwargs=True)
+    base = model.base_model
     fused.replace_norms(model)
     if fused.is_stock(base, "Model") and "forward" not in vars(base):
         vars(base)["forward"] = fused.FusedForward(base, storage)
@@ -140,7 +170,10 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
             if sharding
             else f"its weights were rounded to {settings.weights}"
         )
-        model.save_pretrained = functools.partial(_refuse_saving, reason)
+        for part in parts:
+            part.save_pretrained = functools.partial(_refuse_saving, reason)
+    model.tie_weights = Method(model, "tie_weights", _keep_ties)
+    model.num_parameters = Method(model, "num_parameters", _count_parameters)
     model.ferrule_settings = settings
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ from ferrule._operator import operator_named
 from ferrule.models import attention, parallel
 from ferrule.models.cache import PreallocatedLayer, Room, SlidingLayer, adopt
 from ferrule.models.layers import PackedLinear
+from ferrule.models.method import Method
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
@@ -124,10 +124,12 @@ def _read_layer(layer: Any, window: int | None) -> Layer:
     )
 
 
-def _window(config: Any, index: int) -> int | None:
-    if config.model_type.startswith("qwen") and config.layer_types[index] != "sliding_attention":
+def _window(base: Any, index: int) -> int | None:
+    """By the model's class, which decides its masks whatever kind of config it has."""
+    family = type(base).__name__
+    if family.startswith("Qwen") and base.config.layer_types[index] != "sliding_attention":
         return None
-    return None if config.model_type == "llama" else config.sliding_window
+    return None if family == "LlamaModel" else base.config.sliding_window
 
 
 class Plan:
@@ -149,7 +151,7 @@ class Plan:
             for name, module in base.layers.named_modules(prefix="layers"):
                 _check_plain(name, module)
             used = base.layers[: config.num_hidden_layers]
-            self.layers = [_read_layer(layer, _window(config, i)) for i, layer in enumerate(used)]
+            self.layers = [_read_layer(layer, _window(base, i)) for i, layer in enumerate(used)]
             if [layer.self_attn.layer_idx for layer in used] != list(range(len(used))) or not self.layers:
                 raise Unfit("the layers are not numbered in order")
             self.summed = (
@@ -177,27 +179,24 @@ def _padding(mask: Any, batch: int, end: int) -> tuple[Tensor | None, Tensor | N
     return end - mask.sum(1), None
 
 
-class FusedForward:
+class FusedForward(Method):
     """Takes the place of a base model's `forward`."""
 
     def __init__(self, base: Any, storage: torch.dtype | None) -> None:
-        self.base, self.storage = base, storage
+        super().__init__(base, "forward")
+        self.storage = storage
         self.plan: Plan | None = None
         self.trusted_until: int | None = None  # the number that the next hook, anywhere, would get
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"plan": None, "trusted_until": None}
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(functools.partial(type(self.base).forward, self.base))
-
     def is_generating(self) -> bool:
         return not torch.compiler.is_compiling() and self.trusted_until == RemovableHandle.next_id
 
     def current_plan(self) -> Plan:
-        if self.plan is None or not (self.is_generating() or self.plan.is_current(self.base)):
-            self.plan = Plan(self.base)
+        if self.plan is None or not (self.is_generating() or self.plan.is_current(self.model)):
+            self.plan = Plan(self.model)
         return self.plan
 
     @contextlib.contextmanager
@@ -216,15 +215,15 @@ class FusedForward:
             try:
                 hidden, cache = self.run(*args, **kwargs)
                 output = BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
-                as_dict = kwargs.get("return_dict", self.base.config.return_dict)
+                as_dict = kwargs.get("return_dict", self.model.config.return_dict)
                 return output.to_tuple() if as_dict is False else output
             except Unfit as reason:
                 _log.debug("running layer by layer, since %s", reason)
-        return type(self.base).forward(self.base, *args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
 
     def run(self, *args: Any, **given: Any) -> tuple[Tensor, Any]:
         """Gives the last hidden state and the cache. Raises Unfit only before it has changed anything."""
-        base, plan = self.base, self.current_plan()
+        base, plan = self.model, self.current_plan()
         for name, value in (plan.defaults | given).items():
             if name not in _ARGUMENTS and value is not None and not (value is False and name in _DEFAULTS):
                 raise Unfit(f"{name} is given")

@@ -3,53 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import ferrule
-
-_METADATA = {"__get__", "size", "dim", "numel", "nelement", "element_size", "is_floating_point", "__len__"}
-_METADATA |= {"is_complex", "__hash__", "requires_grad_"}
-_WRITERS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
-
-
-def _refuse_write() -> NoReturn:
-    raise RuntimeError("a packed weight cannot be changed; change the model before ferrule.accelerate")
-
-
-class WeightView(Tensor):
-    """What `layer.weight` gives. Its shape and dtype are free to read, and any other use unpacks a copy."""
-
-    layer: Packed
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        attribute = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if attribute in ("data", "detach"):
-            return args[0]
-        if name in _METADATA and attribute not in ("T", "mT", "H", "mH", "real"):
-            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        written = kwargs.get("out", (args[0] if args else kwargs.get("tensor")) if writes else None)
-        if isinstance(written, cls):
-            _refuse_write()
-        # A write to an inference tensor raises, where one to an ordinary copy would be lost in silence.
-        with torch.inference_mode():
-            args, kwargs = _unpacked(args), {key: _unpacked(value) for key, value in kwargs.items()}
-        return func(*args, **kwargs)
-
-
-def _unpacked(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_unpacked, value))
-    return value.layer.unpack() if isinstance(value, WeightView) else value
+from ferrule import _private
+from ferrule.models.weight_view import WeightView, refuse_write
 
 
 class Packed(nn.Module):
@@ -68,26 +31,23 @@ class Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        view = torch.full((), torch.nan, dtype=self.dtype).expand(shape).as_subclass(WeightView)
-        view.layer = self
-        return view
+        return WeightView.of(torch.empty(shape, dtype=self.dtype, device="meta"), self.unpack)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
-        _refuse_write()
+        refuse_write()
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Assigning a Parameter comes here, and not to the setter."""
+    def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            _refuse_write()
-        super().register_parameter(name, param)
+            refuse_write()
+        super().__setattr__(name, value)
 
 
 class _Projection(Packed):
     bias: Any
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ferrule.ops.linear(x, self.packed, self.outputs, self.bias)
+    def forward(self, input: Tensor) -> Tensor:
+        return ferrule.ops.linear(input, self.packed, self.outputs, self.bias)
 
 
 class PackedLinear(_Projection, nn.Linear):
@@ -115,11 +75,11 @@ def _save_weight(layer: Packed, state: dict[str, Any], prefix: str, metadata: An
 
 
 def _load_weight(layer: Packed, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    _, _, missing, _, errors = rest
-    weight = state.pop(prefix + "weight", None)
+    weight, errors = state.get(prefix + "weight"), rest[-1]
     if weight is None:
-        missing.append(prefix + "weight")
-    elif weight.shape != layer.weight.shape:
+        return
+    state[prefix + "weight"] = _private.module_tables(layer)[1]["weight"]
+    if weight.shape != layer.weight.shape:
         errors.append(f"{prefix}weight must be {list(layer.weight.shape)}, got {list(weight.shape)}")
     else:
         layer.packed.copy_(_packed(weight.to(layer.dtype), layer.transposed, layer.packed.dtype))
@@ -155,8 +115,10 @@ def pack_layers(modules: Iterable[nn.Module], dtype: torch.dtype | None, tokens:
             continue
         packed = _packed(weight, True in transposed, dtype)
         outputs, inputs = weight.shape[::-1] if True in transposed else weight.shape
+        # Among the parameters, an empty one stands for it: that is where other code looks for ties.
+        marker = nn.Parameter(weight.new_empty(0), False)
         for layer in layers:
-            del layer.weight
+            _private.module_tables(layer)[1]["weight"] = marker
             layer.__class__ = _PACKED[type(layer)]
             vars(layer).update(outputs=outputs, inputs=inputs, dtype=weight.dtype)
             layer.register_buffer("packed", packed, persistent=False)

@@ -22,8 +22,8 @@ class _Shard(nn.Module):
 class SummedLinear(_Shard, PackedLinear):
     """Has some of the inputs. The first rank has the bias."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.sum(super().forward(x))
+    def forward(self, input: Tensor) -> Tensor:
+        return self.sum(super().forward(input))
 
 
 class GatheredLinear(_Shard, PackedLinear):
@@ -31,9 +31,9 @@ class GatheredLinear(_Shard, PackedLinear):
 
     spans: list[range]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         widest = max(map(len, self.spans))
-        own = nn.functional.pad(super().forward(x), (0, widest - self.outputs))
+        own = nn.functional.pad(super().forward(input), (0, widest - self.outputs))
         parts = [torch.empty_like(own) for _ in self.spans]
         distributed.all_gather(parts, own, group=self.group)
         return torch.cat([part[..., : len(span)] for part, span in zip(parts, self.spans, strict=True)], -1)

@@ -6,7 +6,6 @@ itself stays transformers' own, and any step but the plainest goes to the origin
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,23 +14,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ferrule import _private
 from ferrule.models import fused, parallel
+from ferrule.models.method import Method
 
 _CARRIED = {"cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _FORWARDED = _CARRIED | {"input_ids", "return_dict"}
-
-
-class Method:
-    """Takes the place of one model's method, and shows its signature, which transformers reads."""
-
-    def __init__(self, model: Any, name: str, function: Callable[..., Any]) -> None:
-        self.model, self.__name__, self.function = model, name, function
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(getattr(type(self.model), self.__name__).__get__(self.model))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.model, *args, **kwargs)
 
 
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,13 +43,14 @@ def _prepare_inputs(model: Any, /, *args: Any, **given: Any) -> Any:
 def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
     base = model.model
     decoder = base.forward
-    plain = (
-        not args
+    generating = isinstance(decoder, fused.FusedForward) and decoder.is_generating()
+    if (
+        generating
+        and not args
         and given.keys() <= _FORWARDED
         and given.get("return_dict")
         and given.get("cache") is not None
-    )
-    if plain and isinstance(decoder, fused.FusedForward) and decoder.is_generating():
+    ):
         # The one hook is Ferrule's, which has nothing to do for a cache that passes the decoder's check.
         unhooked = [len(table) for table in _private.forward_hooks(base)] == [0, 1]
         kept = given.pop("logits_to_keep", 0)

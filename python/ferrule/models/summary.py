@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ferrule.models import adapters, fused
+from ferrule.models import adapters, attention, fused
 from ferrule.models.layers import Packed
 
 
@@ -53,7 +53,9 @@ def describe(model: nn.Module) -> str:
             kept[name] += 1
     facts = {
         "decoder": _decoder(inner.base_model),
-        "attention": f"replaced, with a cache of {settings.kv_cache or _name(inner.dtype)}",
+        "attention": f"replaced, with a cache of {settings.kv_cache or _name(inner.dtype)}"
+        if attention.is_installed(inner)
+        else "the model's own",
         "replaced": ", ".join(f"{count} {name}" for name, count in replaced.items()) or "no layer",
         "kept": ", ".join(f"{count} {name}" for name, count in kept.items()) or "no layer with weights",
         "weights": f"{held_bytes(model) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel,

@@ -1,0 +1,26 @@
+"""A callable that takes the place of one object's method, and survives deepcopy and pickle."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+
+class Method:
+    """It shows the original's signature and code, which transformers and torch.export read."""
+
+    def __init__(self, model: Any, name: str, function: Callable[..., Any] | None = None) -> None:
+        self.model, self.__name__, self.function = model, name, function or getattr(type(model), name)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.model), self.__name__).__get__(self.model))
+
+    @property
+    def __code__(self) -> CodeType:
+        return getattr(type(self.model), self.__name__).__code__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.model, *args, **kwargs)
