@@ -276,5 +276,5 @@ def intercept_conversions(module: torch.nn.Module, function: Callable[..., Any])
 def tensor_without_data(kind: Any, like: torch.Tensor) -> Any:
     """A CPU tensor of a subclass that has __torch_dispatch__, with the geometry of `like`."""
     return torch.Tensor._make_wrapper_subclass(
-        kind, like.shape, like.stride(), dtype=like.dtype, device="cpu"
+        kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
     )

@@ -83,7 +83,7 @@ def attend(
 
 
 def can_serve(model: torch.nn.Module) -> bool:
-    """Models that only run eagerly do not say truly which of their layers are causal, and ours has no sinks."""
+    """Models that only run eagerly do not say truly which layers are causal, and ours has no sinks."""
     if any("sink" in name for name, _ in model.named_parameters()):
         return False
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
