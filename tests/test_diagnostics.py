@@ -68,6 +68,8 @@ ENTRIES = [
     (X + "require: [^n is None]", "never None"),
     (X + "require: [^abs(n) > 0]", "unknown function `abs`"),
     (X + "require: [n in (1, 2^)]", "YAML splits text at each comma"),
+    (X + "require:\n  - ^! n > 0", "YAML reads ! as a tag"),
+    (X + "require: ^!!seq [n > 0]", "YAML reads ! as a tag"),
     (X + "require:\n  - ^[1, 2]", "YAML reads this as a list"),
     (X + "let:\n  p: q + 1\n  q: ^p", "depends on itself"),
     (X + "let:\n  p: ^x + 1", "only `require` can read the elements"),

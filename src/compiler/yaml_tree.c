@@ -122,6 +122,11 @@ static const char *anchor_name(reader *r, const yaml_char_t *anchor) {
     return anchor ? format(r->c->memory, "%s", (const char *)anchor) : NULL;
 }
 
+static bool has_tag(const yaml_event_t *e) {
+    if (e->type == YAML_SCALAR_EVENT) return e->data.scalar.tag;
+    return e->type == YAML_MAPPING_START_EVENT ? e->data.mapping_start.tag : e->data.sequence_start.tag;
+}
+
 static const node *read_node(reader *r, size_t depth, bool in_flow) {
     const yaml_event_t *e = &r->event;
     node *n = node_at(r, e->start_mark);
@@ -136,6 +141,12 @@ static const node *read_node(reader *r, size_t depth, bool in_flow) {
     }
     if (!count_towards_limits(r, n, 1, e->type == YAML_SCALAR_EVENT ? e->data.scalar.length : 0, depth))
         return NULL;
+
+    /* libyaml takes a tag out of the text, which would turn the clause `! causal` into `causal`. */
+    if (has_tag(e)) {
+        error(r->c, at(n), "YAML reads ! as a tag, and a manifest has none; write `not`, or quote the text");
+        return NULL;
+    }
 
     const char *anchor;
     if (e->type == YAML_SCALAR_EVENT) {
