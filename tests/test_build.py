@@ -243,25 +243,6 @@ def test_a_built_library_needs_no_compiler_and_no_pytorch_to_build(project, tmp_
     assert "will not be overwritten" in cli("build", project.folder, "-o", project.folder, check=False).stderr
 
 
-def test_a_library_from_a_newer_abi_is_refused(project, tmp_path):
-    built = ferrule.build(project.folder, tmp_path / "built")
-    glue = next(built.glob("*_glue.c"))
-    glue.write_text(glue.read_text().replace("FR_ABI_VERSION", "99"))
-    run(
-        "cc",
-        "-shared",
-        "-fPIC",
-        f"-I{ferrule.include_path()}",
-        f"-I{built}",
-        glue,
-        project.folder / "kernel.c",
-        "-o",
-        next(built.glob("*.so")),
-    )
-    with raises("was built for library ABI version 99, but this Ferrule reads versions up to 1"):
-        ferrule.load(built)
-
-
 def test_the_bridge_links_neither_pytorch_nor_cpp():
     needed = run("readelf", "--dynamic", f"{ferrule.cmake_prefix_path()}/lib/libferrule_torch.so").stdout
     assert "libferrule.so" in needed and not any(

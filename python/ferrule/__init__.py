@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ferrule._imports import after_import
+from ferrule._imports import after_import, explain_newer_abis
 
 if TYPE_CHECKING:
     from ferrule import compat
@@ -90,4 +90,5 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
+explain_newer_abis()
 after_import("torch", _load_builtins)

@@ -1,4 +1,4 @@
-"""Runs a function once some module has been imported, without importing it."""
+"""Hooks in Python's import system: to act once a module is imported, and to explain one that is missing."""
 
 from __future__ import annotations
 
@@ -44,3 +44,18 @@ def after_import(name: str, action: Callable[[], object]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _NewerAbi:
+    """Last among the finders, so it sees only the ABI modules that this release does not have."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        version = name.removeprefix("ferrule._abi")
+        if version != name and version.isdecimal():
+            from ferrule._load import too_new
+
+            raise ImportError(too_new("this library", int(version)), name=name)
+
+
+def explain_newer_abis() -> None:
+    sys.meta_path.append(_NewerAbi())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,20 +15,32 @@ from ferrule._cache import StrPath, build, is_built_library
 from ferrule._paths import builtin_library
 
 ABI_VERSION = 1
+OLDEST_TORCH = (2, 10)
+
+
+def _import_torch() -> None:
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise ImportError(f"Ferrule needs PyTorch {oldest} or newer, but this is {torch.__version__}")
+
+
+def too_new(library: object, version: int) -> str:
+    return (
+        f"{library} was built for library ABI version {version}, but this Ferrule reads versions up to "
+        f"{ABI_VERSION}; upgrade Ferrule or rebuild the library"
+    )
 
 
 def _open(folder: Path, name: str | None = None) -> ModuleType:
-    import torch  # noqa: F401  (before the lock: importing it loads the built-in library)
+    _import_torch()  # before the lock, since it loads the built-in library
 
     from ferrule._operator import lock
 
     description = json.loads((folder / "library.json").read_bytes())
     if description["abi_version"] > ABI_VERSION:
-        raise RuntimeError(
-            f"{folder} was built for library ABI version {description['abi_version']}, but this Ferrule "
-            "reads "
-            f"versions up to {ABI_VERSION}; upgrade Ferrule or rebuild the library"
-        )
+        raise RuntimeError(too_new(folder, description["abi_version"]))
     source = folder / "__init__.py"
     if name is None:
         digest = hashlib.sha256(bytes(folder))

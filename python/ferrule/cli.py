@@ -237,6 +237,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.run(options)
     except _build.BuildError as error:
         print(error, file=sys.stderr)
-    except (OSError, ValueError, RuntimeError, ModuleNotFoundError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
         print(f"ferrule: error: {error}", file=sys.stderr)
     return 1

@@ -1,0 +1,121 @@
+/* What a kernel may ask of its context. A library links nothing: every service arrives through `ctx`. */
+#ifndef FERRULE_KERNEL_H
+#define FERRULE_KERNEL_H
+
+#include <ferrule/tensor.h>
+#include <ferrule/tier.h>
+#include <stdarg.h>
+
+FR_BEGIN_C
+
+typedef enum fr_status { FR_OK = 0, FR_ERROR = 1 } fr_status;
+
+#define FR_TRY(call)                                                                                         \
+    do {                                                                                                     \
+        if ((call) != FR_OK) return FR_ERROR;                                                                \
+    } while (0)
+
+/* Which kernel a call runs. The numbers are part of the ABI. */
+typedef enum fr_backend {
+    FR_BACKEND_CPU = 0,
+    FR_BACKEND_CUDA = 1,
+    FR_BACKEND_PRIVATE_USE1 = 2,
+    FR_BACKEND_COMPOSITE = 3, /* serves every device that has no kernel of its own */
+    FR_BACKEND_END
+} fr_backend;
+
+typedef struct fr_context fr_context;
+typedef struct fr_op fr_op;
+
+/* Does items [begin, end). `worker` is below fr_threads(ctx), and no two tasks hold it at once. */
+typedef void (*fr_task)(void *data, int64_t begin, int64_t end, int worker);
+
+/* Use the functions below, not this table. It only ever grows at its end. */
+typedef struct fr_services {
+    const struct fr_contract_services *contract;
+    fr_status (*fail)(fr_context *ctx, const char *format, va_list values);
+    int (*threads)(fr_context *ctx);
+    void (*parallel_for)(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data);
+    void (*parallel_queue)(fr_context *ctx, int64_t count, int workers, fr_task task, void *data);
+    void *(*scratch)(fr_context *ctx, int64_t count, int64_t size);
+    const fr_tensor *(*allocate)(fr_context *ctx, fr_dtype dtype, fr_ints sizes);
+    fr_status (*copy)(fr_context *ctx, const fr_tensor *to, const fr_tensor *from);
+    fr_status (*resize)(fr_context *ctx, const fr_tensor *out, fr_ints sizes);
+    fr_value *(*result)(fr_context *ctx, int index);
+    fr_status (*call)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+    fr_status (*redispatch)(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in,
+                            int count, fr_value *out);
+    fr_status (*infer)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+} fr_services;
+
+struct fr_context {
+    const fr_services *services;
+    void *stream;      /* the device's current stream, such as a cudaStream_t, or NULL if the host has none */
+    int64_t stream_id; /* the host's number for that stream */
+    fr_device device;  /* where results are allocated */
+    fr_tier tier;
+    uint8_t fault; /* these two belong to generated code */
+    bool tracing;
+    uint8_t padding[2];
+};
+
+/* Fails the call with a message, to which the operator's name is prefixed. A parallel task may call it;
+ * the first message wins, and the call fails whatever the kernel then returns. */
+FR_PRINTF(2, 3) static inline fr_status fr_fail(fr_context *ctx, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    ctx->services->fail(ctx, format, values);
+    va_end(values);
+    return FR_ERROR;
+}
+
+static inline int fr_threads(fr_context *ctx) { return ctx->services->threads(ctx); }
+
+/* Equals task(data, 0, count, 0), cut into one range for each of the host's threads. A range has at least
+ * `grain` items, so a small count stays on this thread. */
+static inline void fr_parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data) {
+    ctx->services->parallel_for(ctx, count, grain, task, data);
+}
+
+/* For items of unequal cost: up to `workers` threads each take the next item until none is left. */
+static inline void fr_parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data) {
+    ctx->services->parallel_queue(ctx, count, workers, task, data);
+}
+
+/* The remaining functions are for the kernel's own thread. Those that return a pointer return NULL once
+ * they have failed the call, and the kernel should then return FR_ERROR. */
+
+/* Uninitialised CPU memory for `count` items of `size` bytes, aligned to 64. It lasts for the call. */
+static inline void *fr_scratch(fr_context *ctx, int64_t count, int64_t size) {
+    return ctx->services->scratch(ctx, count, size);
+}
+
+/* An uninitialised contiguous tensor on the call's device. It lasts for the call, unless it is returned. */
+static inline const fr_tensor *fr_allocate(fr_context *ctx, fr_dtype dtype, fr_ints sizes) {
+    return ctx->services->allocate(ctx, dtype, sizes);
+}
+
+/* Copies between tensors of equal sizes that do not overlap, converting the dtype. */
+static inline fr_status fr_copy(fr_context *ctx, const fr_tensor *to, const fr_tensor *from) {
+    return ctx->services->copy(ctx, to, from);
+}
+
+/* Gives a written argument, as in fr_resize(ctx, &a->out, sizes), new sizes and undefined contents. */
+static inline fr_status fr_resize(fr_context *ctx, const fr_tensor *out, fr_ints sizes) {
+    return ctx->services->resize(ctx, out, sizes);
+}
+
+/* The slot of a result that the contract does not describe: fr_result(ctx, 0)->integer = 3. A string or
+ * list put there must outlive the kernel, as scratch memory does. */
+static inline fr_value *fr_result(fr_context *ctx, int index) { return ctx->services->result(ctx, index); }
+
+/* Allocates result `index` of an operator whose contract does not describe it. */
+static inline const fr_tensor *fr_allocate_result(fr_context *ctx, int index, fr_dtype dtype, fr_ints sizes) {
+    const fr_tensor *tensor = fr_allocate(ctx, dtype, sizes);
+    if (tensor) fr_result(ctx, index)->tensor = *tensor;
+    return tensor;
+}
+
+FR_END_C
+
+#endif

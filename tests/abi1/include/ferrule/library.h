@@ -1,0 +1,102 @@
+/* The library ABI: how a built operator library describes itself to a runtime.
+ *
+ * FR_ABI_VERSION rises whenever a library starts to need something that older runtimes lack. Nothing is
+ * ever moved, renumbered or removed, so a runtime loads every library of its own version or an older one. */
+#ifndef FERRULE_LIBRARY_H
+#define FERRULE_LIBRARY_H
+
+#include <ferrule/kernel.h>
+
+FR_BEGIN_C
+
+#define FR_ABI_VERSION 1
+
+/* Arguments or results of one operator, as in PyTorch's dispatcher. */
+#define FR_MAX_PARAMS 64
+
+/* A type is a string, read from the left: '?' and '[' wrap what follows them. "?[i" is `int[]?`. */
+enum {
+    FR_TYPE_OPTIONAL = '?',
+    FR_TYPE_LIST = '[',
+    FR_TYPE_TENSOR = 'T',
+    FR_TYPE_INT = 'i',
+    FR_TYPE_FLOAT = 'f',
+    FR_TYPE_BOOL = 'b',
+    FR_TYPE_STRING = 's',
+    FR_TYPE_DTYPE = 'd',
+    FR_TYPE_DEVICE = 'D',
+    FR_TYPE_ENUM = 'e' /* Layout or MemoryFormat */
+};
+
+typedef enum fr_layout {
+    FR_CONTIGUOUS = 0,
+    FR_DENSE_LAST = 1,
+    FR_CHANNELS_LAST = 2,
+    FR_STRIDED = 3
+} fr_layout;
+
+enum {
+    FR_PARAM_WRITTEN = 1 << 0,
+    FR_PARAM_NOCOPY = 1 << 1,
+    FR_PARAM_OUT = 1 << 2,       /* a keyword-only written tensor */
+    FR_PARAM_GUARD = 1 << 3,     /* the argument named `device` or `self` */
+    FR_PARAM_DESCRIBED = 1 << 4, /* a result, or its generated `out`, that the contract describes */
+    FR_PARAM_VIEW = 1 << 5       /* a result that is a view of `argument` */
+};
+
+typedef struct fr_param {
+    const char *name;
+    const char *type;
+    uint32_t flags;
+    fr_layout layout;
+    int32_t offset;   /* of its field in the kernel's struct, or -1 */
+    int32_t presence; /* of its has_ field, or -1 */
+    int32_t argument; /* for a result: the argument that it returns or views, or -1 */
+    int32_t padding;
+} fr_param;
+
+enum {
+    FR_OP_MIXED_DEVICES = 1 << 0,
+    FR_OP_DATA_DEPENDENT = 1 << 1 /* `prepare` sets a size of a result */
+};
+
+typedef fr_status (*fr_step)(fr_context *ctx, const fr_value *in, void *args);
+typedef fr_status (*fr_kernel)(fr_context *ctx, const void *args);
+
+struct fr_op {
+    uint32_t abi_version;
+    uint32_t flags;
+    const char *name;  /* demo::scale_rows.out */
+    const char *label; /* scale_rows.out, as messages call it */
+    const char *schema;
+    const fr_param *arguments;
+    const fr_param *results;
+    int32_t argument_count;
+    int32_t result_count;
+    int64_t args_size; /* of the kernel's struct */
+    /* The steps of a call, in order. Any may be NULL. */
+    fr_step bind;           /* checks dtypes, sizes and clauses, and binds the contract's names */
+    fr_step check_elements; /* checks the clauses that read tensors */
+    fr_step prepare;        /* the author's function that finds data-dependent sizes */
+    fr_step describe;       /* sets the dtype, sizes and strides of the results */
+    fr_kernel kernels[FR_BACKEND_END];
+};
+
+typedef struct fr_library {
+    uint32_t abi_version; /* read this before anything else */
+    uint32_t op_count;
+    const char *name;
+    const fr_op *const *ops;
+} fr_library;
+
+/* The symbol that a runtime looks for. */
+FR_EXPORT const fr_library *ferrule_library(void);
+
+#ifndef __cplusplus
+_Static_assert(sizeof(fr_context) == 40 && sizeof(fr_param) == 40, "part of the ABI");
+_Static_assert(offsetof(fr_op, bind) == 64 && offsetof(fr_op, kernels) == 96, "part of the ABI");
+#endif
+
+FR_END_C
+
+#endif
