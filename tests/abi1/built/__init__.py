@@ -31,10 +31,11 @@ def _fr_abi1_scale_backward1(grad: _fr.Value) -> _fr.Value:
 
 _fr_abi1_scale = _fr_library.operator(
     "abi1::scale",
-    digest="163af03ef001a5bd",
+    digest="c1f58423b7c382e1",
     describe=_fr_abi1_scale_fake,
     formulas=(_fr.Formula(("x",), ("grad", "alpha"), _fr_abi1_scale_backward0), _fr.Formula(("shift",), ("grad",), _fr_abi1_scale_backward1)),
 )
+_fr_abi1_scale_out = _fr_library.out_operator("abi1::scale.out", "abi1::scale")
 
 
 _fr_abi1_put_ = _fr_library.operator(
@@ -49,13 +50,17 @@ _fr_abi1_repeat = _fr_library.operator(
 )
 
 
-def scale(x: torch.Tensor, shift: torch.Tensor | None = None, alpha: float = 2.0) -> torch.Tensor:
+def scale(x: torch.Tensor, shift: torch.Tensor | None = None, alpha: float = 2.0, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """abi1::scale(Tensor x, Tensor? shift=None, float alpha=2.0) -> Tensor
         x: T[..., D]
         shift: T[D]
         out: T[..., D]
         requires alpha > 0
     """
+    if out is not None:
+        if _fr_compiling() or _fr_watched(x, shift, out):
+            return _fr_abi1_scale_out.public(x, shift, alpha, out=out)
+        return _fr_abi1_scale_out.direct(x, shift, alpha, out)
     if _fr_compiling() or _fr_watched(x, shift):
         return _fr_abi1_scale.public(x, shift, alpha)
     return _fr_abi1_scale.direct(x, shift, alpha)

@@ -72,6 +72,32 @@ static const fr_op fr_abi1_scale_descriptor = {
 FR_EXPORT const fr_op *abi1_scale_op(void);
 const fr_op *abi1_scale_op(void) { return &fr_abi1_scale_descriptor; }
 
+static const fr_param fr_abi1_scale_out_arguments[] = {
+    {"x", "T", 0, FR_CONTIGUOUS, offsetof(abi1_scale_args, x), -1, -1, 0},
+    {"shift", "?T", 0, FR_CONTIGUOUS, offsetof(abi1_scale_args, shift), -1, -1, 0},
+    {"alpha", "f", 0, FR_CONTIGUOUS, offsetof(abi1_scale_args, alpha), -1, -1, 0},
+    {"out", "T", FR_PARAM_WRITTEN | FR_PARAM_OUT | FR_PARAM_DESCRIBED, FR_CONTIGUOUS, offsetof(abi1_scale_args, out), -1, -1, 0},
+};
+static const fr_param fr_abi1_scale_out_results[] = {
+    {"out", "T", FR_PARAM_DESCRIBED, FR_CONTIGUOUS, offsetof(abi1_scale_args, out), -1, 3, 0},
+};
+static const fr_op fr_abi1_scale_out_descriptor = {
+    .abi_version = FR_ABI_VERSION,
+    .name = "abi1::scale.out",
+    .label = "scale.out",
+    .schema = "scale.out(Tensor x, Tensor? shift=None, float alpha=2.0, *, Tensor(a!) out) -> Tensor(a!)",
+    .arguments = fr_abi1_scale_out_arguments,
+    .results = fr_abi1_scale_out_results,
+    .argument_count = 4,
+    .result_count = 1,
+    .args_size = sizeof(abi1_scale_args),
+    .bind = fr_abi1_scale_bind,
+    .describe = fr_abi1_scale_describe,
+    .kernels = {fr_run_scale_cpu, NULL, NULL, NULL},
+};
+FR_EXPORT const fr_op *abi1_scale_out_op(void);
+const fr_op *abi1_scale_out_op(void) { return &fr_abi1_scale_out_descriptor; }
+
 /* abi1::put_ */
 
 static fr_status fr_abi1_put__bind(fr_context *ctx, const fr_value *in, void *args) {
@@ -142,12 +168,13 @@ const fr_op *abi1_repeat_op(void) { return &fr_abi1_repeat_descriptor; }
 
 static const fr_op *const fr_descriptors[] = {
     &fr_abi1_scale_descriptor,
+    &fr_abi1_scale_out_descriptor,
     &fr_abi1_put__descriptor,
     &fr_abi1_repeat_descriptor,
     NULL,
 };
 
 const fr_library *ferrule_library(void) {
-    static const fr_library library = {FR_ABI_VERSION, 3, "abi1", fr_descriptors};
+    static const fr_library library = {FR_ABI_VERSION, 4, "abi1", fr_descriptors};
     return &library;
 }
