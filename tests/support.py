@@ -14,6 +14,16 @@ from ferrule import _build
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# Before 2.13, Inductor calls no .out overload.
+BEFORE_2_13 = torch.__version__ < "2.13"
+
+
+def raises_before(release):
+    """Marks what older releases of PyTorch cannot compile. A wrong result there still fails the test."""
+    older = torch.__version__ < release
+    return pytest.mark.xfail(older, reason=f"needs PyTorch {release}", raises=RuntimeError, strict=True)
+
+
 MANIFEST = """\
 namespace: NS
 sources: [kernel.c]

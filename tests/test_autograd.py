@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-from support import compiled, raises
+from support import compiled, raises, raises_before
 
 
 @pytest.fixture(params=["wrapper", "torch.ops"])
@@ -44,17 +44,21 @@ def into_a_constant(ops, x, y):
     return buffer
 
 
+def returns_its_argument(ops, x, y):
+    return ops.square_(x * y)
+
+
 PROGRAMS = [
     lambda ops, x, y: ops.mul(x, y),
     lambda ops, x, y: ops.moments(x * y, 0),
     lambda ops, x, y: ops.moments(x * y)[1],
-    lambda ops, x, y: ops.square_(x * y),
     lambda ops, x, y: ops.add3(x, y[0], y[:, :1]),
     in_place,
     through_a_view,
     onto_itself,
     two_views,
     into_a_constant,
+    returns_its_argument,
 ]
 
 
@@ -66,7 +70,9 @@ def test_first_and_second_derivatives(ops, program):
     )
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize(
+    "program", [*PROGRAMS[:-1], pytest.param(returns_its_argument, marks=raises_before("2.13"))]
+)
 def test_compiled_gradients_equal_eager_ones(zoo, program):
     def loss(x, y):
         result = program(zoo, x, y)

@@ -5,7 +5,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferrule
-from support import GraphLog, compiled, python, raises
+from support import BEFORE_2_13, GraphLog, compiled, python, raises
 
 
 def test_opcheck(zoo, demo):
@@ -19,9 +19,15 @@ def test_opcheck(zoo, demo):
         (torch.ops.zoo.moments.default, (randn(2, 3), 0), {}),
         (torch.ops.zoo.mul.out, (torch.randn(3), torch.randn(3)), {"out": torch.empty(3)}),
         (torch.ops.zoo.mix_.default, (torch.randn(3), torch.randn(3)), {}),
-        (torch.ops.zoo.square_.default, (torch.randn(3),), {}),
     ]:
         assert set(torch.library.opcheck(op, arguments, keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.skipif(BEFORE_2_13, reason="needs PyTorch 2.13")
+def test_opcheck_of_an_operator_that_returns_its_argument(zoo):
+    assert set(torch.library.opcheck(torch.ops.zoo.square_.default, (torch.randn(3),)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_the_example_compiles_with_its_backward(demo):
@@ -112,7 +118,9 @@ def test_out_overloads_let_inductor_reuse_buffers(zoo):
         compiled(lambda t: zoo.mul(zoo.mul(zoo.mul(zoo.mul(t, t), t), t), t)), x
     )
     torch.testing.assert_close(result, x**5)
-    assert code.count("zoo.mul.out(") == 4 and code.count("empty_strided_cpu(") == 2
+    assert (code.count("zoo.mul.out("), code.count("empty_strided_cpu(")) == (
+        (0, 0) if BEFORE_2_13 else (4, 2)
+    )
 
 
 def test_out_swapping_keeps_every_argument_in_its_place(zoo):
@@ -122,7 +130,8 @@ def test_out_swapping_keeps_every_argument_in_its_place(zoo):
 
     inputs = torch.randn(2, 3, 4, 8), torch.randn(2, 9, 2, 8), torch.randn(3, 9), torch.tensor([9, 5]), 2
     results, (code,) = run_and_get_code(compiled(program), *inputs)
-    assert all(map(torch.equal, results, program(*inputs))) and code.count("ferrule.attention.out(") == 2
+    assert all(map(torch.equal, results, program(*inputs)))
+    assert code.count("ferrule.attention.out(") == (0 if BEFORE_2_13 else 2)
 
 
 def test_out_under_compile(zoo):

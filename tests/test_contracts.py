@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import ROOT, GraphLog, cli, compiled, raises
+from support import ROOT, GraphLog, cli, compiled, raises, raises_before
 
 ones = torch.ones
 POSITIONS = torch.tensor([0, 1])
@@ -194,7 +194,11 @@ def test_prepare_sets_a_size_that_depends_on_data(zoo):
             [(ones(2, 9, 12),), (ones(3, 10, 17),), (ones(4, 21, 8),)],
         ),
         (lambda zoo, a, b: zoo.add3(a, b, b), [(ones(2, 3), ones(3)), (ones(5, 4), ones(4))]),
-        (lambda zoo, x: zoo.padded(x), [(ones(8),), (ones(9),), (ones(16),), (ones(7),)]),
+        pytest.param(
+            lambda zoo, x: zoo.padded(x),
+            [(ones(8),), (ones(9),), (ones(16),), (ones(7),)],
+            marks=raises_before("2.11"),
+        ),
         (
             lambda zoo, p, q: zoo.rotate(p, q, q, 4, ones(9, 2))[0],
             [(POSITIONS, ones(2, 8)), (torch.arange(3), ones(3, 20))],

@@ -74,6 +74,7 @@ def _out_variant(op: Any) -> _private.OpOverload | None:
 def _prepare_inductor() -> None:
     _private.steer_out_variants(_definitions.__contains__, _out_variant)
     _private.keep_storage_offsets()
+    _private.rebase_input_views()
     _update_inlining()
 
 
