@@ -62,3 +62,8 @@ bench:
 
 clean:
 	rm -rf $(BUILD) $(VENV)
+
+# One wheel under several releases of PyTorch, such as RELEASES="2.12 newest". It needs micromamba.
+.PHONY: versions
+versions:
+	tools/versions $(BUILD)/versions $(RELEASES)

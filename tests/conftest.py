@@ -11,7 +11,7 @@ from support import ROOT, Project
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-collect_ignore = ["peers", "golden", "abi1"]
+collect_ignore = ["peers", "golden", "abi1", "installed"]
 _numbers = itertools.count()
 
 
