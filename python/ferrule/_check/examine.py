@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -257,11 +258,13 @@ class Examination:
             # A gradient is no more exact than the least exact tensor that went into it.
             floats = [t.dtype for t in tensors(self.inputs.values) if t.dtype in _TOLERANCES]
             coarsest = max(floats, key=_TOLERANCES.__getitem__, default=torch.float32)
-            problem = self.first_difference(
-                [(name, grad.to(coarsest) if grad.is_floating_point() else grad) for name, grad in got],
-                self.gradients(self.call_reference, True),
-                4,
-            )
+            got = [(name, grad.to(coarsest) if grad.is_floating_point() else grad) for name, grad in got]
+            problem = self.first_difference(got, self.gradients(self.call_reference, True), 4)
+            if problem:
+                # As for results: how PyTorch's own BLAS rounds the reference is no fault of the operator.
+                with contextlib.suppress(RuntimeError):
+                    if not self.first_difference(got, self.gradients(self.call_reference, False), 4):
+                        return
         if problem:
             yield f"wrong gradient: {problem}"
 
