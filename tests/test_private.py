@@ -237,3 +237,14 @@ def test_a_parents_conversion_is_intercepted():
     _private.intercept_conversions(module[0], lambda convert: seen.append(convert(torch.ones(1)).dtype))
     module.half().to(torch.float64)
     assert seen == [torch.float16, torch.float64] and module[0].weight.dtype == torch.float32
+
+
+def test_a_tensor_without_data():
+    class Seven(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs=None):
+            return torch.tensor(7)
+
+    tensor = _private.tensor_without_data(Seven, torch.empty(2, 3, dtype=torch.int8, device="meta").T)
+    assert type(tensor) is Seven and tensor.is_cpu and tensor.dtype == torch.int8
+    assert tensor.shape == (3, 2) and tensor.stride() == (1, 3) and tensor.sum().item() == 7
