@@ -248,3 +248,19 @@ def test_a_tensor_without_data():
     tensor = _private.tensor_without_data(Seven, torch.empty(2, 3, dtype=torch.int8, device="meta").T)
     assert type(tensor) is Seven and tensor.is_cpu and tensor.dtype == torch.int8
     assert tensor.shape == (3, 2) and tensor.stride() == (1, 3) and tensor.sum().item() == 7
+
+
+def test_a_tensor_without_data_sends_every_use_to_its_class():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(7)
+
+    hollow = _private.tensor_without_data(Hollow, torch.empty(2, 3, dtype=torch.float16, device="meta").T)
+    assert (hollow.shape, hollow.stride(), hollow.dtype, hollow.is_cpu) == (
+        (3, 2),
+        (1, 3),
+        torch.float16,
+        True,
+    )
+    assert hollow.sum().item() == 7
