@@ -11,6 +11,7 @@ option(FERRULE_STANDALONE "Build the host for C programs, and the C tests" ${sta
 option(FERRULE_WERROR "Treat warnings as errors" OFF)
 option(FERRULE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 set(FERRULEC "" CACHE FILEPATH "A ferrulec that runs on this machine; needed when cross-compiling")
+set(FERRULE_BUILT_OPS "" CACHE PATH "Another build's builtin_ops folder, to use instead of compiling ops/ again")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -29,6 +30,16 @@ endif()
 if(FERRULE_SANITIZE)
   add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+  add_compile_definitions(FR_QUICK_BUILD)
+  # These two are very long, and their speed does not matter here.
+  set_source_files_properties(src/torch/trampolines.c ${PROJECT_BINARY_DIR}/builtin_ops/ferrule_glue.c
+                              PROPERTIES COMPILE_OPTIONS -O0)
+  # A sanitizer finds nothing in code that cannot run.
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
+    include(CheckCSourceRuns)
+    check_c_source_runs("int main(void) { return __builtin_cpu_supports(\"avx512f\") != 0; }" _ferrule_no_avx512)
+    add_compile_definitions($<$<BOOL:${_ferrule_no_avx512}>:FR_NO_AVX512>)
+  endif()
 endif()
 
 add_library(headers INTERFACE)
@@ -59,7 +70,16 @@ target_link_libraries(torch_bridge PRIVATE runtime ${CMAKE_DL_LIBS})
 # PyTorch raises by unwinding through the bridge's frames.
 target_compile_options(torch_bridge PRIVATE -fexceptions)
 
-ferrule_add_library(builtin_ops MANIFEST ops/ops.yaml DESTINATION ${CMAKE_INSTALL_LIBDIR}/ferrule/ops)
+set(ops_destination ${CMAKE_INSTALL_LIBDIR}/ferrule/ops)
+if(FERRULE_BUILT_OPS)
+  add_library(builtin_ops SHARED IMPORTED)
+  set_target_properties(builtin_ops PROPERTIES IMPORTED_LOCATION ${FERRULE_BUILT_OPS}/libferrule_ops.so
+                                               INTERFACE_COMPILE_OPTIONS -iquote${FERRULE_BUILT_OPS}
+                                               INTERFACE_LINK_LIBRARIES headers)
+  install(DIRECTORY ${FERRULE_BUILT_OPS}/ DESTINATION ${ops_destination} REGEX "(_glue\\.c|/ferrule\\.h)$" EXCLUDE)
+else()
+  ferrule_add_library(builtin_ops MANIFEST ops/ops.yaml DESTINATION ${ops_destination})
+endif()
 
 if(FERRULE_STANDALONE)
   add_shared_library(standalone ferrule_standalone src/standalone)

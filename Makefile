@@ -2,6 +2,9 @@
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+# Off for the package, so that a newer compiler's warning cannot stop the demo. CI turns it on.
+WERROR ?= OFF
+PACKAGE_BUILD = $(BUILD)/$(notdir $(VENV))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' | grep -vE '^tests/(golden|abi1)/')
@@ -16,7 +19,7 @@ demo: install
 
 test: install c
 	ctest --test-dir $(BUILD)/c --parallel $(JOBS) --output-on-failure
-	python -m pytest
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 install: $(VENV)/.installed
 
@@ -26,12 +29,13 @@ $(VENV)/.tools: requirements-dev.txt tools/setup
 
 $(VENV)/.installed: $(VENV)/.tools $(NATIVE_INPUTS)
 	python -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
-	    -Cbuild-dir=$(BUILD)/$(notdir $(VENV)) --editable .
+	    -Cbuild-dir=$(PACKAGE_BUILD) -Ccmake.define.FERRULE_WERROR=$(WERROR) --editable .
 	touch $@
 
-# The build with no Python in it, and the C tests.
-c: $(VENV)/.tools
-	cmake -S . -B $(BUILD)/c -G Ninja -DFERRULE_WERROR=ON --log-level=WARNING
+# The build with no Python in it, and the C tests. It borrows the package's operators, which are slow to compile.
+c: install
+	cmake -S . -B $(BUILD)/c -G Ninja -DFERRULE_WERROR=ON --log-level=WARNING \
+	    -DFERRULE_BUILT_OPS=$(abspath $(PACKAGE_BUILD))/builtin_ops
 	cmake --build $(BUILD)/c
 
 lint: install c
@@ -53,12 +57,14 @@ docs: install
 # The peers get an environment of their own, since ExecuTorch's operators would replace those under test.
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
-	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 llama-cpp-python matplotlib onnx onnxruntime
+	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
+	    onnx onnxruntime peft
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
 	$(BUILD)/peers/bin/ferrule bench build
 	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
 	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png
+	$(BUILD)/peers/bin/ferrule bench model --json $(BUILD)/model.json
 
 clean:
 	rm -rf $(BUILD) $(VENV)

@@ -8,8 +8,14 @@
 
 #include <ferrule/half.h>
 
+/* FR_QUICK_BUILD is for test builds: the same results from far less code, which sanitizers would multiply. */
+#ifdef FR_QUICK_BUILD
+#define FR_INLINE static inline __attribute__((unused))
+#define FR_UNROLL
+#else
 #define FR_INLINE static inline __attribute__((always_inline))
 #define FR_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 #define FR_IS_PORTABLE_portable 1
 #define FR_IS_PORTABLE_TOKENS(tier) FR_IS_PORTABLE_##tier

@@ -92,42 +92,70 @@ static fr_status attend_to_floats(fr_context *ctx, const block *b, const fr_tens
         true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL, out);
 }
 
-static fr_status append(fr_context *ctx, const fr_tensor *cache, int64_t position,
-                        const fr_tensor *new_rows) {
+/* For each token and head. */
+typedef struct quantized {
+    float *scales;
+    int8_t *levels, *zeros;
+} quantized;
+
+static fr_status reserve(fr_context *ctx, const block *b, quantized *q) {
+    const int64_t count = b->a->B * b->a->S * b->all_heads;
+    q->scales = fr_scratch(ctx, count, b->a->D + 5);
+    if (!q->scales) return FR_ERROR;
+    q->levels = (int8_t *)(q->scales + count);
+    q->zeros = q->levels + count * b->a->D;
+    return FR_OK;
+}
+
+typedef enum direction { TO_CACHES, FROM_CACHES } direction;
+
+static fr_status copy_rows(fr_context *ctx, direction way, const fr_tensor *cache, int64_t position,
+                           const fr_tensor *outside) {
     fr_tensor place = bare(cache);
     place.data = fr_at(cache, position * cache->strides[1]);
-    place.sizes = new_rows->sizes;
-    return fr_copy(ctx, &place, new_rows);
+    place.sizes = outside->sizes;
+    return way == TO_CACHES ? fr_copy(ctx, &place, outside) : fr_copy(ctx, outside, &place);
+}
+
+/* The keys and values at the queries' positions. */
+static fr_status copy_tokens(fr_context *ctx, const block *b, direction way, const quantized *q) {
+    const ferrule_attention_block_args *a = b->a;
+    for (int half = 0; half < 2; half++) {
+        const int64_t first = a->heads + half * a->Hkv;
+        view zeros = half_of(&a->zero_points, half), scales = half_of(&a->scales, half);
+        FR_TRY(copy_rows(ctx, way, half ? &a->value_cache : &a->key_cache, a->start_pos,
+                         HEADS(b, q->levels, FR_INT8, a->D, first, a->Hkv)));
+        FR_TRY(
+            copy_rows(ctx, way, seen(&zeros), a->start_pos, HEADS(b, q->zeros, FR_INT8, 1, first, a->Hkv)));
+        FR_TRY(copy_rows(ctx, way, seen(&scales), a->start_pos,
+                         HEADS(b, q->scales, FR_FLOAT32, 1, first, a->Hkv)));
+    }
+    return FR_OK;
 }
 
 static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_tensor *mask,
                                     const fr_tensor *out) {
     const ferrule_attention_block_args *a = b->a;
-    const int64_t all = b->all_heads, count = a->B * a->S * all;
-    float *scales = fr_scratch(ctx, count, a->D + 5);
-    if (!scales) return FR_ERROR;
-    int8_t *levels = (int8_t *)(scales + count), *zeros = levels + count * a->D;
+    const int64_t all = b->all_heads;
+    quantized fresh, old;
+    FR_TRY(reserve(ctx, b, &fresh));
+    FR_TRY(reserve(ctx, b, &old));
     FR_TRY(ferrule_quantize_per_token_out_call(
-        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, all), HEADS(b, levels, FR_INT8, a->D, 0, all),
-        HEADS(b, zeros, FR_INT8, 1, 0, all), HEADS(b, scales, FR_FLOAT32, 1, 0, all)));
-    view kept_zeros[2], kept_scales[2];
-    for (int half = 0; half < 2; half++) {
-        const int64_t first = a->heads + half * a->Hkv;
-        kept_zeros[half] = half_of(&a->zero_points, half);
-        kept_scales[half] = half_of(&a->scales, half);
-        FR_TRY(append(ctx, half ? &a->value_cache : &a->key_cache, a->start_pos,
-                      HEADS(b, levels, FR_INT8, a->D, first, a->Hkv)));
-        FR_TRY(
-            append(ctx, seen(kept_zeros + half), a->start_pos, HEADS(b, zeros, FR_INT8, 1, first, a->Hkv)));
-        FR_TRY(append(ctx, seen(kept_scales + half), a->start_pos,
-                      HEADS(b, scales, FR_FLOAT32, 1, first, a->Hkv)));
-    }
-    return ferrule_quantized_attention_out_call(
-        ctx, HEADS(b, levels, FR_INT8, a->D, 0, a->heads), &a->key_cache, &a->value_cache, a->start_pos, mask,
-        true, GIVEN(a, scale), HEADS(b, zeros, FR_INT8, 1, 0, a->heads),
-        HEADS(b, scales, FR_FLOAT32, 1, 0, a->heads), seen(kept_zeros), seen(kept_scales),
-        seen(kept_zeros + 1), seen(kept_scales + 1), GIVEN(a, window), NULL,
-        fr_present(&a->starts) ? &a->starts : NULL, NULL, false, out);
+        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, all), HEADS(b, fresh.levels, FR_INT8, a->D, 0, all),
+        HEADS(b, fresh.zeros, FR_INT8, 1, 0, all), HEADS(b, fresh.scales, FR_FLOAT32, 1, 0, all)));
+    FR_TRY(copy_tokens(ctx, b, FROM_CACHES, &old));
+    FR_TRY(copy_tokens(ctx, b, TO_CACHES, &fresh));
+    view zeros[] = {half_of(&a->zero_points, 0), half_of(&a->zero_points, 1)},
+         scales[] = {half_of(&a->scales, 0), half_of(&a->scales, 1)};
+    const fr_status status = ferrule_quantized_attention_out_call(
+        ctx, HEADS(b, fresh.levels, FR_INT8, a->D, 0, a->heads), &a->key_cache, &a->value_cache, a->start_pos,
+        mask, true, GIVEN(a, scale), HEADS(b, fresh.zeros, FR_INT8, 1, 0, a->heads),
+        HEADS(b, fresh.scales, FR_FLOAT32, 1, 0, a->heads), seen(zeros), seen(scales), seen(zeros + 1),
+        seen(scales + 1), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL, false,
+        out);
+    /* Attention may run out of memory, and a call that fails must leave the caches as they were. */
+    if (status != FR_OK) FR_TRY(copy_tokens(ctx, b, TO_CACHES, &old));
+    return status;
 }
 
 fr_status attention_block_cpu(fr_context *ctx, const ferrule_attention_block_args *a) {
