@@ -21,6 +21,7 @@ OVERLOADS = [
 ]
 
 INTEGERS = (2**31 - 1, 2**31, -(2**31), 2**32, 2**32 + 1, 2**61, 2**62, 2**63 - 1, 1 - 2**63, -(2**63))
+VAST = 2**40
 FLOATS = (0.0, -1.0, math.inf, -math.inf, math.nan)
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint32),
@@ -33,13 +34,15 @@ def label_of(value):
 
 
 def valid_call(op, entry, seed, number):
-    """The samples are large, so they are left out."""
-    values = draw_case(entry | {"samples": []}, seed, number)[1].values
+    """The samples are large, so they are left out. Dtypes take turns, so long steps reach more of them."""
+    values = draw_case(entry | {"samples": []}, seed, 43 * number)[1].values
     outs = op.definition.describe(torch.device("meta"), *values) if op.definition.base else ()
     return [*values, *(torch.full([*t.shape, 1 + number % 2], 3, dtype=t.dtype)[..., 0] for t in outs)]
 
 
 def resized(t, sizes):
+    if 0 in sizes:
+        return t.new_empty(sizes)
     flat = t.reshape(-1) if t.numel() else t.new_ones(1)
     return flat[torch.arange(math.prod(sizes)) % len(flat)].reshape(sizes)
 
@@ -68,14 +71,16 @@ def wrong_size(rng, t):
 
 
 def odd_strides(rng, t):
+    """The same values in another order with gaps, or else one dimension that overlaps the others."""
     strides, step = [0] * t.ndim, rng.choice((1, 1, 2))
     for dim in rng.sample(range(t.ndim), t.ndim):
         # The stride of a single element is never used, so it may be anything.
-        strides[dim] = (
-            rng.choice((0, 2**40, step)) if t.shape[dim] == 1 else rng.choice((0, 1, step, step, step))
-        )
+        strides[dim] = rng.choice((0, VAST, step)) if t.shape[dim] == 1 else step
         step *= max(t.shape[dim], 1)
-    return resized(t, [step + sum(t.shape) + 1]).as_strided(t.shape, strides, 1)
+    moved = resized(t, [step + sum(t.shape) + 1]).as_strided(t.shape, strides, 1).copy_(t)
+    if t.ndim and rng.random() < 0.4:
+        strides[rng.randrange(t.ndim)] = rng.choice((0, 1))
+    return moved.as_strided(t.shape, strides)
 
 
 def wrong_index(rng, t):
@@ -112,23 +117,32 @@ def spoil(rng, code, value, others):
     )
 
 
+def replace_size(value, old, new):
+    if isinstance(value, list | tuple):
+        return [replace_size(item, old, new) for item in value]
+    if isinstance(value, torch.Tensor):
+        return resized(value, [new if n == old else n for n in value.shape])
+    return new if type(value) is int and value == old else value
+
+
 def resize_everywhere(rng, values):
     """Changes one size wherever it appears, which gets past more checks than a change to one argument."""
     old = rng.choice([n for t in tensors(values) for n in t.shape] or [1])
-    new = rng.choice((0, 0, 1, 2, old + 1))
+    return replace_size(values, old, rng.choice((0, 0, 1, 2, old + 1)))
 
-    def change(value):
-        if isinstance(value, list | tuple):
-            return [change(item) for item in value]
-        if isinstance(value, torch.Tensor):
-            return resized(value, [new if n == old else n for n in value.shape])
-        return new if type(value) is int and value == old else value
 
-    return change(values)
+def make_vast(rng, values):
+    """An empty tensor's other sizes cost no memory, so they may be anything."""
+    values = replace_size(values, rng.choice([n for t in tensors(values) for n in t.shape] or [1]), 0)
+    free = {n for t in tensors(values) for n in t.shape}
+    free -= {n for t in tensors(values) for n in t.shape if t.numel() or t.shape.count(n) > 1} | {0}
+    return replace_size(values, rng.choice(sorted(free)), VAST) if free else values
 
 
 def spoiled(rng, params, values):
     values = list(values)
+    if rng.random() < 0.1:
+        return make_vast(rng, values)
     for _ in range(rng.choice((1, 1, 1, 2, 3))):
         if rng.random() < 0.12:
             values = resize_everywhere(rng, values)

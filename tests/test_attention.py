@@ -314,6 +314,7 @@ REFUSALS = {
     "mask must have dtype float32 or bool": step(mask=torch.ones(2, 9).half()),
     "(is_causal and window > 0) fails": step(window=3),
     "softcap = 0": step(softcap=0.0),
+    "scale = inf": step(scale=torch.inf, softcap=2.0),
     "S <= lengths <= L fails (S = 2, lengths = 1": step(lengths=torch.tensor([1])),
     "starts + lengths <= L fails": step(starts=torch.tensor([5]), lengths=torch.tensor([5])),
     "key_cache must not share memory with value_cache": lambda keys, _: step()(keys, keys),

@@ -11,9 +11,11 @@ import torch
 import ferrule
 from ferrule._check.examine import Examination
 from ferrule._operator import operator_named
-from misuse import CALLS, OVERLOADS, SEED, TightInputs, label_of, shown, spoiled, valid_call
+from ferrule._signature import tensors
+from misuse import CALLS, OVERLOADS, SEED, VAST, TightInputs, label_of, shown, spoiled, valid_call
 
 MISUSES_OF_EACH = 30
+TAKE_ANYTHING = ("ferrule::alias", "ferrule::seed")
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +35,19 @@ def _same_tier():
     ferrule.set_cpu_tier(before)
 
 
+def is_too_large(error):
+    return re.search("can't allocate memory|Storage size calculation overflowed", str(error))
+
+
 def fault_in(op, entry, inputs):
     """Whether the call ran, and what was wrong with it."""
     examination = Examination(op, entry, inputs)
     try:
         got = examination.outputs(examination.call, inputs.values)
     except RuntimeError as error:
-        if not str(error).startswith(op.definition.signature.label + ": "):
+        # An operator that is written in PyTorch runs out of memory in PyTorch's words.
+        theirs = not op.definition.backends and is_too_large(error)
+        if not theirs and not str(error).startswith(op.definition.signature.label + ": "):
             return False, f"the error does not name the operator: {error}"
         return False, inputs.changed() and f"{inputs.changed()} changed before the error: {error}"
     got = [(name, value.clone() if isinstance(value, torch.Tensor) else value) for name, value in got]
@@ -47,11 +55,15 @@ def fault_in(op, entry, inputs):
     strays = [p.stray_write() for p in inputs.placed if p.name in set(inputs.changed()) - outs]
     if any(strays):
         return True, strays
+    if any(VAST in t.shape for t in tensors(inputs.values)) and not any(t.numel() for t in tensors(got)):
+        return True, None  # nothing to compare, and a reference might loop over that size
     if op.definition.base:
         got = got[-len(outs) :] + got[: -len(outs)]
         inputs.values = op.definition.inputs(inputs.values)
         examination = Examination(operator_named(op.definition.base), entry, inputs)
     usable = [outcome for outcome in examination.expected if not isinstance(outcome, Exception)]
+    if not usable and is_too_large(examination.expected[-1]):
+        return True, None
     if not usable:
         return True, f"only the reference refused: {examination.expected[-1]!r}"
     differences = [examination.first_difference(got, outcome) for outcome in usable]
@@ -76,4 +88,4 @@ def test_a_call_is_right_or_refused_with_nothing_written(op, entry, tmp_path):
             if fault:
                 faults.append(f"{fault}\n    on {ferrule.cpu_tier()} with {call}")
     assert not faults, "\n".join(faults)
-    assert outcomes == {False, True}
+    assert True in outcomes and (False in outcomes or entry["name"] in TAKE_ANYTHING)
