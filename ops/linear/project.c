@@ -55,7 +55,7 @@ static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     float *line = p->lines + worker * line_length(p);
     memset(line + p->inputs, 0, GROUP * sizeof(float));
     for (int64_t row = begin * s->tile_rows; row < fr_min(end * s->tile_rows, s->count); row++) {
-        const void *x = rows_after(s->x, row * p->inputs).data;
+        const void *x = (const char *)s->x.data + row * p->inputs * fr_dtype_size(s->x.dtype);
         if (p->norm && fr_present(p->norm))
             normalize_row(x, s->x.dtype, p->norm, p->eps, line, FR_FLOAT32);
         else
