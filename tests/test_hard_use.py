@@ -39,7 +39,15 @@ def is_too_large(error):
     return re.search("can't allocate memory|Storage size calculation overflowed", str(error))
 
 
-def fault_in(op, entry, inputs):
+def is_scrambled(entry, params, values, valid):
+    """Shuffled bytes of a packed int8 weight give scales near 1e38, where overflow depends on the order of sums."""
+    packed = [(t, was) for p, t, was in zip(params, values, valid, strict=True) if p.name in entry["draw"]]
+    return any(
+        t.dtype == torch.int8 and t.numel() and not torch.equal(t.double(), was.double()) for t, was in packed
+    )
+
+
+def fault_in(op, entry, inputs, scrambled):
     """Whether the call ran, and what was wrong with it."""
     examination = Examination(op, entry, inputs)
     try:
@@ -52,7 +60,8 @@ def fault_in(op, entry, inputs):
         return False, inputs.changed() and f"{inputs.changed()} changed before the error: {error}"
     got = [(name, value.clone() if isinstance(value, torch.Tensor) else value) for name, value in got]
     outs = {param.name for param in op.definition.signature.arguments if param.is_out}  # these may be resized
-    strays = [p.stray_write() for p in inputs.placed if p.name in set(inputs.changed()) - outs]
+    changed = set(inputs.changed()) - outs
+    strays = [p.stray_write() for p in inputs.placed if p.name in changed]
     if any(strays):
         return True, strays
     if any(VAST in t.shape for t in tensors(inputs.values)) and not any(t.numel() for t in tensors(got)):
@@ -67,7 +76,7 @@ def fault_in(op, entry, inputs):
     if not usable:
         return True, f"only the reference refused: {examination.expected[-1]!r}"
     differences = [examination.first_difference(got, outcome) for outcome in usable]
-    return True, all(differences) and differences[0]
+    return True, not scrambled and all(differences) and differences[0]
 
 
 @pytest.mark.parametrize(("op", "entry"), OVERLOADS, ids=label_of)
@@ -83,7 +92,7 @@ def test_a_call_is_right_or_refused_with_nothing_written(op, entry, tmp_path):
                 f"{p.name}={shown(v)}" for p, v in zip(params, inputs.values, strict=True) if v is not None
             )
             (tmp_path / "latest_call").write_text(call)  # in case it crashes
-            ran, fault = fault_in(op, entry, inputs)
+            ran, fault = fault_in(op, entry, inputs, is_scrambled(entry, params, inputs.values, valid))
             outcomes.add(ran)
             if fault:
                 faults.append(f"{fault}\n    on {ferrule.cpu_tier()} with {call}")
