@@ -27,7 +27,10 @@ $(VENV)/.tools: requirements-dev.txt tools/setup
 	tools/setup $(VENV)
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.tools $(NATIVE_INPUTS)
+# Installs again if the build folder was removed, since `make c` needs it.
+$(PACKAGE_BUILD)/builtin_ops/libferrule_ops.so:
+
+$(VENV)/.installed: $(VENV)/.tools $(NATIVE_INPUTS) $(PACKAGE_BUILD)/builtin_ops/libferrule_ops.so
 	python -m pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps \
 	    -Cbuild-dir=$(PACKAGE_BUILD) -Ccmake.define.FERRULE_WERROR=$(WERROR) --editable .
 	touch $@

@@ -91,7 +91,7 @@ def test_wrappers_are_typed_and_documented(zoo, demo):
 @pytest.mark.parametrize(
     "out",
     [torch.empty(0), torch.empty(2, 3), torch.empty(3, 2).T, torch.empty(50), torch.empty(2, 6)[:, ::2]],
-    ids=str,
+    ids=["empty", "exact", "transposed", "larger", "stepped"],
 )
 def test_out_is_resized_filled_and_returned(zoo, out):
     x, version = torch.arange(6.0).view(2, 3), out._version
