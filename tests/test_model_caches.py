@@ -4,8 +4,18 @@ import pytest
 import torch
 import transformers as hf
 
+import ferrule
 from ferrule.models.cache import PreallocatedLayer
-from model_support import GREEDY, assert_logits, assert_same_generation, is_fused, left_padded, pair, prompt
+from model_support import (
+    GREEDY,
+    assert_logits,
+    assert_same_generation,
+    is_fused,
+    left_padded,
+    pair,
+    prompt,
+    stock_model,
+)
 from support import raises
 
 
@@ -99,3 +109,18 @@ def test_a_cache_that_does_not_fit_is_refused_and_left_as_it_was():
     assert [layer.get_seq_length() for layer in cache.layers] == [11, 11]
     with raises("needs a DynamicCache", ValueError):
         fast(prompt(), cache=hf.StaticCache(stock.config, 20))
+
+
+@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["fused", "layer by layer"])
+def test_an_int8_cache_bears_keys_with_a_large_mean(options):
+    stock = stock_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    for layer in stock.model.layers:
+        layer.self_attn.k_proj.bias[7::8] += 400  # the channels that turn slowest
+    fast, tokens, cache = (
+        ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8"),
+        prompt(2, 20),
+        hf.DynamicCache(),
+    )
+    fast(tokens[:, :12], cache=cache, **options)
+    got, wanted = fast(tokens[:, 12:], cache=cache).logits, stock(tokens).logits[:, 12:]
+    assert (got - wanted).norm() < 0.05 * wanted.norm()

@@ -37,9 +37,7 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
     }
     int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
     bool decodes = p->queries * p->group <= MOST_DECODE_ROWS;
-    FR_TRY((decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before));
-    merge_partials(ctx, p);
-    return FR_OK;
+    return (decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before);
 }
 
 /* The three argument structs have these names in common. */

@@ -22,8 +22,6 @@ typedef struct plan {
     fr_dtype dtype;
     int64_t rows, scored_rows, heads; /* heads that one item of work takes together */
     int64_t padded, steps;            /* the head's width in whole loop steps; the most steps in a block */
-    char *scratch;
-    int64_t scratch_size;
 } plan;
 
 typedef struct row_state {
@@ -387,7 +385,7 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
                .batch = index / p->splits / groups,
                .first_head = index / p->splits % groups * pl->heads};
     it.heads = fr_min(pl->heads, p->kv_heads - it.first_head);
-    lay_out(pl, (uintptr_t)(pl->scratch + worker * pl->scratch_size), &it);
+    lay_out(pl, (uintptr_t)(p->scratch + worker * p->scratch_size), &it);
     start_item(&it);
     range keys = part_of(p, keys_of(p, it.batch, 0, p->queries - 1), split);
     while (keys.begin < keys.end) {
@@ -420,11 +418,6 @@ fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int worker
     int64_t steps = fr_min(STRETCH_BYTES / (pl.heads * pl.padded * fr_vwidth(pl.dtype)),
                            MOST_SCORES / (pl.heads * pl.rows * FR_LANES));
     pl.steps = fr_min(fr_max(steps, 16), fr_ceil_div(keys, FR_LANES)) | 1;
-    pl.scratch_size = lay_out(&pl, 0, &(item){0});
-    pl.scratch = fr_scratch(ctx, workers, pl.scratch_size);
-    if (!pl.scratch) return FR_ERROR;
-    FR_TRY(reserve_partials(ctx, p, splits));
-    if (before.run) before.run(ctx, before.data);
-    fr_parallel_queue(ctx, items * splits, workers, run_item, &pl);
-    return FR_OK;
+    return run_items(ctx, p, (work){run_item, &pl, items, splits, workers, lay_out(&pl, 0, &(item){0})},
+                     before);
 }

@@ -20,8 +20,6 @@ typedef struct plan {
     const problem *p;
     int64_t rows, tile_rows, tiles; /* for one KV head */
     int64_t padded, pitch;          /* the head's width, and the floats between rows of a packed block */
-    char *scratch;
-    int64_t scratch_size;
 } plan;
 
 typedef struct panel_state {
@@ -322,7 +320,7 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
             sequence = index / p->splits / pl->tiles;
     upcoming next;
     item it = {.plan = pl, .next = &next, .batch = sequence / p->kv_heads, .head = sequence % p->kv_heads};
-    lay_out(pl, (uintptr_t)(pl->scratch + worker * pl->scratch_size), &it);
+    lay_out(pl, (uintptr_t)(p->scratch + worker * p->scratch_size), &it);
     range rows = {tile * pl->tile_rows, fr_min((tile + 1) * pl->tile_rows, pl->rows)};
     range keys = part_of(p, keys_of(p, it.batch, rows.begin / p->group, (rows.end - 1) / p->group), split);
     int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
@@ -353,11 +351,6 @@ fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int worke
     int64_t items = sequences * pl.tiles,
             splits = items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);
     workers = (int)fr_min(workers, items * splits);
-    pl.scratch_size = lay_out(&pl, 0, &(item){0});
-    pl.scratch = fr_scratch(ctx, workers, pl.scratch_size);
-    if (!pl.scratch) return FR_ERROR;
-    FR_TRY(reserve_partials(ctx, p, splits));
-    if (before.run) before.run(ctx, before.data);
-    fr_parallel_queue(ctx, items * splits, workers, run_item, &pl);
-    return FR_OK;
+    return run_items(ctx, p, (work){run_item, &pl, items, splits, workers, lay_out(&pl, 0, &(item){0})},
+                     before);
 }

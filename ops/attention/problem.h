@@ -13,9 +13,8 @@
 #define attend_by_decode FR_TIERED(attend_by_decode)
 #define attend_by_prefill FR_TIERED(attend_by_prefill)
 #define choose_splits FR_TIERED(choose_splits)
-#define reserve_partials FR_TIERED(reserve_partials)
+#define run_items FR_TIERED(run_items)
 #define finish_row FR_TIERED(finish_row)
-#define merge_partials FR_TIERED(merge_partials)
 #define load_mask FR_TIERED(load_mask)
 
 /* [B, S or L, H, D], with the parameters of int8 values. */
@@ -40,6 +39,9 @@ typedef struct problem {
     /* With the context split, each part's unnormalised output, largest score and sum wait here. */
     int64_t splits;
     float *partials;
+
+    char *scratch;
+    int64_t scratch_size; /* for each worker */
 } problem;
 
 typedef struct range {
@@ -90,22 +92,33 @@ FR_INLINE fr_vf shift_for(fr_vf peak) { return fr_vselect(peak == -INFINITY, fr_
 
 /* How many parts to cut the context into, so that `items` pieces of work keep every worker busy. */
 int64_t choose_splits(int64_t items, int64_t keys, int workers);
-fr_status reserve_partials(fr_context *ctx, problem *p, int64_t splits);
 
 /* Takes one part of one row. `sums` has the head's width, padded to whole vectors. */
 void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t split, float peak,
                 float total, const float *sums);
-void merge_partials(fr_context *ctx, const problem *p);
 
 /* `count` entries of a row's mask as floats, padded to whole vectors. */
 void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count,
                float *to);
 
-/* Both allocate all they need first, then call `before`, which may write the caches. */
+/* What may write the caches, once all memory has been taken. */
 typedef struct preamble {
     void (*run)(fr_context *ctx, const void *data);
     const void *data;
 } preamble;
+
+typedef struct work {
+    fr_task task;
+    void *plan;
+    int64_t items, splits;
+    int workers;
+    int64_t scratch_size;
+} work;
+
+/* Runs each part of each item, and merges the parts. */
+fr_status run_items(fr_context *ctx, problem *p, work w, preamble before);
+
+/* decode.c and prefill.c */
 
 fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before);
 fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before);

@@ -20,14 +20,6 @@ int64_t choose_splits(int64_t items, int64_t keys, int workers) {
 
 static int64_t partial_size(const problem *p) { return fr_round_up(p->width, FR_LANES) + 2; }
 
-fr_status reserve_partials(fr_context *ctx, problem *p, int64_t splits) {
-    p->splits = splits;
-    if (splits == 1) return FR_OK;
-    p->partials =
-        fr_scratch(ctx, p->batch * p->queries * p->heads * splits, partial_size(p) * (int64_t)sizeof(float));
-    return p->partials ? FR_OK : FR_ERROR;
-}
-
 static void store_output(const problem *p, int64_t index, float total, const float *sums) {
     float inverse = total == 0 ? 0 : 1 / total;
     void *out = fr_at(p->out, index * p->width);
@@ -69,10 +61,20 @@ static void merge_rows(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
-void merge_partials(fr_context *ctx, const problem *p) {
-    if (p->splits > 1)
-        fr_parallel_for(ctx, p->batch * p->queries * p->heads, 32768 / (p->splits * partial_size(p)),
-                        merge_rows, (void *)p);
+fr_status run_items(fr_context *ctx, problem *p, work w, preamble before) {
+    const int64_t rows = p->batch * p->queries * p->heads;
+    p->splits = w.splits;
+    p->scratch_size = w.scratch_size;
+    p->scratch = fr_scratch(ctx, w.workers, w.scratch_size);
+    if (!p->scratch) return FR_ERROR;
+    if (w.splits > 1) {
+        p->partials = fr_scratch(ctx, rows * w.splits, partial_size(p) * (int64_t)sizeof(float));
+        if (!p->partials) return FR_ERROR;
+    }
+    if (before.run) before.run(ctx, before.data);
+    fr_parallel_queue(ctx, w.items * w.splits, w.workers, w.task, w.plan);
+    if (w.splits > 1) fr_parallel_for(ctx, rows, 32768 / (w.splits * partial_size(p)), merge_rows, p);
+    return FR_OK;
 }
 
 void load_mask(const problem *p, int64_t batch, int64_t kv_head, int64_t row, int64_t first, int64_t count,

@@ -133,6 +133,20 @@ static fr_status copy_tokens(fr_context *ctx, const block *b, direction way, con
     return FR_OK;
 }
 
+/* Subtracts `offsets` from the keys. At position 0 it first sets them to the keys' mean. */
+static void center_keys(const block *b, float *offsets) {
+    const ferrule_attention_block_args *a = b->a;
+    const int64_t width = a->KeyWidth, step = b->all_heads * a->D;
+    for (int64_t row = 0; row < a->B; row++, offsets += width) {
+        float *keys = b->qkv + row * a->S * step + a->Inner;
+        for (int64_t s = 0; a->start_pos == 0 && s < a->S; s++)
+            for (int64_t d = 0; d < width; d++)
+                offsets[d] = (s ? offsets[d] : 0) + keys[s * step + d] / (float)a->S;
+        for (int64_t s = 0; s < a->S; s++)
+            for (int64_t d = 0; d < width; d++) keys[s * step + d] -= offsets[d];
+    }
+}
+
 static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_tensor *mask,
                                     const fr_tensor *out) {
     const ferrule_attention_block_args *a = b->a;
@@ -140,6 +154,10 @@ static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_te
     quantized fresh, old;
     FR_TRY(reserve(ctx, b, &fresh));
     FR_TRY(reserve(ctx, b, &old));
+    const bool sets_offsets = fr_present(&a->key_offsets) && a->start_pos == 0;
+    float *offsets = sets_offsets ? fr_scratch(ctx, a->B * a->KeyWidth, sizeof(float)) : a->key_offsets.data;
+    if (sets_offsets && !offsets) return FR_ERROR;
+    if (offsets) center_keys(b, offsets);
     FR_TRY(ferrule_quantize_per_token_out_call(
         ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, all), HEADS(b, fresh.levels, FR_INT8, a->D, 0, all),
         HEADS(b, fresh.zeros, FR_INT8, 1, 0, all), HEADS(b, fresh.scales, FR_FLOAT32, 1, 0, all)));
@@ -155,6 +173,8 @@ static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_te
         out);
     /* Attention may run out of memory, and a call that fails must leave the caches as they were. */
     if (status != FR_OK) FR_TRY(copy_tokens(ctx, b, TO_CACHES, &old));
+    if (status == FR_OK && sets_offsets)
+        __builtin_memcpy(a->key_offsets.data, offsets, (size_t)(a->B * a->KeyWidth) * sizeof(float));
     return status;
 }
 

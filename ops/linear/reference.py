@@ -67,7 +67,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _norm(x, weight, eps).to(x.dtype)
 
 
+def _rounding_to_16_bits(x: Tensor) -> Tensor:
+    groups = functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    step = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100) / (127 * 256)
+    return ((groups / step).round() * step - groups).flatten(-2)[..., : x.shape[-1]]
+
+
 def _project(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None) -> Tensor:
+    if weight.dtype == torch.int8 and x.numel():
+        x = x + _rounding_to_16_bits(x.detach())
     y = x @ _unpack(weight, outputs, x.shape[-1]).to(x.dtype).T
     return y if bias is None else y + bias
 
@@ -136,6 +144,7 @@ def attention_block(
     o_weight: Tensor,
     zero_points: Tensor | None = None,
     scales: Tensor | None = None,
+    key_offsets: Tensor | None = None,
     *,
     starts: Tensor | None = None,
     mask: Tensor | None = None,
@@ -165,6 +174,10 @@ def attention_block(
 
     query, used = rotate(project(q_weight, heads, q_bias), q_norm_weight).float(), []
     new = rotate(project(k_weight, kv_heads, k_bias), k_norm_weight), project(v_weight, kv_heads, v_bias)
+    if key_offsets is not None:
+        if start_pos == 0 and x.shape[1]:
+            key_offsets.copy_(new[0].mean(1))
+        new = new[0] - key_offsets[:, None], new[1]
     for i, cache in enumerate((key_cache, value_cache)):
         if zero_points is None or scales is None:
             cache[:, start_pos:end] = new[i]

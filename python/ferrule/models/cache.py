@@ -32,10 +32,12 @@ class Room:
         self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
         self.zero_points: Tensor | None = None
         self.scales: Tensor | None = None
+        self.key_offsets: Tensor | None = None  # as attention_block takes them
         # Ordinary tensors can be written both inside and outside inference mode.
         with torch.inference_mode(False):
             self.keys, self.values = (allocate(width, dtype) for width in widths)
             if dtype == torch.int8:
+                self.key_offsets = torch.zeros(batch, heads, widths[0], dtype=torch.float32)
                 self.zero_points, self.scales = (
                     torch.empty(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
                     for kind in (torch.int8, torch.float32)
@@ -51,6 +53,10 @@ class Room:
 
     def write(self, half: int, rows: Tensor, position: int) -> None:
         rows = rows.transpose(1, 2)
+        if half == 0 and self.key_offsets is not None:
+            if position == 0:
+                self.key_offsets.copy_(rows.float().mean(1))
+            rows = rows - self.key_offsets[:, None]
         new = ferrule.ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
         for value, part in zip(new, self.parts(half), strict=True):
             ferrule.ops.update_cache(value, part, position)
@@ -58,7 +64,10 @@ class Room:
     def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
         """A view, or for int8 a copy in `dtype`."""
         rows, *parameters = (part[:, begin:end].transpose(1, 2) for part in self.parts(half))
-        return rows.float().sub_(parameters[0]).mul_(parameters[1]).to(dtype) if parameters else rows
+        if self.key_offsets is None:
+            return rows
+        rows = rows.float().sub_(parameters[0]).mul_(parameters[1])
+        return (rows if half else rows.add_(self.key_offsets[:, :, None])).to(dtype)
 
 
 class PreallocatedLayer(DynamicLayer):
@@ -112,6 +121,7 @@ class PreallocatedLayer(DynamicLayer):
         end = self.length - skipped + count
         new = Room(batch, end + max(end // 2, _LEAST_SPARE_ROWS), heads, widths, self.storage or dtype)
         if self.length and room:
+            new.key_offsets = room.key_offsets
             for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
                 ferrule.ops.update_cache(old[:, skipped : self.length], part, 0)
         for half, rows in enumerate(self.assigned or ()):
@@ -177,6 +187,8 @@ class PreallocatedLayer(DynamicLayer):
         if not self.room or len(beam_idx) != self.room.batch:
             return super().reorder_cache(beam_idx)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
+        if self.room.key_offsets is not None:
+            self.room.key_offsets[moved] = self.room.key_offsets[beam_idx[moved]]
         for part in self.room.all_parts() if len(moved) else ():
             part[moved, : self.length] = part[beam_idx[moved], : self.length]
 

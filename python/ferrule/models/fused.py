@@ -313,6 +313,7 @@ class FusedForward(Method):
                 *layer.attention_weights,
                 room.zero_points,
                 room.scales,
+                room.key_offsets,
                 first,
                 rows,
                 *layer.attention_options,
