@@ -217,8 +217,9 @@ static void test_attention_block(trial *t) {
     number in[WIDEST] = {0}, query[WIDEST] = {0}, key[WIDEST] = {0}, value[WIDEST] = {0}, out[WIDEST] = {0};
     fr_tensor got;
     if (!RAN(t, attention_block, &x->t, &cosines->t, &sines->t, &keys->t, &values->t, start, heads, &norm->t,
-             &q.packed, &k.packed, &v.packed, &o.packed, NULL, NULL, NULL, NULL, given(q.bias), given(k.bias),
-             given(v.bias), given(o.bias), given(q_norm), given(k_norm), EPS, NULL, NULL, true, &got))
+             &q.packed, &k.packed, &v.packed, &o.packed, NULL, NULL, NULL, NULL, NULL, given(q.bias),
+             given(k.bias), given(v.bias), given(o.bias), given(q_norm), given(k_norm), EPS, NULL, NULL, true,
+             &got))
         return;
     for (int64_t token = 0; token < B * S; token++) {
         const int64_t first = token / S * L * kv_heads, position = start + token % S;
