@@ -23,6 +23,12 @@ FR_INLINE fr_vf fma_for(fr_dtype dtype, fr_vf a, fr_vf b, fr_vf c) {
     return dtype == FR_FLOAT32 ? fr_vfma_exact(a, b, c) : fma_to_odd(a, b, c);
 }
 
+FR_INLINE void fma_vector(void *out, const void *a, const void *b, const void *c, int64_t i, fr_dtype dtype) {
+    fr_vstore_as(
+        out, i, dtype,
+        fma_for(dtype, fr_vload_as(a, i, dtype), fr_vload_as(b, i, dtype), fr_vload_as(c, i, dtype)));
+}
+
 FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c, int64_t count,
                           fr_dtype dtype) {
     if (count < FR_LANES) {
@@ -31,13 +37,14 @@ FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c
                                fr_vload_some(c, 0, dtype, count)));
         return;
     }
-    /* The last vector overlaps the one before, which is harmless since the result is no input. */
-    for (int64_t next = 0; next < count; next += FR_LANES) {
-        int64_t i = fr_min(next, count - FR_LANES);
-        fr_vstore_as(
-            out, i, dtype,
-            fma_for(dtype, fr_vload_as(a, i, dtype), fr_vload_as(b, i, dtype), fr_vload_as(c, i, dtype)));
+    const int64_t line = 64 / fr_vwidth(dtype);
+    int64_t next = 0;
+    for (; next + line <= count; next += line) {
+        FR_UNROLL
+        for (int64_t i = 0; i < line; i += FR_LANES) fma_vector(out, a, b, c, next + i, dtype);
     }
+    /* The last vector overlaps the one before, which is harmless since the result is no input. */
+    for (; next < count; next += FR_LANES) fma_vector(out, a, b, c, fr_min(next, count - FR_LANES), dtype);
 }
 
 #define EACH_AS(type, formula)                                                                               \

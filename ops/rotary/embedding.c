@@ -16,7 +16,8 @@ static void lay_out_tables(const job *j, const turn *t, int64_t position) {
                *sines = fr_at(j->cache, position * j->cache->strides[0] + half);
     const float sign = j->inverse ? 1 : -1;
     fr_vf *table = t->tables;
-    for (int64_t d = 0; d < half; d += t->halves ? PAIR : FR_LANES, table += 4) {
+    for (int64_t next = 0; next < half; next += t->halves ? PAIR : FR_LANES, table += 4) {
+        const int64_t d = t->halves ? pair_start(next, half) : pair_start(2 * next, t->width) / 2;
         fr_vf c = load_within(cosines, d, dtype, half), s = load_within(sines, d, dtype, half) * sign;
         if (t->halves) {
             arrange_as_pair(table, t->dtype, c, load_within(cosines, d + FR_LANES, dtype, half));

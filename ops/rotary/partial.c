@@ -16,7 +16,8 @@ static void *row_of(const fr_tensor *t, int64_t token, int64_t head) {
 static void lay_out_tables(const job *j, const turn *t, const void *cosines, const void *sines) {
     const fr_vf signs = fr_vfrom_int((fr_viota() & 1) * 2 - 1);
     fr_vf *table = t->tables;
-    for (int64_t d = 0; d < t->width; d += PAIR, table += 4) {
+    for (int64_t next = 0; next < t->width; next += PAIR, table += 4) {
+        const int64_t d = pair_start(next, t->width);
         fr_vf c[2], s[2];
         for (int i = 0; i < 2; i++) {
             c[i] = load_within(cosines, d + i * FR_LANES, j->cos->dtype, t->width);

@@ -20,6 +20,9 @@ typedef struct turn {
 
 FR_INLINE int64_t table_vectors(int64_t width) { return 4 * fr_ceil_div(width, PAIR); }
 
+/* Where the pair of vectors for elements d.. starts. A last one overlaps the one before, if there is one. */
+FR_INLINE int64_t pair_start(int64_t d, int64_t span) { return span < PAIR ? d : fr_min(d, span - PAIR); }
+
 /* Heads go from `from` to `to`, which is the same memory or none of it. Steps are in elements. */
 void turn_heads(const turn *t, const void *from, int64_t from_step, void *to, int64_t to_step, int64_t heads);
 
