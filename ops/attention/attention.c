@@ -71,8 +71,7 @@ static void write_row(void *to, fr_dtype to_dtype, const void *from, fr_dtype fr
     if (to_dtype == from_dtype)
         __builtin_memcpy(to, from, (size_t)(width * fr_dtype_size(to_dtype)));
     else
-        for (int64_t d = 0; d < width; d += FR_LANES)
-            fr_vstore_some(to, d, to_dtype, width - d, fr_vload_some(from, d, FR_FLOAT32, width - d));
+        narrow_row(from, width, 1, to, to_dtype);
 }
 
 static void write_tokens(void *data, int64_t begin, int64_t end, int worker) {

@@ -14,13 +14,11 @@ typedef struct workspace {
     char *spare; /* for rows of weights that cannot be read in whole squares */
 } workspace;
 
-static int64_t padded_inputs(const product *p) { return fr_round_up(p->inputs, PAIR); }
-
 static int64_t lay_out(const product *p, uintptr_t base, workspace *w) {
     int64_t used = 0;
     w->weights = carve(base, &used, (p->block * p->inputs + PAIR * PAIR) * 4);
     w->x = carve(base, &used, GROUP_TOKENS * p->inputs * 4);
-    w->line = carve(base, &used, padded_inputs(p) * 4);
+    w->line = carve(base, &used, fr_round_up(p->inputs, PAIR) * 4);
     w->spare = carve(base, &used, (PAIR * p->inputs + FR_LANES) * 4);
     return used;
 }

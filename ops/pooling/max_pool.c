@@ -123,7 +123,7 @@ static void pool_last_channels(const pool_job *job, const window *w, int64_t ori
     store_partly(job, at, count, &best, &winners);
 }
 
-FR_INLINE void pixel_rows_as(const pool_job *job, int64_t begin, int64_t end, fr_dtype dtype) {
+FR_INLINE void pixel_rows_as(fr_dtype dtype, const pool_job *job, int64_t begin, int64_t end) {
     const image *x = &job->x, *out = &job->values;
     const int64_t lanes = FR_LANES, channels = x->channels, limit = end * out->width * channels;
     int64_t extent = pixel_at(x, x->batch - 1, channels, x->height - 1, x->width - 1);
@@ -196,7 +196,7 @@ FR_INLINE void pool_columns(const pool_job *job, const window *w, const float *d
     store(job, at + column, limit, dtype, vectors, best, winners);
 }
 
-FR_INLINE void bands_as(const pool_job *job, int64_t begin, int64_t end, int worker, fr_dtype dtype) {
+FR_INLINE void bands_as(fr_dtype dtype, const pool_job *job, int64_t begin, int64_t end, int worker) {
     const image *x = &job->x, *out = &job->values;
     const pool_axis *down = &job->down;
     const int64_t lanes = FR_LANES, area = out->height * out->width;
@@ -238,22 +238,12 @@ FR_INLINE void bands_as(const pool_job *job, int64_t begin, int64_t end, int wor
 static void pixel_rows(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pool_job *job = data;
-    if (job->dtype == FR_FLOAT32)
-        pixel_rows_as(job, begin, end, FR_FLOAT32);
-    else if (job->dtype == FR_BFLOAT16)
-        pixel_rows_as(job, begin, end, FR_BFLOAT16);
-    else
-        pixel_rows_as(job, begin, end, FR_FLOAT16);
+    WITH_FLOAT(job->dtype, pixel_rows_as, job, begin, end);
 }
 
 static void bands(void *data, int64_t begin, int64_t end, int worker) {
     const pool_job *job = data;
-    if (job->dtype == FR_FLOAT32)
-        bands_as(job, begin, end, worker, FR_FLOAT32);
-    else if (job->dtype == FR_BFLOAT16)
-        bands_as(job, begin, end, worker, FR_BFLOAT16);
-    else
-        bands_as(job, begin, end, worker, FR_FLOAT16);
+    WITH_FLOAT(job->dtype, bands_as, job, begin, end, worker);
 }
 
 static void rows_in_float64(void *data, int64_t begin, int64_t end, int worker) {

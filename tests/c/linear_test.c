@@ -244,18 +244,7 @@ static void test_attention_block(trial *t) {
     }
 }
 
-static int64_t only_seed = -1;
-
-static void test_tier(const char *tier) {
-    void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block};
-    for (int64_t seed = 0; seed < CASES; seed++)
-        for (int i = 0; i < COUNT(tests) && (only_seed < 0 || seed == only_seed); i++)
-            run_trial(tests[i], tier, seed);
-}
-
 int main(int count, char **words) {
-    if (count > 1) only_seed = strtoll(words[1], NULL, 10);
-    for_each_tier(test_tier);
-    EXPECT(fenced_live == 0);
-    return finish();
+    void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block};
+    return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

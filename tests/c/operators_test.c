@@ -261,19 +261,8 @@ static void test_vocabulary(trial *t) {
     free(ids);
 }
 
-static int64_t only_seed = -1;
-
-static void test_tier(const char *tier) {
+int main(int count, char **words) {
     void (*const tests[])(trial *) = {test_embedding, test_partial, test_lora, test_hadamard,
                                       test_vocabulary};
-    for (int64_t seed = 0; seed < CASES; seed++)
-        for (int i = 0; i < COUNT(tests) && (only_seed < 0 || seed == only_seed); i++)
-            run_trial(tests[i], tier, seed);
-}
-
-int main(int count, char **words) {
-    if (count > 1) only_seed = strtoll(words[1], NULL, 10);
-    for_each_tier(test_tier);
-    EXPECT(fenced_live == 0);
-    return finish();
+    return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

@@ -74,7 +74,7 @@ void compare(trial *t, fr_dtype dtype, int64_t row, int64_t d, double got, doubl
                                (long long)row, (long long)d, got, wanted);
 }
 
-void run_trial(void (*test)(trial *), const char *tier, int64_t seed) {
+static void run_trial(void (*test)(trial *), const char *tier, int64_t seed) {
     trial t = {.ctx = fr_context_new(&fenced_host), .tier = tier, .seed = seed, .right = true};
     seed_random((uint64_t)seed);
     fenced_threads = (int)PICK(1, 2, 3, 64);
@@ -84,4 +84,27 @@ void run_trial(void (*test)(trial *), const char *tier, int64_t seed) {
         fenced_free(t.arrays[i].t.data);
         free(t.arrays[i].old);
     }
+}
+
+static struct {
+    void (*const *tests)(trial *);
+    int count;
+    int64_t cases, only_seed;
+} chosen;
+
+static void run_on_tier(const char *tier) {
+    for (int64_t seed = 0; seed < chosen.cases; seed++)
+        for (int i = 0; i < chosen.count && (chosen.only_seed < 0 || seed == chosen.only_seed); i++)
+            run_trial(chosen.tests[i], tier, seed);
+}
+
+int run_trials(void (*const tests[])(trial *), int count, int64_t cases, const char *only_seed) {
+    chosen.tests = tests;
+    chosen.count = count;
+    chosen.cases = cases;
+    chosen.only_seed = only_seed ? strtoll(only_seed, NULL, 10) : -1;
+    for_each_tier(run_on_tier);
+    chosen.tests = NULL;
+    EXPECT(fenced_live == 0);
+    return finish();
 }

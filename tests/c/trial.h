@@ -36,7 +36,8 @@ const fr_tensor *integers(trial *t, const int64_t *values, int64_t count, bool n
 /* Allows half a unit in the last place, and the arithmetic's rounding of terms as large as `magnitude`. */
 void compare(trial *t, fr_dtype dtype, int64_t row, int64_t d, double got, double wanted, double magnitude);
 
-void run_trial(void (*test)(trial *), const char *tier, int64_t seed);
+/* Runs each test on every tier, with seeds below `cases` or only the one given. Returns the exit status. */
+int run_trials(void (*const tests[])(trial *), int count, int64_t cases, const char *only_seed);
 
 #define RAN(t, op, ...) ((t)->name = #op, EXPECT_OK((t)->ctx, ferrule_##op##_call((t)->ctx, __VA_ARGS__)))
 

@@ -148,11 +148,11 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
             part.register_forward_pre_hook(
                 functools.partial(_before_forward, storage, depth), with_kwargs=True
             )
-    model.requires_grad_(False)
     if sharding:
         sharding.cut()
     kept = adapters.adapter_modules(model)
-    tokens = _token_table(model) if sharding or weights not in (None, dtype) else None
+    altered = sharding is not None or weights not in (None, dtype)
+    tokens = _token_table(model) if altered else None
     layers.pack_layers([module for module in model.modules() if module not in kept], weights, tokens)
     if sharding:
         sharding.join()
@@ -164,7 +164,7 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
         vars(base)["forward"] = fused.FusedForward(base, storage)
         stepping.install(model)
     model.register_state_dict_post_hook(_tie_in_state)
-    if sharding or weights not in (None, dtype):
+    if altered:
         reason = (
             "each rank has only a part of it"
             if sharding
