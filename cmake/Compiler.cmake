@@ -25,6 +25,18 @@ if(SKBUILD)
 endif()
 set(FERRULE_GENERATOR ferrulec)
 
+# libyaml's licence asks that its notice go wherever its code does. Systems that have libyaml.a keep one here.
+if(YAML_LIBRARY MATCHES "\\.a$")
+  find_file(YAML_NOTICE NAMES copyright License LICENSE NO_DEFAULT_PATH PATHS ${YAML_INCLUDE_DIR}/../share
+            PATH_SUFFIXES doc/libyaml-dev licenses/libyaml)
+  if(YAML_NOTICE)
+    file(REAL_PATH ${YAML_NOTICE} notice)
+    install(FILES ${notice} DESTINATION share/licenses/ferrule RENAME libyaml.txt)
+  else()
+    message(WARNING "libyaml's licence was not found. Before you publish this build, name it with -DYAML_NOTICE=FILE.")
+  endif()
+endif()
+
 # A manifest lists its own sources, which CMake must know before anything is built.
 set(FERRULE_PLANNER ${PROJECT_BINARY_DIR}/ferrulec-bootstrap)
 foreach(source IN LISTS compiler_sources)

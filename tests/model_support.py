@@ -37,7 +37,7 @@ OTHERS = {
     ),
 }
 GREEDY = {"do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
-BLOCKS = {"ferrule::attention_block", "ferrule::mlp_block"}
+BLOCKS = {"ferrule::attention_block", "ferrule::mlp_block", "ferrule::decoder_layers"}
 
 
 def stock_model(name="llama", **more):
@@ -84,4 +84,4 @@ def assert_same_generation(stock, fast, tokens, mask=None, **options):
 
 def is_fused(used):
     """No step of it ran layer by layer."""
-    return used >= BLOCKS and "ferrule::attention" not in used
+    return bool(used & BLOCKS) and "ferrule::attention" not in used

@@ -16,6 +16,7 @@ import torch
 import ferrule
 
 ROTATED_BYTES = 128 << 20
+_BLOCK = 8 * 257 * 256  # what the probe's eight streams read together
 
 
 class Request(NamedTuple):
@@ -71,17 +72,24 @@ def settle() -> None:
 
 
 class Limits:
-    """What the processor can do right now. Call `sample` between the turns of a measurement."""
+    """What the processor can do right now. Call `sample` between the turns of a measurement.
 
-    def __init__(self) -> None:
+    The bandwidth is that of reading `footprint` bytes again and again, from whichever cache holds them."""
+
+    def __init__(self, footprint: int = ROTATED_BYTES) -> None:
+        self.blocks = max(footprint // (_BLOCK * torch.get_num_threads()), 1) * torch.get_num_threads()
         self.bandwidths: list[float] = []
         self.peaks: list[float] = []
 
     def sample(self) -> None:
-        kernels, data = _probe()
+        kernels, everything = _probe()
         operations = kernels.multiply_add(1_000_000)
         self.peaks.append(operations / seconds(lambda: kernels.multiply_add(1_000_000)))
-        self.bandwidths.append(data.numel() / seconds(lambda: kernels.read(data)))
+        data = everything[: self.blocks * _BLOCK]
+        passes = len(everything) // len(data)
+        for _ in range(2 if passes > 1 else 0):
+            kernels.read(data)
+        self.bandwidths.append(len(data) / seconds(lambda: kernels.read(data), passes))
 
     @property
     def bytes_a_second(self) -> float:
@@ -94,10 +102,8 @@ class Limits:
 
 @functools.cache
 def _probe() -> tuple[Any, torch.Tensor]:
-    block = 8 * 257 * 256
-    return ferrule.load(Path(__file__).with_name("limits")), torch.randint(
-        256, (block * (ROTATED_BYTES // block + 1),), dtype=torch.uint8
-    )
+    data = torch.randint(256, (_BLOCK * (ROTATED_BYTES // _BLOCK + 1),), dtype=torch.uint8)
+    return ferrule.load(Path(__file__).with_name("limits")), data
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -119,6 +119,14 @@ FR_INLINE fr_vu fr_vround_bf16(fr_vf v) {
 
 FR_INLINE void fr_vstore_bf16(uint16_t *p, fr_vf v) { fr_vstore_u16(p, (fr_vi)(fr_vround_bf16(v) >> 16)); }
 
+/* Rounds two vectors to bfloat16 and interleaves them, in far fewer steps than two stores take. A NaN must be
+ * quiet, as every result of arithmetic is. */
+#ifndef FR_OWN_ZIP_BF16
+FR_INLINE fr_vi fr_vzip_bf16(fr_vf even, fr_vf odd) {
+    return (fr_vi)(fr_vround_bf16(even) >> 16 | (fr_vround_bf16(odd) & 0xFFFF0000));
+}
+#endif
+
 /* Elements index.. of an array of float32, bfloat16, float16 or int8. */
 FR_INLINE fr_vf fr_vload_as(const void *data, int64_t index, fr_dtype dtype) {
     if (dtype == FR_FLOAT32) return fr_vload((const float *)data + index);

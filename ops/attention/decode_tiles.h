@@ -7,10 +7,9 @@
 
 enum { ROWS_AT_ONCE = 4, AHEAD = 256 };
 
-FR_INLINE void prefetch_pair(const char *row, int64_t d, fr_dtype dtype) {
+FR_INLINE void prefetch_elements(const char *first, int64_t count, fr_dtype dtype) {
     FR_UNROLL
-    for (int64_t line = 0; line < PAIR * fr_vwidth(dtype); line += 64)
-        __builtin_prefetch(row + d * fr_vwidth(dtype) + line);
+    for (int64_t line = 0; line < count * fr_vwidth(dtype); line += 64) __builtin_prefetch(first + line);
 }
 
 typedef struct tile {
@@ -41,7 +40,8 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
             fr_vf k[4][2];
             FR_UNROLL
             for (int i = 0; i < at_once; i++) {
-                prefetch_pair(first + keys.ahead + i * keys.lane_step, d, dtype);
+                prefetch_elements(first + keys.ahead + i * keys.lane_step + d * fr_vwidth(dtype), PAIR,
+                                  dtype);
                 load_pair(first + i * keys.lane_step, d, dtype, k[i]);
             }
             FR_UNROLL
@@ -106,41 +106,52 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
     for (int r = 0; r < rows; r++) scores[r * stride] = (fr_vf)fr_vsum_each_int(partial[r]);
 }
 
+FR_INLINE fr_vf load_half_of_pair(const char *pair, fr_dtype dtype, int half) {
+    if (dtype != FR_BFLOAT16) return fr_vload_as(pair, half * FR_LANES, dtype);
+    const fr_vu bits = (fr_vu)fr_vload_int(pair);
+    return (fr_vf)(half ? bits & 0xFFFF0000 : bits << 16);
+}
+
+/* `vectors` vectors of each value. Of those and the weights, whichever are fewer stay in registers. */
+FR_INLINE void weigh_columns(tile t, fr_dtype dtype, int rows, int vectors, float *sums,
+                             const float *weights) {
+    fr_vf sum[ROWS_AT_ONCE][4];
+    FR_UNROLL
+    for (int n = 0; n < rows * vectors; n++) sum[n % rows][n / rows] = fr_vload(sums + n * FR_LANES);
+    const char *row = t.first;
+    FR_UNROLL
+    for (int lane = 0; lane < FR_LANES; lane++, row = fr_opaque(row + t.lane_step)) {
+        fr_vf w[ROWS_AT_ONCE], x[4];
+        prefetch_elements(row + t.ahead, vectors * FR_LANES, dtype);
+        FR_UNROLL
+        for (int n = 0; n < rows * vectors; n++) {
+            const int r = rows <= vectors ? n % rows : n / vectors,
+                      v = rows <= vectors ? n / rows : n % vectors;
+            if (v == 0) w[r] = fr_vsplat(weights[r * FR_LANES + lane]);
+            if (r == 0) {
+                if (rows == 3 && dtype == FR_BFLOAT16) row = fr_opaque(row);
+                x[v] = load_half_of_pair(row + v / 2 * PAIR * fr_vwidth(dtype), dtype, v % 2);
+                if (rows > 1) x[v] = fr_vin_register(x[v]);
+            }
+            sum[r][v] = fr_vin_register(fr_vfma(w[r], x[v], sum[r][v]));
+        }
+    }
+    FR_UNROLL
+    for (int n = 0; n < rows * vectors; n++) fr_vstore(sums + n * FR_LANES, sum[n % rows][n / rows]);
+}
+
 /* sums[r] += weights[r * stride][i] * value i, over the values of the tile. */
-FR_INLINE void weigh_tile(tile values, fr_dtype dtype, int rows, float *sums, const fr_vf *weights,
+FR_INLINE void weigh_tile(tile t, fr_dtype dtype, int rows, float *sums, const fr_vf *weights,
                           int64_t stride) {
     float near[ROWS_AT_ONCE][FR_LANES]; /* at constant offsets, which saves address registers */
     FR_UNROLL
     for (int r = 0; r < rows; r++) fr_vstore(near[r], weights[r * stride]);
-    for (int64_t d = 0; d < values.width; d += PAIR, sums += rows * PAIR) {
-        fr_vf sum[ROWS_AT_ONCE][2];
-        const float *weight = fr_opaque(near);
-        FR_UNROLL
-        for (int r = 0; r < rows; r++) {
-            sum[r][0] = fr_vload(sums + r * FR_LANES);
-            sum[r][1] = fr_vload(sums + (rows + r) * FR_LANES);
-        }
-        const char *row = values.first + d * fr_vwidth(dtype);
-        FR_UNROLL
-        for (int lane = 0; lane < FR_LANES; lane++, row = fr_opaque(row + values.lane_step)) {
-            fr_vf v[2];
-            prefetch_pair(row + values.ahead, 0, dtype);
-            load_pair(row, 0, dtype, v);
-            v[0] = fr_vin_register(v[0]);
-            v[1] = fr_vin_register(v[1]);
-            FR_UNROLL
-            for (int r = 0; r < rows; r++) {
-                fr_vf w = fr_vsplat(weight[r * FR_LANES + lane]);
-                sum[r][0] = fr_vfma(w, v[0], sum[r][0]);
-                sum[r][1] = fr_vfma(w, v[1], sum[r][1]);
-            }
-        }
-        FR_UNROLL
-        for (int r = 0; r < rows; r++) {
-            fr_vstore(sums + r * FR_LANES, sum[r][0]);
-            fr_vstore(sums + (rows + r) * FR_LANES, sum[r][1]);
-        }
-    }
+    const int64_t size = fr_vwidth(dtype);
+    for (; (rows <= 3 || FR_REGISTERS > 16) && t.width >= 2 * PAIR;
+         t.width -= 2 * PAIR, t.first += 2 * PAIR * size, sums += rows * 2 * PAIR)
+        weigh_columns(t, dtype, rows, 4, sums, fr_opaque(near));
+    for (; t.width > 0; t.width -= PAIR, t.first += PAIR * size, sums += rows * PAIR)
+        weigh_columns(t, dtype, rows, 2, sums, fr_opaque(near));
 }
 
 #endif

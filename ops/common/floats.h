@@ -25,15 +25,9 @@ FR_INLINE void load_pair(const void *row, int64_t d, fr_dtype dtype, fr_vf pair[
     }
 }
 
-FR_INLINE fr_vu rounded_to_upper_half(fr_vf v) {
-    fr_vu bits = (fr_vu)v;
-    return (bits + 0x7FFF + (bits >> 16 & 1)) | (fr_vu)(v != v); /* NOLINT(misc-redundant-expression) */
-}
-
 FR_INLINE void store_pair(void *row, int64_t d, fr_dtype dtype, const fr_vf pair[2]) {
     if (dtype == FR_BFLOAT16) {
-        fr_vu bits = rounded_to_upper_half(pair[0]) >> 16 | (rounded_to_upper_half(pair[1]) & 0xFFFF0000);
-        fr_vstore_int((uint16_t *)row + d, (fr_vi)bits);
+        fr_vstore_int((uint16_t *)row + d, fr_vzip_bf16(pair[0], pair[1]));
     } else {
         fr_vstore_as(row, d, dtype, pair[0]);
         fr_vstore_as(row, d + FR_LANES, dtype, pair[1]);

@@ -1,15 +1,7 @@
 /* The projections and the rotation happen here. Attention is a call to the operators of that family. */
-#include "ferrule.h"
-
 #include "../linear/norm.h"
-#include "../linear/projection.h"
+#include "blocks.h"
 #include "ferrule_calls.h"
-
-typedef struct block {
-    const ferrule_attention_block_args *a;
-    float *qkv; /* [B, S, all_heads, D] */
-    int64_t all_heads;
-} block;
 
 /* A tensor of rank 4 that holds its own geometry. Use it only through `seen`. */
 typedef struct view {
@@ -25,15 +17,15 @@ static const fr_tensor *seen(view *v) {
 }
 
 /* Heads [first, first + count) of a contiguous [B, S, all, width] array. */
-static view heads_of(const block *b, void *data, fr_dtype dtype, int64_t all, int64_t width, int64_t first,
-                     int64_t count) {
+static view heads_of(const attention_plan *plan, void *data, fr_dtype dtype, int64_t all, int64_t width,
+                     int64_t first, int64_t count) {
     return (view){{.data = (char *)data + first * width * fr_dtype_size(dtype), .dtype = dtype},
-                  {b->a->B, b->a->S, count, width},
-                  {b->a->S * all * width, all * width, width, 1}};
+                  {plan->a->B, plan->a->S, count, width},
+                  {plan->a->S * all * width, all * width, width, 1}};
 }
 
-#define HEADS(b, data, dtype, width, first, count)                                                           \
-    seen((view[]){heads_of(b, data, dtype, (b)->all_heads, width, first, count)})
+#define HEADS(plan, data, dtype, width, first, count)                                                        \
+    seen((view[]){heads_of(plan, data, dtype, (plan)->all_heads, width, first, count)})
 
 /* The keys' or the values' half of a [2, B, L, Hkv] tensor. */
 static view half_of(const fr_tensor *t, int half) {
@@ -58,13 +50,13 @@ static void rotate_head(float *head, const void *cosines, const void *sines, fr_
 
 static void rotate_tokens(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const block *b = data;
-    const ferrule_attention_block_args *a = b->a;
+    const attention_plan *plan = data;
+    const ferrule_attention_block_args *a = plan->a;
     for (int64_t token = begin; token < end; token++) {
         const void *cosines = fr_at(&a->cos, fr_offset(&a->cos, 2, token)),
                    *sines = fr_at(&a->sin, fr_offset(&a->sin, 2, token));
         for (int64_t h = 0; h < a->heads + a->Hkv; h++) {
-            float *head = b->qkv + (token * b->all_heads + h) * a->D;
+            float *head = plan->qkv + (token * plan->all_heads + h) * a->D;
             const fr_tensor *norm = h < a->heads ? &a->q_norm_weight : &a->k_norm_weight;
             if (fr_present(norm)) normalize_row(head, FR_FLOAT32, norm, (float)a->eps, head, FR_FLOAT32);
             rotate_head(head, cosines, sines, a->A, a->D / 2);
@@ -81,15 +73,16 @@ static fr_tensor bare(const fr_tensor *t) {
 
 #define GIVEN(a, name) ((a)->has_##name ? &(a)->name : NULL)
 
-static fr_status attend_to_floats(fr_context *ctx, const block *b, const fr_tensor *mask,
+static fr_status attend_to_floats(fr_context *ctx, const attention_plan *plan, const fr_tensor *mask,
                                   const fr_tensor *out) {
-    const ferrule_attention_block_args *a = b->a;
+    const ferrule_attention_block_args *a = plan->a;
     const fr_tensor keys = bare(&a->key_cache), values = bare(&a->value_cache);
     return ferrule_cached_attention_out_call(
-        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, a->heads),
-        HEADS(b, b->qkv, FR_FLOAT32, a->D, a->heads, a->Hkv),
-        HEADS(b, b->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &keys, &values, a->start_pos, mask,
-        true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL, out);
+        ctx, HEADS(plan, plan->qkv, FR_FLOAT32, a->D, 0, a->heads),
+        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads, a->Hkv),
+        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &keys, &values, a->start_pos,
+        mask, true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL,
+        out);
 }
 
 /* For each token and head. */
@@ -98,12 +91,12 @@ typedef struct quantized {
     int8_t *levels, *zeros;
 } quantized;
 
-static fr_status reserve(fr_context *ctx, const block *b, quantized *q) {
-    const int64_t count = b->a->B * b->a->S * b->all_heads;
-    q->scales = fr_scratch(ctx, count, b->a->D + 5);
+static fr_status reserve(fr_context *ctx, const attention_plan *plan, quantized *q) {
+    const int64_t count = plan->a->B * plan->a->S * plan->all_heads;
+    q->scales = fr_scratch(ctx, count, plan->a->D + 5);
     if (!q->scales) return FR_ERROR;
     q->levels = (int8_t *)(q->scales + count);
-    q->zeros = q->levels + count * b->a->D;
+    q->zeros = q->levels + count * plan->a->D;
     return FR_OK;
 }
 
@@ -118,27 +111,27 @@ static fr_status copy_rows(fr_context *ctx, direction way, const fr_tensor *cach
 }
 
 /* The keys and values at the queries' positions. */
-static fr_status copy_tokens(fr_context *ctx, const block *b, direction way, const quantized *q) {
-    const ferrule_attention_block_args *a = b->a;
+static fr_status copy_tokens(fr_context *ctx, const attention_plan *plan, direction way, const quantized *q) {
+    const ferrule_attention_block_args *a = plan->a;
     for (int half = 0; half < 2; half++) {
         const int64_t first = a->heads + half * a->Hkv;
         view zeros = half_of(&a->zero_points, half), scales = half_of(&a->scales, half);
         FR_TRY(copy_rows(ctx, way, half ? &a->value_cache : &a->key_cache, a->start_pos,
-                         HEADS(b, q->levels, FR_INT8, a->D, first, a->Hkv)));
-        FR_TRY(
-            copy_rows(ctx, way, seen(&zeros), a->start_pos, HEADS(b, q->zeros, FR_INT8, 1, first, a->Hkv)));
+                         HEADS(plan, q->levels, FR_INT8, a->D, first, a->Hkv)));
+        FR_TRY(copy_rows(ctx, way, seen(&zeros), a->start_pos,
+                         HEADS(plan, q->zeros, FR_INT8, 1, first, a->Hkv)));
         FR_TRY(copy_rows(ctx, way, seen(&scales), a->start_pos,
-                         HEADS(b, q->scales, FR_FLOAT32, 1, first, a->Hkv)));
+                         HEADS(plan, q->scales, FR_FLOAT32, 1, first, a->Hkv)));
     }
     return FR_OK;
 }
 
 /* Subtracts `offsets` from the keys. At position 0 it first sets them to the keys' mean. */
-static void center_keys(const block *b, float *offsets) {
-    const ferrule_attention_block_args *a = b->a;
-    const int64_t width = a->KeyWidth, step = b->all_heads * a->D;
+static void center_keys(const attention_plan *plan, float *offsets) {
+    const ferrule_attention_block_args *a = plan->a;
+    const int64_t width = a->KeyWidth, step = plan->all_heads * a->D;
     for (int64_t row = 0; row < a->B; row++, offsets += width) {
-        float *keys = b->qkv + row * a->S * step + a->Inner;
+        float *keys = plan->qkv + row * a->S * step + a->Inner;
         for (int64_t s = 0; a->start_pos == 0 && s < a->S; s++)
             for (int64_t d = 0; d < width; d++)
                 offsets[d] = (s ? offsets[d] : 0) + keys[s * step + d] / (float)a->S;
@@ -147,62 +140,78 @@ static void center_keys(const block *b, float *offsets) {
     }
 }
 
-static fr_status attend_to_integers(fr_context *ctx, const block *b, const fr_tensor *mask,
+static fr_status attend_to_integers(fr_context *ctx, const attention_plan *plan, const fr_tensor *mask,
                                     const fr_tensor *out) {
-    const ferrule_attention_block_args *a = b->a;
-    const int64_t all = b->all_heads;
+    const ferrule_attention_block_args *a = plan->a;
+    const int64_t all = plan->all_heads;
     quantized fresh, old;
-    FR_TRY(reserve(ctx, b, &fresh));
-    FR_TRY(reserve(ctx, b, &old));
+    FR_TRY(reserve(ctx, plan, &fresh));
+    FR_TRY(reserve(ctx, plan, &old));
     const bool sets_offsets = fr_present(&a->key_offsets) && a->start_pos == 0;
     float *offsets = sets_offsets ? fr_scratch(ctx, a->B * a->KeyWidth, sizeof(float)) : a->key_offsets.data;
     if (sets_offsets && !offsets) return FR_ERROR;
-    if (offsets) center_keys(b, offsets);
-    FR_TRY(ferrule_quantize_per_token_out_call(
-        ctx, HEADS(b, b->qkv, FR_FLOAT32, a->D, 0, all), HEADS(b, fresh.levels, FR_INT8, a->D, 0, all),
-        HEADS(b, fresh.zeros, FR_INT8, 1, 0, all), HEADS(b, fresh.scales, FR_FLOAT32, 1, 0, all)));
-    FR_TRY(copy_tokens(ctx, b, FROM_CACHES, &old));
-    FR_TRY(copy_tokens(ctx, b, TO_CACHES, &fresh));
+    if (offsets) center_keys(plan, offsets);
+    FR_TRY(ferrule_quantize_per_token_out_call(ctx, HEADS(plan, plan->qkv, FR_FLOAT32, a->D, 0, all),
+                                               HEADS(plan, fresh.levels, FR_INT8, a->D, 0, all),
+                                               HEADS(plan, fresh.zeros, FR_INT8, 1, 0, all),
+                                               HEADS(plan, fresh.scales, FR_FLOAT32, 1, 0, all)));
+    FR_TRY(copy_tokens(ctx, plan, FROM_CACHES, &old));
+    FR_TRY(copy_tokens(ctx, plan, TO_CACHES, &fresh));
     view zeros[] = {half_of(&a->zero_points, 0), half_of(&a->zero_points, 1)},
          scales[] = {half_of(&a->scales, 0), half_of(&a->scales, 1)};
     const fr_status status = ferrule_quantized_attention_out_call(
-        ctx, HEADS(b, fresh.levels, FR_INT8, a->D, 0, a->heads), &a->key_cache, &a->value_cache, a->start_pos,
-        mask, true, GIVEN(a, scale), HEADS(b, fresh.zeros, FR_INT8, 1, 0, a->heads),
-        HEADS(b, fresh.scales, FR_FLOAT32, 1, 0, a->heads), seen(zeros), seen(scales), seen(zeros + 1),
+        ctx, HEADS(plan, fresh.levels, FR_INT8, a->D, 0, a->heads), &a->key_cache, &a->value_cache,
+        a->start_pos, mask, true, GIVEN(a, scale), HEADS(plan, fresh.zeros, FR_INT8, 1, 0, a->heads),
+        HEADS(plan, fresh.scales, FR_FLOAT32, 1, 0, a->heads), seen(zeros), seen(scales), seen(zeros + 1),
         seen(scales + 1), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL, false,
         out);
     /* Attention may run out of memory, and a call that fails must leave the caches as they were. */
-    if (status != FR_OK) FR_TRY(copy_tokens(ctx, b, TO_CACHES, &old));
+    if (status != FR_OK) FR_TRY(copy_tokens(ctx, plan, TO_CACHES, &old));
     if (status == FR_OK && sets_offsets)
         __builtin_memcpy(a->key_offsets.data, offsets, (size_t)(a->B * a->KeyWidth) * sizeof(float));
     return status;
 }
 
-fr_status attention_block_cpu(fr_context *ctx, const ferrule_attention_block_args *a) {
+fr_status plan_attention(fr_context *ctx, const ferrule_attention_block_args *a, attention_plan *plan) {
+    const int64_t tokens = a->B * a->S, all_heads = a->heads + 2 * a->Hkv;
+    *plan = (attention_plan){
+        .a = a,
+        .qkv = fr_scratch(ctx, tokens, (all_heads + a->heads) * a->D * (int64_t)sizeof(float)),
+        .all_heads = all_heads,
+        .in = {.of_many = true,
+               .inputs = a->K,
+               .norm = &a->norm_weight,
+               .eps = (float)a->eps,
+               .matrices = {{&a->q_weight, &a->q_bias, a->Inner},
+                            {&a->k_weight, &a->k_bias, a->KeyWidth},
+                            {&a->v_weight, &a->v_bias, a->KeyWidth}}},
+        .out = {.of_many = true, .inputs = a->Inner, .matrices = {{&a->o_weight, &a->o_bias, a->K}}}};
+    if (!plan->qkv) return FR_ERROR;
+    FR_TRY(plan_projection(ctx, &plan->in, tokens));
+    return plan_projection(ctx, &plan->out, tokens);
+}
+
+fr_status run_attention(fr_context *ctx, const attention_plan *plan) {
+    const ferrule_attention_block_args *a = plan->a;
     const int64_t tokens = a->B * a->S;
-    if (tokens == 0) return FR_OK;
-    block b = {.a = a, .all_heads = a->heads + 2 * a->Hkv};
-    b.qkv = fr_scratch(ctx, tokens, (b.all_heads + a->heads) * a->D * (int64_t)sizeof(float));
-    if (!b.qkv) return FR_ERROR;
-    const rows attended = {b.qkv + tokens * b.all_heads * a->D, FR_FLOAT32};
-    projection in = {.of_many = true,
-                     .inputs = a->K,
-                     .norm = &a->norm_weight,
-                     .eps = (float)a->eps,
-                     .matrices = {{&a->q_weight, &a->q_bias, a->Inner},
-                                  {&a->k_weight, &a->k_bias, a->KeyWidth},
-                                  {&a->v_weight, &a->v_bias, a->KeyWidth}}};
-    projection out = {.of_many = true, .inputs = a->Inner, .matrices = {{&a->o_weight, &a->o_bias, a->K}}};
-    FR_TRY(plan_projection(ctx, &out, tokens));
-    FR_TRY(project(ctx, &in, tokens, rows_of(&a->x), (rows){0}, (rows){b.qkv, FR_FLOAT32}));
-    fr_parallel_for(ctx, tokens, 16384 / (b.all_heads * a->D), rotate_tokens, &b);
+    const rows attended = {plan->qkv + tokens * plan->all_heads * a->D, FR_FLOAT32};
+    run_projection(ctx, &plan->in, tokens, rows_of(&a->x), (rows){0}, (rows){plan->qkv, FR_FLOAT32});
+    fr_parallel_for(ctx, tokens, 16384 / (plan->all_heads * a->D), rotate_tokens, (void *)plan);
 
     view mask = {bare(&a->mask),
                  {a->B, 1, 1, a->L},
                  {fr_present(&a->mask) ? a->mask.strides[0] : 0, 0, 0, 1}},
-         result = heads_of(&b, attended.data, FR_FLOAT32, a->heads, a->D, 0, a->heads);
+         result = heads_of(plan, attended.data, FR_FLOAT32, a->heads, a->D, 0, a->heads);
     FR_TRY((a->C == FR_INT8 ? attend_to_integers : attend_to_floats)(
-        ctx, &b, fr_present(&a->mask) ? seen(&mask) : NULL, seen(&result)));
-    run_projection(ctx, &out, tokens, attended, a->residual ? rows_of(&a->x) : (rows){0}, rows_of(&a->out));
+        ctx, plan, fr_present(&a->mask) ? seen(&mask) : NULL, seen(&result)));
+    run_projection(ctx, &plan->out, tokens, attended, a->residual ? rows_of(&a->x) : (rows){0},
+                   rows_of(&a->out));
     return FR_OK;
+}
+
+fr_status attention_block_cpu(fr_context *ctx, const ferrule_attention_block_args *a) {
+    if (a->B * a->S == 0) return FR_OK;
+    attention_plan plan;
+    FR_TRY(plan_attention(ctx, a, &plan));
+    return run_attention(ctx, &plan);
 }

@@ -1,5 +1,7 @@
 """The operators on packed weights in plain PyTorch, the decoder's blocks included."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -196,3 +198,28 @@ def attention_block(
     )
     y = _project(attended.flatten(2).to(normed.dtype), o_weight, x.shape[-1], o_bias)
     return (y + x if residual else y).to(x.dtype)
+
+
+def decoder_layers(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    key_caches: list[Tensor],
+    value_caches: list[Tensor],
+    start_pos: int,
+    heads: int,
+    intermediate_size: int,
+    *weights: list[Tensor],
+    eps: float = 1e-6,
+    **options: Any,
+) -> Tensor:
+    """The two operators themselves, which have references of their own."""
+    lists = {f"{name}_bias": options.pop(f"{name}_biases", None) for name in "qkv"}
+    lists |= {f"{name}_norm_weight": options.pop(f"{name}_norms", None) for name in "qk"}
+    for i, (keys, values, *own) in enumerate(zip(key_caches, value_caches, *weights, strict=True)):
+        more = {name: tensors[i] for name, tensors in lists.items() if tensors}
+        x = torch.ops.ferrule.attention_block(
+            x, cos, sin, keys, values, start_pos, heads, *own[:5], eps=eps, **more, **options
+        )
+        x = torch.ops.ferrule.mlp_block(x, intermediate_size, *own[5:], eps=eps)
+    return x

@@ -90,7 +90,7 @@ class Operator:
             _private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace)
         )
         assert public is not None and private is not None
-        self.public, self.direct = public, _private.entry_point(private)
+        self.public, self.direct = public, _private.boxed_call(private)
         torch.library.register_fake(self.name, self.fake, lib=own)
         own.impl(self.short_name, self.autograd, "Autograd", with_keyset=True)
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")

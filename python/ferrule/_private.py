@@ -89,6 +89,11 @@ def entry_point(op: Any) -> Callable[..., Any]:
     return op._op
 
 
+def boxed_call(op: OpOverload) -> Callable[..., Any]:
+    """Calls the operator without looking for __torch_function__, which is an eighth of a small call."""
+    return functools.partial(torch._C._dispatch_call_boxed, op._handle)
+
+
 def set_entry_point(op: Any, function: Callable[..., Any]) -> None:
     op._op = function
 

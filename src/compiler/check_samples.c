@@ -101,7 +101,8 @@ static const char *read_draw(compiler *c, const op *o) {
         tokens names = parse_names(c, key);
         EACH (token, name, names) {
             const symbol *named = find_symbol(o, name->text);
-            if (!named || named->origin != FROM_ARGUMENT || named->type != TENSOR)
+            if (!named || named->origin != FROM_ARGUMENT ||
+                !holds_tensors(&o->arguments.items[named->argument]))
                 error(c, name->where, "`%s` is not a tensor argument%s", name->text,
                       suggest_symbol(c, o, name->text, ""));
             else if (code)

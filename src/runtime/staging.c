@@ -48,11 +48,24 @@ static fr_status show(frame *f, operand *o, const fr_tensor *source, bool *shown
     return FR_OK;
 }
 
-static const operand *overlapping_write(const frame *f, const operand *o) {
-    for (int64_t i = 0; i < f->operand_count; i++) {
-        const operand *other = &f->operands[i];
-        if (other != o && is_written(other) && overlap(o->given, other->given)) return other;
-    }
+/* The addresses that a written operand lies between. With lists of tensors, there are many pairs to rule out.
+ */
+typedef struct bounds {
+    uintptr_t begin, end;
+    const operand *owner;
+} bounds;
+
+static bounds bounds_of(const operand *o) {
+    const uintptr_t begin = (uintptr_t)o->given->data;
+    return (bounds){begin, begin + (uintptr_t)fr_max(span_bytes(o->given), 0), o};
+}
+
+static const operand *overlapping_write(const operand *o, const bounds *writes, int64_t count) {
+    const bounds own = count ? bounds_of(o) : (bounds){0};
+    for (const bounds *other = writes; other < writes + count; other++)
+        if ((other->begin < own.end) & (own.begin < other->end) && other->owner != o &&
+            overlap(o->given, other->owner->given))
+            return other->owner;
     return NULL;
 }
 
@@ -70,10 +83,9 @@ static fr_status refuse_layout(frame *f, const operand *o) {
                    show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
 }
 
-static fr_status stage(frame *f, operand *o, bool any_written) {
+static fr_status stage(frame *f, operand *o, const operand *clash) {
     fr_context *ctx = ctx_of(f);
     char name[128], other_name[128];
-    const operand *clash = any_written ? overlapping_write(f, o) : NULL;
     bool nocopy = o->param->flags & FR_PARAM_NOCOPY;
     if (clash && (is_written(o) || nocopy))
         return fr_fail(ctx, "%s must not share memory with %s, which is written",
@@ -107,9 +119,13 @@ static fr_status stage(frame *f, operand *o, bool any_written) {
 }
 
 fr_status stage_arguments(frame *f) {
-    bool any_written = false;
-    for (int64_t i = 0; i < f->operand_count; i++) any_written |= is_written(&f->operands[i]);
-    for (int64_t i = 0; i < f->operand_count; i++) FR_TRY(stage(f, &f->operands[i], any_written));
+    bounds *writes = take(&f->context, f->operand_count, sizeof *writes);
+    if (!writes) return FR_ERROR;
+    int64_t count = 0;
+    operand *const end = f->operands + f->operand_count;
+    for (const operand *o = f->operands; o < end; o++)
+        if (is_written(o)) writes[count++] = bounds_of(o);
+    for (operand *o = f->operands; o < end; o++) FR_TRY(stage(f, o, overlapping_write(o, writes, count)));
     return FR_OK;
 }
 

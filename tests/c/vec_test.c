@@ -136,6 +136,25 @@ static void test_combinations(void) {
     }
 }
 
+/* Every upper half but the signalling NaNs, with the lower halves at which rounding turns. */
+static void test_zipped_rounding(void) {
+    static const uint32_t lower[] = {0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF, 0x8000, 0xFFFF};
+    for (uint32_t first = 0; first < 0x10000; first += 8) {
+        float x[64];
+        for (uint32_t i = 0; i < 64; i++) {
+            uint32_t bits = (first + i / 8) << 16 | lower[(i + first / 8 % 2) % 8];
+            x[i] = fr_float_from_bits(bits | (isnan(fr_float_from_bits(bits)) ? 0x400000 : 0));
+        }
+        fr_tensor zipped;
+        if (!EXPECT_OK(ctx, probe_zip_bfloat16_call(ctx, &TENSOR(x, FR_FLOAT32, 64), &zipped))) return;
+        for (int i = 0; i < 64; i++) {
+            uint16_t got = ((uint16_t *)zipped.data)[i];
+            EXPECT(isnan(x[i]) ? (got & 0x7FFF) > 0x7F80 : got == fr_to_bfloat16(x[i]));
+        }
+        fr_context_clear(ctx);
+    }
+}
+
 static void test_across_lanes(void) {
     float x[256];
     int8_t bytes[128];
@@ -177,6 +196,7 @@ static void test_tier(const char *tier) {
     test_function(tier, "sqrt", sqrt, 0, 1e6, 0);
     test_log_and_cos(tier);
     test_combinations();
+    test_zipped_rounding();
     test_across_lanes();
     fr_context_free(ctx);
 }

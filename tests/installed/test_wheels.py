@@ -26,6 +26,13 @@ def test_every_part_is_installed():
     assert Path(ferrule.cmake_prefix_path(), "lib/cmake/Ferrule/FerruleConfig.cmake").is_file()
 
 
+def test_libyaml_comes_with_its_notice():
+    native = Path(ferrule.cmake_prefix_path())
+    if b"libyaml-0.so" in (native / "bin/ferrulec").read_bytes():
+        pytest.skip("this wheel holds no copy of libyaml")
+    assert "Permission is hereby granted" in (native / "share/licenses/ferrule/libyaml.txt").read_text()
+
+
 def test_the_commands(tmp_path):
     run(SCRIPTS / "ferrule", "new", "fresh", cwd=tmp_path)
     run(SCRIPTS / "ferrulec", "fresh/ops.yaml", "--check", cwd=tmp_path)

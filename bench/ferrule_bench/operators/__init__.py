@@ -62,7 +62,7 @@ def _measure(row: Row, work: Work, rounds: int) -> dict[str, Any]:
     # A peer at over three times the time of the best is not timed again.
     best = min(times[name] for name in peers)
     close = {name: call for name, call in calls.items() if name == _OURS or times[name] < 3 * best}
-    limits = Limits()
+    limits = Limits(ROTATED_BYTES if work.rotated else work.moved)
     limits.sample()
     times |= interleaved(close, rounds)
     limits.sample()
@@ -118,8 +118,8 @@ def run(request: Request) -> dict[str, Any]:
     bandwidths = sorted(result["bytes_a_second"] / 1e9 for result in results)
     peaks = sorted(result["operations_a_second"] / 1e9 for result in results)
     print(
-        f"\nLimits: {bandwidths[0]:.0f} to {bandwidths[-1]:.0f} GB/s from memory, which data in a cache can "
-        f"pass, and {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s.\nA target is met at its ratio, or at "
+        f"\nLimits: {bandwidths[0]:.0f} to {bandwidths[-1]:.0f} GB/s, reading as many bytes as a row moves, "
+        f"and {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s.\nA target is met at its ratio, or at "
         f"{_NEAR_THE_LIMIT:.0%} of the limit where PyTorch is too near the limit for that ratio to exist."
     )
     return {"results": results}

@@ -54,6 +54,16 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+#define FR_OWN_ZIP_BF16
+FR_INLINE fr_vi fr_vzip_bf16(fr_vf even, fr_vf odd) {
+    __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32((__m256i)even, 16), (__m256i)odd, 0xAA),
+            lower = _mm256_blend_epi16((__m256i)even, _mm256_slli_epi32((__m256i)odd, 16), 0xAA);
+    __m256i carry =
+        _mm256_srli_epi16(_mm256_subs_epu16(lower, _mm256_andnot_si256(upper, _mm256_set1_epi16(1))), 15);
+    /* Saturation keeps the NaN 0x7FFF from wrapping, and the maximum keeps 0xFFFF. */
+    return (fr_vi)_mm256_max_epu16(upper, _mm256_adds_epi16(upper, carry));
+}
+
 #define FR_OWN_UNZIP
 FR_INLINE void fr_vunzip(fr_vf a, fr_vf b, fr_vf *even, fr_vf *odd) {
     fr_vf low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);

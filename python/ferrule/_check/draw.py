@@ -120,6 +120,11 @@ class Drawer:
     def shape(self, name: str = "") -> tuple[int, ...]:
         return tuple(self.size(name) for _ in range(self.rng.choice((0, 1, 1, 2, 2, 3))))
 
+    def list_length(self) -> int:
+        """Mostly that of the other lists, since contracts often pair them off."""
+        usual = self.pick("list length", lambda: self.rng.randint(1, 3))
+        return usual if self.rng.random() < 0.8 else self.rng.randint(1, 3)
+
     def scalar(self, name: str, code: str, length: int) -> Any:
         rng, span = self.rng, self.entry["ranges"].get(name)
         if code[0] == "?":
@@ -196,7 +201,7 @@ class Drawer:
             None
             if code == "[?T" and self.pick(f"{name}:{i}:absent", lambda: self.rng.random() < 0.25)
             else self.tensor(f"{name}:{i}", argument)
-            for i in range(self.pick(f"{name}:count", lambda: self.rng.randint(1, 3)))
+            for i in range(self.pick(f"{name}:count", self.list_length))
         ]
 
     def value_of(self, name: str) -> Any:

@@ -16,6 +16,7 @@ from ferrule import _private
 from ferrule.models import adapters, attention, fused, layers, parallel, stepping
 from ferrule.models.cache import adopt
 from ferrule.models.method import Method
+from ferrule.models.plan import FAMILIES, is_stock, replace_norms
 from ferrule.models.summary import describe
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -119,9 +120,9 @@ def _check(model: Any, settings: Settings) -> None:
             f"accelerate: kv_cache must be None, since {type(model).__name__} does not let its attention "
             "be replaced"
         )
-    if settings.tensor_parallel and not fused.is_stock(model.base_model, "Model"):
+    if settings.tensor_parallel and not is_stock(model.base_model, "Model"):
         raise ValueError(
-            f"accelerate: tensor_parallel needs one of {', '.join(fused.FAMILIES.values())}, "
+            f"accelerate: tensor_parallel needs one of {', '.join(FAMILIES.values())}, "
             f"got {type(model).__name__}"
         )
 
@@ -159,8 +160,8 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     _release_originals(model)
 
     base = model.base_model
-    fused.replace_norms(model)
-    if fused.is_stock(base, "Model") and "forward" not in vars(base):
+    replace_norms(model)
+    if is_stock(base, "Model") and "forward" not in vars(base):
         vars(base)["forward"] = fused.FusedForward(base, storage)
         stepping.install(model)
     model.register_state_dict_post_hook(_tie_in_state)

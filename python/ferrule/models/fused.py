@@ -1,15 +1,14 @@
-"""The forward pass of Llama's family as two operator calls a layer.
+"""The forward pass of Llama's family as one operator call, or two for each layer.
 
-The modules stay in place and own the weights. Whenever a call or the model has something that the two
+The modules stay in place and own the weights. Whenever a call or the model has something that those
 operators cannot honour, such as a hook on a layer, the model's own forward runs instead."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,154 +16,18 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-import ferrule
 from ferrule import _private
 from ferrule._operator import operator_named
-from ferrule.models import attention, parallel
 from ferrule.models.cache import PreallocatedLayer, Room, SlidingLayer, adopt
-from ferrule.models.layers import PackedLinear
 from ferrule.models.method import Method
-
-FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+from ferrule.models.plan import Plan, Unfit
 
 _ARGUMENTS = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache"}
 _ARGUMENTS |= {"past_key_values", "return_dict"}
-_DEFAULTS = ("output_hidden_states", "output_attentions", "use_cache")  # from the config
 _log = logging.getLogger("ferrule")
-
-
-class Unfit(Exception):
-    """Why the fused path cannot run."""
-
-
-def is_stock(module: nn.Module, kind: str) -> bool:
-    """Whether it is transformers' own class of that kind, such as LlamaMLP for "MLP"."""
-    home, name = type(module).__module__, type(module).__name__
-    return any(
-        home == f"transformers.models.{family}.modeling_{family}" and name == prefix + kind
-        for family, prefix in FAMILIES.items()
-    )
-
-
-def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
-    return ferrule.ops.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
-
-
-def replace_norms(model: nn.Module) -> None:
-    for module in model.modules():
-        if is_stock(module, "RMSNorm") and "forward" not in vars(module):
-            vars(module)["forward"] = functools.partial(_normalize, module)
-
-
-class Layer(NamedTuple):
-    """The runs of the operators' arguments that are the same for every call."""
-
-    attention_weights: tuple[Any, ...]
-    attention_options: tuple[Any, ...]
-    mlp: tuple[Any, ...]
-    window: int | None
-    kv_heads: int
-    widths: tuple[int, int]
-
-
-def _check_plain(name: str, module: nn.Module) -> None:
-    hooks = [hook for table in _private.forward_hooks(module) for hook in table.values()]
-    # Transformers leaves these behind, idle, after the first call that asks for hidden states.
-    if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
-        raise Unfit(f"{name} has a hook")
-    if "forward" in vars(module) and getattr(module.forward, "func", None) is not _normalize:
-        raise Unfit(f"{name} has a forward of its own")
-
-
-def _read_layer(layer: Any, window: int | None) -> Layer:
-    if not (
-        is_stock(layer, "DecoderLayer")
-        and is_stock(layer.self_attn, "Attention")
-        and is_stock(layer.mlp, "MLP")
-    ):
-        raise Unfit("a decoder layer has been replaced")
-    attn, mlp = layer.self_attn, layer.mlp
-    inner = [attn.q_proj, attn.k_proj, attn.v_proj, attn.o_proj]
-    outer = [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-    head_norms = [getattr(attn, name, None) for name in ("q_norm", "k_norm")]
-    norms = [layer.input_layernorm, layer.post_attention_layernorm, *filter(None, head_norms)]
-    for linear in inner + outer:
-        if type(linear) not in (PackedLinear, parallel.SummedLinear):
-            raise Unfit(f"a projection is a {type(linear).__module__}.{type(linear).__name__}")
-    if not all(is_stock(norm, "RMSNorm") for norm in norms) or len({n.variance_epsilon for n in norms}) > 1:
-        raise Unfit("a layer's norms are not all alike")
-    if type(mlp.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
-        raise Unfit(f"the activation is {type(mlp.act_fn).__name__}")
-    eps, width, residual = norms[0].variance_epsilon, attn.head_dim, parallel.is_first(attn.o_proj)
-    return Layer(
-        (
-            attn.q_proj.outputs // width,
-            norms[0].weight,
-            *(linear.packed for linear in inner),
-        ),
-        (
-            *(linear.bias for linear in inner),
-            *(norm and norm.weight for norm in head_norms),
-            eps,
-            attn.scaling,
-            window,
-            residual,
-        ),
-        (
-            mlp.up_proj.outputs,
-            norms[1].weight,
-            *(linear.packed for linear in outer),
-            *(linear.bias for linear in outer),
-            eps,
-            residual,
-        ),
-        window,
-        attn.k_proj.outputs // width,
-        (width, width),
-    )
-
-
-def _window(base: Any, index: int) -> int | None:
-    """By the model's class, which decides its masks whatever kind of config it has."""
-    family = type(base).__name__
-    if family.startswith("Qwen") and base.config.layer_types[index] != "sliding_attention":
-        return None
-    return None if family == "LlamaModel" else base.config.sliding_window
-
-
-class Plan:
-    """What the layers were when last read, with a snapshot that tells whether they still are."""
-
-    def __init__(self, base: Any) -> None:
-        modules, config = list(base.layers.modules()), base.config
-        self.live: list[dict[Any, Any]] = [vars(config), _private.module_tables(base)[0]]
-        for module in modules:
-            self.live += [vars(module), *_private.module_tables(module), *_private.forward_hooks(module)]
-        self.snapshot = [table.copy() for table in self.live]
-        self.config, self.parameters = config, list(base.parameters())
-        self.defaults = {name: getattr(config, name) for name in _DEFAULTS}
-        self.layers: list[Layer] = []
-        self.obstacle: str | None = None
-        try:
-            if config._attn_implementation != attention.NAME or not getattr(config, "is_causal", True):
-                raise Unfit("the attention is not Ferrule's causal one")
-            for name, module in base.layers.named_modules(prefix="layers"):
-                _check_plain(name, module)
-            used = base.layers[: config.num_hidden_layers]
-            self.layers = [_read_layer(layer, _window(base, i)) for i, layer in enumerate(used)]
-            if [layer.self_attn.layer_idx for layer in used] != list(range(len(used))) or not self.layers:
-                raise Unfit("the layers are not numbered in order")
-            self.summed = (
-                used[0].self_attn.o_proj if type(used[0].mlp.down_proj) is parallel.SummedLinear else None
-            )
-        except Unfit as error:
-            self.obstacle = str(error)
-
-    def is_current(self, base: Any) -> bool:
-        try:
-            return base.config is self.config and self.live == self.snapshot
-        except RuntimeError:  # two different tensors were compared
-            return False
+_attention, _mlp, _all_layers = (
+    operator_named(f"ferrule::{name}") for name in ("attention_block", "mlp_block", "decoder_layers")
+)
 
 
 def _padding(mask: Any, batch: int, end: int) -> tuple[Tensor | None, Tensor | None]:
@@ -173,6 +36,8 @@ def _padding(mask: Any, batch: int, end: int) -> tuple[Tensor | None, Tensor | N
         return None, None
     if not isinstance(mask, Tensor) or mask.shape != (batch, end):
         raise Unfit("attention_mask is not one flag for each token")
+    if mask.all():
+        return None, None
     mask = mask.bool()
     if (mask[:, :-1] > mask[:, 1:]).any():
         return None, mask
@@ -225,7 +90,11 @@ class FusedForward(Method):
         """Gives the last hidden state and the cache. Raises Unfit only before it has changed anything."""
         base, plan = self.model, self.current_plan()
         for name, value in (plan.defaults | given).items():
-            if name not in _ARGUMENTS and value is not None and not (value is False and name in _DEFAULTS):
+            if (
+                name not in _ARGUMENTS
+                and value is not None
+                and not (value is False and name in plan.defaults)
+            ):
                 raise Unfit(f"{name} is given")
         ids, x = args[0] if args else given.get("input_ids"), given.get("inputs_embeds")
         positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
@@ -284,43 +153,59 @@ class FusedForward(Method):
         starts: Tensor | None,
         mask: Tensor | None,
     ) -> Tensor:
-        attend, mlp = (operator_named(f"ferrule::{name}_block").direct for name in ("attention", "mlp"))
-        (batch, count, _), dtype, summed = x.shape, x.dtype, plan.summed
-        held_layers: list[Any] = cache.layers if cache is not None else [None] * len(plan.layers)
-        for held, layer in zip(held_layers, plan.layers, strict=False):
-            if held is None:
-                room, at, dropped = (
-                    Room(batch, count, layer.kv_heads, layer.widths, self.storage or dtype),
-                    0,
-                    0,
-                )
-            else:
-                room = held.reserve(batch, count, layer.kv_heads, layer.widths, dtype)
-                at, dropped = held.length, held.dropped
-            first = (starts - dropped).clamp_(min=0) if dropped and starts is not None else starts
-            rows = (
+        (batch, count, _), dtype = x.shape, x.dtype
+        held = cache.layers[: len(plan.layers)] if cache is not None else []
+        places = [
+            (own.reserve(batch, count, layer.kv_heads, layer.widths, dtype), own.length, own.dropped)
+            for own, layer in zip(held, plan.layers, strict=False)
+        ]
+
+        def visible(room: Room, at: int, dropped: int) -> tuple[Tensor | None, Tensor | None]:
+            return (
+                (starts - dropped).clamp_(min=0) if dropped and starts is not None else starts,
                 None
                 if mask is None
-                else nn.functional.pad(mask[:, dropped:], (0, room.capacity - at - count))
+                else nn.functional.pad(mask[:, dropped:], (0, room.capacity - at - count)),
             )
-            x = attend(
+
+        alike = len({(room.capacity, room.dtype, at) for room, at, _ in places}) == 1
+        if plan.stack and alike and self.storage is not torch.int8:
+            keys, values = [place[0].keys for place in places], [place[0].values for place in places]
+            x = _all_layers.direct(
                 x,
                 cos,
                 sin,
-                room.keys,
-                room.values,
-                at,
-                *layer.attention_weights,
-                room.zero_points,
-                room.scales,
-                room.key_offsets,
-                first,
-                rows,
-                *layer.attention_options,
+                keys,
+                values,
+                places[0][1],
+                *plan.stack.weights,
+                *visible(*places[0]),
+                *plan.stack.options,
             )
-            x = mlp(summed.sum(x) if summed else x, *layer.mlp)
-            x = summed.sum(x) if summed else x
+        else:
+            summed = plan.summed.sum if plan.summed else lambda whole: whole
+            for index, layer in enumerate(plan.layers):
+                room, at, dropped = (
+                    places[index]
+                    if places
+                    else (Room(batch, count, layer.kv_heads, layer.widths, self.storage or dtype), 0, 0)
+                )
+                x = _attention.direct(
+                    x,
+                    cos,
+                    sin,
+                    room.keys,
+                    room.values,
+                    at,
+                    *layer.attention_weights,
+                    room.zero_points,
+                    room.scales,
+                    room.key_offsets,
+                    *visible(room, at, dropped),
+                    *layer.attention_options,
+                )
+                x = summed(_mlp.direct(summed(x), *layer.mlp))
         # Only now, so that a call that fails leaves the cache as it was.
-        for held in cache.layers[: len(plan.layers)] if cache is not None else ():
-            held.length += count
+        for own in held:
+            own.length += count
         return x

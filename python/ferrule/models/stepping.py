@@ -15,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from ferrule import _private
 from ferrule.models import fused, parallel
 from ferrule.models.method import Method
+from ferrule.models.plan import Unfit, is_stock
 
 _CARRIED = {"cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _FORWARDED = _CARRIED | {"input_ids", "return_dict"}
@@ -55,7 +56,7 @@ def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
         unhooked = [len(table) for table in _private.forward_hooks(base)] == [0, 1]
         kept = given.pop("logits_to_keep", 0)
         if unhooked and type(kept) is int:
-            with contextlib.suppress(fused.Unfit):
+            with contextlib.suppress(Unfit):
                 hidden, cache = decoder.run(**given)
                 return CausalLMOutputWithPast(logits=model.lm_head(hidden[:, -kept:]), cache=cache)
         given["logits_to_keep"] = kept
@@ -64,7 +65,7 @@ def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
 
 def install(model: Any) -> None:
     methods: dict[str, Callable[..., Any]] = {"generate": _generate} if hasattr(model, "generate") else {}
-    if fused.is_stock(model, "ForCausalLM"):
+    if is_stock(model, "ForCausalLM"):
         methods |= {"prepare_inputs_for_generation": _prepare_inputs, "forward": _forward}
     for name, function in methods.items():
         vars(model).setdefault(name, Method(model, name, function))

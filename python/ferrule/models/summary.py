@@ -9,6 +9,7 @@ from torch import nn
 
 from ferrule.models import adapters, attention, fused
 from ferrule.models.layers import Packed
+from ferrule.models.plan import FAMILIES, is_stock
 
 
 def held_bytes(model: nn.Module) -> int:
@@ -22,7 +23,7 @@ def _name(dtype: object) -> str:
 
 def _decoder(base: Any) -> str:
     if not isinstance(base.forward, fused.FusedForward):
-        return f"not fused, since only {', '.join(fused.FAMILIES.values())} are"
+        return f"not fused, since only {', '.join(FAMILIES.values())} are"
     plan = base.forward.current_plan()
     return f"not fused, since {plan.obstacle}" if plan.obstacle else f"{len(plan.layers)} layers, fused"
 
@@ -47,7 +48,7 @@ def describe(model: nn.Module) -> str:
             replaced[f"{name} of {_name(module.packed.dtype)}"] += 1
         elif isinstance(module.forward, adapters.MixedForward):
             replaced["LoRA layer"] += 1
-        elif fused.is_stock(module, "RMSNorm"):
+        elif is_stock(module, "RMSNorm"):
             replaced[name] += 1
         elif module not in of_adapters and any(True for _ in module.parameters(recurse=False)):
             kept[name] += 1

@@ -34,6 +34,14 @@ fr_status combine_cpu(fr_context *ctx, const probe_combine_args *a) {
     return FR_OK;
 }
 
+fr_status zip_bfloat16_cpu(fr_context *ctx, const probe_zip_bfloat16_args *a) {
+    for (int64_t i = 0; i < 64; i += 2 * FR_LANES) {
+        fr_vf low = fr_vload(fr_at(&a->x, i)), high = fr_vload(fr_at(&a->x, i + FR_LANES));
+        fr_vstore_int(fr_at(&a->out, i), fr_vzip_bf16(fr_veven(low, high), fr_vodd(low, high)));
+    }
+    return FR_OK;
+}
+
 /* x is a square of vectors. The results are its transpose, then at 256 and 272 its row sums as floats and as
  * integers, then from 288 some facts about its first row and about the bytes. */
 fr_status across_lanes_cpu(fr_context *ctx, const probe_across_lanes_args *a) {
