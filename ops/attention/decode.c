@@ -170,7 +170,7 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     for (int64_t step = 0; step < b.steps; step++) {
         for (int64_t h = 0; h < it->heads; h++) {
             tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded, ahead};
-            if (!whole || (dtype == FR_INT8 && !of_values)) prefetch_tile(t, pl->p->width * fr_vwidth(dtype));
+            if (!whole) prefetch_tile(t, pl->p->width * fr_vwidth(dtype));
             if (!whole) t = pad_tile(it, t, b.count);
             for (int64_t row = 0; row < rows; row += size) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;

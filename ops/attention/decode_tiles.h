@@ -19,7 +19,7 @@ typedef struct tile {
     int64_t ahead; /* bytes to what a stream reads soon */
 } tile;
 
-/* For int8 keys, whose loop steps are shorter than a cache line, and for rows that are copied first. */
+/* For rows that are copied first. */
 FR_INLINE void prefetch_tile(tile t, int64_t bytes) {
     for (int lane = 0; lane < FR_LANES; lane++)
         for (int64_t line = 0; line < bytes; line += 64)
@@ -86,6 +86,10 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
         int64_t d = 0;
         do {
             fr_vi k[4];
+            if (d % 64 == 0) {
+                FR_UNROLL
+                for (int i = 0; i < at_once; i++) __builtin_prefetch(first + i * keys.lane_step + d + keys.ahead);
+            }
             FR_UNROLL
             for (int i = 0; i < at_once; i++) k[i] = load_integers(first + i * keys.lane_step + d);
             FR_UNROLL
