@@ -14,7 +14,6 @@ from ferrule import _build
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# Before 2.13, Inductor calls no .out overload.
 BEFORE_2_13 = torch.__version__ < "2.13"
 
 

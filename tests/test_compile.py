@@ -5,6 +5,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferrule
+from ferrule._private import SWAPS_OUTS
 from support import BEFORE_2_13, GraphLog, compiled, python, raises
 
 
@@ -119,7 +120,7 @@ def test_out_overloads_let_inductor_reuse_buffers(zoo):
     )
     torch.testing.assert_close(result, x**5)
     assert (code.count("zoo.mul.out("), code.count("empty_strided_cpu(")) == (
-        (0, 0) if BEFORE_2_13 else (4, 2)
+        (4, 2) if SWAPS_OUTS else (0, 0)
     )
 
 
@@ -131,7 +132,7 @@ def test_out_swapping_keeps_every_argument_in_its_place(zoo):
     inputs = torch.randn(2, 3, 4, 8), torch.randn(2, 9, 2, 8), torch.randn(3, 9), torch.tensor([9, 5]), 2
     results, (code,) = run_and_get_code(compiled(program), *inputs)
     assert all(map(torch.equal, results, program(*inputs)))
-    assert code.count("ferrule.attention.out(") == (0 if BEFORE_2_13 else 2)
+    assert code.count("ferrule.attention.out(") == (2 if SWAPS_OUTS else 0)
 
 
 def test_out_under_compile(zoo):
@@ -173,8 +174,10 @@ def test_the_private_twin_never_shows(demo):
         make_fx(function)(x).code,
         make_fx(function, pre_dispatch=True)(x).code,
         torch.fx.symbolic_trace(function).code,
+        make_fx(torch.func.functionalize(function))(x).code,
     ]
-    texts += [str(torch.jit.trace(function, x).graph), make_fx(torch.func.functionalize(function))(x).code]
+    if hasattr(torch.jit, "trace"):  # gone from PyTorch 2.16
+        texts.append(str(torch.jit.trace(function, x).graph))
     assert all("scale_rows" in text and "_ferrule_demo" not in text for text in texts)
 
 

@@ -41,9 +41,13 @@ def is_too_large(error):
 
 def is_scrambled(entry, params, values, valid):
     """Shuffled bytes of a packed int8 weight give scales near 1e38, where overflow depends on the order of sums."""
-    packed = [(t, was) for p, t, was in zip(params, values, valid, strict=True) if p.name in entry["draw"]]
+    drawn = [(v, was) for p, v, was in zip(params, values, valid, strict=True) if p.name in entry["draw"]]
     return any(
-        t.dtype == torch.int8 and t.numel() and not torch.equal(t.double(), was.double()) for t, was in packed
+        t.dtype == torch.int8
+        and t.numel()
+        and not any(torch.equal(t.double(), w.double()) for w in tensors([was]))
+        for value, was in drawn
+        for t in tensors([value])
     )
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given
@@ -219,3 +221,62 @@ def test_the_attention_block(tier, weights, cache, count):
     wanted = out.transpose(1, 2).flatten(2) @ exact[3].T + biases["o_bias"] + x
     # With an int8 cache the queries are rounded to 8 bits too.
     torch.testing.assert_close(got.double(), wanted, rtol=1e-5, atol=1e-2 if extra else 3e-4)
+
+
+def three_layers(count, dtype=torch.float32, weights=torch.float32, cache=torch.float32):
+    """The arguments of decoder_layers, for 6 and 2 heads of 22, a width of 50 and an MLP of 70."""
+
+    def packed(*shapes):
+        return [[weight_of(*shape, weights)[0] for _ in range(3)] for shape in shapes]
+
+    def vectors(size):
+        return list(torch.randn(3, size).to(dtype))
+
+    return [
+        torch.randn(2, count, 50).to(dtype), *torch.rand(2, 1, count, 22),
+        *map(list, torch.randn(2, 3, 2, 60, 2, 22).to(cache)), 30, 6, 70,
+        vectors(50), *packed((132, 50), (44, 50), (44, 50), (50, 132)),
+        vectors(50), *packed((70, 50), (70, 50), (50, 70)),
+    ], {
+        "q_biases": vectors(132), "k_biases": vectors(44), "v_biases": vectors(44),
+        "q_norms": vectors(22), "k_norms": vectors(22),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("count", [1, 21])
+def test_layers_in_one_call_give_the_bits_of_their_blocks(tier, weights, dtype, count):
+    arguments, lists = three_layers(count, dtype, weights, torch.float16)
+    options = {"window": 20, "scale": 0.3, "starts": torch.tensor([0, 25]), "mask": torch.rand(2, 60) < 0.8}
+    x, cos, sin, keys, values = copy.deepcopy(arguments[:5])
+    got = ops.decoder_layers(*arguments, **lists, **options, eps=0.1)
+    names = ["q_bias", "k_bias", "v_bias", "q_norm_weight", "k_norm_weight"]
+    for i in range(3):
+        own = [tensors[i] for tensors in arguments[8:]]
+        more = {name: tensors[i] for name, tensors in zip(names, lists.values(), strict=True)}
+        x = ops.attention_block(x, cos, sin, keys[i], values[i], 30, 6, *own[:5], **more, **options, eps=0.1)
+        x = ops.mlp_block(x, 70, *own[5:], eps=0.1)
+    assert torch.equal(got, x) and all(map(torch.equal, arguments[3] + arguments[4], keys + values))
+
+
+def test_layers_that_do_not_match_are_refused_before_any_is_run():
+    arguments, lists = three_layers(1)
+    keys, before = arguments[3], copy.deepcopy(arguments[3])
+
+    def call_with(index, value):
+        ops.decoder_layers(*arguments[:index], value, *arguments[index + 1 :])
+
+    for index in (3, 4, *range(8, 17)):
+        with raises("Layers"):
+            call_with(index, arguments[index][:2])
+        with raises("s[2]"):
+            call_with(index, [*arguments[index][:2], arguments[index][2][1:]])
+    for name in lists:
+        with raises(f"len({name}) == Layers"):
+            ops.decoder_layers(*arguments, **{name: lists[name][:2]})
+    with raises("key_caches[0] must not share memory with key_caches[2]"):
+        call_with(3, [*keys[:2], keys[0]])
+    with raises("decoder_layers: "):
+        ops.decoder_layers(*([] if isinstance(value, list) else value for value in arguments))
+    assert all(map(torch.equal, keys, before))

@@ -141,6 +141,18 @@ def padded(*shape, dtype):
     return whole[(slice(1, -1),) * len(shape)].normal_()
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rank", [7, 14, 16, 31, 64])
+def test_a_shrink_of_many_tokens(tier, threads, dtype, rank):
+    for tokens, inputs, count in ((48, 0, 1), (49, 3, 1), (53, 515, 2), (200, 1061, 1), (131, 40, 3)):
+        threads(count)
+        indices = torch.zeros(tokens + 5).long().index_fill_(0, tensor([0, 7, 8, 20, 30]), -1)
+        weight = padded(1, rank, inputs, dtype=dtype)
+        for x_dtype, y_dtype in ((dtype, torch.float32), (torch.float32, dtype)):
+            x, y = padded(tokens + 5, inputs, dtype=x_dtype), padded(tokens + 5, rank, dtype=y_dtype)
+            check_shrink(x, weight, indices, y)
+
+
 def transposed(*shape, dtype):
     return torch.randn(shape[::-1], dtype=dtype).permute(*reversed(range(len(shape))))
 

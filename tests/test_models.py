@@ -36,6 +36,20 @@ def test_the_fused_path_gives_the_stock_models_tokens(name, tier):
     assert "2 layers, fused" in ferrule.describe(fast)
 
 
+def test_only_layers_that_are_alike_run_in_one_call():
+    def one_call(stock, fast):
+        used = assert_same_generation(stock, fast, *left_padded())[1]
+        assert is_fused(used)
+        return used & BLOCKS == {"ferrule::decoder_layers"}
+
+    stock, fast = pair(attention_bias=False, mlp_bias=False)
+    assert one_call(stock, fast)
+    for model in (stock, fast):
+        model.model.layers[1].self_attn.scaling /= 2
+    assert not one_call(stock, fast)
+    assert not one_call(*pair(attention_bias=True)) and not one_call(*pair(mlp_bias=True))
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_architectures_get_attention_and_linears(name):
     stock, fast = pair(name)

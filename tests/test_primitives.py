@@ -247,6 +247,14 @@ def test_fma_broadcasts_and_promotes(data, shape, dtypes):
     assert_same(got, (a.double() * b + c).to(got.dtype) if got.is_floating_point() else a * b + c)
 
 
+@pytest.mark.parametrize("width", [1024, 1031])
+def test_fma_of_a_result_too_large_for_the_caches(tier, threads, width):
+    threads(3)
+    a = torch.randint(-99, 99, (2051, width)).float()
+    for b, c in ((a.flip(0), a.flip(1)), (a[0], a[:, :1])):
+        assert torch.equal(ops.fma(a, b, c), a * b + c)
+
+
 def test_fma_gradient_and_refusals():
     inputs = [
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (3,), (4, 1, 1))

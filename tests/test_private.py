@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ferrule import _private
-from support import BEFORE_2_13, ROOT, GraphLog, compiled
+from support import ROOT, GraphLog, compiled
 
 _numbers = itertools.count()
 _libraries = []
@@ -85,6 +85,14 @@ def test_every_call_goes_through_the_entry_point():
         original = _private.entry_point(owner)
         _private.set_entry_point(owner, lambda x, original=original: -original(x))
         assert owner(torch.ones(1)).item() == -2
+
+
+def test_a_boxed_call():
+    op, _ = define()
+    call = _private.boxed_call(op)
+    assert call(torch.ones(1)).item() == 2
+    with pytest.raises(RuntimeError, match="Expected a value of type 'Tensor'"):
+        call("text")
 
 
 def test_what_watches_a_call():
@@ -214,7 +222,8 @@ def test_inductor_is_steered_to_out_overloads(zoo):
     x = torch.randn(6)
     result, (code,) = run_and_get_code(compiled(lambda t: zoo.mul(zoo.mul(t, t), t)), x)
     assert torch.equal(result, x * x * x)
-    assert code.count("zoo.mul.out(") == (0 if BEFORE_2_13 else 2)
+    assert code.count("zoo.mul.out(") == (2 if _private.SWAPS_OUTS else 0)
+    assert _private.SWAPS_OUTS or not "2.13" <= torch.__version__ < "2.17"
 
 
 def test_the_parts_of_a_module():

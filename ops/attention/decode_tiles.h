@@ -88,7 +88,8 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
             fr_vi k[4];
             if (d % 64 == 0) {
                 FR_UNROLL
-                for (int i = 0; i < at_once; i++) __builtin_prefetch(first + i * keys.lane_step + d + keys.ahead);
+                for (int i = 0; i < at_once; i++)
+                    __builtin_prefetch(first + i * keys.lane_step + d + keys.ahead);
             }
             FR_UNROLL
             for (int i = 0; i < at_once; i++) k[i] = load_integers(first + i * keys.lane_step + d);

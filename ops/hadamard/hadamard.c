@@ -17,11 +17,11 @@ typedef double fr_vd __attribute__((vector_size(sizeof(fr_vf))));
 typedef struct job {
     const fr_tensor *x, *out;
     double scale;
-    int64_t unit;       /* floats in an element */
-    int64_t span;       /* floats in a Sylvester block */
-    int order;          /* Sylvester blocks that a Williamson matrix mixes, or 1 */
-    int64_t piece, row; /* in elements */
-    uint8_t picks[MOST_ORDER][MOST_ORDER / 4];
+    int64_t unit;                               /* floats in an element */
+    int64_t span;                               /* floats in a Sylvester block */
+    int order;                                  /* Sylvester blocks that a Williamson matrix mixes, or 1 */
+    int64_t piece, row;                         /* in elements */
+    uint16_t picks[MOST_ORDER][MOST_ORDER / 4]; /* in bytes */
     float *scratch;
     int64_t buffer; /* a worker has two */
 } job;
@@ -122,37 +122,51 @@ static void choose_picks(job *j, bool transposed) {
     for (int row = 0; row < j->order; row++)
         for (int column = 0; column < j->order; column++)
             if (transposed ? is_negative(j->order, column, row) : is_negative(j->order, row, column))
-                j->picks[row][column / 4] |= (uint8_t)(1 << column % 4);
+                j->picks[row][column / 4] |= (uint16_t)(2 * sizeof(fr_vf) << column % 4);
 }
 
-/* A span shorter than a vector spills into the next one, which is written later. */
+/* The 16 signed sums of four inputs, `span` apart. */
+FR_INLINE void sum_with_every_sign(bool wide, const float *first, int64_t span, fr_vf sums[][2], int half) {
+    fr_vf signed_pairs[2][4];
+    FR_UNROLL
+    for (int i = 0; i < 2; i++) {
+        fr_vf a = fr_vload(first + 2 * i * span), b = fr_vload(first + (2 * i + 1) * span);
+        signed_pairs[i][0] = add(wide, a, b);
+        signed_pairs[i][1] = subtract(wide, b, a);
+        signed_pairs[i][2] = subtract(wide, a, b);
+        signed_pairs[i][3] = subtract(wide, fr_vsplat(0), signed_pairs[i][0]);
+    }
+    FR_UNROLL
+    for (int signs = 0; signs < 16; signs++)
+        sums[signs][half] = add(wide, signed_pairs[0][signs % 4], signed_pairs[1][signs / 4]);
+}
+
+/* Two vectors at a time, to use up a cache line before the other rows, which share its set, push it out. A
+ * shorter span spills into the next one, which is written later. */
 FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_t count, upcoming next) {
-    const int64_t span = j->span, fours = j->order / 4;
-    for (int64_t block = 0; block < count; block += j->order * span) {
-        for (int64_t at = block; at < block + span; at += FR_LANES) {
-            fr_vf sums[MOST_ORDER / 4][16];
+    const int64_t span = j->span, order = j->order, fours = order / 4;
+    for (int64_t block = 0; block < count; block += order * span) {
+        for (int64_t at = block; at < block + span; at += PAIR) {
+            fr_vf sums[MOST_ORDER / 4][16][2];
             for (int64_t four = 0; four < fours; four++) {
-                fetch_some(&next, 16 * FR_LANES);
-                fr_vf signed_pairs[2][4];
+                fetch_some(&next, 8 * PAIR);
+                FR_UNROLL
+                for (int half = 0; half < 2; half++)
+                    sum_with_every_sign(wide, from + at + 4 * four * span + half * FR_LANES, span, sums[four],
+                                        half);
+            }
+            for (int row = 0; row < order; row++) {
+                const uint16_t *picks = j->picks[row];
+                fr_vf totals[2];
                 FR_UNROLL
                 for (int half = 0; half < 2; half++) {
-                    const float *first = from + at + (4 * four + 2 * half) * span;
-                    fr_vf a = fr_vload(first), b = fr_vload(first + span);
-                    signed_pairs[half][0] = add(wide, a, b);
-                    signed_pairs[half][1] = subtract(wide, b, a);
-                    signed_pairs[half][2] = subtract(wide, a, b);
-                    signed_pairs[half][3] = subtract(wide, fr_vsplat(0), signed_pairs[half][0]);
+#define PICKED(four) (*(const fr_vf *)((const char *)&sums[four][0][half] + picks[four]))
+                    totals[half] = add(wide, add(wide, PICKED(0), PICKED(1)), PICKED(2));
+                    if (fours > 3) totals[half] = add(wide, totals[half], add(wide, PICKED(3), PICKED(4)));
+                    if (fours > 5) totals[half] = add(wide, totals[half], add(wide, PICKED(5), PICKED(6)));
+#undef PICKED
                 }
-                FR_UNROLL
-                for (int signs = 0; signs < 16; signs++)
-                    sums[four][signs] = add(wide, signed_pairs[0][signs % 4], signed_pairs[1][signs / 4]);
-            }
-            for (int row = 0; row < j->order; row++) {
-                const uint8_t *picks = j->picks[row];
-                fr_vf total = add(wide, add(wide, sums[0][picks[0]], sums[1][picks[1]]), sums[2][picks[2]]);
-                if (fours > 3) total = add(wide, total, add(wide, sums[3][picks[3]], sums[4][picks[4]]));
-                if (fours > 5) total = add(wide, total, add(wide, sums[5][picks[5]], sums[6][picks[6]]));
-                fr_vstore(to + at + row * span, total);
+                store_pair(to, at + row * span, FR_FLOAT32, totals);
             }
         }
     }
@@ -180,7 +194,7 @@ FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int6
     }
     passes(wide, work, count, PIECE, j->span, &soon);
     if (j->order > 1) {
-        memset(work + count, 0, sizeof(fr_vf));
+        memset(work + count, 0, 2 * sizeof(fr_vf));
         mix(wide, j, work, work + j->buffer, count, soon);
         work += j->buffer;
     }

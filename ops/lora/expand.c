@@ -2,16 +2,14 @@
  * lie across the lanes and nothing is summed across them. */
 #include "groups.h"
 
-#include <string.h>
-
 /* A few tokens do little with a block, which had then best stay in L1. Many gain from long runs of y. */
-enum { SMALL_BLOCK_FLOATS = 4 << 10, LARGE_BLOCK_FLOATS = 32 << 10, AHEAD = 512 };
+enum { SMALL_BLOCK_FLOATS = 4 << 10, LARGE_BLOCK_FLOATS = 48 << 10, AHEAD = 256 };
 
 typedef struct workspace {
     fr_vf *weights; /* [pair of vectors of outputs][input][2] */
     float *x;       /* [tile][input][token] */
     float *line;
-    char *spare; /* for rows of weights that cannot be read in whole squares */
+    char *spare;
 } workspace;
 
 static int64_t lay_out(const product *p, uintptr_t base, workspace *w) {
@@ -21,51 +19,6 @@ static int64_t lay_out(const product *p, uintptr_t base, workspace *w) {
     w->line = carve(base, &used, fr_round_up(p->inputs, PAIR) * 4);
     w->spare = carve(base, &used, (PAIR * p->inputs + FR_LANES) * 4);
     return used;
-}
-
-/* Inputs k.. of FR_LANES rows. `doubled` takes twice as many, of bfloat16, for the same shuffles. */
-FR_INLINE void transpose_square(fr_dtype dtype, bool doubled, const char *first, int64_t step, int64_t k,
-                                fr_vf *to) {
-    fr_vf square[FR_LANES];
-    FR_UNROLL
-    for (int lane = 0; lane < FR_LANES; lane++)
-        square[lane] = doubled ? (fr_vf)fr_vload_int(first + lane * step + 2 * k)
-                               : fr_vload_as(first + lane * step, k, dtype);
-    fr_vtranspose(square);
-    FR_UNROLL
-    for (int i = 0; i < FR_LANES; i++) {
-        if (doubled) to[4 * i] = (fr_vf)((fr_vu)square[i] << 16);
-        if (doubled) to[4 * i + 2] = (fr_vf)((fr_vu)square[i] & 0xFFFF0000);
-        if (!doubled) to[2 * i] = square[i];
-    }
-}
-
-/* A last square overlaps the one before it. Rows shorter than a vector run on into their successors, and what
- * that puts past the last input is overwritten by the next pair of vectors, or unused. */
-FR_INLINE void pack_pair(fr_dtype dtype, const char *rows, int64_t step, int64_t inputs, bool interleaved,
-                         fr_vf *to) {
-    const int64_t lane_step = interleaved ? 2 * step : step, last = fr_max(inputs - FR_LANES, 0);
-    for (int half = 0; half < 2; half++, rows += interleaved ? step : FR_LANES * step) {
-        int64_t k = 0;
-        for (; dtype == FR_BFLOAT16 && k + PAIR <= inputs; k += PAIR)
-            transpose_square(dtype, true, rows, lane_step, k, to + 2 * k + half);
-        for (; k < inputs; k += FR_LANES)
-            transpose_square(dtype, false, rows, lane_step, fr_min(k, last), to + 2 * fr_min(k, last) + half);
-    }
-}
-
-static void pack_weights(const product *p, const char *rows, int64_t count, const workspace *w) {
-    const int64_t size = fr_dtype_size(p->weight->dtype), step = p->weight->strides[1] * size,
-                  inputs = p->inputs;
-    for (fr_vf *to = w->weights; count > 0; count -= PAIR, rows += PAIR * step, to += 2 * inputs) {
-        const bool readable =
-            count >= PAIR && (inputs >= FR_LANES || (step == inputs * size && count >= 2 * PAIR));
-        if (!readable) memset(w->spare, 0, (size_t)((PAIR * inputs + FR_LANES) * size));
-        for (int64_t row = 0; !readable && row < fr_min(count, PAIR); row++)
-            memcpy(w->spare + row * inputs * size, rows + row * step, (size_t)(inputs * size));
-        WITH_FLOAT(p->weight->dtype, pack_pair, readable ? rows : w->spare, readable ? step : inputs * size,
-                   inputs, p->y->dtype == FR_BFLOAT16, to);
-    }
 }
 
 static void pack_tokens(const product *p, const group *g, int64_t size, const workspace *w) {
@@ -144,7 +97,8 @@ static void add_block(const product *p, const group *g, const workspace *w, int6
     const int64_t row_bytes = p->inputs * fr_dtype_size(p->weight->dtype);
     t.upcoming = weights_of(p, g, first) + outputs * row_bytes;
     t.pace = fr_round_up(fr_ceil_div(PAIR * row_bytes * size, g->count), 64);
-    pack_weights(p, weights_of(p, g, first), outputs, w);
+    transpose_weights(p->weight, weights_of(p, g, first), outputs, p->inputs, p->y->dtype == FR_BFLOAT16,
+                      w->spare, w->weights);
     for (int64_t begin = 0; begin < g->count; begin += size, t.x += TILE_TOKENS * p->inputs) {
         int64_t tokens = fr_min(size, g->count - begin);
         for (int64_t i = 0; i < tokens; i++)

@@ -9,6 +9,10 @@
 #define shrink_item FR_TIERED(shrink_item)
 #define plan_expand FR_TIERED(plan_expand)
 #define expand_item FR_TIERED(expand_item)
+#define shrink_many FR_TIERED(shrink_many)
+#define suits_shrink_many FR_TIERED(suits_shrink_many)
+#define shrink_many_scratch FR_TIERED(shrink_many_scratch)
+#define transpose_weights FR_TIERED(transpose_weights)
 
 enum { TILE_TOKENS = 6, GROUP_TOKENS = 22 * TILE_TOKENS, PRODUCTS_PER_WORKER = 1 << 15 };
 
@@ -49,5 +53,16 @@ void plan_shrink(product *p);
 void plan_expand(product *p);
 void shrink_item(void *data, int64_t index, int64_t end, int worker);
 void expand_item(void *data, int64_t index, int64_t end, int worker);
+
+/* What shrink_item does with a large group, for `outputs` outputs from `first`. */
+bool suits_shrink_many(int64_t tokens, int64_t outputs);
+int64_t shrink_many_scratch(void);
+void shrink_many(const product *p, const group *g, int64_t first, int64_t outputs, void *scratch);
+
+/* `count` rows of `weight`, from `rows`, become [pair of vectors of outputs][input][2], and up to PAIR inputs
+ * after that are overwritten. An `interleaved` pair is in bfloat16's order. `spare` has room for PAIR rows
+ * and a vector. */
+void transpose_weights(const fr_tensor *weight, const char *rows, int64_t count, int64_t inputs,
+                       bool interleaved, char *spare, fr_vf *to);
 
 #endif

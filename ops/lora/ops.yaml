@@ -1,4 +1,4 @@
-tiered_sources: [lora.c, shrink.c, expand.c]
+tiered_sources: [lora.c, shrink.c, shrink_many.c, expand.c, transpose.c]
 ops:
   - func: bgmv_shrink(Tensor x, Tensor weight, Tensor indices, Tensor(a!) y, float scale) -> ()
     doc: |

@@ -91,12 +91,16 @@ void shrink_item(void *data, int64_t index, int64_t end, int worker) {
     (void)end;
     const product *p = data;
     const group *g = p->groups + index / p->blocks;
-    workspace *w = (workspace *)p->scratch + worker;
+    workspace *w = (workspace *)(p->scratch + worker * p->scratch_size);
     const int64_t first = index % p->blocks * p->block, size = even_part(g->count, TILE_TOKENS);
     const int64_t weight_size = fr_dtype_size(p->weight->dtype);
     stretch s = {.output_step = p->weight->strides[1] * weight_size,
                  .outputs = fr_min(p->block, p->outputs - first),
                  .x_size = fr_dtype_size(p->x->dtype)};
+    if (suits_shrink_many(g->count, s.outputs)) {
+        shrink_many(p, g, first, s.outputs, w);
+        return;
+    }
     memset(w->sums, 0, (size_t)(fr_ceil_div(g->count, size) * p->block) * sizeof(tile_sums));
     for (int64_t k = 0; k < p->inputs; k += STRETCH) {
         s.weights = weights_of(p, g, first) + k * weight_size;
@@ -126,5 +130,5 @@ void shrink_item(void *data, int64_t index, int64_t end, int worker) {
 void plan_shrink(product *p) {
     int64_t fair = fr_ceil_div(p->outputs, fr_ceil_div(p->workers, p->group_count));
     p->block = fr_round_up(even_part(p->outputs, fr_min(fair, MOST_OUTPUTS)), MOST_AT_ONCE);
-    p->scratch_size = sizeof(workspace);
+    p->scratch_size = fr_round_up(fr_max(sizeof(workspace), shrink_many_scratch()), 64);
 }

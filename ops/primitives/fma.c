@@ -2,6 +2,7 @@
 #include "axes.h"
 #include "ferrule.h"
 #include "restride.h"
+#include "stream.h"
 
 #include <ferrule/vec.h>
 #include <math.h>
@@ -45,6 +46,11 @@ FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c
     }
     /* The last vector overlaps the one before, which is harmless since the result is no input. */
     for (; next < count; next += FR_LANES) fma_vector(out, a, b, c, fr_min(next, count - FR_LANES), dtype);
+}
+
+static void stream_fma(float *out, const float *a, const float *b, const float *c, int64_t count) {
+    for (int64_t i = 0; i < count; i += FR_LANES)
+        stream_vector(out + i, fr_vfma_exact(fr_vload(a + i), fr_vload(b + i), fr_vload(c + i)));
 }
 
 #define EACH_AS(type, formula)                                                                               \
@@ -129,24 +135,31 @@ static const void *read_run(reader *r, const operand *o, int64_t count, int64_t 
 static void fma_range(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const fma_job *job = data;
-    int64_t size = job->size, longest = BUFFER_BYTES / size;
+    int64_t size = job->size;
     int64_t at = begin * SPLIT, stop = fr_min(end * SPLIT, fr_numel(job->out));
+    const bool streams = is_worth_streaming(job->out);
     reader readers[3];
     for (int i = 0; i < 3; i++) {
         seek(&readers[i].row, &job->operands[i].rows, at / job->operands[i].row.size);
         readers[i].column = at % job->operands[i].row.size;
     }
     while (at < stop) {
-        int64_t count = fr_min(stop - at, longest);
+        int64_t count = stop - at;
         const void *runs[3];
         for (int i = 0; i < 3; i++) {
             const axis *row = &job->operands[i].row;
-            if (row->from && row->size >= LONG_ROW) count = fr_min(count, row->size - readers[i].column);
+            const bool in_place = row->from && row->size >= LONG_ROW;
+            count = fr_min(count, in_place ? row->size - readers[i].column : BUFFER_BYTES / size);
         }
         for (int i = 0; i < 3; i++) runs[i] = read_run(&readers[i], &job->operands[i], count, size);
-        fma_run(fr_at(job->out, at), runs[0], runs[1], runs[2], count, job->out->dtype);
+        void *out = fr_at(job->out, at);
+        if (streams && is_whole_lines(out, count))
+            stream_fma(out, runs[0], runs[1], runs[2], count);
+        else
+            fma_run(out, runs[0], runs[1], runs[2], count, job->out->dtype);
         at += count;
     }
+    if (streams) end_streaming();
 }
 
 static operand as_rows(const fr_tensor *t) {

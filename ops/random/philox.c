@@ -3,7 +3,7 @@
 
 #include <ferrule/vec.h>
 
-enum { ROUNDS = 10, BLOCK = 256, BLOCKS_PER_THREAD = 16 };
+enum { ROUNDS = 10, BLOCK = 256, BLOCKS_PER_THREAD = 16, VECTORS = 2, STRIDE = VECTORS * FR_LANES };
 
 /* Each 32-bit word has a 64-bit lane, whose upper half is ignored, so that no round needs a shuffle. */
 typedef struct round_keys {
@@ -21,36 +21,45 @@ static round_keys keys_for(const fr_tensor *seed) {
 
 FR_INLINE fr_vu join_halves(fr_vwide even, fr_vwide odd) { return (fr_vu)((even & UINT32_MAX) | odd << 32); }
 
-/* The first two words for FR_LANES elements from `index`. */
-FR_INLINE void philox(const round_keys *keys, int64_t index, fr_vu *first, fr_vu *second) {
+/* The first two words for STRIDE elements from `index`. A round is a chain, so several go side by side. */
+FR_INLINE void philox(const round_keys *keys, int64_t index, fr_vu first[VECTORS], fr_vu second[VECTORS]) {
     const fr_vwide zero = {0}, m0 = zero + 0xD2511F53u, m1 = zero + 0xCD9E8D57u;
-    fr_vwide counters = (fr_vwide)((fr_vu)fr_viota() + (uint32_t)index);
+    fr_vwide c0[2 * VECTORS], c1[2 * VECTORS], c2[2 * VECTORS], c3[2 * VECTORS];
     /* The first round is written out, since three of its words are zero. */
-    fr_vwide c3[2] = {fr_vmul_wide(counters, m0), fr_vmul_wide(counters >> 32, m0)};
-    fr_vwide c0[2] = {keys->first[0], keys->first[0]}, c1[2] = {zero, zero},
-             c2[2] = {c3[0] >> 32, c3[1] >> 32};
+    FR_UNROLL
+    for (int i = 0; i < 2 * VECTORS; i++) {
+        c3[i] =
+            fr_vmul_wide((fr_vwide)((fr_vu)fr_viota() + (uint32_t)(index + i / 2 * FR_LANES + i % 2)), m0);
+        c0[i] = keys->first[0], c1[i] = zero, c2[i] = c3[i] >> 32;
+    }
     FR_UNROLL
     for (int round = 1; round < ROUNDS; round++) {
         FR_UNROLL
-        for (int half = 0; half < 2; half++) {
-            fr_vwide p = fr_vmul_wide(c0[half], m0), q = fr_vmul_wide(c2[half], m1);
-            c0[half] = q >> 32 ^ (c1[half] ^ keys->first[round]);
-            c2[half] = p >> 32 ^ (c3[half] ^ keys->second[round]);
-            c1[half] = q;
-            c3[half] = p;
+        for (int i = 0; i < 2 * VECTORS; i++) {
+            fr_vwide p = fr_vmul_wide(c0[i], m0), q = fr_vmul_wide(c2[i], m1);
+            c0[i] = q >> 32 ^ (c1[i] ^ keys->first[round]);
+            c2[i] = p >> 32 ^ (c3[i] ^ keys->second[round]);
+            c1[i] = q;
+            c3[i] = p;
         }
     }
-    *first = join_halves(c0[0], c0[1]);
-    *second = join_halves(c1[0], c1[1]);
+    FR_UNROLL
+    for (int v = 0; v < VECTORS; v++) {
+        first[v] = join_halves(c0[2 * v], c0[2 * v + 1]);
+        second[v] = join_halves(c1[2 * v], c1[2 * v + 1]);
+    }
 }
 
 static void fill_block(const round_keys *keys, int64_t index, int64_t count, uint32_t *firsts,
                        uint32_t *seconds) {
-    for (int64_t i = 0; i < count; i += FR_LANES) {
-        fr_vu first, second;
-        philox(fr_opaque(keys), index + i, &first, &second);
-        fr_vstore_int(firsts + i, (fr_vi)first);
-        fr_vstore_int(seconds + i, (fr_vi)second);
+    for (int64_t i = 0; i < count; i += STRIDE) {
+        fr_vu first[VECTORS], second[VECTORS];
+        philox(fr_opaque(keys), index + i, first, second);
+        FR_UNROLL
+        for (int v = 0; v < VECTORS; v++) {
+            fr_vstore_int(firsts + i + v * FR_LANES, (fr_vi)first[v]);
+            fr_vstore_int(seconds + i + v * FR_LANES, (fr_vi)second[v]);
+        }
     }
 }
 
@@ -63,29 +72,36 @@ static void uniform_blocks(void *data, int64_t begin, int64_t end, int worker) {
     round_keys keys = keys_for(&a->seed);
     float *out = a->out.data;
     int64_t stop = fr_min(end * BLOCK, fr_numel(&a->out));
-    for (int64_t i = begin * BLOCK; i < stop; i += FR_LANES) {
-        fr_vu first, unused;
-        philox(fr_opaque(&keys), i, &first, &unused);
-        fr_vstore_some(out, i, FR_FLOAT32, stop - i, uniform((fr_vi)first));
+    for (int64_t i = begin * BLOCK; i < stop; i += STRIDE) {
+        fr_vu first[VECTORS], unused[VECTORS];
+        philox(fr_opaque(&keys), i, first, unused);
+        FR_UNROLL
+        for (int64_t v = 0; v < VECTORS; v++)
+            if (i + v * FR_LANES < stop)
+                fr_vstore_some(out, i + v * FR_LANES, FR_FLOAT32, stop - i - v * FR_LANES,
+                               uniform((fr_vi)first[v]));
     }
 }
 
-/* Box and Muller's transform, in a loop of its own: one chain from counter to result is too long to overlap.
+/* Box and Muller's transform, in loops of its own: one chain from counter to result is too long to overlap.
  */
 static void normal_blocks(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const ferrule_random_args *a = data;
     round_keys keys = keys_for(&a->seed);
     _Alignas(64) uint32_t firsts[BLOCK], seconds[BLOCK];
+    _Alignas(64) float values[BLOCK];
     for (int64_t block = begin, total = fr_numel(&a->out); block < end; block++) {
         int64_t count = fr_min(BLOCK, total - block * BLOCK);
         float *out = (float *)a->out.data + block * BLOCK;
         fill_block(&keys, block * BLOCK, count, firsts, seconds);
+        for (int64_t i = 0; i < count; i += FR_LANES)
+            fr_vstore(values + i, fr_vlog_normal(1.0f - uniform(fr_vload_int(firsts + i))));
         for (int64_t i = 0; i < count; i += FR_LANES) {
-            fr_vf radius = fr_vsqrt(-2.0f * fr_vlog_normal(1.0f - uniform(fr_vload_int(firsts + i))));
-            fr_vf cosine = fr_vcos_turns(1.0f - uniform(fr_vload_int(seconds + i)));
-            fr_vstore_some(out, i, FR_FLOAT32, count - i, radius * cosine);
+            fr_vf radius = fr_vsqrt(-2.0f * fr_vload(values + i));
+            fr_vstore(values + i, radius * fr_vcos_turns(1.0f - uniform(fr_vload_int(seconds + i))));
         }
+        __builtin_memcpy(out, values, (size_t)count * sizeof(float));
     }
 }
 

@@ -39,6 +39,9 @@ static void turn_tokens(void *data, int64_t begin, int64_t end, int worker) {
     t.tables += worker * table_vectors(t.width);
     for (int64_t token = begin; token < end; token++) {
         lay_out_tables(j, &t, fr_index_at(j->positions, token));
+        if (token + 1 < end)
+            prefetch_bytes(fr_at(j->cache, fr_index_at(j->positions, token + 1) * j->cache->strides[0]),
+                           t.width * fr_vwidth(j->cache->dtype));
         for (int i = 0; i < 2; i++) {
             const fr_tensor *from = j->from[i], *to = j->to[i];
             if (fr_numel(from) > 0)

@@ -43,38 +43,46 @@ FR_INLINE void store_turned(fr_dtype dtype, bool halves, turned pair, void *to, 
 }
 
 FR_INLINE void turn_head(fr_dtype dtype, bool halves, const fr_vf *tables, const void *from, void *to,
-                         int64_t span) {
-    if (span < PAIR) {
-        if (span > 0)
-            store_turned(dtype, halves, turn_pair(dtype, halves, tables, from, 0, span, span), to, 0, span,
-                         span);
-        return;
-    }
+                         int64_t span, int64_t ahead) {
     /* The last pair is read first, since in place the one before may write over some of it. */
-    const int64_t last = span - PAIR;
+    const int64_t last = span - PAIR, bytes = (halves ? 2 : 1) * fr_vwidth(dtype);
     const turned end = turn_pair(dtype, halves, tables + table_vectors(span) - 4, from, last, span, PAIR);
-    for (int64_t d = 0; d < last; d += PAIR, tables += 4)
+    for (int64_t d = 0; d < last; d += PAIR, tables += 4) {
+        prefetch_bytes((const char *)from + ahead + d * bytes, PAIR * bytes);
         store_turned(dtype, halves, turn_pair(dtype, halves, tables, from, d, span, PAIR), to, d, span, PAIR);
+    }
+    prefetch_bytes((const char *)from + ahead + last * bytes, PAIR * bytes);
     store_turned(dtype, halves, end, to, last, span, PAIR);
 }
 
 FR_INLINE void turn_heads_of(fr_dtype dtype, bool halves, const turn *t, const char *from, int64_t from_step,
                              char *to, int64_t to_step, int64_t heads) {
-    const int64_t size = fr_vwidth(dtype), span = halves ? t->width / 2 : t->width, start = t->start * size,
-                  end = start + t->width * size, rest = t->head_size * size - end;
+    const int64_t size = fr_vwidth(dtype), span = halves ? t->width / 2 : t->width;
     const fr_vf *tables = t->tables;
+    from += t->start * size, to += t->start * size, from_step *= size, to_step *= size;
     /* Far enough ahead to cover the wait for memory, since the hardware loses its way in short runs. */
-    const int64_t ahead = (2048 / (t->width * size + 1) + 1) * size;
-    for (int64_t head = 0; head < heads; head++, from += from_step * size, to += to_step * size) {
-        if (from != to && start) memcpy(to, from, (size_t)start);
-        prefetch_bytes(from + ahead * from_step + start, end - start);
-        turn_head(dtype, halves, tables, from + start, to + start, span);
-        if (from != to && rest) memcpy(to + end, from + end, (size_t)rest);
+    const int64_t ahead = 2048 / (t->width * size + 1) + 1;
+    if (span >= PAIR)
+        for (; heads > 0; heads--, from += from_step, to += to_step)
+            turn_head(dtype, halves, tables, from, to, span, ahead * from_step);
+    else if (span > 0)
+        for (; heads > 0; heads--, from += from_step, to += to_step)
+            store_turned(dtype, halves, turn_pair(dtype, halves, tables, from, 0, span, span), to, 0, span,
+                         span);
+}
+
+static void copy_unturned(const turn *t, const char *from, int64_t from_step, char *to, int64_t to_step,
+                          int64_t heads) {
+    const int64_t size = fr_vwidth(t->dtype), start = t->start * size, end = start + t->width * size;
+    for (; heads > 0; heads--, from += from_step * size, to += to_step * size) {
+        memcpy(to, from, (size_t)start);
+        memcpy(to + end, from + end, (size_t)(t->head_size * size - end));
     }
 }
 
 void turn_heads(const turn *t, const void *from, int64_t from_step, void *to, int64_t to_step,
                 int64_t heads) {
+    if (from != to && t->width < t->head_size) copy_unturned(t, from, from_step, to, to_step, heads);
     if (t->halves)
         WITH_FLOAT(t->dtype, turn_heads_of, true, t, from, from_step, to, to_step, heads);
     else

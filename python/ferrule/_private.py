@@ -161,6 +161,10 @@ def set_inductor_decomposition(op: OpOverload, function: Callable[..., Any] | No
     decomposition.fast_random_decomps.cache_clear()
 
 
+# The releases whose Inductor has been read for the function below.
+SWAPS_OUTS = torch.__version__.startswith(("2.13.", "2.14.", "2.15.", "2.16."))
+
+
 def steer_out_variants(
     is_ours: Callable[[Any], bool], out_variant: Callable[[Any], OpOverload | None]
 ) -> None:
@@ -174,7 +178,7 @@ def steer_out_variants(
         return
     find, create = finder.to_out_variant, ir.FallbackKernel.create.__func__  # type: ignore[attr-defined]
     finder.to_out_variant = lambda op: None if is_ours(op) else find(op)
-    if not torch.__version__.startswith(("2.13.", "2.14.")):
+    if not SWAPS_OUTS:
         return
 
     def create_with_out(cls: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:

@@ -244,7 +244,37 @@ static void test_attention_block(trial *t) {
     }
 }
 
+#define LIST(first, second) ((fr_tensors){(const fr_tensor[]){first, second}, 2})
+
+/* Two layers that share most weights, against the blocks that the tests above check. */
+static void test_decoder_layers(trial *t) {
+    if (t->seed >= 12) return;
+    const int64_t S = PICK(1, 7), K = 41, D = PICK(6, 16), start = 3, L = start + S;
+    const fr_dtype dtype = float_dtype(t->seed % 3);
+    const array *x = floats(t, dtype, FR_INTS(2, S, K)), *norm = floats(t, dtype, FR_INTS(K)),
+                *angles = floats(t, dtype, FR_INTS(2, S, D));
+    fr_tensor caches[4], got, wanted = x->t, between;
+    for (int i = 0; i < 4; i++) caches[i] = floats(t, dtype, FR_INTS(2, L, 1, D))->t;
+    const fr_tensor in = new_layer(t, dtype, D, K).packed, other = new_layer(t, dtype, D, K).packed,
+                    out = new_layer(t, dtype, K, D).packed;
+    const fr_tensors norms = LIST(norm->t, norm->t), ins = LIST(in, other), others = LIST(other, in),
+                     outs = LIST(out, out);
+    if (!RAN(t, decoder_layers, &x->t, &angles->t, &angles->t, LIST(caches[0], caches[1]),
+             LIST(caches[2], caches[3]), start, 1, D, norms, ins, others, ins, outs, norms, others, ins, outs,
+             NULL, NULL, NULL, NULL, NULL, NULL, NULL, EPS, NULL, NULL, &got))
+        return;
+    for (int i = 0; i < 2; i++) {
+        if (!RAN(t, attention_block, &wanted, &angles->t, &angles->t, caches + i, caches + 2 + i, start, 1,
+                 &norm->t, ins.data + i, others.data + i, ins.data + i, &out, NULL, NULL, NULL, NULL, NULL,
+                 NULL, NULL, NULL, NULL, NULL, NULL, EPS, NULL, NULL, true, &between) ||
+            !RAN(t, mlp_block, &between, D, &norm->t, others.data + i, ins.data + i, &out, NULL, NULL, NULL,
+                 EPS, true, &wanted))
+            return;
+    }
+    for (int64_t i = 0; i < 2 * S * K; i++) EXPECT(element(&got, i) == element(&wanted, i));
+}
+
 int main(int count, char **words) {
-    void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block};
+    void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block, test_decoder_layers};
     return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

@@ -155,8 +155,11 @@ static void check_adapted(trial *t, const int64_t *adapters, const array *x, con
 
 static void test_lora(trial *t) {
     const bool many = t->seed % 50 == 7, lengthy = t->seed % 50 == 8, segments = random_below(2);
-    const int64_t tokens = many ? MOST_TOKENS : 1 + random_below(20), rank = 1 + (swept(t) * 11) % 41,
-                  inputs = swept(t) + (lengthy ? 1030 : 0),
+    const int64_t tokens = many ? MOST_TOKENS : 1 + random_below(20),
+                  rank = many ? PICK(15, 16, 30, 41) : 1 + (swept(t) * 11) % 41,
+                  inputs = swept(t) + (lengthy                 ? 1030
+                                       : many && t->seed > 100 ? 520
+                                                               : 0),
                   outputs = 1 + WIDEST_SWEPT - swept(t) + (lengthy ? 1030 : 0), offset = PICK(0, 3),
                   width = offset + outputs + PICK(0, 0, 2);
     int64_t adapters[MOST_TOKENS], runs[MOST_TOKENS], lengths[MOST_TOKENS], count = 0;

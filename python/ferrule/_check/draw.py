@@ -294,7 +294,11 @@ class Drawer:
             )
         if sum(tensor.numel() for tensor in tensors([values, results])) > self.most_elements:
             raise RuntimeError("every draw is too large")
-        shown = {name: value for name, value in self.scope.items() if name in self.entry["names"]}
+        shown = {
+            name: value
+            for name, value in self.scope.items()
+            if name in self.entry["names"] and not any(True for _ in tensors([value]))
+        }
         return Drawn(values, self.draw_elements(), shown)
 
     def blamed(self, message: str) -> list[str]:

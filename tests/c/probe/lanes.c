@@ -35,6 +35,7 @@ fr_status combine_cpu(fr_context *ctx, const probe_combine_args *a) {
 }
 
 fr_status zip_bfloat16_cpu(fr_context *ctx, const probe_zip_bfloat16_args *a) {
+    (void)ctx;
     for (int64_t i = 0; i < 64; i += 2 * FR_LANES) {
         fr_vf low = fr_vload(fr_at(&a->x, i)), high = fr_vload(fr_at(&a->x, i + FR_LANES));
         fr_vstore_int(fr_at(&a->out, i), fr_vzip_bf16(fr_veven(low, high), fr_vodd(low, high)));

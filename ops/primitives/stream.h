@@ -1,0 +1,42 @@
+/* Stores that go past the caches. They save reading each line before it is overwritten, but whoever uses the
+ * result must fetch it from memory, so they are for results too large to have stayed in a cache. */
+#ifndef FERRULE_PRIMITIVES_STREAM_H
+#define FERRULE_PRIMITIVES_STREAM_H
+
+#include <ferrule/vec.h>
+
+#if FR_LANES > 4 && defined(__AVX2__)
+enum { CAN_STREAM = 1 };
+#else
+enum { CAN_STREAM = 0 };
+#endif
+
+enum { LINE_FLOATS = 16, STREAMED_BYTES = 8 << 20 };
+
+FR_INLINE bool is_worth_streaming(const fr_tensor *result) {
+    return CAN_STREAM && result->dtype == FR_FLOAT32 && fr_numel(result) >= STREAMED_BYTES / 4;
+}
+
+/* Only whole cache lines may be streamed: one that is written both ways is many times slower. */
+FR_INLINE bool is_whole_lines(const void *first, int64_t floats) {
+    return (uintptr_t)first % 64 == 0 && floats % LINE_FLOATS == 0;
+}
+
+FR_INLINE void stream_vector(float *to, fr_vf v) {
+#if FR_LANES == 16 && defined(__AVX512F__)
+    _mm512_stream_ps(to, v);
+#elif FR_LANES == 8 && defined(__AVX2__)
+    _mm256_stream_ps(to, v);
+#else
+    fr_vstore(to, v);
+#endif
+}
+
+/* Each task that has streamed calls this, so that other threads see its stores. */
+FR_INLINE void end_streaming(void) {
+#if FR_LANES > 4 && defined(__AVX2__)
+    _mm_sfence();
+#endif
+}
+
+#endif
