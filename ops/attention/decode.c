@@ -4,49 +4,11 @@
  * The context goes by in blocks. A block is FR_LANES stretches of `steps` keys, read side by side, since one
  * stream cannot fill the memory bus: lane i of tile t is key i * steps + t. Softmax does not mind the order.
  */
-#include "decode_tiles.h"
-#include "problem.h"
+#include "decode.h"
 
 #include <string.h>
 
 enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 64 << 10, MOST_SUMS = 32 << 10 };
-
-#ifdef FR_BYTE_DOT
-enum { KEY_SUM_ROWS = 1 }; /* a query of ones gives each key's sum, which the query's zero point multiplies */
-#else
-enum { KEY_SUM_ROWS = 0 };
-#endif
-
-typedef struct plan {
-    const problem *p;
-    fr_dtype dtype;
-    int64_t rows, scored_rows, heads; /* heads that one item of work takes together */
-    int64_t padded, steps;            /* the head's width in whole loop steps; the most steps in a block */
-} plan;
-
-typedef struct row_state {
-    float peak, total;
-    float offset;       /* int8: the weighted sum of the values' zero points */
-    float factor;       /* int8: the query's scale times the problem's */
-    int32_t sum, shift; /* int8: the query's sum, and what multiplies a key's sum */
-} row_state;
-
-/* One item of work: some heads of a batch row, over one part of the context. */
-typedef struct item {
-    const plan *plan;
-    int64_t batch, first_head, heads;
-    fr_vf *scores;         /* [head][row][step] */
-    float *queries, *sums; /* [head][group of rows][vector][row][lane] */
-    float *line;           /* room for one row of queries or of a mask */
-    fr_vf *mask;
-    fr_vf *key_scales, *key_zeros; /* [head][step] */
-    char *spare_tile;
-    row_state *states;
-} item;
-
-typedef struct block {
-    int64_t first, count, steps;
-} block;
 
 /* Returns the bytes needed. */
 static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
@@ -83,26 +45,6 @@ static void load_float_query(const item *it, const void *query, float *to, int64
         fr_vstore(to, interleaved ? fr_veven(a, b) : a);
         fr_vstore(to + step, interleaved ? fr_vodd(a, b) : b);
     }
-}
-
-/* (q - zq).(k - zk) = (q - zq).k - zk * sum(q - zq). A NULL query is the row of ones. */
-static void load_integer_query(const item *it, const int8_t *query, int zero, row_state *state, float *to,
-                               int64_t step) {
-    int64_t width = it->plan->p->width;
-    int32_t sum = 0;
-    for (int64_t d = 0; query && d < width; d++) sum += query[d] - zero;
-    state->sum = sum;
-    memset(it->line, 0, (size_t)it->plan->padded * 2);
-#ifdef FR_BYTE_DOT
-    for (int64_t d = 0; d < width; d++)
-        ((uint8_t *)it->line)[d] = (uint8_t)(query ? query[d] + FR_BYTE_DOT_BIAS : 1);
-    state->shift = zero + FR_BYTE_DOT_BIAS;
-#else
-    for (int64_t d = 0; query && d < width; d++)
-        memcpy((char *)it->line + 2 * d, &(int16_t){(int16_t)(query[d] - zero)}, 2);
-#endif
-    for (int64_t i = 0; i < it->plan->padded / INT8_STEP; i++)
-        fr_vstore(to + i * step, fr_vload(it->line + i * FR_LANES));
 }
 
 static void start_item(const item *it) {
@@ -197,94 +139,6 @@ FR_INLINE void sweep_any(const item *it, block b, bool of_values) {
 
 __attribute__((noinline)) static void score_block(const item *it, block b) { sweep_any(it, b, false); }
 __attribute__((noinline)) static void weigh_block(const item *it, block b) { sweep_any(it, b, true); }
-
-/* Gathers one number for each key of a block, in the block's order. Keys that it lacks get zero. */
-FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b, fr_vf *to) {
-    int64_t step = 0;
-    for (; stride == 1 && step + FR_LANES <= b.steps; step += FR_LANES) {
-        fr_vf square[FR_LANES];
-        FR_UNROLL
-        for (int lane = 0; lane < FR_LANES; lane++)
-            square[lane] = fr_vload_as(first, lane * b.steps + step, dtype);
-        fr_vtranspose(square);
-        FR_UNROLL
-        for (int lane = 0; lane < FR_LANES; lane++) to[step + lane] = square[lane];
-    }
-    for (int64_t lane = 0; lane < FR_LANES; lane++) {
-        for (int64_t rest = step; rest < b.steps; rest++) {
-            int64_t index = (lane * b.steps + rest) * stride;
-            to[rest][lane] = lane >= b.count    ? 0
-                             : dtype == FR_INT8 ? (float)((const int8_t *)first)[index]
-                                                : ((const float *)first)[index];
-        }
-    }
-}
-
-/* The same for heads that lie side by side, FR_LANES of them at once. A load runs on into the next key's
- * heads, where the block has them. */
-FR_INLINE void gather_heads(const void *first, fr_dtype dtype, int64_t stride, int64_t heads, block b,
-                            int64_t head_step, fr_vf *to) {
-    for (int64_t step = 0; step < b.steps; step++) {
-        for (int64_t head = 0; head < heads; head += FR_LANES) {
-            fr_vf square[FR_LANES];
-            FR_UNROLL
-            for (int lane = 0; lane < FR_LANES; lane++) {
-                int64_t key = lane * b.steps + step, left = (b.count - 1 - key) * stride + heads - head;
-                square[lane] = lane < FR_LANES - 1 && heads >= FR_LANES
-                                   ? fr_vload_as(first, key * stride + head, dtype)
-                                   : fr_vload_some(first, key * stride + head, dtype, left);
-            }
-            fr_vtranspose(square);
-            FR_UNROLL
-            for (int i = 0; i < FR_LANES; i++)
-                if (head + i < heads) to[(head + i) * head_step + step] = square[i];
-        }
-    }
-}
-
-FR_INLINE void gather_parameter(const item *it, const fr_tensor *t, fr_dtype dtype, block b, fr_vf *to) {
-    const int64_t steps = it->plan->steps;
-    if (it->heads > 2 && t->strides[2] == 1 && t->strides[1] == t->sizes[2] && b.count >= FR_LANES)
-        gather_heads(element_at(t, it->batch, b.first, it->first_head), dtype, t->strides[1], it->heads, b,
-                     steps, to);
-    else
-        for (int64_t h = 0; h < it->heads; h++)
-            gather(element_at(t, it->batch, b.first, it->first_head + h), dtype, t->strides[1], b,
-                   to + h * steps);
-}
-
-static void gather_parameters(const item *it, const operand *o, block b) {
-    gather_parameter(it, o->scales, FR_FLOAT32, b, it->key_scales);
-    gather_parameter(it, o->zero_points, FR_INT8, b, it->key_zeros);
-}
-
-static void dequantize_scores(const item *it, block b, int64_t h) {
-    const plan *pl = it->plan;
-    fr_vf *scores = it->scores + h * pl->scored_rows * pl->steps;
-    const fr_vf *scales = it->key_scales + h * pl->steps, *zeros = it->key_zeros + h * pl->steps;
-    for (int64_t row = 0; row < pl->rows; row++) {
-        row_state state = it->states[h * pl->scored_rows + row];
-        for (int64_t step = 0; step < b.steps; step++) {
-            fr_vi dot = (fr_vi)scores[row * pl->steps + step] - fr_vround(zeros[step]) * state.sum;
-            if (KEY_SUM_ROWS) dot -= (fr_vi)scores[pl->rows * pl->steps + step] * state.shift;
-            scores[row * pl->steps + step] = fr_vfrom_int(dot) * (scales[step] * state.factor);
-        }
-    }
-}
-
-/* A weight takes its value's scale, and the zero points are taken off at the end. */
-static void scale_weights(const item *it, block b, int64_t h) {
-    const plan *pl = it->plan;
-    const fr_vf *scales = it->key_scales + h * pl->steps, *zeros = it->key_zeros + h * pl->steps;
-    for (int64_t row = h * pl->scored_rows; row < h * pl->scored_rows + pl->rows; row++) {
-        fr_vf *weights = it->scores + row * pl->steps, offset = {0};
-        for (int64_t step = 0; step < b.steps; step++) {
-            weights[step] *= scales[step];
-            offset = fr_vfma(weights[step], zeros[step], offset);
-        }
-        it->states[row].offset += fr_vsum(offset);
-    }
-}
 
 static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
     const problem *p = it->plan->p;

@@ -111,6 +111,7 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
     for (int r = 0; r < rows; r++) scores[r * stride] = (fr_vf)fr_vsum_each_int(partial[r]);
 }
 
+/* One vector of load_pair, for loops with no register to spare for the other. */
 FR_INLINE fr_vf load_half_of_pair(const char *pair, fr_dtype dtype, int half) {
     if (dtype != FR_BFLOAT16) return fr_vload_as(pair, half * FR_LANES, dtype);
     const fr_vu bits = (fr_vu)fr_vload_int(pair);
@@ -134,7 +135,7 @@ FR_INLINE void weigh_columns(tile t, fr_dtype dtype, int rows, int vectors, floa
                       v = rows <= vectors ? n / rows : n % vectors;
             if (v == 0) w[r] = fr_vsplat(weights[r * FR_LANES + lane]);
             if (r == 0) {
-                if (rows == 3 && dtype == FR_BFLOAT16) row = fr_opaque(row);
+                if (rows == 3 && dtype == FR_BFLOAT16) row = fr_opaque(row); /* load it again */
                 x[v] = load_half_of_pair(row + v / 2 * PAIR * fr_vwidth(dtype), dtype, v % 2);
                 if (rows > 1) x[v] = fr_vin_register(x[v]);
             }

@@ -85,9 +85,6 @@ FR_INLINE fr_vf apply_mask(const problem *p, fr_vf scores, fr_vf mask) {
     return p->mask->dtype == FR_BOOL ? fr_vselect(mask != 0, scores, fr_vsplat(-INFINITY)) : scores + mask;
 }
 
-/* What to subtract from scores whose largest is `peak`. While all are -inf, that would give NaN. */
-FR_INLINE fr_vf shift_for(fr_vf peak) { return fr_vselect(peak == -INFINITY, fr_vsplat(0), peak); }
-
 /* rows.c */
 
 /* How many parts to cut the context into, so that `items` pieces of work keep every worker busy. */

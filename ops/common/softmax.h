@@ -2,6 +2,11 @@
 #define FERRULE_COMMON_SOFTMAX_H
 
 #include <ferrule/vec.h>
+#include <float.h>
+
+/* What to subtract from scores whose largest is `peak`: never -inf, which would turn scores of -inf into NaN.
+ */
+FR_INLINE fr_vf shift_for(fr_vf peak) { return fr_vmax(fr_vsplat(-FLT_MAX), peak); }
 
 /* e^x for up to four vectors of x <= 0, in fewer steps than fr_vexp_negative. The relative error is about
  * 2e-7 + 5e-8 * |x|, which grows only for weights too small to count. It is 1 at 0, 0 below -87.7, and keeps

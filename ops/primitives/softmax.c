@@ -2,9 +2,9 @@
  * A long dimension is cut into segments of a fixed length, so the result does not depend on the threads. */
 #include "ferrule.h"
 
+#include "../common/floats.h"
 #include "../common/softmax.h"
 
-#include <float.h>
 #include <math.h>
 
 enum {
@@ -69,9 +69,6 @@ FR_INLINE void record_lanes(const softmax_job *job, int64_t output, int64_t segm
     fr_vstore_some(job->a->sumexp.data, output, dtype, count, sum);
 }
 
-/* What to subtract: never -inf, so that entries of -inf give 0 and not NaN. */
-FR_INLINE fr_vf shift_for(fr_vf max) { return fr_vmax(fr_vsplat(-FLT_MAX), max); }
-
 /* Entries [begin, end) of x. The last vector is loaded to end at `end`, so a row must be a vector long. */
 FR_INLINE partial reduce_block(const void *x, int64_t begin, int64_t end, float so_far, fr_dtype dtype) {
     const int64_t lanes = FR_LANES;
@@ -102,7 +99,7 @@ FR_INLINE partial reduce_block(const void *x, int64_t begin, int64_t end, float 
     return (partial){max, fr_vsum(sum)};
 }
 
-FR_INLINE void long_rows_as(const softmax_job *job, int64_t begin, int64_t end, fr_dtype dtype) {
+FR_INLINE void long_rows_as(fr_dtype dtype, const softmax_job *job, int64_t begin, int64_t end) {
     int64_t row = begin / job->segments, segment = begin % job->segments;
     for (int64_t item = begin; item < end; item++) {
         const void *x = fr_at(&job->a->x, row * job->length);
@@ -118,7 +115,7 @@ FR_INLINE void long_rows_as(const softmax_job *job, int64_t begin, int64_t end, 
 }
 
 /* Each item is FR_LANES rows. A load may run on into the next row, whose entries are then left out. */
-FR_INLINE void short_rows_as(const softmax_job *job, int64_t begin, int64_t end, fr_dtype dtype) {
+FR_INLINE void short_rows_as(fr_dtype dtype, const softmax_job *job, int64_t begin, int64_t end) {
     const void *x = job->a->x.data;
     int64_t length = job->length, rows = job->total / length;
     fr_vf entries[SHORT_ROW + FR_LANES];
@@ -167,7 +164,7 @@ __attribute__((noinline)) static void add_few_rows(const softmax_job *job, int64
 
 /* Each column has a lane. Lanes beyond the last column hold whatever follows it in x, and are not recorded.
  */
-FR_INLINE void columns_as(const softmax_job *job, int64_t begin, int64_t end, fr_dtype dtype) {
+FR_INLINE void columns_as(fr_dtype dtype, const softmax_job *job, int64_t begin, int64_t end) {
     const void *x = job->a->x.data;
     int64_t inner = job->inner;
     fr_vf maxima[STRIP / FR_LANES], sums[STRIP / FR_LANES];
@@ -201,12 +198,7 @@ FR_INLINE void columns_as(const softmax_job *job, int64_t begin, int64_t end, fr
     static void name(void *data, int64_t begin, int64_t end, int worker) {                                   \
         (void)worker;                                                                                        \
         const softmax_job *job = data;                                                                       \
-        if (job->a->T == FR_FLOAT32)                                                                         \
-            name##_as(job, begin, end, FR_FLOAT32);                                                          \
-        else if (job->a->T == FR_BFLOAT16)                                                                   \
-            name##_as(job, begin, end, FR_BFLOAT16);                                                         \
-        else                                                                                                 \
-            name##_as(job, begin, end, FR_FLOAT16);                                                          \
+        WITH_FLOAT(job->a->T, name##_as, job, begin, end);                                                   \
     }
 TASK_FOR_EACH_DTYPE(long_rows)
 TASK_FOR_EACH_DTYPE(short_rows)
