@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
@@ -179,6 +181,40 @@ def test_the_private_twin_never_shows(demo):
     if hasattr(torch.jit, "trace"):  # gone from PyTorch 2.16
         texts.append(str(torch.jit.trace(function, x).graph))
     assert all("scale_rows" in text and "_ferrule_demo" not in text for text in texts)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, seed: ferrule.ops.random(x.shape, seed, "rand"),
+        lambda x, seed: ferrule.ops.random([x.shape[0], x.shape[0]], seed, "rand"),
+        lambda x, seed: ferrule.ops.lookup_seed(torch.arange(9), x.shape[0]),
+        lambda x, seed: ferrule.ops.hadamard_transform(torch.ones(4), scale=1 / x.shape[0]),
+        lambda x, seed: ferrule.ops.hadamard_transform(torch.arange(12.0), inverse=x.shape[0] > 3),
+    ],
+)
+def test_fx_traces_a_call_whose_only_proxy_is_no_tensor(function):
+    seed = torch.tensor(3)
+    traced = torch.fx.symbolic_trace(lambda x: function(x, seed))
+    assert "_ferrule_" not in traced.code
+    for x in (torch.ones(2), torch.ones(5)):
+        assert torch.equal(traced(x), function(x, seed))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from PyTorch 2.16")
+def test_jit_trace_does_not_take_a_traced_size_for_a_constant():
+    def function(x, seed):
+        return ferrule.ops.random([x.shape[0]], seed, "rand")
+
+    # PyTorch itself cannot trace such a list into a boxed kernel. It must not become a constant instead.
+    with contextlib.suppress(RuntimeError):
+        traced = torch.jit.trace(function, (torch.ones(2), torch.tensor(3)))
+        assert traced(torch.ones(5), torch.tensor(3)).shape == (5,)
+
+
+def test_an_argument_of_the_wrong_type_is_refused_under_the_public_name():
+    with pytest.raises(RuntimeError, match=r"^ferrule::rms_norm\(\) Expected .* 'eps'"):
+        ferrule.ops.rms_norm(torch.ones(2), torch.ones(2), "text")
 
 
 class Step(torch.nn.Module):

@@ -197,7 +197,7 @@ def test_prepare_sets_a_size_that_depends_on_data(zoo):
         pytest.param(
             lambda zoo, x: zoo.padded(x),
             [(ones(8),), (ones(9),), (ones(16),), (ones(7),)],
-            marks=raises_before("2.11"),
+            marks=raises_before("2.12"),
         ),
         (
             lambda zoo, p, q: zoo.rotate(p, q, q, 4, ones(9, 2))[0],

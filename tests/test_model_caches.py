@@ -124,3 +124,15 @@ def test_an_int8_cache_bears_keys_with_a_large_mean(options):
     fast(tokens[:, :12], cache=cache, **options)
     got, wanted = fast(tokens[:, 12:], cache=cache).logits, stock(tokens).logits[:, 12:]
     assert (got - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_unused_rows_do_not_alarm_detect_nonfinite(kv_cache):
+    stock, fast = pair(options={"kv_cache": kv_cache})
+    torch.use_deterministic_algorithms(True)  # fills whatever torch.empty gives with NaN
+    try:
+        with ferrule.detect_nonfinite():
+            tokens = prompt()
+            torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=0.5)
+    finally:
+        torch.use_deterministic_algorithms(False)

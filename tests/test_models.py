@@ -226,10 +226,11 @@ def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_load_state_dict_packs_the_new_weights(name):
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_packs_the_new_weights(name, assign):
     other, fast = stock_model(name), pair(name)[1]
     fast(prompt())
-    fast.load_state_dict(other.state_dict())
+    fast.load_state_dict(other.state_dict(), assign=assign)
     assert_same_generation(other, fast, prompt())
 
 

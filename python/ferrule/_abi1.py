@@ -1,6 +1,7 @@
 """All that a generated module of library ABI version 1 imports. Built libraries depend on these names and
 their signatures, so they can only be added to."""
 
+from builtins import RuntimeError as CallError
 from collections.abc import Sequence
 from typing import Any as Value
 from typing import overload
@@ -9,6 +10,7 @@ from torch.compiler import is_dynamo_compiling as compiling
 
 from ferrule._definition import Formula
 from ferrule._library import Library, Overloads, check_outs
+from ferrule._operator import twin_refused
 from ferrule._private import watched
 from ferrule._signature import tensors
 from ferrule._symbolic import (
@@ -40,6 +42,7 @@ from ferrule._symbolic import (
 )
 
 __all__ = [
+    "CallError",
     "Formula",
     "Library",
     "Overloads",
@@ -73,6 +76,7 @@ __all__ = [
     "run",
     "shape",
     "tensors",
+    "twin_refused",
     "unbacked",
     "watched",
 ]

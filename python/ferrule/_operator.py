@@ -20,6 +20,7 @@ from ferrule._signature import map_tensors
 from ferrule._values import check_shapes
 
 COMPOSITE = "CompositeExplicitAutograd"
+_TWIN_PREFIX = "_ferrule_"
 
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -39,7 +40,7 @@ class Operator:
     def __init__(self, name: str) -> None:
         self.name = name
         self.namespace, _, self.short_name = name.partition("::")
-        self.twin_namespace = f"_ferrule_{self.namespace}"
+        self.twin_namespace = _TWIN_PREFIX + self.namespace
         self.slot = -1
         self.defined = False
         self.libraries: list[torch.library.Library] = []
@@ -184,6 +185,12 @@ class Operator:
         )
         with _private.autocast_off():
             return self.public(*positional, **keywords)
+
+
+def twin_refused(error: RuntimeError) -> bool:
+    """Whether PyTorch could not convert an argument for a twin, so that nothing ran. The public operator then
+    takes it, if it is something like an fx Proxy, or refuses it under its own name."""
+    return re.match(rf"{_TWIN_PREFIX}\w+::\w+\(\) ", str(error)) is not None
 
 
 def _positional(schema: str) -> str:

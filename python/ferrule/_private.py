@@ -34,17 +34,19 @@ WATCHING_KEYS = (
 
 _any_requires_grad = torch._C._any_requires_grad
 _grad_enabled = torch.is_grad_enabled
+_jit_tracing = torch._C._is_tracing
 _overrides = torch.overrides.has_torch_function
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _after_autograd = torch._C._after_autograd_keyset
 
 
 def watched(*tensors: Any) -> bool:
-    """Whether a call must go through autograd or __torch_function__. This is on every wrapper's path."""
+    """Whether a call must go through autograd, __torch_function__ or a tracer. It is on every wrapper's path."""
     return (
         _overrides(tensors or (None,))
         or forward_ad._current_level >= 0
         or (_grad_enabled() and _any_requires_grad(*tensors))
+        or _jit_tracing()
     )
 
 

@@ -120,10 +120,15 @@ static void emit_dispatch(writer *w, const op *o) {
         if (holds_tensors(p))
             PUSH(memory, tensors, is_list(p) ? format(memory, "*_fr.tensors(%s)", value) : value);
     }
-    open_block(w, "if _fr_compiling() or _fr_watched(%s):", join(memory, tensors, ", "));
-    line(w, "return _fr_%s.public(%s)", o->c_name, join(memory, values, ", "));
-    close_block(w, NULL);
+    open_block(w, "if not (_fr_compiling() or _fr_watched(%s)):", join(memory, tensors, ", "));
+    open_block(w, "try:");
     line(w, "return _fr_%s.direct(%s)", o->c_name, join(memory, positional, ", "));
+    close_block(w, NULL);
+    open_block(w, "except _fr.CallError as _fr_error:");
+    open_block(w, "if not _fr.twin_refused(_fr_error):");
+    line(w, "raise");
+    for (int level = 0; level < 3; level++) close_block(w, NULL);
+    line(w, "return _fr_%s.public(%s)", o->c_name, join(memory, values, ", "));
 }
 
 static const char *documentation(arena *memory, const op *o) {

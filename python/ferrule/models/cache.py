@@ -21,13 +21,14 @@ _LEAST_SPARE_ROWS = 256
 
 
 class Room:
-    """One layer's allocation. Each head's rows lie together, and are seen as the operators take them."""
+    """One layer's allocation. Each head's rows lie together, and are seen as the operators take them.
+    Unused rows are zero, since hooks such as detect_nonfinite read them too."""
 
     def __init__(
         self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
     ) -> None:
         def allocate(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
+            return torch.zeros(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
 
         self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
         self.zero_points: Tensor | None = None
@@ -39,7 +40,7 @@ class Room:
             if dtype == torch.int8:
                 self.key_offsets = torch.zeros(batch, heads, widths[0], dtype=torch.float32)
                 self.zero_points, self.scales = (
-                    torch.empty(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
+                    torch.zeros(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
                     for kind in (torch.int8, torch.float32)
                 )
 

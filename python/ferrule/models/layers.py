@@ -38,9 +38,10 @@ class Packed(nn.Module):
         refuse_write()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not _private.module_tables(self)[1]["weight"]:  # load_state_dict assigns it the marker
             refuse_write()
-        super().__setattr__(name, value)
 
 
 class _Projection(Packed):
