@@ -30,6 +30,10 @@ typedef struct panel_state {
 typedef struct upcoming {
     const char *key, *value;
     int64_t key_step, value_step, bytes, rows, rows_a_turn;
+
+    /* And the rows of queries and of the output that come just after this panel. */
+    const char *ends[2 * PANEL];
+    int64_t end_count, end_bytes;
 } upcoming;
 
 FR_INLINE void prefetch_some(upcoming *next) {
@@ -40,6 +44,10 @@ FR_INLINE void prefetch_some(upcoming *next) {
         }
         next->key += next->key_step;
         next->value += next->value_step;
+    }
+    if (next->end_count > 0) {
+        const char *row = next->ends[--next->end_count];
+        for (int64_t line = 0; line < next->end_bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
     }
 }
 
@@ -297,18 +305,47 @@ static void attend_panel(const item *it, const panel *pn, range block) {
     weigh_panel(it, pn, keys.begin - block.begin, count, keep);
 }
 
-static upcoming upcoming_rows(const item *it, range keys, int64_t panels) {
+static void expect_block(const item *it, range keys, int64_t panels) {
     const problem *p = it->plan->p;
     const fr_tensor *key = p->key.values, *value = p->value.values;
-    int64_t size = fr_dtype_size(key->dtype), rows = fr_min(BLOCK, keys.end - keys.begin);
-    if (rows <= 0) return (upcoming){0};
-    return (upcoming){element_at(key, it->batch, keys.begin, it->head),
-                      element_at(value, it->batch, keys.begin, it->head),
-                      key->strides[1] * size,
-                      value->strides[1] * size,
-                      p->width * size,
-                      rows,
-                      fr_ceil_div(rows * COLUMNS, panels * (BLOCK + p->width))};
+    const int64_t size = fr_dtype_size(key->dtype);
+    upcoming *next = it->next;
+    next->rows = fr_min(BLOCK, keys.end - keys.begin);
+    next->rows_a_turn = fr_ceil_div(next->rows * COLUMNS, panels * (BLOCK + p->width));
+    if (next->rows == 0) return;
+    next->key = element_at(key, it->batch, keys.begin, it->head);
+    next->value = element_at(value, it->batch, keys.begin, it->head);
+    next->key_step = key->strides[1] * size;
+    next->value_step = value->strides[1] * size;
+    next->bytes = p->width * size;
+}
+
+/* A panel's rows of the queries or of the output. */
+static void expect_rows(const item *it, const fr_tensor *t, panel pn) {
+    const int64_t group = it->plan->p->group;
+    for (int64_t row = pn.first_row + pn.rows - 1; row >= pn.first_row; row--)
+        it->next->ends[it->next->end_count++] =
+            element_at(t, it->batch, row / group, it->head * group + row % group);
+}
+
+/* Takes each panel through one block. A panel starts with the first block and finishes with the last that it
+ * attends, so that the waits for its queries and its output hide behind other arithmetic. */
+static void attend_block(const item *it, range rows, range keys, range block, int64_t split) {
+    const problem *p = it->plan->p;
+    const int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
+    const bool is_first = block.begin == keys.begin;
+    for (int64_t i = 0; i < panels; i++) {
+        const panel pn = panel_at(it, rows, i);
+        const int64_t last = (pn.first_row + pn.rows - 1) / p->group,
+                      end = fr_min(keys_of(p, it->batch, last, last).end, keys.end);
+        if (!is_first && end <= block.begin) continue;
+        it->next->end_count = 0;
+        if (is_first) start_panel(it, &pn);
+        if (end <= block.end) expect_rows(it, p->out, pn);
+        if (is_first && i + 1 < panels) expect_rows(it, p->query.values, panel_at(it, rows, i + 1));
+        attend_panel(it, &pn, block);
+        if (end <= block.end) finish_panel(it, &pn, split);
+    }
 }
 
 static void run_item(void *data, int64_t index, int64_t end, int worker) {
@@ -318,25 +355,26 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     /* The last rows attend the most keys, so they go first and the short items fill the gaps at the end. */
     int64_t split = index % p->splits, tile = pl->tiles - 1 - index / p->splits % pl->tiles,
             sequence = index / p->splits / pl->tiles;
-    upcoming next;
+    upcoming next = {.end_bytes = p->width * fr_dtype_size(p->out->dtype)};
     item it = {.plan = pl, .next = &next, .batch = sequence / p->kv_heads, .head = sequence % p->kv_heads};
     lay_out(pl, (uintptr_t)(p->scratch + worker * p->scratch_size), &it);
     range rows = {tile * pl->tile_rows, fr_min((tile + 1) * pl->tile_rows, pl->rows)};
     range keys = part_of(p, keys_of(p, it.batch, rows.begin / p->group, (rows.end - 1) / p->group), split);
     int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
 
-    for (int64_t i = 0; i < panels; i++) start_panel(&it, (panel[]){panel_at(&it, rows, i)});
-    for (int64_t first = keys.begin; first < keys.end; first += BLOCK) {
-        int64_t count = fr_min(BLOCK, keys.end - first);
-        pack(&it, &p->key, first, count, it.head, it.keys, pl->pitch);
-        pack(&it, &p->value, first, count, it.head, it.values, pl->pitch);
-        next = upcoming_rows(&it, (range){first + count, keys.end}, panels);
+    range block = {keys.begin, keys.begin};
+    do {
+        block = (range){block.end, fr_min(block.end + BLOCK, keys.end)};
+        int64_t count = block.end - block.begin;
+        if (count > 0) {
+            pack(&it, &p->key, block.begin, count, it.head, it.keys, pl->pitch);
+            pack(&it, &p->value, block.begin, count, it.head, it.values, pl->pitch);
+        }
+        expect_block(&it, (range){block.end, keys.end}, panels);
         /* A register tile may run past the last key. Its scores go unused, but stale bits can be slow. */
         memset(it.keys + count * pl->pitch, 0, (size_t)(PADDING * pl->pitch) * sizeof(float));
-        for (int64_t i = 0; i < panels; i++)
-            attend_panel(&it, (panel[]){panel_at(&it, rows, i)}, (range){first, first + count});
-    }
-    for (int64_t i = 0; i < panels; i++) finish_panel(&it, (panel[]){panel_at(&it, rows, i)}, split);
+        attend_block(&it, rows, keys, block, split);
+    } while (block.end < keys.end);
 }
 
 fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {

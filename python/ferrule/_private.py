@@ -41,7 +41,7 @@ _after_autograd = torch._C._after_autograd_keyset
 
 
 def watched(*tensors: Any) -> bool:
-    """Whether a call must go through autograd, __torch_function__ or a tracer. It is on every wrapper's path."""
+    """Whether a call must go through autograd, __torch_function__ or a tracer. Every wrapper asks."""
     return (
         _overrides(tensors or (None,))
         or forward_ad._current_level >= 0
