@@ -48,8 +48,8 @@ FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c
     for (; next < count; next += FR_LANES) fma_vector(out, a, b, c, fr_min(next, count - FR_LANES), dtype);
 }
 
-static void stream_fma(float *out, const float *a, const float *b, const float *c, int64_t count) {
-    for (int64_t i = 0; i < count; i += FR_LANES)
+static void stream_fma(float *out, const float *a, const float *b, const float *c) {
+    for (int64_t i = 0; i < SPLIT; i += FR_LANES)
         stream_vector(out + i, fr_vfma_exact(fr_vload(a + i), fr_vload(b + i), fr_vload(c + i)));
 }
 
@@ -75,6 +75,30 @@ static void fma_run(void *restrict out, const void *a, const void *b, const void
     }
 }
 /* NOLINTEND(clang-analyzer-core.uninitialized.Assign) */
+
+/* Where all three are contiguous. It fits a cache line, since each line costs another thread a miss. */
+typedef struct dense_job {
+    _Alignas(64) char *out;
+    const char *a, *b, *c;
+    int64_t count;
+    fr_dtype dtype;
+    bool streams;
+} dense_job;
+
+static void fma_dense(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const dense_job *job = data;
+    const int64_t size = fr_dtype_size(job->dtype), stop = fr_min(end * SPLIT, job->count) * size;
+    int64_t at = begin * SPLIT * size;
+    if (job->streams) {
+        for (; at + SPLIT * size <= stop; at += SPLIT * size)
+            stream_fma((float *)(job->out + at), (const float *)(job->a + at), (const float *)(job->b + at),
+                       (const float *)(job->c + at));
+        end_streaming();
+    }
+    if (at < stop)
+        fma_run(job->out + at, job->a + at, job->b + at, job->c + at, (stop - at) / size, job->dtype);
+}
 
 /* An argument as rows whose stride is 1, or 0 for a repeated element. */
 typedef struct operand {
@@ -137,7 +161,6 @@ static void fma_range(void *data, int64_t begin, int64_t end, int worker) {
     const fma_job *job = data;
     int64_t size = job->size;
     int64_t at = begin * SPLIT, stop = fr_min(end * SPLIT, fr_numel(job->out));
-    const bool streams = is_worth_streaming(job->out);
     reader readers[3];
     for (int i = 0; i < 3; i++) {
         seek(&readers[i].row, &job->operands[i].rows, at / job->operands[i].row.size);
@@ -152,14 +175,9 @@ static void fma_range(void *data, int64_t begin, int64_t end, int worker) {
             count = fr_min(count, in_place ? row->size - readers[i].column : BUFFER_BYTES / size);
         }
         for (int i = 0; i < 3; i++) runs[i] = read_run(&readers[i], &job->operands[i], count, size);
-        void *out = fr_at(job->out, at);
-        if (streams && is_whole_lines(out, count))
-            stream_fma(out, runs[0], runs[1], runs[2], count);
-        else
-            fma_run(out, runs[0], runs[1], runs[2], count, job->out->dtype);
+        fma_run(fr_at(job->out, at), runs[0], runs[1], runs[2], count, job->out->dtype);
         at += count;
     }
-    if (streams) end_streaming();
 }
 
 static operand as_rows(const fr_tensor *t) {
@@ -187,12 +205,20 @@ static fr_status make_dense(fr_context *ctx, const fr_tensor *t, operand *o) {
 
 fr_status fma_cpu(fr_context *ctx, const ferrule_fma_args *a) {
     if (fr_numel(&a->out) == 0) return FR_OK;
+    const int64_t count = fr_numel(&a->out), parts = fr_ceil_div(count, SPLIT),
+                  grain = ELEMENTS_PER_THREAD / SPLIT;
+    if (fr_is_contiguous(&a->a) && fr_is_contiguous(&a->b) && fr_is_contiguous(&a->c)) {
+        dense_job dense = {
+            a->out.data, a->a.data, a->b.data, a->c.data, count, a->T, is_worth_streaming(&a->out)};
+        fr_parallel_for(ctx, parts, grain, fma_dense, &dense);
+        return FR_OK;
+    }
     const fr_tensor *arguments[] = {&a->a, &a->b, &a->c};
     fma_job job = {.out = &a->out, .size = fr_dtype_size(a->T)};
     for (int i = 0; i < 3; i++) {
         job.operands[i] = as_rows(arguments[i]);
         if (job.operands[i].row.from > 1) FR_TRY(make_dense(ctx, arguments[i], &job.operands[i]));
     }
-    fr_parallel_for(ctx, fr_ceil_div(fr_numel(&a->out), SPLIT), ELEMENTS_PER_THREAD / SPLIT, fma_range, &job);
+    fr_parallel_for(ctx, parts, grain, fma_range, &job);
     return FR_OK;
 }

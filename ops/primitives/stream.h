@@ -11,15 +11,12 @@ enum { CAN_STREAM = 1 };
 enum { CAN_STREAM = 0 };
 #endif
 
-enum { LINE_FLOATS = 16, STREAMED_BYTES = 8 << 20 };
+enum { STREAMED_BYTES = 8 << 20 };
 
+/* Stream whole cache lines only: one that is written both ways is many times slower. */
 FR_INLINE bool is_worth_streaming(const fr_tensor *result) {
-    return CAN_STREAM && result->dtype == FR_FLOAT32 && fr_numel(result) >= STREAMED_BYTES / 4;
-}
-
-/* Only whole cache lines may be streamed: one that is written both ways is many times slower. */
-FR_INLINE bool is_whole_lines(const void *first, int64_t floats) {
-    return (uintptr_t)first % 64 == 0 && floats % LINE_FLOATS == 0;
+    return CAN_STREAM && result->dtype == FR_FLOAT32 && fr_numel(result) >= STREAMED_BYTES / 4 &&
+           (uintptr_t)result->data % 64 == 0;
 }
 
 FR_INLINE void stream_vector(float *to, fr_vf v) {
