@@ -55,6 +55,36 @@ def test_version_1_is_traced_with_its_backward(old):
     assert x.grad.tolist() == [[3] * 3] * 2 and shift.grad.tolist() == [2] * 3
 
 
+TIERED_KERNELS = """
+#include <ferrule/glue.h>
+#define KERNEL(constant, name, flags, extra) \\
+    fr_status which_##name(fr_context *ctx, int *ran) { *ran = constant; return FR_OK; }
+FR_TIERS(KERNEL, )
+"""
+TIER_SELECTION = """
+#include <ferrule/glue.h>
+#include <stdio.h>
+static fr_status which(fr_context *ctx, int *ran) { return FR_ERROR; }
+FR_TIERED_KERNEL(which, int)
+static void show(fr_tier tier) {
+    int ran = -1;
+    which_fr_select(&(fr_context){.tier = tier}, &ran);
+    printf("%d:%d ", tier, ran);
+}
+#define SHOW(constant, name, flags, extra) show(constant);
+int main(void) { FR_TIERS(SHOW, ) show(FR_TIER_END); }
+"""
+
+
+@pytest.mark.parametrize("headers", [FROZEN / "include", ROOT / "include"], ids=["version 1", "today"])
+def test_on_a_later_tier_a_library_runs_its_best(tmp_path, headers):
+    (tmp_path / "kernels.c").write_text(TIERED_KERNELS)
+    (tmp_path / "select.c").write_text(TIER_SELECTION)
+    run("cc", f"-I{headers}", *tmp_path.glob("*.c"), "-o", tmp_path / "select")
+    *known, later = (pair.split(":") for pair in run(tmp_path / "select").stdout.split())
+    assert all(asked == ran for asked, ran in known) and later[1] == known[-1][0]
+
+
 def test_a_newer_binary_is_refused(tmp_path):
     headers = shutil.copytree(FROZEN / "include", tmp_path / "include")
     replace(headers / "ferrule/library.h", "FR_ABI_VERSION 1", f"FR_ABI_VERSION {NEWER}")

@@ -255,15 +255,17 @@ static inline fr_status fr_match_axis(const fr_match *m, int64_t *axis, const ch
         return kernel(ctx, a);                                                                               \
     }
 
+/* The last that fits, since a later runtime may name a tier that this library has never heard of. */
 #define FR_TIER_CASE(constant, suffix, flags, kernel)                                                        \
-    if (ctx->tier == (constant)) return kernel##_##suffix(ctx, args);
+    if ((int)ctx->tier >= (constant)) best = kernel##_##suffix;
 
 #define FR_TIERED_KERNEL(kernel, args_type)                                                                  \
     typedef args_type kernel##_fr_args;                                                                      \
     FR_TIERS(FR_TIER_FALLBACK, kernel)                                                                       \
     static fr_status kernel##_fr_select(fr_context *ctx, kernel##_fr_args *args) {                           \
+        fr_status (*best)(fr_context *, kernel##_fr_args *) = kernel##_portable;                             \
         FR_TIERS(FR_TIER_CASE, kernel)                                                                       \
-        return kernel##_portable(ctx, args);                                                                 \
+        return best(ctx, args);                                                                              \
     }
 
 #endif

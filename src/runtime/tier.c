@@ -50,7 +50,8 @@ bool fr_tier_available(fr_tier tier) {
     }
 }
 
-static bool is_arm(int tier) { return tier >= FR_TIER_NEON; }
+#define IS_TIER(constant, name, flags, tier) || (tier) == (constant)
+static bool is_arm(int tier) { return false FR_ARM_TIERS(IS_TIER, tier); }
 
 /* A cap from another architecture leaves only the portable tier. */
 static fr_status apply_cap(fr_context *ctx, const char *what, const char *name) {

@@ -25,9 +25,12 @@ typedef enum fr_tier {
     X(FR_TIER_NEON, neon, "", extra)                                                                         \
     X(FR_TIER_NEON_DOTPROD, neon_dotprod, "-march=armv8.2-a+dotprod", extra)
 
-/* The tiers of the architecture being compiled for. See vec/portable.h for FR_PORTABLE_WIDE. */
+/* The tiers of the architecture being compiled for. See vec/portable.h for FR_PORTABLE_WIDE.
+ * FR_NO_AVX512 is for test builds on a processor that lacks it. */
 #if defined(FR_PORTABLE_WIDE)
 #define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra)
+#elif defined(__x86_64__) && defined(FR_NO_AVX512)
+#define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra) X(FR_TIER_AVX2, avx2, FR_AVX2_FLAGS, extra)
 #elif defined(__x86_64__)
 #define FR_TIERS(X, extra) FR_COMMON_TIERS(X, extra) FR_X86_TIERS(X, extra)
 #elif defined(__aarch64__)
