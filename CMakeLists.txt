@@ -70,6 +70,14 @@ target_link_libraries(torch_bridge PRIVATE runtime ${CMAKE_DL_LIBS})
 # PyTorch raises by unwinding through the bridge's frames.
 target_compile_options(torch_bridge PRIVATE -fexceptions)
 
+# Linked into each library that is built for the simulated device. Sanitizers cannot follow its fibers' stacks.
+file(GLOB simulator_sources CONFIGURE_DEPENDS src/simulator/*.c)
+add_library(simulator STATIC ${simulator_sources})
+set_target_properties(simulator PROPERTIES OUTPUT_NAME ferrule_simulator POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(simulator PRIVATE headers)
+target_compile_options(simulator PRIVATE -fno-sanitize=all)
+install(TARGETS simulator)
+
 set(ops_destination ${CMAKE_INSTALL_LIBDIR}/ferrule/ops)
 if(FERRULE_BUILT_OPS)
   add_library(builtin_ops SHARED IMPORTED)
@@ -106,3 +114,5 @@ install(EXPORT FerruleTargets NAMESPACE Ferrule:: DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/FerruleConfig.cmake ${PROJECT_BINARY_DIR}/FerruleConfigVersion.cmake
               cmake/FerruleLibrary.cmake DESTINATION ${package_folder})
 install(DIRECTORY include/ferrule TYPE INCLUDE)
+# The built-in CUDA kernels ship as source, so that neither building nor installing Ferrule needs nvcc.
+install(DIRECTORY ops DESTINATION ${CMAKE_INSTALL_DATADIR}/ferrule FILES_MATCHING REGEX "\\.(yaml|cu|cuh|h)$" PATTERN __pycache__ EXCLUDE)

@@ -7,7 +7,7 @@ WERROR ?= OFF
 PACKAGE_BUILD = $(BUILD)/$(notdir $(VENV))
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' | grep -vE '^tests/(golden|abi1)/')
+C_FILES = $(shell git ls-files --cached --others --exclude-standard '*.c' '*.h' '*.cu' '*.cuh' | grep -vE '^tests/(golden|abi1)/')
 NATIVE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake include ops src -not -name '*.pyc' -not -name __pycache__) \
                  $(shell find python bench -mindepth 1 -type d -not -name __pycache__)
 CLANG_FORMAT ?= clang-format-14
@@ -76,3 +76,13 @@ clean:
 .PHONY: versions
 versions:
 	tools/versions $(BUILD)/versions $(RELEASES)
+
+# The CUDA path with no GPU: a build of PyTorch for CUDA, such as RELEASE=2.13.0, over a stand-in for the runtime.
+.PHONY: stand-in
+stand-in: install
+	tools/stand-in $(BUILD)/stand-in $(RELEASE)
+
+# On a GPU, with the PyTorch that PYTHON has. It installs nothing, so it needs no network.
+.PHONY: gpu
+gpu:
+	tools/gpu $(BUILD)/gpu

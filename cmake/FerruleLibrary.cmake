@@ -1,8 +1,8 @@
-# ferrule_add_library(<target> MANIFEST <ops.yaml> [NAMESPACE <name>] [DESTINATION <folder>])
+# ferrule_add_library(<target> MANIFEST <ops.yaml> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder>])
 #
 # Builds an operator library into the folder <current binary dir>/<target>, which ferrule.load opens and
 # Python can import as a package. DESTINATION installs that folder. A C program that links <target> can
-# include the library's generated _calls.h.
+# include the library's generated _calls.h. ATEN is PyTorch's native_functions.yaml, for a device back end.
 
 # The items of the JSON array at the given keys, or each item's `member`.
 function(_ferrule_items out json member)
@@ -70,9 +70,9 @@ function(_ferrule_add_tiers target plan sources)
 endfunction()
 
 function(ferrule_add_library target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MANIFEST;NAMESPACE;DESTINATION" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MANIFEST;NAMESPACE;ATEN;DESTINATION" "")
   if(NOT arg_MANIFEST OR arg_UNPARSED_ARGUMENTS)
-    message(FATAL_ERROR "usage: ferrule_add_library(<target> MANIFEST <file> [NAMESPACE <name>] [DESTINATION <folder>])")
+    message(FATAL_ERROR "usage: ferrule_add_library(<target> MANIFEST <file> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder>])")
   endif()
   cmake_path(ABSOLUTE_PATH arg_MANIFEST)
   cmake_path(GET arg_MANIFEST PARENT_PATH base)
@@ -81,6 +81,10 @@ function(ferrule_add_library target)
   if(arg_NAMESPACE)
     set(options --namespace ${arg_NAMESPACE})
   endif()
+  if(arg_ATEN)
+    cmake_path(ABSOLUTE_PATH arg_ATEN)
+    list(APPEND options --aten ${arg_ATEN})
+  endif()
 
   execute_process(COMMAND "${FERRULE_PLANNER}" "${arg_MANIFEST}" -o "${folder}-plan" ${options} RESULT_VARIABLE failed)
   if(failed)
@@ -88,6 +92,7 @@ function(ferrule_add_library target)
   endif()
   file(READ "${folder}-plan/library.json" plan)
   string(JSON plan REMOVE "${plan}" ops)
+  string(JSON plan REMOVE "${plan}" aten_ops)
   string(JSON name GET "${plan}" name)
   foreach(key manifests base_cflags base_ldflags libraries)
     _ferrule_items(${key} "${plan}" "" ${key})

@@ -11,13 +11,15 @@ from support import ROOT, Project
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-collect_ignore = ["peers", "golden", "abi1", "installed"]
+collect_ignore = ["peers", "golden", "abi1", "installed", "devices"]
 _numbers = itertools.count()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):
-    os.environ["FERRULE_CACHE_DIR"] = str(tmp_path_factory.mktemp("ferrule-cache"))
+    os.environ["FERRULE_CACHE_DIR"] = os.environ.get("FERRULE_TEST_CACHE_DIR") or str(
+        tmp_path_factory.mktemp("ferrule-cache")
+    )
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor-cache"))
     os.environ["HF_HUB_OFFLINE"] = "1"
 

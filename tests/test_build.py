@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import ferrule
-from ferrule import BuildError, _build
-from support import ROOT, cli, python, raises, run
+from ferrule import BuildError
+from support import cli, python, raises, run
 
 
 @pytest.fixture
@@ -276,23 +276,6 @@ def test_the_cmake_package(project, tmp_path):
         "1 passed" not in cli("check", tmp_path / "site/mine", "--cases=2", check=False).stdout
     )  # its reference came along, and says 2
     assert ferrule.load(tmp_path / "site/mine").scale(torch.ones(1)).item() == 4
-
-
-@pytest.mark.skipif(not _build.nvcc(), reason="needs nvcc")
-def test_the_cuda_example_builds_and_runs_on_the_cpu():
-    ferrule.load(ROOT / "examples/cuda_add")
-    arguments = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), 2.0
-    assert set(torch.library.opcheck(torch.ops.cuda_add.add.default, arguments).values()) == {"SUCCESS"}
-    assert ferrule.load(ROOT / "examples/cuda_add").add(torch.ones(2), torch.ones(2), 2.0).tolist() == [3, 3]
-
-
-@pytest.mark.skipif(not _build.nvcc() or not torch.cuda.is_available(), reason="needs nvcc and a GPU")
-def test_the_cuda_example_runs_on_the_current_stream():
-    add = ferrule.load(ROOT / "examples/cuda_add").add
-    with torch.cuda.stream(torch.cuda.Stream()):
-        x = torch.randn(4096, 4096, device="cuda")
-        slow = x @ x
-        torch.testing.assert_close(add(slow, x.T, 2.0), slow + 2 * x.T)
 
 
 def test_importing_and_loading_leave_the_compiler_stack_alone(project):

@@ -86,7 +86,15 @@ def test_one_of_ours_can_include_one_of_theirs(project):
     assert project.load().__all__ == ["triple", "scale"]
 
 
-def test_an_unknown_key_is_still_an_error(project):
+def test_a_vendors_new_key_is_a_note(project):
+    manifest = project.write("npu.yaml", NPU.replace("exposed", "dvm") + "all_devices: [a3]\n")
+    notes = ferrulec(manifest, "--check", "--namespace", "npu").stderr
+    assert "note: `dvm` belongs to another project" in notes and "note: `all_devices` belongs" in notes
+    project.edit("ops.yaml", "    backward:", "    dvm: true\n    backward:")
+    assert "error: unknown key `dvm`" in ferrulec(project.folder / "ops.yaml", "--check", check=False).stderr
+
+
+def test_a_key_that_is_near_one_of_ours_is_still_an_error(project):
     manifest = project.write("list.yaml", EXECUTORCH.replace("variants", "kernals"))
     assert (
         "error: unknown key `kernals`; did you mean `kernels`?"

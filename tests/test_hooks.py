@@ -184,3 +184,10 @@ def test_a_mark_ends_with_its_storage(zoo):
 
 def test_a_hook_can_be_added_before_torch_is_imported():
     python("import ferrule; ferrule.add_hook(before=print).remove()")
+
+
+def test_a_hook_leaves_an_operators_hash_alone(zoo):
+    """Inductor keeps its lowerings, and Ferrule its declarations, in tables whose keys are operators."""
+    table = {torch.ops.zoo.mul.default: 1, torch.ops.zoo.mul: 2}
+    with ferrule.add_hook(before=print):
+        assert table[torch.ops.zoo.mul.default] + table[torch.ops.zoo.mul] == 3

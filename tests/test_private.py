@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ferrule import _private
-from support import ROOT, GraphLog, compiled
+from support import ROOT, GraphLog, compiled, python
 
 _numbers = itertools.count()
 _libraries = []
@@ -273,3 +273,26 @@ def test_a_tensor_without_data_sends_every_use_to_its_class():
         True,
     )
     assert hollow.sum().item() == 7
+
+
+def test_a_kernel_is_called_by_its_key():
+    op, library = define()
+    library.impl("op", lambda x: x + 2, "CUDA")
+    assert [_private.call_kernel(op, key, [torch.zeros(1)]).item() for key in ("CPU", "CUDA")] == [1, 2]
+
+
+def test_each_autocast_key_belongs_to_its_device():
+    for key, device in _private.AUTOCAST_DEVICES.items():
+        assert torch._C._dispatch_key_for_device(device) == key and hasattr(
+            torch._C.DispatchKey, f"Autocast{key}"
+        )
+
+
+def test_an_untracked_view_has_no_base():
+    with _private.untracked():
+        assert torch.ones(2).view(1, 2)._base is None
+
+
+def test_starting_a_back_end_names_its_device():
+    program = "import torch; from ferrule import _private; _private.start_private_use_backend('npu'); print(torch.device('privateuseone'))"
+    assert python(program).stdout == "npu\n"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 SUITES = ("operators", "overhead", "build", "attention", "model")
+DEVICE_SUITES = ("cuda",)  # run only when named
 
 
 def run(

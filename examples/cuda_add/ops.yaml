@@ -9,3 +9,4 @@ ops:
       CPU: add_cpu
       CUDA: add_cuda
     backward: {x: grad, y: grad * alpha}
+    reference: reference.py:add

@@ -246,6 +246,30 @@ static inline fr_status fr_match_axis(const fr_match *m, int64_t *axis, const ch
     return FR_OK;
 }
 
+/* Devices. */
+
+static inline fr_backend fr_backend_of(fr_device device) {
+    switch (device.type) {
+    case FR_DEVICE_CPU: return FR_BACKEND_CPU;
+    case FR_DEVICE_CUDA: return FR_BACKEND_CUDA;
+    case FR_DEVICE_PRIVATE_USE1: return FR_BACKEND_PRIVATE_USE1;
+    default: return FR_BACKEND_COMPOSITE;
+    }
+}
+
+/* A library has its own copy of the CUDA runtime, so nobody else would see that a launch had failed. */
+#define FR_LAUNCH_CHECK                                                                                      \
+    int cudaGetLastError(void);                                                                              \
+    const char *cudaGetErrorName(int error), *cudaGetErrorString(int error);                                 \
+    static inline fr_status fr_launched(fr_context *ctx, fr_kernel kernel, const void *args) {               \
+        if (ctx->device.type == FR_DEVICE_CUDA) (void)cudaGetLastError();                                    \
+        fr_status status = kernel(ctx, args);                                                                \
+        int error = ctx->device.type == FR_DEVICE_CUDA ? cudaGetLastError() : 0;                             \
+        return error                                                                                         \
+                   ? fr_fail(ctx, "CUDA reports %s: %s", cudaGetErrorName(error), cudaGetErrorString(error)) \
+                   : status;                                                                                 \
+    }
+
 /* Tier selection. A kernel may be defined in a plain or in a tiered source. Each tier's name has a weak
  * definition that forwards to the plain name; a tiered source replaces it, and the linker drops it. */
 

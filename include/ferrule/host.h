@@ -8,7 +8,7 @@ FR_BEGIN_C
 
 /* A function that returns a status reports its failure with fr_fail. */
 struct fr_host {
-    size_t size; /* sizeof(fr_host), so that the struct can grow */
+    size_t size; /* sizeof(fr_host). Fields past it count as NULL, so that the struct can grow */
 
     int (*threads)(void);
     /* Calls run(data, worker) once for each worker in [0, workers), and returns when all have. */
@@ -32,6 +32,9 @@ struct fr_host {
     void (*leave_device)(void *guard);
 
     bool allocates_scratch; /* scratch memory comes from `allocate` too, for a host that watches it */
+
+    /* Whether ctx->stream is being captured into a graph, so that nothing may wait for it. */
+    bool (*capturing)(fr_context *ctx);
 };
 
 /* Room for a context on the stack. Call fr_context_clear before it goes out of scope. */

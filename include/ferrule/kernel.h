@@ -30,6 +30,24 @@ typedef struct fr_op fr_op;
 /* Does items [begin, end). `worker` is below fr_threads(ctx), and no two tasks hold it at once. */
 typedef void (*fr_task)(void *data, int64_t begin, int64_t end, int worker);
 
+/* Something that outlives a call, such as a cuBLAS handle. Define one as a static constant. */
+typedef struct fr_state {
+    int64_t size;
+    /* Sets up `size` zeroed bytes, with the device current. After a failure the next call tries again. */
+    fr_status (*init)(fr_context *ctx, void *memory);
+    bool exclusive; /* a call has it to itself, and calls that run at once get one each */
+} fr_state;
+
+/* Where a device reports an element that breaks a clause, after its call has returned. See cuda.cuh. */
+enum { FR_REPORT_EMPTY = 0, FR_REPORT_CLAIMED = 1, FR_REPORT_FILED = 2 };
+typedef struct fr_report {
+    int32_t progress;
+    int32_t watched; /* this and `next` belong to the runtime */
+    struct fr_report *next;
+    const char *label, *clause;
+    int64_t element, value;
+} fr_report;
+
 /* Use the functions below, not this table. It only ever grows at its end. */
 typedef struct fr_services {
     const struct fr_contract_services *contract;
@@ -46,6 +64,9 @@ typedef struct fr_services {
     fr_status (*redispatch)(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in,
                             int count, fr_value *out);
     fr_status (*infer)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+    /* Since version 2. */
+    void *(*device_state)(fr_context *ctx, const fr_state *state);
+    const char *(*watch)(fr_context *ctx, fr_report *report); /* gives the operator's label */
 } fr_services;
 
 struct fr_context {
@@ -93,6 +114,17 @@ static inline void *fr_scratch(fr_context *ctx, int64_t count, int64_t size) {
 /* An uninitialised contiguous tensor on the call's device. It lasts for the call, unless it is returned. */
 static inline const fr_tensor *fr_allocate(fr_context *ctx, fr_dtype dtype, fr_ints sizes) {
     return ctx->services->allocate(ctx, dtype, sizes);
+}
+
+/* fr_scratch on the call's device. Work that the call has put on ctx->stream may use it until it is done. */
+static inline void *fr_device_scratch(fr_context *ctx, int64_t count, int64_t size) {
+    const fr_tensor *memory = fr_allocate(ctx, FR_UINT8, FR_INTS(count, size));
+    return memory ? memory->data : NULL;
+}
+
+/* The call's device's own instance of `state`, made on first use and kept for the life of the process. */
+static inline void *fr_device_state(fr_context *ctx, const fr_state *state) {
+    return ctx->services->device_state(ctx, state);
 }
 
 /* Copies between tensors of equal sizes that do not overlap, converting the dtype. */

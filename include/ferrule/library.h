@@ -9,7 +9,7 @@
 
 FR_BEGIN_C
 
-#define FR_ABI_VERSION 1
+#define FR_ABI_VERSION 2
 
 /* Arguments or results of one operator, as in PyTorch's dispatcher. */
 #define FR_MAX_PARAMS 64
@@ -25,6 +25,7 @@ enum {
     FR_TYPE_STRING = 's',
     FR_TYPE_DTYPE = 'd',
     FR_TYPE_DEVICE = 'D',
+    FR_TYPE_SCALAR = 'S',
     FR_TYPE_ENUM = 'e' /* Layout or MemoryFormat */
 };
 
@@ -41,7 +42,8 @@ enum {
     FR_PARAM_OUT = 1 << 2,       /* a keyword-only written tensor */
     FR_PARAM_GUARD = 1 << 3,     /* the argument named `device` or `self` */
     FR_PARAM_DESCRIBED = 1 << 4, /* a result, or its generated `out`, that the contract describes */
-    FR_PARAM_VIEW = 1 << 5       /* a result that is a view of `argument` */
+    FR_PARAM_VIEW = 1 << 5,      /* a result that is a view of `argument` */
+    FR_PARAM_ELEMENTS = 1 << 6   /* a clause reads its elements */
 };
 
 typedef struct fr_param {
@@ -57,8 +59,13 @@ typedef struct fr_param {
 
 enum {
     FR_OP_MIXED_DEVICES = 1 << 0,
-    FR_OP_DATA_DEPENDENT = 1 << 1 /* `prepare` sets a size of a result */
+    FR_OP_DATA_DEPENDENT = 1 << 1, /* `prepare` sets a size of a result */
+    FR_OP_ATEN = 1 << 2            /* the operator is PyTorch's own, which tracks its writes itself */
 };
+
+/* More flags, one for each back end. Without them, a device's tensors are copied to the host to be read. */
+#define FR_OP_GUARDS_ELEMENTS(backend) (1u << (8 + (backend))) /* its kernel checks elements itself */
+#define FR_OP_PREPARES(backend) (1u << (12 + (backend)))       /* it has a `prepare` of its own */
 
 typedef fr_status (*fr_step)(fr_context *ctx, const fr_value *in, void *args);
 typedef fr_status (*fr_kernel)(fr_context *ctx, const void *args);
@@ -82,11 +89,18 @@ struct fr_op {
     fr_kernel kernels[FR_BACKEND_END];
 };
 
+/* The memory of a library's own device. `allocate` gives NULL if there is none left. */
+typedef struct fr_allocator {
+    void *(*allocate)(int64_t bytes);
+    void (*release)(void *memory);
+} fr_allocator;
+
 typedef struct fr_library {
     uint32_t abi_version; /* read this before anything else */
     uint32_t op_count;
     const char *name;
     const fr_op *const *ops;
+    const fr_allocator *allocator; /* since version 2; may be NULL */
 } fr_library;
 
 /* The symbol that a runtime looks for. */

@@ -47,6 +47,12 @@ FR_EXPORT fr_status fr_check_shapes(fr_context *ctx, const fr_op *op, const fr_v
 /* Makes every check that a call would make, for a host that is about to run the operator its own way. */
 FR_EXPORT fr_status fr_check_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count);
 
+/* Checks shapes and the clauses on elements. Only the tensors that those read need data, on the CPU. */
+FR_EXPORT fr_status fr_check_elements(fr_context *ctx, const fr_op *op, const fr_value *in, int count);
+
+/* Fails, once, if a device has reported a bad element since the last look. Each call on a device looks. */
+FR_EXPORT fr_status fr_check_reports(fr_context *ctx);
+
 /* CPU tiers. The best one is used, up to the cap in the environment variable FERRULE_CPU_TIER. */
 
 /* NULL for a number that is no tier. */

@@ -15,6 +15,13 @@
 #define FR_END_C
 #endif
 
+/* Marks the functions that CUDA device code may call too. */
+#ifdef __CUDACC__
+#define FR_HOST_DEVICE __host__ __device__
+#else
+#define FR_HOST_DEVICE
+#endif
+
 #define FR_EXPORT __attribute__((visibility("default")))
 #define FR_PRINTF(text, first) __attribute__((format(printf, text, first)))
 
@@ -96,6 +103,14 @@ typedef struct fr_tensors {
     int64_t size;
 } fr_tensors;
 
+/* A `Scalar` of one of ATen's operators. Its value is in both forms, as far as each can hold it. */
+typedef struct fr_scalar {
+    fr_dtype dtype; /* FR_BOOL, FR_INT64, FR_FLOAT64 or FR_COMPLEX128 */
+    int32_t padding;
+    int64_t integer;
+    double real, imaginary;
+} fr_scalar;
+
 /* Any other list: of strings, of lists, of optional numbers. */
 typedef struct fr_values {
     const struct fr_value *data;
@@ -112,6 +127,7 @@ typedef struct fr_value {
         const char *string; /* UTF-8 */
         fr_dtype dtype;
         fr_device device;
+        fr_scalar scalar;
         fr_ints ints;
         fr_floats floats;
         fr_bools bools;
@@ -128,14 +144,31 @@ _Static_assert(sizeof(fr_value) == 56 && offsetof(fr_value, absent) == 48, "fr_v
 #endif
 
 /* A list of integers in place: FR_INTS(rows, 4). */
+#ifndef __cplusplus
 #define FR_INTS(...)                                                                                         \
     ((fr_ints){(const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}) / sizeof(int64_t)})
+#else
+/* A temporary array would end with its statement, so here the list lasts until the function returns. */
+extern "C++" {
+template <typename... Items> FR_HOST_DEVICE int64_t (&fr_room_for(Items...))[sizeof...(Items)];
+template <typename... Items> FR_HOST_DEVICE inline fr_ints fr_ints_in(void *room, Items... items) {
+    const int64_t values[] = {(int64_t)items...};
+    for (size_t i = 0; i < sizeof...(items); i++) ((int64_t *)room)[i] = values[i];
+    return fr_ints{(const int64_t *)room, sizeof...(items)};
+}
+}
+#define FR_INTS(...) fr_ints_in(__builtin_alloca(sizeof fr_room_for(__VA_ARGS__)), __VA_ARGS__)
+#endif
 
-static inline int64_t fr_dtype_size(fr_dtype dtype) {
-#define FR_DTYPE_SIZE(constant, number, name, bytes) bytes,
-    static const uint8_t sizes[] = {0, FR_DTYPES(FR_DTYPE_SIZE)};
+FR_HOST_DEVICE static inline int64_t fr_dtype_size(fr_dtype dtype) {
+    /* A switch and not a table, which device code would have to fetch even for a constant. */
+    switch (dtype) {
+#define FR_DTYPE_SIZE(constant, number, name, bytes)                                                         \
+    case constant: return bytes;
+        FR_DTYPES(FR_DTYPE_SIZE)
 #undef FR_DTYPE_SIZE
-    return (unsigned)dtype < FR_DTYPE_END ? sizes[dtype] : 0;
+    default: return 0;
+    }
 }
 
 static inline const char *fr_dtype_name(fr_dtype dtype) {
@@ -145,33 +178,35 @@ static inline const char *fr_dtype_name(fr_dtype dtype) {
     return (unsigned)dtype < FR_DTYPE_END ? names[dtype] : "unknown";
 }
 
-static inline bool fr_present(const fr_tensor *t) { return t->dtype != FR_NO_DTYPE; }
+FR_HOST_DEVICE static inline bool fr_present(const fr_tensor *t) { return t->dtype != FR_NO_DTYPE; }
 
-static inline fr_ints fr_shape(const fr_tensor *t) {
+FR_HOST_DEVICE static inline fr_ints fr_shape(const fr_tensor *t) {
     fr_ints shape = {t->sizes, t->rank};
     return shape;
 }
 
-static inline int64_t fr_product(fr_ints list) {
+FR_HOST_DEVICE static inline int64_t fr_product(fr_ints list) {
     uint64_t product = 1; /* unsigned: the sizes of an empty tensor may overflow before their 0 */
     for (int64_t i = 0; i < list.size; i++) product *= (uint64_t)list.data[i];
     return (int64_t)product;
 }
 
-static inline int64_t fr_numel(const fr_tensor *t) { return fr_present(t) ? fr_product(fr_shape(t)) : 0; }
+FR_HOST_DEVICE static inline int64_t fr_numel(const fr_tensor *t) {
+    return fr_present(t) ? fr_product(fr_shape(t)) : 0;
+}
 
 /* The element `offset` elements past the first, whatever the dtype. */
-static inline void *fr_at(const fr_tensor *t, int64_t offset) {
+FR_HOST_DEVICE static inline void *fr_at(const fr_tensor *t, int64_t offset) {
     return (char *)t->data + offset * fr_dtype_size(t->dtype);
 }
 
 /* The element `offset` elements past the first of an int64 or int32 tensor. */
-static inline int64_t fr_index_at(const fr_tensor *t, int64_t offset) {
+FR_HOST_DEVICE static inline int64_t fr_index_at(const fr_tensor *t, int64_t offset) {
     return t->dtype == FR_INT64 ? ((const int64_t *)t->data)[offset] : ((const int32_t *)t->data)[offset];
 }
 
 /* The offset of position `index`, counted in row-major order over the first `rank` dimensions. */
-static inline int64_t fr_offset(const fr_tensor *t, int rank, int64_t index) {
+FR_HOST_DEVICE static inline int64_t fr_offset(const fr_tensor *t, int rank, int64_t index) {
     int64_t offset = 0;
     for (int d = rank - 1; d > 0; d--) {
         offset += index % t->sizes[d] * t->strides[d];
@@ -180,7 +215,7 @@ static inline int64_t fr_offset(const fr_tensor *t, int rank, int64_t index) {
     return rank > 0 ? offset + index * t->strides[0] : 0;
 }
 
-static inline bool fr_is_contiguous(const fr_tensor *t) {
+FR_HOST_DEVICE static inline bool fr_is_contiguous(const fr_tensor *t) {
     uint64_t expected = 1;
     for (int d = t->rank - 1; d >= 0; d--) {
         if (t->sizes[d] != 1 && (uint64_t)t->strides[d] != expected) return fr_numel(t) == 0;
@@ -189,11 +224,11 @@ static inline bool fr_is_contiguous(const fr_tensor *t) {
     return true;
 }
 
-static inline int64_t fr_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t fr_max(int64_t a, int64_t b) { return a > b ? a : b; }
+FR_HOST_DEVICE static inline int64_t fr_min(int64_t a, int64_t b) { return a < b ? a : b; }
+FR_HOST_DEVICE static inline int64_t fr_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 /* For a >= 0 and b > 0. */
-static inline int64_t fr_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-static inline int64_t fr_round_up(int64_t a, int64_t b) { return fr_ceil_div(a, b) * b; }
+FR_HOST_DEVICE static inline int64_t fr_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+FR_HOST_DEVICE static inline int64_t fr_round_up(int64_t a, int64_t b) { return fr_ceil_div(a, b) * b; }
 
 #endif

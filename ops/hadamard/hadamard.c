@@ -6,6 +6,7 @@
 #include "ferrule.h"
 
 #include "../common/floats.h"
+#include "williamson.h"
 
 #include <math.h>
 #include <string.h>
@@ -105,16 +106,6 @@ FR_INLINE void passes(bool wide, float *data, int64_t count, int64_t distance, i
         else
             pass(wide, 2, data, count, distance, soon);
     }
-}
-
-/* Entry (row, column) of the Williamson matrix is negative. Its four circulants are given by their first
- * rows, with a bit set for each minus. */
-static bool is_negative(int order, int row, int column) {
-    static const uint8_t first_rows[3][4] = {
-        {0x00, 0x06, 0x06, 0x06}, {0x1E, 0x1E, 0x0C, 0x12}, {0x7E, 0x3C, 0x5A, 0x66}};
-    static const bool negated[4][4] = {{0, 0, 0, 0}, {1, 0, 1, 0}, {1, 0, 0, 1}, {1, 1, 0, 0}};
-    int n = order / 4, circulant = first_rows[(n - 3) / 2][(row / n) ^ (column / n)];
-    return (circulant >> (column % n - row % n + n) % n & 1) != negated[row / n][column / n];
 }
 
 /* Four inputs have only 16 signed sums, so each output picks one for every four inputs. */
@@ -221,7 +212,7 @@ fr_status hadamard_transform_cpu(fr_context *ctx, const ferrule_hadamard_transfo
     const int64_t elements = fr_numel(&a->x), length = a->Length;
     if (elements == 0) return FR_OK;
     job j = {.x = &a->x, .out = &a->out, .unit = a->T == FR_FLOAT64 ? 2 : 1};
-    j.order = length % 7 == 0 ? 28 : length % 5 == 0 ? 20 : length % 3 == 0 ? 12 : 1;
+    j.order = williamson_order(length);
     j.span = length / j.order * j.unit;
     j.scale = a->has_scale ? a->scale : j.unit == 2 ? 1 / sqrt((double)length) : 1 / sqrtf((float)length);
     j.row = fr_is_contiguous(&a->x) ? elements : a->N;

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from ferrule._build import BuildError
     from ferrule._cache import build
     from ferrule._define import define, register_fake_if_missing
+    from ferrule._devices import synchronize
     from ferrule._hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
-    from ferrule._load import load
+    from ferrule._load import load, load_cuda_kernels
     from ferrule._native import cpu_tier, cpu_tiers, set_cpu_tier
     from ferrule._paths import cmake_prefix_path, include_path
     from ferrule._unsafe import is_safe, mark_safe, mark_unsafe
@@ -27,8 +28,9 @@ _HOMES = {
     "_build": "BuildError",
     "_cache": "build",
     "_define": "define register_fake_if_missing",
+    "_devices": "synchronize",
     "_hooks": "Call Hook Profile add_hook detect_nonfinite profile",
-    "_load": "load",
+    "_load": "load load_cuda_kernels",
     "_native": "cpu_tier cpu_tiers set_cpu_tier",
     "_paths": "cmake_prefix_path include_path",
     "_unsafe": "is_safe mark_safe mark_unsafe",
@@ -53,12 +55,14 @@ __all__ = [
     "include_path",
     "is_safe",
     "load",
+    "load_cuda_kernels",
     "mark_safe",
     "mark_unsafe",
     "ops",
     "profile",
     "register_fake_if_missing",
     "set_cpu_tier",
+    "synchronize",
 ]
 
 
@@ -79,7 +83,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("ferrule")
     for home, names in _HOMES.items():
         if name in names.split():
-            if home == "_hooks":  # importing PyTorch loads the built-in library, which needs it whole
+            if home in (
+                "_hooks",
+                "_devices",
+            ):  # importing PyTorch loads the built-in library, which needs it whole
                 importlib.import_module("torch")
             globals()[name] = getattr(importlib.import_module(f"ferrule.{home}"), name)
             return globals()[name]

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
+import importlib.util
 import json
 import os
 import platform
@@ -11,13 +14,24 @@ import shlex
 import shutil
 import subprocess
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ferrule._nvcc import architecture_flags, architectures, nvcc
 from ferrule._paths import include_path, prefix
+from ferrule._translate import Untranslatable, translate
+
+Outcome = tuple[bool, str]
+
+# How gcc and clang say that a header or a name is unknown.
+_UNKNOWN = re.compile(
+    r"error: (?:(\S+): No such file"
+    r"|'(\S+)' (?:file not found|was not declared|has not been declared|does not name)"
+    r"|(?:use of undeclared identifier|unknown type name|there are no arguments to) '(\w+)')"
+)
 
 
 class BuildError(RuntimeError):
@@ -29,34 +43,53 @@ class Request:
     manifest: Path
     namespace: str | None = None
     sources: tuple[Path, ...] = ()
+    simulated: bool = False  # .cu sources are built for the simulated device
 
 
 def ferrulec() -> Path:
     return prefix() / "bin/ferrulec"
 
 
-def c_compiler() -> list[str]:
-    given = os.environ.get("CC", "").strip()
+def simulator() -> Path:
+    return prefix() / "lib/libferrule_simulator.a"
+
+
+def aten_schemas() -> Path | None:
+    """PyTorch's native_functions.yaml."""
+    package = importlib.util.find_spec("torchgen")
+    path = (
+        package
+        and package.origin
+        and Path(package.origin).parent / "packaged/ATen/native/native_functions.yaml"
+    )
+    return path if path and path.is_file() else None
+
+
+def _compiler(language: str, variable: str, usual: tuple[str, str, str]) -> list[str]:
+    given = os.environ.get(variable, "").strip()
     command = (
         [given]
         if shutil.which(given)
-        else shlex.split(given) or [next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")]
+        else shlex.split(given) or [next(filter(shutil.which, usual), usual[0])]
     )
     found = shutil.which(command[0])
     if not found:
         raise BuildError(
-            f"cannot find the C compiler {command[0]!r}; install gcc or clang, or name one in CC"
+            f"cannot find the {language} compiler {command[0]!r}; install {usual[1]} or clang, or name one "
+            f"in {variable}"
         )
     return [os.path.abspath(found), *command[1:]]
 
 
-def nvcc() -> str | None:
-    return shutil.which(os.environ.get("NVCC") or "nvcc") or shutil.which(
-        f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc"
-    )
+def c_compiler() -> list[str]:
+    return _compiler("C", "CC", ("cc", "gcc", "clang"))
 
 
-def _run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[bool, str]:
+def cxx_compiler() -> list[str]:
+    return _compiler("C++", "CXX", ("c++", "g++", "clang++"))
+
+
+def _run(command: Sequence[str | Path], folder: Path | None = None) -> Outcome:
     try:
         done = subprocess.run(
             command,
@@ -87,6 +120,7 @@ class Build:
         self.inputs: set[Path] = set()
         self.plan: dict[str, Any] = {}
         self.notes = ""
+        self.architectures: list[str] | None = None  # of the GPUs, if nvcc has built for any
 
     def diagnostic(self, place: list[int], message: str) -> str:
         number, line, column = place
@@ -102,6 +136,7 @@ class Build:
 
     def generate(self) -> None:
         options = ["--namespace", self.request.namespace] if self.request.namespace else []
+        options += ["--aten", str(schemas)] if (schemas := aten_schemas()) else []
         passed, self.notes = _run([ferrulec(), self.request.manifest, "-o", self.folder, *options])
         if not passed:
             raise BuildError(self.notes)
@@ -139,51 +174,108 @@ class Build:
             (self.folder / item["shipped"]).write_bytes(source)
             self.inputs.add(original)
 
-    def compile_commands(self) -> list[list[str]]:
-        includes = [f"-I{path}" for path in [include_path(), *self.files("include_dirs")]]
+    def sources(self) -> list[Path]:
+        return [*self.files("sources"), *self.request.sources]
+
+    def includes(self) -> list[str]:
+        # Only a simulated build may find the simulator's cuda_runtime.h, and it must find no other.
+        simulated = [Path(include_path(), "ferrule/simulated")] if self.request.simulated else []
+        return [f"-I{path}" for path in [include_path(), *simulated, *self.files("include_dirs")]]
+
+    def run_compiler(self, command: Sequence[str | Path], target: Path, stage: str = "-c") -> Outcome:
+        return _run(
+            [*command, stage, "-o", target, "-MMD", "-MT", "object", "-MF", target.with_suffix(".d")],
+            self.base,
+        )
+
+    def nvcc_command(self, source: Path) -> list[str]:
+        cuda, own = nvcc(), self.plan["nvcc_flags"]
+        if not cuda:
+            raise BuildError(f"{source} needs nvcc; put it on PATH, or name it in NVCC")
+        self.architectures = self.architectures or architectures()
+        try:
+            targets = architecture_flags(self.architectures, own)
+        except ValueError as error:
+            raise BuildError(str(error)) from None
+        fixed = ["-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{self.folder}"]
+        return [cuda, *fixed, *self.includes(), *targets, *own, str(source)]
+
+    def simulate(self, source: Path, target: Path) -> Outcome:
+        """Preprocesses, rewrites what is not C++, and compiles with a check before each load and store."""
+        # Of nvcc's flags, only those that change the text mean anything here.
+        own = self.plan["nvcc_flags"]
+        kept = [
+            b
+            for a, b in zip(["", *own], own, strict=False)
+            if a in ("-D", "-U", "-I") or b[:2] in ("-D", "-U", "-I")
+        ]
+        standard = [flag.replace("--", "-") for flag in own if re.match(r"--?std=", flag)]
+        cxx = [*cxx_compiler(), "-std=gnu++17", *standard, "-w", "-O1", "-fPIC", "-fvisibility=hidden"]
+        macros = ["-D__CUDACC__", "-D__CUDA_ARCH__=800", "-DFR_SIMULATED", "-include", "cuda_runtime.h"]
+        text = target.with_suffix(".ii")
+        command = [*cxx, *macros, "-iquote", self.folder, *self.includes(), *kept, "-x", "c++", source]
+        passed, output = self.run_compiler(command, text, "-E")
+        if passed:
+            code = os.fsdecode(text.read_bytes())
+            with contextlib.suppress(Untranslatable):
+                text.write_bytes(os.fsencode(translate(code)))
+            clang = "fr_sim_built_with_clang" in code
+            checks = [
+                "-fsanitize=thread,alignment",
+                "-mllvm" if clang else "--param",
+                f"{'-' * clang}tsan-distinguish-volatile=1",
+            ]
+            rest = [
+                "-g",
+                "-fno-strict-aliasing",
+                "-fno-threadsafe-statics",
+                "-fno-optimize-sibling-calls",
+                "-fno-math-errno",
+            ]
+            passed, output = _run([*cxx, *checks, *rest, "-c", text, "-o", target], self.base)
+        missing = dict.fromkeys(name for found in _UNKNOWN.findall(output) for name in found if name)
+        if missing and not passed:
+            output = f"cannot simulate {source}: the simulated device has no {', '.join(missing)}\n{output}"
+        return passed, output
+
+    def compile_jobs(self) -> list[Callable[[Path], Outcome]]:
         extra = [*self.plan["cflags"], *shlex.split(os.environ.get("CFLAGS", ""))]
-        cc = [*c_compiler(), *self.plan["base_cflags"], "-pipe", "-iquote", str(self.folder), *includes]
-        commands = []
+        cc = [
+            *c_compiler(),
+            *self.plan["base_cflags"],
+            "-pipe",
+            "-iquote",
+            str(self.folder),
+            *self.includes(),
+        ]
+        commands = [[*cc, "-O1", *extra, "-w", str(self.folder / f"{self.plan['name']}_glue.c")]]
         tiers = self.plan["tiers"]["any"] | self.plan["tiers"].get(platform.machine(), {})
         for source in self.files("tiered_sources"):
             commands += [
                 [*cc, "-O3", "-Wall", *extra, *flags, f"-DFR_TIER={tier}", str(source)]
                 for tier, flags in tiers.items()
             ]
-        for source in [*self.files("sources"), *self.request.sources]:
+        simulated = []
+        for source in self.sources():
             if source.suffix != ".cu":
                 commands.append([*cc, "-O3", "-Wall", *extra, str(source)])
-            elif cuda := nvcc():
-                commands.append(
-                    [
-                        cuda,
-                        "-O3",
-                        "-Xcompiler=-fPIC,-fvisibility=hidden",
-                        f"-I{self.folder}",
-                        *includes,
-                        *self.plan["nvcc_flags"],
-                        str(source),
-                    ]
-                )
+            elif self.request.simulated:
+                simulated.append(functools.partial(self.simulate, source))
             else:
-                raise BuildError(f"{source} needs nvcc; put it on PATH, or name it in NVCC")
-        return [[*cc, "-O1", *extra, "-w", str(self.folder / f"{self.plan['name']}_glue.c")], *commands]
+                commands.append(self.nvcc_command(source))
+        return [*(functools.partial(self.run_compiler, command) for command in commands), *simulated]
 
     def compile(self, scratch: Path) -> list[Path]:
-        commands = self.compile_commands()
-        objects = [scratch / f"{number}.o" for number in range(len(commands))]
-        full = [
-            [*command, "-c", "-o", path, "-MMD", "-MT", "object", "-MF", f"{path}.d"]
-            for command, path in zip(commands, objects, strict=True)
-        ]
+        jobs = self.compile_jobs()
+        objects = [scratch / f"{number}.o" for number in range(len(jobs))]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            outcomes = list(pool.map(lambda command: _run(command, self.base), full))
+            outcomes = list(pool.map(lambda job, target: job(target), jobs, objects))
         errors = dict.fromkeys(output for passed, output in outcomes if not passed)
         if errors:
             raise BuildError("\n".join(errors))
         for output in dict.fromkeys(output for _, output in outcomes if output):
             warnings.warn(output, stacklevel=1)
-        found = {self.base / path for obj in objects for path in _read_dependencies(Path(f"{obj}.d"))}
+        found = {self.base / path for obj in objects for path in _read_dependencies(obj.with_suffix(".d"))}
         self.inputs |= {path for path in found if self.folder not in path.parents}
         return objects
 
@@ -201,6 +293,8 @@ class Build:
             for word in (f"-L{folder}", "-Xlinker", "-rpath", "-Xlinker", str(folder))
         ]
         for name in self.plan["libraries"]:
+            if self.request.simulated and name in ("cuda", "cudart", "cudart_static"):
+                continue
             candidates = (
                 [self.base / name]
                 if "/" in name
@@ -208,16 +302,13 @@ class Build:
             )
             self.inputs |= {path for path in candidates if path.is_file()}
             flags.append(str(self.base / name) if "/" in name else f"-l{name}")
-        if any(path.suffix == ".cu" for path in [*self.files("sources"), *self.request.sources]):
+        if self.request.simulated:
+            self.inputs.add(simulator())
+            flags += ["-Wl,--whole-archive", str(simulator()), "-Wl,--no-whole-archive", "-lstdc++"]
+        elif any(path.suffix == ".cu" for path in self.sources()):
             _, settings = _run([nvcc() or "nvcc", "--dryrun", "-shared", "none.o"])
-            flags += [
-                *re.findall(r'"(-L[^"]+)"', settings),
-                "-lcudart_static",
-                "-lstdc++",
-                "-ldl",
-                "-lrt",
-                "-lpthread",
-            ]
+            flags += re.findall(r'"(-L[^"]+)"', settings)
+            flags += ["-lcudart_static", "-lstdc++", "-ldl", "-lrt", "-lpthread"]
         passed, output = _run(
             [
                 *c_compiler(),
@@ -235,9 +326,8 @@ class Build:
 
     def explain_link_error(self, output: str) -> str:
         undefined = set(re.findall(r"undefined (?:reference to|hidden symbol|symbol):? [`']?(\w+)", output))
-        kernels = [
-            kernel for op in self.plan["ops"] for kernel in op["kernels"] if kernel["name"] in undefined
-        ]
+        ops = [*self.plan["ops"], *self.plan["aten_ops"]]
+        kernels = [kernel for op in ops for kernel in op["kernels"] if kernel["name"] in undefined]
         errors = [
             self.diagnostic(kernel["at"], f"no source defines `{kernel['name']}`") for kernel in kernels[:20]
         ]

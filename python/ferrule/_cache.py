@@ -1,8 +1,9 @@
 """The build cache.
 
 <cache>/<key>/<version>/ is a built library. The key covers the manifest, the tools and their environment.
-A version's record.json holds the digest of every file that it read and wrote. A build happens in a private
-folder and appears by one rename, so there are no locks, and a kill or a race leaves nothing half made.
+A version's record.json holds the digest of every file that it read and wrote, and the GPUs that it is for.
+A build happens in a private folder and appears by one rename, so there are no locks, and a kill or a race
+leaves nothing half made.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from ferrule._build import Build, BuildError, Request, c_compiler, ferrulec, nvcc
+from ferrule._build import Build, BuildError, Request, aten_schemas, c_compiler, cxx_compiler, ferrulec
+from ferrule._nvcc import architectures, nvcc
 from ferrule._paths import include_path
 
 StrPath = str | os.PathLike[str]
@@ -61,10 +63,12 @@ def _key(request: Request) -> str:
         request.namespace,
         [str(path) for path in request.sources],
         _digest(ferrulec()),
-        _digest(Path(__file__).with_name("_build.py")),
+        [_digest(Path(__file__).with_name(name)) for name in ("_build.py", "_nvcc.py", "_translate.py")],
         include_path(),
         platform.machine(),
-        [_identity(word) for word in [*c_compiler(), nvcc()]],
+        request.simulated,
+        str(aten_schemas()),
+        [_identity(word) for word in [*c_compiler(), *(cxx_compiler() if request.simulated else [nvcc()])]],
         [os.environ.get(name) for name in _ENVIRONMENT.split()],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
@@ -75,6 +79,8 @@ def _is_current(entry: Path, base: Path) -> bool:
         record = json.loads((entry / _RECORD).read_bytes())
         files = [(base / path, digest) for path, digest in record["inputs"].items()]
         files += [(entry / path, digest) for path, digest in record["outputs"].items()]
+        if record["architectures"] is not None and record["architectures"] != architectures():
+            return False
         return bool(record["inputs"] and record["outputs"]) and all(
             _digest(path) == digest for path, digest in files
         )
@@ -99,8 +105,9 @@ def _publish(build: Build, home: Path) -> Path:
         for path in sorted(build.inputs)
     }
     outputs = {str(path.relative_to(folder)): _digest(path) for path in folder.rglob("*") if path.is_file()}
-    (folder / _RECORD).write_text(json.dumps({"inputs": inputs, "outputs": outputs}, indent=1))
-    entry = home / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
+    made_from = {"inputs": inputs, "architectures": build.architectures}
+    (folder / _RECORD).write_text(json.dumps(made_from | {"outputs": outputs}, indent=1))
+    entry = home / hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
     # An entry in the way is another process's equal build, or damaged. A damaged one may be loaded
     # somewhere, or being mended by someone else, so this build takes a new name.
     for name in (entry, entry.with_name(f"{entry.name}-{uuid.uuid4().hex[:8]}")):
@@ -126,7 +133,7 @@ def _newest_first(folders: Iterable[Path]) -> list[Path]:
     return sorted((folder for folder in ages if not folder.name.startswith(".")), key=ages.__getitem__)
 
 
-def _built(request: Request, verbose: bool) -> Path:
+def built(request: Request, verbose: bool = False) -> Path:
     for _ in range(3):
         home = cache_folder() / _key(request)
         for entry in _newest_first(home.glob("*")):
@@ -169,6 +176,16 @@ def _export(entry: Path, output: Path) -> None:
     shutil.rmtree(output / "__pycache__", ignore_errors=True)
 
 
+def request_for(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Request:
+    manifest = Path(path).expanduser().absolute()
+    if manifest.is_dir():
+        manifest /= "ops.yaml"
+    if not manifest.is_file():
+        raise FileNotFoundError(f"there is no manifest at {manifest}")
+    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return Request(manifest, namespace, tuple(Path(source).absolute() for source in listed))
+
+
 def build(
     path: StrPath,
     output: StrPath | None = None,
@@ -181,13 +198,7 @@ def build(
 
     That is in the cache, or `output` if given. `namespace` and `sources` serve manifests that have none.
     """
-    manifest = Path(path).expanduser().absolute()
-    if manifest.is_dir():
-        manifest /= "ops.yaml"
-    if not manifest.is_file():
-        raise FileNotFoundError(f"there is no manifest at {manifest}")
-    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
-    entry = _built(Request(manifest, namespace, tuple(Path(source).absolute() for source in listed)), verbose)
+    entry = built(request_for(path, namespace, sources), verbose)
     if output is None:
         return entry
     _export(entry, Path(output))

@@ -44,6 +44,22 @@ class Definition:
     def backends(self) -> tuple[str, ...]:
         return tuple(key for key, kernel in zip(_native.BACKENDS, self.native.kernels, strict=True) if kernel)
 
+    @property
+    def checks_elements(self) -> bool:
+        return bool(self.native.steps[1])
+
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether a call of its CUDA kernel may copy a tensor to the host."""
+        backend = next(
+            (_native.BACKENDS.index(key) for key in self.backends if key in ("CUDA", _native.BACKENDS[-1])),
+            None,
+        )
+        return backend is not None and (
+            bool(self.native.steps[2])
+            or (self.checks_elements and not self.native.flags & _native.GUARDS_ELEMENTS << backend)
+        )
+
     def inputs(self, values: list[Any]) -> list[Any]:
         """The values less those of a generated `.out` overload's outs."""
         return values[: sum(not param.described for param in self.signature.arguments)]

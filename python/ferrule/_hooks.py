@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ferrule import _native, _private, _values
+from ferrule import _native, _relay, _values
 from ferrule._definition import Definition
 from ferrule._native import lib
 
@@ -51,10 +51,8 @@ class Hook:
 _Callback = Callable[[Call], object]
 _callbacks: dict[int, tuple[_Callback | None, _Callback | None]] = {}
 _keys = itertools.count(1)
-_pending = threading.local()
 _relay_lock = threading.RLock()
-_operators: list[Operator] = []
-_restore: list[Callable[[], None]] = []
+_overloads: dict[str, list[Operator]] = {}
 
 
 def _summary(exception: BaseException) -> str:
@@ -67,7 +65,7 @@ def _named(params: Any, count: int, values: Any) -> dict[str, Any]:
 
 def _native_hook(which: int) -> Any:
     def run(ctx: int, pointer: Any, key: int) -> int:
-        # ctypes would swallow an exception, so it fails the call and waits for _relay to raise it.
+        # ctypes would swallow an exception, so it fails the call and waits to be relayed.
         try:
             event, callback = pointer.contents, _callbacks[key][which]
             op = event.op.contents
@@ -85,54 +83,32 @@ def _native_hook(which: int) -> Any:
             return 0
         except BaseException as exception:
             if not pointer.contents.error:
-                _pending.exception = exception
+                _relay.hold(exception, "a hook raised")
             return lib.fr_hook_fail(ctx, _summary(exception).encode(errors="replace"))
 
     return _native.HookFunction(run)
 
 
-def _take_pending(error: RuntimeError) -> BaseException | None:
-    exception = vars(_pending).pop("exception", None)
-    return exception if exception is not None and "a hook raised" in str(error) else None
-
-
-def _relay(function: Callable[..., Any]) -> Callable[..., Any]:
-    """C can only raise RuntimeError. While Python hooks exist, each entry point swaps in the hook's own."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except RuntimeError as error:
-            exception = _take_pending(error)
-            if exception is None:
-                raise
-        raise exception
-
-    return call
-
-
-def _start_relaying(op: Operator) -> None:
-    direct = op.direct
-    op.direct = _relay(direct)
-    _restore.append(lambda: setattr(op, "direct", direct))
-    for owner in (op.public, op.public.overloadpacket):
-        original = _private.entry_point(owner)
-        _private.set_entry_point(owner, _relay(original))
-        _restore.append(lambda owner=owner, original=original: _private.set_entry_point(owner, original))  # type: ignore[misc]
+def _update_relays(overloads: list[Operator]) -> None:
+    """A hook's exception needs relaying, and so does a device's lack of memory."""
+    wanted = [bool(_callbacks) or op.definition.backends not in ((), ("CPU",)) for op in overloads]
+    for op, relays in zip(overloads, wanted, strict=True):
+        _relay.set_relaying(op, relays, any(wanted))
 
 
 def relay_exceptions_of(op: Operator) -> None:
     with _relay_lock:
-        _operators.append(op)
-        if _callbacks:
-            _start_relaying(op)
+        overloads = _overloads.setdefault(op.name.partition(".")[0], [])
+        if op not in overloads:
+            overloads.append(op)
+        _update_relays(overloads)
 
 
 def _forget(key: int) -> None:
     with _relay_lock:
         del _callbacks[key]
-        while _restore and not _callbacks:
-            _restore.pop()()
+        for overloads in () if _callbacks else _overloads.values():
+            _update_relays(overloads)
 
 
 _before, _after, _release = _native_hook(0), _native_hook(1), _native.Release(_forget)
@@ -150,8 +126,8 @@ def add_hook(before: _Callback | None = None, after: _Callback | None = None) ->
     with _relay_lock:
         first = not _callbacks
         _callbacks[key] = (before, after)
-        for op in _operators if first else ():
-            _start_relaying(op)
+        for overloads in _overloads.values() if first else ():
+            _update_relays(overloads)
     hook = _native.Hook(
         _before if before else _native.HookFunction(),
         _after if after else _native.HookFunction(),

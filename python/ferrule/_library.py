@@ -12,14 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ferrule import _native, _operator, _private
+from ferrule import _backend, _device_memory, _native, _operator, _private
 from ferrule._definition import Definition, Formula, Function
 from ferrule._signature import Signature
 
 _opened: dict[Path, bytes] = {}
 
 
-def _open(path: Path) -> dict[str, _native.Op]:
+def _open(path: Path) -> _native.Library:
     """The loader knows a library by its path, so one that was rebuilt in place is opened through a copy."""
     code = path.read_bytes()
     digest = hashlib.sha256(code).digest()
@@ -53,8 +53,11 @@ class _PythonFile:
 class Library:
     def __init__(self, module_file: str, shared_object: str) -> None:
         self.folder = Path(module_file).resolve().parent
-        self.ops = _open(self.folder / shared_object)
+        self.native = _open(self.folder / shared_object)
+        self.ops = {op.contents.name.decode(): op.contents for op in self.native.ops[: self.native.op_count]}
         self.definitions: dict[str, Definition] = {}
+        self.extensions: list[_operator.Extension] = []
+        self.device_name: str | None = None
         self.file = functools.cache(lambda path: _PythonFile(self.folder / path))
 
     def _native(self, name: str) -> _native.Op:
@@ -110,8 +113,25 @@ class Library:
         )
         return _operator.operator_named(name)
 
+    def aten_kernel(self, name: str, **declaration: Any) -> None:
+        """A back end lists more operators than its sources define kernels for."""
+        if any(self._native(name).kernels):
+            _operator.operator_named(name, _backend.AtenOperator)
+            self.operator(name, **declaration)
+
+    def device(self, name: str) -> None:
+        self.device_name = name
+
+    def extend(self, name: str, *, digest: str) -> None:
+        self.extensions.append(_operator.Extension(self._native(name), digest))
+
     def register(self) -> None:
+        _operator.extend(self.extensions)
+        if self.device_name:
+            _device_memory.check_name(self.device_name)
         _operator.install(list(self.definitions.values()))
+        if self.device_name:
+            _device_memory.start(self.device_name, self.native.allocator)
 
 
 def check_outs(label: str, out: Any, count: int) -> None:

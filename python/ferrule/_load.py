@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 
 from ferrule._cache import StrPath, build, is_built_library
-from ferrule._paths import builtin_library
+from ferrule._paths import builtin_cuda_manifest, builtin_library
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 OLDEST_TORCH = (2, 10)
 
 
@@ -69,6 +69,13 @@ def find_library(path: StrPath, namespace: str | None = None, sources: Iterable[
     return build(folder, namespace=namespace, sources=sources)
 
 
+def load_extended(folder: Path, given: Path) -> None:
+    """A manifest that extends another needs its operators. A built library cannot say where they are."""
+    description = json.loads((folder / "library.json").read_bytes())
+    if description.get("extends") and description["name"] != "ferrule" and not is_built_library(given):
+        load((given if given.is_dir() else given.parent) / description["extends"])
+
+
 def load(path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> ModuleType:
     """Register a library's operators with PyTorch, and return a module of typed functions.
 
@@ -76,9 +83,18 @@ def load(path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPa
     has it, and loading it again after an edit replaces its kernels in this process.
     """
     folder = find_library(path, namespace, sources)
+    load_extended(folder, Path(path).expanduser())
     return load_builtins() if folder == builtin_library() else _open(folder)
 
 
 @functools.cache
 def load_builtins() -> ModuleType:
     return _open(builtin_library(), "ferrule.ops")
+
+
+def load_cuda_kernels() -> None:
+    """Give the built-in operators their CUDA kernels, in place of their references on that device.
+
+    The first call builds them, which needs nvcc. Later ones, in any process, find them in the build cache.
+    """
+    load(builtin_cuda_manifest())

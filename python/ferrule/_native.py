@@ -12,8 +12,9 @@ from typing import Any
 from ferrule._paths import prefix
 
 UNKNOWN = -(2**63)
-WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW = (1 << bit for bit in range(6))
-DATA_DEPENDENT = 2
+WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS = (1 << bit for bit in range(7))
+MIXED_DEVICES, DATA_DEPENDENT, ATEN = (1 << bit for bit in range(3))
+GUARDS_ELEMENTS, PREPARES = 1 << 8, 1 << 12  # shifted by a back end's number
 BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 DTYPES = (
     "None bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 "
@@ -41,6 +42,10 @@ class Tensor(c.Structure):
     )
 
 
+class Scalar(c.Structure):
+    _fields_ = _fields(dtype=c.c_int32, integer=c.c_int64, real=c.c_double, imaginary=c.c_double)
+
+
 class List(c.Structure):
     _fields_ = _fields(data=c.c_void_p, size=c.c_int64)
 
@@ -57,6 +62,7 @@ class _Payload(c.Union):
         s=c.c_char_p,
         d=c.c_int32,
         D=Device,
+        S=Scalar,
         list=List,
     )
 
@@ -98,7 +104,11 @@ class Op(c.Structure):
 
 class Library(c.Structure):
     _fields_ = _fields(
-        abi_version=c.c_uint32, op_count=c.c_uint32, name=c.c_char_p, ops=c.POINTER(c.POINTER(Op))
+        abi_version=c.c_uint32,
+        op_count=c.c_uint32,
+        name=c.c_char_p,
+        ops=c.POINTER(c.POINTER(Op)),
+        allocator=c.c_void_p,
     )
 
 
@@ -114,6 +124,7 @@ class Event(c.Structure):
 
 HookFunction = c.CFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(Event), c.c_void_p)
 Release = c.CFUNCTYPE(None, c.c_void_p)
+AllocationObserver = c.CFUNCTYPE(None, c.POINTER(Device), c.c_int64)
 Body = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
 
 
@@ -139,6 +150,8 @@ def _open() -> c.CDLL:
         "fr_library_open": [c.POINTER(Library), pointer, text],
         "fr_check_shapes": [status, pointer, pointer, pointer, integer],
         "fr_check_call": [status, pointer, pointer, pointer, integer],
+        "fr_check_elements": [status, pointer, pointer, pointer, integer],
+        "fr_check_reports": [status, pointer],
         "fr_tier_name": [text, integer],
         "fr_tier_available": [c.c_bool, integer],
         "fr_current_tier": [status, pointer, pointer],
@@ -160,6 +173,9 @@ def _open() -> c.CDLL:
         "fr_torch_register": [pointer, pointer, integer, text, text, text],
         "fr_torch_unregister": [None, pointer],
         "fr_torch_register_handle_ops": [status, pointer, text],
+        "fr_torch_observe_allocations": [None, AllocationObserver],
+        "fr_torch_intercept": [None, pointer, pointer],
+        "fr_torch_device_memory": [pointer, pointer, c.c_int64],
         "fr_torch_guard": [c.c_int64, integer],
         "fr_torch_adopt": [status, pointer, pointer, pointer],
     }
@@ -189,12 +205,11 @@ def context() -> Iterator[Context]:
         lib.fr_context_free(ctx)
 
 
-def open_library(path: str) -> dict[str, Op]:
+def open_library(path: str) -> Library:
     with context() as ctx:
         library = lib.fr_library_open(ctx, os.fsencode(path))
         ctx.check(not library)
-    ops = library.contents.ops[: library.contents.op_count]
-    return {op.contents.name.decode(): op.contents for op in ops}
+    return library.contents
 
 
 def cpu_tier() -> str:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import functools
 import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ferrule import _autograd, _compile, _hooks, _native, _private
+from ferrule import _autograd, _compile, _devices, _hooks, _native, _private
 from ferrule._definition import Definition
 from ferrule._fake import fake_call, resize_out
 from ferrule._native import lib
 from ferrule._reference import reference_call
-from ferrule._signature import map_tensors
-from ferrule._values import check_shapes
+from ferrule._signature import map_tensors, tensors
+from ferrule._values import check_shapes, device_kind
 
 COMPOSITE = "CompositeExplicitAutograd"
 _TWIN_PREFIX = "_ferrule_"
@@ -27,13 +29,29 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 _operators: dict[str, Operator] = {}
 _slots_used = 0
+_merged: list[_native.Op] = []  # kept for good, since a thread may be in a call of one
+
+_devices.relay_failed_allocations()
+
+
+class Extension(NamedTuple):
+    """Kernels for more devices, from a library that was built against the declaration with this digest."""
+
+    native: _native.Op
+    digest: str
+
+    def fits(self, definition: Definition) -> bool:
+        return (
+            definition.digest.startswith(self.digest) and definition.native.args_size == self.native.args_size
+        )
 
 
 class Operator:
     """`public` is torch.ops.ns.op. `direct` is a private twin with the same kernels and no Python on its
     path, for calls that need no autograd. Whenever anything is watching, the twin calls `public` instead."""
 
-    definition: Definition
+    declared: Definition
+    definition: Definition  # with the kernels of its extensions
     public: _private.OpOverload
     direct: Callable[..., Any]
 
@@ -43,6 +61,7 @@ class Operator:
         self.twin_namespace = _TWIN_PREFIX + self.namespace
         self.slot = -1
         self.defined = False
+        self.extensions: dict[int, Extension] = {}
         self.libraries: list[torch.library.Library] = []
         self.native_kernels: dict[tuple[str, str], int] = {}
         self.python_kernels: dict[tuple[str, str], torch.library.Library] = {}
@@ -68,9 +87,22 @@ class Operator:
                 "namespace."
             )
 
+    def extended(self, definition: Definition) -> Definition:
+        fitting = {backend: more for backend, more in self.extensions.items() if more.fits(definition)}
+        if not fitting:
+            return definition
+        native = _native.Op.from_buffer_copy(definition.native)
+        for backend, more in fitting.items():
+            guards = _native.GUARDS_ELEMENTS << backend
+            native.kernels[backend] = more.native.kernels[backend]
+            native.flags = native.flags & ~guards | more.native.flags & guards
+        _merged.append(native)
+        return dataclasses.replace(definition, native=native)
+
     def install(self, definition: Definition) -> None:
         global _slots_used
-        self.definition = definition
+        self.declared = definition
+        self.definition = definition = self.extended(definition)
         if definition.has_contract:
             if self.slot < 0:
                 self.slot, _slots_used = _slots_used, _slots_used + 1
@@ -85,13 +117,13 @@ class Operator:
             torch.library.Library(ns, "FRAGMENT") for ns in (self.namespace, self.twin_namespace)
         ]
         own.define(schema, tags=_tags(self.definition))
-        twin.define(_positional(schema) if self.definition.has_contract else schema)
+        twin.define(without_defaults(schema) if self.definition.has_contract else schema)
         self.defined = True
         public, private = (
             _private.find_operator(f"{ns}::{self.short_name}") for ns in (self.namespace, self.twin_namespace)
         )
         assert public is not None and private is not None
-        self.public, self.direct = public, _private.boxed_call(private)
+        self.public, self.twin, self.direct = public, private, _private.boxed_call(private)
         torch.library.register_fake(self.name, self.fake, lib=own)
         own.impl(self.short_name, self.autograd, "Autograd", with_keyset=True)
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
@@ -102,20 +134,17 @@ class Operator:
         writes = any(param.written for param in self.definition.signature.arguments)
         if "nondeterministic_seeded" in self.definition.tags and not writes:
             _private.keep_every_call(public)
-        _hooks.relay_exceptions_of(self)
 
     def register_kernels(self) -> None:
         definition = self.definition
         backends = definition.backends
-        # A call with no tensor has no back end's key, so it arrives at the composite one.
-        always_has_tensor = any(param.code == "T" for param in definition.signature.arguments)
-        uses_reference = (
-            definition.reference and COMPOSITE not in backends and (always_has_tensor or not backends)
-        )
+        uses_reference = definition.reference and COMPOSITE not in backends
         native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
         python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
         if definition.autocast:
-            python["AutocastCPU"] = self.autocast
+            python |= {
+                f"Autocast{key}": functools.partial(self.autocast, key) for key in _private.AUTOCAST_DEVICES
+            }
         namespaces = (self.namespace, self.twin_namespace)
         for place in [place for place in self.python_kernels if place[1] not in python]:
             _private.unregister(self.python_kernels.pop(place))
@@ -131,6 +160,7 @@ class Operator:
                 )
                 ctx.check(not handle)
                 self.native_kernels[ns, key] = handle
+        _hooks.relay_exceptions_of(self)
 
     def call_public(self, *args: Any, **kwargs: Any) -> Any:
         signature = self.definition.signature
@@ -156,7 +186,13 @@ class Operator:
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
-        return reference_call(definition, definition.signature.bind(args, kwargs))
+        values = definition.signature.bind(args, kwargs)
+        # A call with no tensor has no back end's key, so it arrives here whatever its device.
+        if definition.backends and not tensors(values):
+            kind = device_kind(definition.signature.device(values))
+            if kind < _native.BACKENDS.index(COMPOSITE) and definition.native.kernels[kind]:
+                return _private.call_kernel(self.twin, _native.BACKENDS[kind], values)
+        return reference_call(definition, values)
 
     def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
@@ -171,13 +207,17 @@ class Operator:
             lambda values: _private.call_below_autograd(self.public, keys, *signature.split(values)),
         )
 
-    def autocast(self, *args: Any, **kwargs: Any) -> Any:
+    def autocast(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
-        wanted = definition.autocast or "lower"
-        dtype = torch.get_autocast_dtype("cpu") if wanted == "lower" else getattr(torch, wanted)
+        wanted, device = definition.autocast or "lower", torch.device(_private.AUTOCAST_DEVICES[key]).type
+        dtype = torch.get_autocast_dtype(device) if wanted == "lower" else getattr(torch, wanted)
 
         def cast(t: torch.Tensor) -> torch.Tensor:
-            return t.to(dtype) if t.is_cpu and t.is_floating_point() and t.dtype != torch.float64 else t
+            return (
+                t.to(dtype)
+                if t.device.type == device and t.is_floating_point() and t.dtype != torch.float64
+                else t
+            )
 
         pairs = zip(definition.signature.arguments, definition.signature.bind(args, kwargs), strict=True)
         positional, keywords = definition.signature.split(
@@ -193,7 +233,7 @@ def twin_refused(error: RuntimeError) -> bool:
     return re.match(rf"{_TWIN_PREFIX}\w+::\w+\(\) ", str(error)) is not None
 
 
-def _positional(schema: str) -> str:
+def without_defaults(schema: str) -> str:
     """With no defaults and no keywords, which PyTorch is slow to look up."""
     return re.sub(r"""=(?:"(?:\\.|[^"\\])*"|\[.*?\]|[^,)]*)|(?<=[( ])\*, """, "", schema)
 
@@ -214,12 +254,34 @@ def _tags(definition: Definition) -> list[torch.Tag]:
         names.add("inplace")
     if definition.native.flags & _native.DATA_DEPENDENT:
         names.add("dynamic_output_shape")
+    if definition.waits_for_device:
+        names.add("cudagraph_unsafe")
     return [getattr(torch.Tag, name) for name in sorted(names) if hasattr(torch.Tag, name)]
 
 
-def operator_named(name: str) -> Operator:
+def operator_named(name: str, kind: type[Operator] = Operator) -> Operator:
     with lock:
-        return _operators.setdefault(name, Operator(name))
+        known = _operators.get(name)
+        if known is None or not (known.defined or isinstance(known, kind)):
+            known = _operators[name] = kind(name)
+        return known
+
+
+def extend(extensions: Sequence[Extension]) -> None:
+    """Adds kernels to loaded operators: all of them, or none."""
+    with lock:
+        pairs = [(operator_named(more.native.name.decode()), more) for more in extensions]
+        for op, more in pairs:
+            if not op.defined:
+                raise RuntimeError(f"{op.name} is not loaded; load the library that this one extends first")
+            if not more.fits(op.declared):
+                raise RuntimeError(
+                    f"{op.name} is loaded from another declaration than this library extends; build both "
+                    "from the same manifest"
+                )
+        for op, more in pairs:
+            op.extensions |= {backend: more for backend, kernel in enumerate(more.native.kernels) if kernel}
+            op.install(op.declared)
 
 
 def install(definitions: Sequence[Definition]) -> None:
@@ -227,7 +289,7 @@ def install(definitions: Sequence[Definition]) -> None:
     with lock:
         pairs = [(operator_named(definition.name), definition) for definition in definitions]
         pairs = [
-            (op, definition) for op, definition in pairs if not op.defined or op.definition is not definition
+            (op, definition) for op, definition in pairs if not op.defined or op.declared is not definition
         ]
         for op, definition in pairs:
             op.check(definition)
@@ -240,4 +302,11 @@ def install(definitions: Sequence[Definition]) -> None:
         stale = any(op.defined and op.definition.digest != definition.digest for op, definition in pairs)
         for op, definition in pairs:
             op.install(definition)
-        _compile.declare([(op.public, definition) for op, definition in pairs], stale)
+        _compile.declare(
+            [
+                (op.public, definition)
+                for op, definition in pairs
+                if not definition.native.flags & _native.ATEN
+            ],
+            stale,
+        )

@@ -28,3 +28,7 @@ def cmake_prefix_path() -> str:
 
 def builtin_library() -> Path:
     return prefix() / "lib/ferrule/ops"
+
+
+def builtin_cuda_manifest() -> Path:
+    return prefix() / "share/ferrule/ops/cuda.yaml"

@@ -63,6 +63,21 @@ def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, 
         return op.redispatch(keys & _after_autograd, *args, **kwargs)
 
 
+def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
+    """Runs the kernel for one dispatch key, whatever the arguments' own."""
+    return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs or {})
+
+
+def start_private_use_backend(name: str) -> None:
+    """Names the PrivateUse1 device, and gives it the guard and hooks of one device with one stream."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name)
+
+
+def untracked() -> Any:
+    """In this context, a view is a tensor of its own."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -98,6 +113,8 @@ def boxed_call(op: OpOverload) -> Callable[..., Any]:
 
 def set_entry_point(op: Any, function: Callable[..., Any]) -> None:
     op._op = function
+    if isinstance(op, torch._ops.OpOverloadPacket):  # TorchScript knows an operator by this function
+        torch.jit._builtins._register_builtin(function, op._qualified_op_name)
 
 
 def find_operator(name: str) -> OpOverload | None:
@@ -231,12 +248,11 @@ def functionalize_as(
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 
 
+# The end of each dispatch key's name, and its device.
+AUTOCAST_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "XPU": "xpu", "MPS": "mps", "PrivateUse1": "privateuseone"}
 _AUTOCAST = functools.reduce(
     operator.or_,
-    (
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{device}"))
-        for device in ("CPU", "CUDA", "PrivateUse1")
-    ),
+    (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{key}")) for key in AUTOCAST_DEVICES),
 )
 
 

@@ -35,15 +35,25 @@ def conform(definition: Definition, values: list[Any], results: list[Any]) -> li
     return results
 
 
+def _check(definition: Definition, values: list[Any]) -> None:
+    call, given = (definition.native, definition.signature.arguments, values), tensors(values)
+    if all(tensor.is_cpu for tensor in given):
+        _values.check_call(*call)
+        return
+    _values.check_shapes(*call)
+    # While a graph is captured, elements have no values yet. PyTorch's own kernels still guard their reads.
+    if definition.checks_elements and not (
+        any(t.is_cuda for t in given) and torch.cuda.is_current_stream_capturing()
+    ):
+        _values.check_elements(*call)
+
+
 def _run(definition: Definition, values: list[Any]) -> list[Any]:
     signature = definition.signature
     assert definition.reference
     pairs = list(zip(signature.arguments, values, strict=True))
     if definition.has_contract:
-        on_cpu = all(tensor.is_cpu for tensor in tensors(values))
-        (_values.check_call if on_cpu else _values.check_shapes)(
-            definition.native, signature.arguments, values
-        )
+        _check(definition, values)
 
     written = tensors([value for param, value in pairs if param.written])
     inputs = [value if param.written else apart_from(written, value) for param, value in pairs]

@@ -58,6 +58,13 @@ def _default(argument: Any, code: str) -> Any:
     return value
 
 
+def _priority(device: torch.device) -> int:
+    """Among mixed devices, the dispatcher's choice."""
+    if device.type == torch.device("privateuseone").type:
+        return 3
+    return {"cpu": 0, "cuda": 1, "meta": 4}.get(device.type, 2)
+
+
 class Signature:
     def __init__(self, op: _native.Op) -> None:
         self.label: str = op.label.decode()
@@ -85,7 +92,8 @@ class Signature:
             if param.flags & _native.GUARD and not param.holds_tensors and value is not None:
                 return torch.device(value)
         pairs.sort(key=lambda pair: (not pair[0].flags & _native.GUARD, not pair[0].is_out))
-        return next((t.device for _, value in pairs for t in tensors(value)), torch.device("cpu"))
+        devices = [t.device for _, value in pairs for t in tensors(value)]
+        return max(devices, key=_priority, default=torch.device("cpu"))
 
     def fresh(self, results: Sequence[Any], inputs: Any) -> list[Any]:
         """Copies each result that the schema says is new, but is a view or shares its memory."""

@@ -14,6 +14,7 @@ from ferrule._signature import Param
 
 _DTYPES = [getattr(torch, name, None) for name in _native.DTYPES.split()]
 _DEVICES = ["cpu", "cuda", "privateuseone", "meta", "xpu", "mps"]
+_SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _HANDLES = "_ferrule"
 
 _handle_ops = torch.library.Library(_HANDLES, "FRAGMENT")
@@ -33,10 +34,37 @@ def _item_type(code: str) -> Any:
     )
 
 
+def device_kind(device: torch.device) -> int:
+    """Its fr_device_type."""
+    if device.type in _DEVICES:
+        return _DEVICES.index(device.type)
+    return 2 if torch.device("privateuseone") == torch.device(device.type) else len(_DEVICES)
+
+
 def _device(device: torch.device) -> _native.Device:
-    private = device.type not in _DEVICES and torch.device("privateuseone") == torch.device(device.type)
-    kind = 2 if private else _DEVICES.index(device.type) if device.type in _DEVICES else len(_DEVICES)
-    return _native.Device(kind, -1 if device.index is None else device.index)
+    return _native.Device(device_kind(device), -1 if device.index is None else device.index)
+
+
+def decode_device(device: _native.Device) -> torch.device | None:
+    if device.type >= len(_DEVICES):
+        return None
+    kind = _DEVICES[device.type]
+    return torch.device(f"{kind}:{device.index}" if device.index >= 0 else kind)
+
+
+def encode_scalar(value: Any) -> _native.Scalar:
+    value = value.item() if isinstance(value, torch.Tensor) else _private.hint(value)
+    dtype = next(dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind))
+    whole = int(value.real) if abs(value.real) < 2**64 else 0
+    return _native.Scalar(_DTYPES.index(dtype), whole, value.real, value.imag)
+
+
+def decode_scalar(scalar: _native.Scalar) -> complex:
+    forms = (bool(scalar.integer), scalar.integer, scalar.real, complex(scalar.real, scalar.imaginary))
+    by_dtype = {_DTYPES.index(dtype): form for dtype, form in zip(_SCALARS.values(), forms, strict=True)}
+    if scalar.dtype not in by_dtype:
+        raise RuntimeError("a Scalar's dtype must be FR_BOOL, FR_INT64, FR_FLOAT64 or FR_COMPLEX128")
+    return by_dtype[scalar.dtype]
 
 
 def _integer(value: Any) -> int:
@@ -77,6 +105,8 @@ class Encoder:
             return _integer(value)
         if code in "fb":
             return _private.hint(value)
+        if code == "S":
+            return encode_scalar(value)
         if code == "s":
             self.alive.append(value.encode())
             return self.alive[-1]
@@ -118,8 +148,9 @@ def decode(code: str, value: _native.Value) -> Any:
     if code == "T":
         return _decode_tensor(value.T)
     if code == "D":
-        kind = _DEVICES[value.D.type] if value.D.type < len(_DEVICES) else None
-        return kind and torch.device(f"{kind}:{value.D.index}" if value.D.index >= 0 else kind)
+        return decode_device(value.D)
+    if code == "S":
+        return decode_scalar(value.S)
     plain = getattr(value, code)
     return plain.decode(errors="replace") if code == "s" else _DTYPES[plain] if code == "d" else plain
 
@@ -136,3 +167,20 @@ def check_call(op: _native.Op, params: Sequence[Param], values: Sequence[Any]) -
     with _native.context() as ctx:
         encoder = Encoder(ctx)
         ctx.check(lib.fr_check_call(ctx, c.byref(op), encoder.values(params, values), len(params)))
+
+
+def check_elements(op: _native.Op, params: Sequence[Param], values: Sequence[Any]) -> None:
+    """Checks the clauses on elements of tensors on any device, on host copies of those that they read."""
+
+    def is_read(param: Param, value: Any) -> bool:
+        if op.abi_version > 1:
+            return bool(param.flags & _native.ELEMENTS) and value is not None
+        return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
+
+    with _native.context() as ctx:
+        shapes, data = Encoder(), Encoder(ctx)
+        encoded = [
+            data.value(param.code, value.cpu()) if is_read(param, value) else shapes.value(param.code, value)
+            for param, value in zip(params, values, strict=True)
+        ]
+        ctx.check(lib.fr_check_elements(ctx, c.byref(op), shapes.array(_native.Value, encoded), len(params)))

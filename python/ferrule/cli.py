@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 import shlex
 import subprocess
@@ -11,16 +12,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule import _build, _cache, _paths
-from ferrule._load import find_library
+from ferrule import _build, _cache, _nvcc, _paths
+from ferrule._load import find_library, load_extended
 
 BUILTIN = "builtin"
 
 
-def _library(options: argparse.Namespace) -> Path:
-    if options.library == BUILTIN and not Path(BUILTIN).exists():
-        return _paths.builtin_library()
-    return find_library(options.library, options.namespace, options.source)
+def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
+    given = Path(options.library).expanduser()
+    if options.library == BUILTIN and not given.exists():
+        if device == "cpu":
+            return _paths.builtin_library()
+        given = _paths.builtin_cuda_manifest()
+    if device != "simulated":
+        folder = find_library(given, options.namespace, options.source)
+    elif _cache.is_built_library(given) and not (given / "ops.yaml").is_file():
+        raise ValueError(
+            f"--device simulated builds a library from its sources, but {given} is built already"
+        )
+    else:
+        request = _cache.request_for(given, options.namespace, options.source)
+        folder = _cache.built(dataclasses.replace(request, simulated=True))
+    load_extended(folder, given)
+    return folder
 
 
 def _new(options: argparse.Namespace) -> int:
@@ -63,31 +77,32 @@ def _build_library(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    folder = _library(options)
+    folder = _library(options, options.device)
     import torch  # noqa: F401  (first, since importing it loads the built-in library)
 
     from ferrule._check.run import Options, check
 
     command = ["ferrule", "check", options.library, *(f"--source={source}" for source in options.source)]
     command += [f"--namespace={options.namespace}"] if options.namespace else []
-    return (
-        0
-        if check(
-            folder,
-            Options(
-                command, options.op, options.cases, options.case, options.tier, options.seed, options.timeout
-            ),
-        )
-        else 1
+    command += [f"--device={options.device}"] if options.device != "cpu" else []
+    chosen = (
+        options.op,
+        options.cases,
+        options.case,
+        options.tier,
+        options.seed,
+        options.timeout,
+        options.device,
     )
+    return 0 if check(folder, Options(command, *chosen)) else 1
 
 
 def _bench(options: argparse.Namespace) -> int:
     import torch  # noqa: F401
 
-    from ferrule_bench import SUITES, run
+    from ferrule_bench import DEVICE_SUITES, SUITES, run
 
-    suites = [options.library] if options.library in SUITES else []
+    suites = [options.library] if options.library in (*SUITES, *DEVICE_SUITES) else []
     if options.library == "." and not (Path("ops.yaml").is_file() or _cache.is_built_library(Path())):
         suites = ["operators"] if options.op else list(SUITES)
     return run(
@@ -129,7 +144,8 @@ def _info(options: argparse.Namespace) -> int:
         "python": sys.version.split()[0],
         "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
         "compiler": _compiler(),
-        "nvcc": _build.nvcc() or "not found",
+        "nvcc": _nvcc.nvcc() or "not found",
+        "gpu targets": " ".join(_nvcc.architectures()) or "nvcc's default",
         "cpu tier": f"{ferrule.cpu_tier()}, of {', '.join(ferrule.cpu_tiers())}",
         "cache": f"{cache}, {size / 2**20:.1f} MiB",
         "headers": _paths.include_path(),
@@ -191,6 +207,12 @@ def _parser() -> argparse.ArgumentParser:
         "--cases", type=_count, default=48, metavar="N", help="cases for each operator (default: 48)"
     )
     check.add_argument("--case", type=_count, metavar="N", help="only this case")
+    check.add_argument(
+        "--device",
+        choices=("cpu", "cuda", "simulated"),
+        default="cpu",
+        help="whose kernels to run; `simulated` runs the CUDA ones with no GPU (default: cpu)",
+    )
     check.add_argument("--tier", help="only this CPU tier")
     check.add_argument("--seed", type=int, default=0)
     check.add_argument(
@@ -201,8 +223,8 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a library against its references, or run a suite",
-        "a library as for check, or a suite: attention, build, model, operators, overhead "
-        "(outside a library: all)",
+        "a library as for check, or a suite: attention, build, cuda, model, operators, overhead "
+        "(outside a library: all but cuda)",
     )
     bench.add_argument(
         "--op",

@@ -31,7 +31,7 @@ static void use_name(formula_parser *p, token name) {
         EACH (const char *, gradient, p->gradients) PUSH(c->memory, known, *gradient);
         EACH (symbol *, s, p->op->symbols) PUSH(c->memory, known, (*s)->name);
         for (int i = 0; c->errors <= MAX_ERRORS && i < p->lib->ops.count; i++)
-            PUSH(c->memory, known, p->lib->ops.items[i]->python_name);
+            if (!p->lib->ops.items[i]->in_aten) PUSH(c->memory, known, p->lib->ops.items[i]->python_name);
         const char *near = suggest(c->memory, name.text, known);
         if (same(name.text, "grad") && p->gradients.count > 1)
             near = format(c->memory, "; with several outputs, each has its own, such as `%s`",

@@ -257,7 +257,7 @@ void check_contract(compiler *c, op *o) {
     require_lengths(c, o);
     EACH (param *, p, order)
         if (!is_result(o, *p)) check_argument_pattern(c, o, *p);
-    if (o->prepare.name) declare_prepared(c, o);
+    if (has_prepare(o)) declare_prepared(c, o);
     check_requirements(c, o);
     EACH (param *, p, order) {
         if (is_result(o, *p) || !(*p)->pattern->target) continue;

@@ -74,23 +74,32 @@ static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool share
 static void claim_kernels(compiler *c, names *taken, op *o) {
     bool any = o->reference.name != NULL;
     for (int i = 0; i < FR_BACKEND_END; i++) any |= o->kernels[i].name != NULL;
-    if (!any && o->foreign)
+    if (o->in_aten ? !o->kernels[o->default_backend].name : !any && o->foreign)
         o->kernels[o->default_backend] =
-            (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where};
+            (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where, o->in_aten};
     for (int i = 0; i < FR_BACKEND_END; i++) {
-        bool shared = false;
-        for (int j = 0; j < i; j++)
-            shared |=
-                o->kernels[i].name && o->kernels[j].name && same(o->kernels[i].name, o->kernels[j].name);
-        claim_kernel(c, taken, o, &o->kernels[i], shared);
+        claim_kernel(c, taken, o, &o->kernels[i], repeats_function(o->kernels, i));
+        claim_kernel(c, taken, o, &o->prepares[i], repeats_function(o->prepares, i));
     }
-    claim_kernel(c, taken, o, &o->prepare, false);
+}
+
+/* The CPU's function also serves each device that has none, on host copies. */
+static void check_prepares(compiler *c, const op *o) {
+    if (!has_prepare(o)) return;
+    const span where = at(lookup(o->entry, "prepare"));
+    if (o->prepares[FR_BACKEND_COMPOSITE].name)
+        error(c, where, "`prepare` is for `CPU`, `CUDA` or `PrivateUse1`; the CPU's serves any other device");
+    bool needs_cpu = o->reference.name != NULL;
+    for (int i = 0; i < FR_BACKEND_END; i++) needs_cpu |= o->kernels[i].name && !o->prepares[i].name;
+    if (needs_cpu && !o->prepares[FR_BACKEND_CPU].name)
+        error(c, where,
+              "`prepare` needs a `CPU` function, for the reference and each kernel that has no other");
 }
 
 static void check_options(compiler *c, op *o) {
     bool writes = false;
     EACH (param, p, o->arguments) writes |= p->written;
-    if (o->inlined && (!o->reference.name || writes || o->elements.count || o->prepare.name))
+    if (o->inlined && (!o->reference.name || writes || o->elements.count || has_prepare(o)))
         error(c, at(lookup(o->entry, "inline")),
               "`inline` needs a `reference`, and an operator that writes no argument and checks no data");
     if (o->autocast && writes)
@@ -113,10 +122,11 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     name_operator(c, o);
     if (!check_signature(c, o)) return false;
     claim_names(c, taken, o);
-    claim_python_name(c, lib, o);
+    if (!o->in_aten) claim_python_name(c, lib, o);
     check_contract(c, o);
     check_samples(c, o);
     check_options(c, o);
+    check_prepares(c, o);
     if (o->wants_out) add_out_overload(c, o, at(lookup(o->entry, "out")));
     if (o->out) {
         name_operator(c, o->out);
@@ -125,16 +135,32 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     return true;
 }
 
+/* One of ATen's schemas that C cannot take is no fault of a manifest that only lists its name. */
+static bool check_or_pass_over(compiler *c, library *lib, names *taken, op *o) {
+    const int errors = c->errors, first = c->diagnostics.count;
+    const bool kept = check_operator(c, lib, taken, o);
+    if (c->errors == errors || !o->in_aten || !o->kernels[FR_BACKEND_PRIVATE_USE1].optional ||
+        lookup(o->entry, "tensors") || lookup(o->entry, "require") || lookup(o->entry, "backward"))
+        return kept;
+    const diagnostic cause = c->diagnostics.items[first];
+    c->errors = errors;
+    c->diagnostics.count = first;
+    note(c, cause.where, "`%s` is passed over: %s", o->label, cause.message);
+    return false;
+}
+
 void check_library(compiler *c, library *lib) {
     names taken = {0};
     int kept = 0;
     EACH (op *, o, lib->ops)
-        if (c->errors <= MAX_ERRORS && check_operator(c, lib, &taken, *o)) lib->ops.items[kept++] = *o;
+        if (c->errors <= MAX_ERRORS && check_or_pass_over(c, lib, &taken, *o)) lib->ops.items[kept++] = *o;
     lib->ops.count = kept;
     EACH (op *, o, lib->ops) {
         claim_kernels(c, &taken, *o);
-        check_backward(c, lib, *o);
+        if (!lib->extends) check_backward(c, lib, *o);
     }
-    if (!lib->name)
-        lib->name = lib->given_namespace ? lib->given_namespace : kept ? lib->ops.items[0]->ns : "ops";
+    if (!lib->name) lib->name = lib->given_namespace;
+    EACH (op *, o, lib->ops)
+        if (!lib->name && !(*o)->in_aten) lib->name = (*o)->ns;
+    if (!lib->name) lib->name = "ops";
 }

@@ -24,16 +24,17 @@ static const struct {
 };
 
 /* The type as in fr_param, or NULL. */
-static const char *type_code(arena *memory, const schema_type *type) {
+static const char *type_code(arena *memory, const op *o, const schema_type *type) {
     if (type->inner) {
-        const char *inner = type_code(memory, type->inner);
+        const char *inner = type_code(memory, o, type->inner);
         if (!inner || (type->kind == LIST && strchr(inner, FR_TYPE_LIST) && strchr(inner, FR_TYPE_TENSOR)))
             return NULL;
         return format(memory, "%c%s", type->kind == LIST ? FR_TYPE_LIST : FR_TYPE_OPTIONAL, inner);
     }
     for (int i = 0; i < COUNT(CARRIED); i++)
         if (is_among(type->name, CARRIED[i].names)) return format(memory, "%c", CARRIED[i].code);
-    return NULL;
+    /* ATen's operators reach their kernels through Python, which takes a Scalar apart. */
+    return o->in_aten && same(type->name, "Scalar") ? format(memory, "%c", FR_TYPE_SCALAR) : NULL;
 }
 
 /* Another project's entry is passed over; one of ours is an error. */
@@ -48,7 +49,7 @@ static bool add_params(compiler *c, op *o, parameters declared, params *list) {
         const alias *a = alias_of(d->type);
         param p = {.declared = d,
                    .name = d->name,
-                   .code = type_code(c->memory, d->type),
+                   .code = type_code(c->memory, o, d->type),
                    .written = a && a->written,
                    .argument = -1};
         const char *substitute = same(leaf_of(d->type)->name, "Tensor")
@@ -158,7 +159,7 @@ bool check_signature(compiler *c, op *o) {
     bool follows_default = false;
     for (int i = 0; i < o->arguments.count; i++) {
         param *p = &o->arguments.items[i];
-        valid &= check_default(c, o, p, follows_default);
+        valid &= o->in_aten || check_default(c, o, p, follows_default);
         follows_default |= p->declared->fallback.kind != NO_DEFAULT;
         p->is_out = p->written && p->declared->keyword_only;
         p->symbol = add_symbol(c, o, p->name, p->declared->where, FROM_ARGUMENT, type_in_contracts(p->code));

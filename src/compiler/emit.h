@@ -17,7 +17,10 @@ const char *generated_notice(arena *memory, const library *lib);
 const char *c_type(const char *code);
 const char *symbol_code(const op *o, const symbol *s);
 const char *word_constant(arena *memory, const op *o, const symbol *s, int word);
-bool repeats_kernel(const op *o, int backend);
+/* A vendor's kernel for ATen is no CPU kernel, so it has no tiers. */
+static inline bool has_tiers(const library *lib, const op *o) {
+    return lib->tiered_sources.count && !o->in_aten;
+}
 
 /* An absent optional either skips the statement, or counts as zero. */
 typedef enum absence { SKIPS, IS_ZERO } absence;

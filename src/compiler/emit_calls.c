@@ -85,6 +85,7 @@ void emit_calls(writer *w, const library *lib) {
     line(w, "#ifndef FR_GENERATED_%s_CALLS_H\n#define FR_GENERATED_%s_CALLS_H\n", guard, guard);
     line(w, "#include <ferrule/library.h>\n\nFR_BEGIN_C\n");
     EACH (op *, o, lib->ops) {
+        if ((*o)->in_aten) continue;
         emit_operator(w, *o);
         if ((*o)->out) emit_operator(w, (*o)->out);
     }

@@ -137,14 +137,14 @@ static const char *describe_clauses(arena *memory, const op *o) {
 static void emit_operator(writer *w, const op *o, bool last) {
     arena *memory = w->memory;
     strings kernels = {0};
-    for (int i = 0; i <= FR_BACKEND_END; i++) {
-        const kernel *k = i < FR_BACKEND_END ? &o->kernels[i] : &o->prepare;
+    for (int i = 0; i < 2 * FR_BACKEND_END; i++) {
+        const kernel *k = i < FR_BACKEND_END ? &o->kernels[i] : &o->prepares[i - FR_BACKEND_END];
         if (k->name)
             PUSH(memory, kernels,
                  format(memory, "{\"name\": \"%s\", \"at\": %s}", k->name, place(memory, k->where)));
     }
     open_block(w, "{");
-    line(w, "\"name\": \"%s\", \"function\": \"%s\", \"out\": %s,", o->name, o->python_name,
+    line(w, "\"name\": \"%s\", \"function\": %s, \"out\": %s,", o->name, text_or_null(memory, o->python_name),
          text_or_null(memory, o->out ? o->out->name : NULL));
     line(w, "\"doc\": %s,", text_or_null(memory, o->doc));
     line(w, "\"kernels\": %s,", list_of(memory, kernels));
@@ -172,6 +172,13 @@ static void emit_tiers(writer *w) {
          join(memory, x86, ", "), join(memory, arm, ", "));
 }
 
+static void emit_operators(writer *w, const library *lib, bool in_aten) {
+    int left = 0;
+    EACH (op *, o, lib->ops) left += (*o)->in_aten == in_aten;
+    EACH (op *, o, lib->ops)
+        if ((*o)->in_aten == in_aten) emit_operator(w, *o, --left == 0);
+}
+
 void emit_description(writer *w, const library *lib) {
     arena *memory = w->memory;
     strings manifests = {0};
@@ -191,8 +198,12 @@ void emit_description(writer *w, const library *lib) {
     line(w, "\"base_cflags\": %s,", texts(memory, split_words(memory, COMPILE_FLAGS)));
     line(w, "\"base_ldflags\": %s,", texts(memory, split_words(memory, LINK_FLAGS)));
     emit_tiers(w);
+    line(w, "\"extends\": %s,", text_or_null(memory, lib->extends));
+    open_block(w, "\"aten_ops\": [");
+    emit_operators(w, lib, true);
+    close_block(w, "],");
     open_block(w, "\"ops\": [");
-    for (int i = 0; i < lib->ops.count; i++) emit_operator(w, lib->ops.items[i], i == lib->ops.count - 1);
+    emit_operators(w, lib, false);
     close_block(w, "]");
     close_block(w, "}");
 }

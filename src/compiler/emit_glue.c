@@ -1,6 +1,15 @@
 /* <library>_glue.c: each operator's contract, and the table that describes the library to a runtime. */
 #include "emit.h"
 
+static const char *const BACKENDS[] = {"FR_BACKEND_CPU", "FR_BACKEND_CUDA", "FR_BACKEND_PRIVATE_USE1",
+                                       "FR_BACKEND_COMPOSITE"};
+
+static bool has_cuda_sources(const library *lib) {
+    EACH (located, file, lib->sources)
+        if (same(strrchr(file->path, '.'), ".cu")) return true;
+    return false;
+}
+
 static void open_step(writer *w, const op *o, const char *step_name) {
     open_block(w, "static fr_status fr_%s_%s(fr_context *ctx, const fr_value *in, void *args) {", o->c_name,
                step_name);
@@ -15,11 +24,46 @@ static const char *close_step(writer *w, const op *o, const char *step_name, con
     return format(w->memory, ".%s = fr_%s_%s,", step_name, o->c_name, step_name);
 }
 
-static const char *entry_point(writer *w, const library *lib, const op *o, const char *name,
-                               const char *qualifier) {
-    if (!lib->tiered_sources.count) return name;
-    line(w, "FR_TIERED_KERNEL(%s, %s%s_args)", name, qualifier, o->c_name);
+static const char *entry_point(writer *w, const library *lib, const op *o, const kernel *functions,
+                               int backend, const char *qualifier) {
+    const char *name = functions[backend].name;
+    if (!name || !has_tiers(lib, o)) return name;
+    if (!repeats_function(functions, backend))
+        line(w, "FR_TIERED_KERNEL(%s, %s%s_args)", name, qualifier, o->c_name);
     return format(w->memory, "%s_fr_select", name);
+}
+
+static const char *emit_prepare(writer *w, const library *lib, const op *o) {
+    const char *functions[FR_BACKEND_END] = {0};
+    for (int i = 0; i < FR_BACKEND_END && !lib->extends; i++)
+        functions[i] = entry_point(w, lib, o, o->prepares, i, "");
+    open_step(w, o, "prepare");
+    for (int i = FR_BACKEND_CPU + 1; i < FR_BACKEND_END; i++)
+        if (functions[i])
+            line(w, "if (fr_backend_of(ctx->device) == %s) return %s(ctx, a);", BACKENDS[i], functions[i]);
+    return close_step(w, o, "prepare",
+                      functions[FR_BACKEND_CPU] ? format(w->memory, "%s(ctx, a)", functions[FR_BACKEND_CPU])
+                                                : "fr_fail(ctx, \"has no `prepare` for this device\")");
+}
+
+static const char *emit_kernel(writer *w, const library *lib, const op *o, int backend) {
+    const kernel *k = &o->kernels[backend];
+    if (!k->name) return "NULL";
+    if (k->optional) {
+        line(w, "#pragma weak %s\n", k->name);
+        return format(w->memory, "(fr_kernel)%s", k->name);
+    }
+    const char *function = entry_point(w, lib, o, o->kernels, backend, "const ");
+    if (!repeats_function(o->kernels, backend))
+        line(w, "static fr_status fr_run_%s(fr_context *ctx, const void *args) { return %s(ctx, args); }\n",
+             k->name, function);
+    if (!has_cuda_sources(lib) || (backend != FR_BACKEND_CUDA && backend != FR_BACKEND_COMPOSITE))
+        return format(w->memory, "fr_run_%s", k->name);
+    line(w,
+         "static fr_status fr_launch%d_%s(fr_context *ctx, const void *args) { return fr_launched(ctx, "
+         "fr_run_%s, args); }\n",
+         backend, k->name, k->name);
+    return format(w->memory, "fr_launch%d_%s", backend, k->name);
 }
 
 /* Emits the operator's functions, and returns the lines of its descriptor that point to them. */
@@ -40,29 +84,25 @@ static strings emit_functions(writer *w, const library *lib, const op *o) {
         emit_c_element_checks(w, o);
         PUSH(memory, fields, close_step(w, o, "check_elements", "FR_OK"));
     }
-    if (o->prepare.name) {
-        const char *function = entry_point(w, lib, o, o->prepare.name, "");
-        open_step(w, o, "prepare");
-        PUSH(memory, fields, close_step(w, o, "prepare", format(memory, "%s(ctx, a)", function)));
-    }
+    if (has_prepare(o)) PUSH(memory, fields, emit_prepare(w, lib, o));
     if (o->describe.count) {
         open_step(w, o, "describe");
         emit_c_steps(w, o, o->describe);
         PUSH(memory, fields, close_step(w, o, "describe", "FR_OK"));
     }
-    for (int i = 0; i < FR_BACKEND_END; i++) {
-        const char *name = o->kernels[i].name;
-        PUSH(memory, kernels, name ? format(memory, "fr_run_%s", name) : "NULL");
-        if (!name || repeats_kernel(o, i)) continue;
-        const char *function = entry_point(w, lib, o, name, "const ");
-        line(w, "static fr_status fr_run_%s(fr_context *ctx, const void *args) { return %s(ctx, args); }\n",
-             name, function);
-    }
+    for (int i = 0; i < FR_BACKEND_END; i++) PUSH(memory, kernels, emit_kernel(w, lib, o, i));
     PUSH(memory, fields, format(memory, ".kernels = {%s},", join(memory, kernels, ", ")));
     return fields;
 }
 
-static const char *flags_of(arena *memory, const param *p, bool is_result) {
+static bool has_checked_elements(arena *memory, const op *o, const param *p) {
+    EACH (step, s, o->elements)
+        EACH (symbol *, tensor, elements_of(memory, s->clause.expr))
+            if (*tensor == p->symbol) return true;
+    return false;
+}
+
+static const char *flags_of(arena *memory, const op *o, const param *p, bool is_result) {
     strings flags = {0};
     if (p->written && !is_result) PUSH(memory, flags, "FR_PARAM_WRITTEN");
     if (p->viewed || (p->pattern && p->pattern->nocopy)) PUSH(memory, flags, "FR_PARAM_NOCOPY");
@@ -71,6 +111,7 @@ static const char *flags_of(arena *memory, const param *p, bool is_result) {
         PUSH(memory, flags, "FR_PARAM_GUARD");
     if (p->symbol && p->symbol->origin == FROM_RESULT) PUSH(memory, flags, "FR_PARAM_DESCRIBED");
     if (p->is_view) PUSH(memory, flags, "FR_PARAM_VIEW");
+    if (has_checked_elements(memory, declaration_of(o), p)) PUSH(memory, flags, "FR_PARAM_ELEMENTS");
     return flags.count ? join(memory, flags, " | ") : "0";
 }
 
@@ -88,14 +129,27 @@ static const char *emit_params(writer *w, const op *o, params list, const char *
         const char *presence =
             s && s->has_flag ? format(memory, "offsetof(%s_args, has_%s)", type, s->field) : "-1";
         line(w, "{\"%s\", \"%s\", %s, %s, %s, %s, %d, 0},", p->name, p->code,
-             flags_of(memory, p, same(role, "results")),
-             layouts[p->pattern  ? p->pattern->layout
-                     : p->viewed ? FR_STRIDED
-                                 : FR_CONTIGUOUS],
+             flags_of(memory, o, p, same(role, "results")),
+             layouts[p->pattern                          ? p->pattern->layout
+                     : p->viewed || o->takes_any_strides ? FR_STRIDED
+                                                         : FR_CONTIGUOUS],
              offset, presence, p->argument);
     }
     close_block(w, "};");
     return format(memory, "fr_%s_%s", o->c_name, role);
+}
+
+static strings operator_flags(arena *memory, const op *o) {
+    strings flags = {0};
+    if (o->mixed_devices) PUSH(memory, flags, "FR_OP_MIXED_DEVICES");
+    if (o->data_dependent) PUSH(memory, flags, "FR_OP_DATA_DEPENDENT");
+    if (o->in_aten) PUSH(memory, flags, "FR_OP_ATEN");
+    for (int i = FR_BACKEND_CPU + 1; i < FR_BACKEND_END; i++) {
+        if (o->guards_elements && o->kernels[i].name)
+            PUSH(memory, flags, format(memory, "FR_OP_GUARDS_ELEMENTS(%s)", BACKENDS[i]));
+        if (o->prepares[i].name) PUSH(memory, flags, format(memory, "FR_OP_PREPARES(%s)", BACKENDS[i]));
+    }
+    return flags;
 }
 
 static void emit_descriptor(writer *w, const op *o, strings functions) {
@@ -104,9 +158,8 @@ static void emit_descriptor(writer *w, const op *o, strings functions) {
                *results = emit_params(w, o, o->results, "results");
     open_block(w, "static const fr_op fr_%s_descriptor = {", o->c_name);
     line(w, ".abi_version = FR_ABI_VERSION,");
-    if (declared->mixed_devices || declared->data_dependent)
-        line(w, ".flags = %s | %s,", declared->mixed_devices ? "FR_OP_MIXED_DEVICES" : "0",
-             declared->data_dependent ? "FR_OP_DATA_DEPENDENT" : "0");
+    const strings flags = operator_flags(w->memory, declared);
+    if (flags.count) line(w, ".flags = %s,", join(w->memory, flags, " | "));
     line(w, ".name = \"%s\",", o->name);
     line(w, ".label = \"%s\",", o->label);
     line(w, ".schema = %s,", c_string(w->memory, define_schema(w->memory, o->schema)));
@@ -124,6 +177,7 @@ static void emit_descriptor(writer *w, const op *o, strings functions) {
 void emit_glue(writer *w, const library *lib) {
     line(w, "/* %s */", generated_notice(w->memory, lib));
     line(w, "#include \"%s.h\"\n\n#include <ferrule/glue.h>\n", lib->name);
+    if (has_cuda_sources(lib)) line(w, "FR_LAUNCH_CHECK\n");
     int count = 0;
     EACH (op *, each, lib->ops) {
         const op *o = *each;
@@ -141,8 +195,10 @@ void emit_glue(writer *w, const library *lib) {
     line(w, "NULL,");
     close_block(w, "};\n");
     open_block(w, "const fr_library *ferrule_library(void) {");
-    line(w, "static const fr_library library = {FR_ABI_VERSION, %d, \"%s\", fr_descriptors};", count,
-         lib->name);
+    if (lib->device_name)
+        line(w, "static const fr_allocator fr_memory = {%s, %s};", lib->allocate.name, lib->release.name);
+    line(w, "static const fr_library library = {FR_ABI_VERSION, %d, \"%s\", fr_descriptors, %s};", count,
+         lib->name, lib->device_name ? "&fr_memory" : "NULL");
     line(w, "return &library;");
     close_block(w, "}");
 }

@@ -25,6 +25,7 @@ const char *c_type(const char *code) {
     case FR_TYPE_STRING: return "const char *";
     case FR_TYPE_DTYPE: return "fr_dtype ";
     case FR_TYPE_DEVICE: return "fr_device ";
+    case FR_TYPE_SCALAR: return "fr_scalar ";
     default: return "int64_t ";
     }
 }
@@ -44,12 +45,6 @@ const char *word_constant(arena *memory, const op *o, const symbol *s, int word)
     for (int i = 0; i < word; i++) taken |= same(suffix, upper_case(memory, s->words.items[i]));
     if (taken) suffix = format(memory, "%s__%d", suffix, word);
     return upper_case(memory, format(memory, "%s_%s_%s", o->c_name, s->field, suffix));
-}
-
-bool repeats_kernel(const op *o, int backend) {
-    for (int i = 0; i < backend; i++)
-        if (o->kernels[i].name && same(o->kernels[i].name, o->kernels[backend].name)) return true;
-    return false;
 }
 
 static void emit_enum(writer *w, const op *o, const symbol *s) {
@@ -80,14 +75,18 @@ static void emit_field(writer *w, const op *o, const symbol *s) {
     if (s->has_flag) line(w, "bool has_%s;", s->field);
 }
 
-static void emit_prototype(writer *w, const library *lib, const op *o, const char *name,
-                           const char *qualifier) {
-    if (lib->tiered_sources.count) {
-        line(w, "#ifdef FR_TIER");
-        line(w, "#define %s(...) FR_TIERED(%s)(__VA_ARGS__)", name, name);
-        line(w, "#endif");
+static void emit_prototypes(writer *w, const library *lib, const op *o, const kernel *functions,
+                            const char *qualifier) {
+    for (int i = 0; i < FR_BACKEND_END; i++) {
+        const char *name = functions[i].name;
+        if (!name || repeats_function(functions, i)) continue;
+        if (has_tiers(lib, o)) {
+            line(w, "#ifdef FR_TIER");
+            line(w, "#define %s(...) FR_TIERED(%s)(__VA_ARGS__)", name, name);
+            line(w, "#endif");
+        }
+        line(w, "fr_status %s(fr_context *ctx, %s%s_args *a);", name, qualifier, o->c_name);
     }
-    line(w, "fr_status %s(fr_context *ctx, %s%s_args *a);", name, qualifier, o->c_name);
 }
 
 static void emit_operator(writer *w, const library *lib, const op *o) {
@@ -103,10 +102,8 @@ static void emit_operator(writer *w, const library *lib, const op *o) {
     if (o->symbols.count == 0) line(w, "char unused;");
     close_block(w, format(w->memory, "} %s_args;", o->c_name));
     blank_line(w);
-    if (o->prepare.name) emit_prototype(w, lib, o, o->prepare.name, "");
-    for (int i = 0; i < FR_BACKEND_END; i++)
-        if (o->kernels[i].name && !repeats_kernel(o, i))
-            emit_prototype(w, lib, o, o->kernels[i].name, "const ");
+    if (!lib->extends) emit_prototypes(w, lib, o, o->prepares, "");
+    emit_prototypes(w, lib, o, o->kernels, "const ");
 }
 
 void emit_header(writer *w, const library *lib) {
@@ -115,6 +112,8 @@ void emit_header(writer *w, const library *lib) {
     line(w, "#ifndef FR_GENERATED_%s_H\n#define FR_GENERATED_%s_H\n", guard, guard);
     line(w, "#include <ferrule/kernel.h>\n");
     line(w, "FR_BEGIN_C\n#pragma GCC visibility push(hidden)");
+    if (lib->device_name)
+        line(w, "\nvoid *%s(int64_t bytes);\nvoid %s(void *memory);", lib->allocate.name, lib->release.name);
     EACH (op *, o, lib->ops) emit_operator(w, lib, *o);
     line(w, "\n#pragma GCC visibility pop\nFR_END_C\n\n#endif");
 }

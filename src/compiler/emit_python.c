@@ -264,13 +264,22 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
         o->autocast ? format(memory, "autocast=\"%s\"", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,
     };
-    open_block(w, "\n\n_fr_%s = _fr_library.operator(", o->c_name);
+    if (o->in_aten)
+        open_block(w, "\n\n_fr_library.aten_kernel(");
+    else
+        open_block(w, "\n\n_fr_%s = _fr_library.operator(", o->c_name);
     line(w, "\"%s\",", o->name);
     for (int i = 0; i < COUNT(options); i++)
         if (options[i]) line(w, "%s,", options[i]);
     close_block(w, ")");
     if (o->out)
         line(w, "_fr_%s = _fr_library.out_operator(\"%s\", \"%s\")", o->out->c_name, o->out->name, o->name);
+}
+
+static void emit_extension(writer *w, const op *o) {
+    line(w, "_fr_library.extend(\"%s\", digest=\"%016llx\")", o->name,
+         (unsigned long long)declaration_of(o)->digest);
+    if (o->out) emit_extension(w, o->out);
 }
 
 void emit_python(writer *w, const library *lib) {
@@ -282,10 +291,16 @@ void emit_python(writer *w, const library *lib) {
     line(w, "_fr_compiling = _fr.compiling\n_fr_watched = _fr.watched");
     line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\")", lib->name);
     strings names = {0};
-    EACH (op *, o, lib->ops) emit_declaration(w, lib, *o);
+    if (lib->device_name) line(w, "_fr_library.device(\"%s\")", lib->device_name);
+    EACH (op *, o, lib->ops) {
+        if (lib->extends)
+            emit_extension(w, *o);
+        else
+            emit_declaration(w, lib, *o);
+    }
     EACH (op *, each, lib->ops) {
         const op *o = *each;
-        if (!o->first_overload) continue;
+        if (!o->first_overload || lib->extends) continue;
         PUSH(w->memory, names, json_string(w->memory, o->python_name));
         if (o->next_overload)
             emit_overloads(w, o);

@@ -2,7 +2,7 @@
 #include "model.h"
 
 static const char *const KEYS = "func doc types tensors let require dispatch prepare backward reference fake "
-                                "out tags autocast inline device_check "
+                                "out tags autocast inline device_check element_check "
                                 "samples tolerance ranges draw kernels";
 static const char *const TAGS =
     "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace "
@@ -17,13 +17,14 @@ static fr_backend find_backend(const op *o, const char *key) {
     for (int backend = 0; backend < FR_BACKEND_END; backend++)
         if (same(key, BACKENDS[backend])) return (fr_backend)backend;
     if (o->foreign && same(key, "NPU")) return FR_BACKEND_PRIVATE_USE1;
+    if (o->in_aten && is_among(key, "AutogradPrivateUse1 AutogradNPU")) return FR_BACKEND_PRIVATE_USE1;
     if (o->foreign && is_among(key, "CompositeImplicitAutograd CompositeExplicitAutogradNonFunctional"))
         return FR_BACKEND_COMPOSITE;
     return FR_BACKEND_END;
 }
 
-static void read_dispatch(compiler *c, op *o, const node *dispatch) {
-    EACH_PAIR (keys, value, as_mapping(c, dispatch, "`dispatch`")) {
+static void read_functions(compiler *c, const op *o, const node *n, const char *what, kernel *functions) {
+    EACH_PAIR (keys, value, as_mapping(c, n, what)) {
         tokens names = parse_names(c, keys);
         EACH (token, key, names) {
             fr_backend backend = find_backend(o, key->text);
@@ -33,10 +34,11 @@ static void read_dispatch(compiler *c, op *o, const node *dispatch) {
                     suggest(c->memory, key->text, (strings){(const char **)BACKENDS, FR_BACKEND_END, 0});
                 error(c, key->where, "unknown dispatch key `%s`%s", key->text,
                       *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd");
-            } else if (!o->kernels[backend].name) {
-                o->kernels[backend] = read_kernel_name(c, value);
+            } else if (!functions[backend].name) {
+                functions[backend] = read_kernel_name(c, value);
             } else if (!o->foreign) {
-                error(c, key->where, "this operator already has a %s kernel", BACKENDS[backend]);
+                error(c, key->where, "this operator already has a %s %s", BACKENDS[backend],
+                      functions == o->kernels ? "kernel" : what);
             }
         }
     }
@@ -70,20 +72,21 @@ static const char *read_choice(compiler *c, const node *n, const char *what, con
     return NULL;
 }
 
-static void read_key(compiler *c, library *lib, op *o, const node *key, const node *value) {
+void read_key(compiler *c, library *lib, op *o, const node *key, const node *value) {
     const char *name = key->text, *what = format(c->memory, "`%s`", name);
     if (!is_among(name, KEYS)) {
-        if (!pass_over_entry_key(c, key))
-            error(c, at(key), "unknown key %s%s", what,
-                  suggest(c->memory, name, split_words(c->memory, KEYS)));
+        report_entry_key(c, key, KEYS, o->foreign);
     } else if (same(name, "doc")) {
         if (!is_null(value)) o->doc = as_text(c, value, what);
     } else if (same(name, "dispatch")) {
-        read_dispatch(c, o, value);
+        read_functions(c, o, value, what, o->kernels);
     } else if (same(name, "kernels")) {
         read_executorch_kernels(c, o, value);
     } else if (same(name, "prepare")) {
-        o->prepare = read_kernel_name(c, value);
+        if (value->kind == MAPPING)
+            read_functions(c, o, value, what, o->prepares);
+        else
+            o->prepares[FR_BACKEND_CPU] = read_kernel_name(c, value);
     } else if (same(name, "reference")) {
         o->reference = read_python_function(c, lib, value, what);
     } else if (same(name, "fake")) {
@@ -97,6 +100,9 @@ static void read_key(compiler *c, library *lib, op *o, const node *key, const no
     } else if (same(name, "device_check")) {
         const char *check = read_choice(c, value, what, "NoCheck ExactSame");
         o->mixed_devices = check && same(check, "NoCheck");
+    } else if (same(name, "element_check")) {
+        const char *check = read_choice(c, value, what, "NoCheck OnHost");
+        o->guards_elements = check && same(check, "NoCheck");
     } else if (same(name, "tags")) {
         EACH (const node *, item, as_list(c, value, what)->children) {
             const char *tag = read_choice(c, *item, "a tag", TAGS);
@@ -130,10 +136,8 @@ static const node *find_schema(compiler *c, const node *entry, bool foreign) {
     return NULL;
 }
 
-void read_entry(compiler *c, library *lib, const node *entry, const op *defaults) {
-    if (lib->ops.count > MAX_OPERATORS || c->errors > MAX_ERRORS) return;
-    const node *func = find_schema(c, entry, defaults->foreign);
-    if (!func) return;
+op *read_operator(compiler *c, library *lib, const node *entry, const node *func, const op *defaults) {
+    if (lib->ops.count > MAX_OPERATORS || c->errors > MAX_ERRORS) return NULL;
     op *o = NEW(c->memory, op);
     *o = *defaults;
     o->entry = entry;
@@ -150,9 +154,16 @@ void read_entry(compiler *c, library *lib, const node *entry, const op *defaults
         if (!is_among(key->text, "doc samples tolerance ranges draw"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
-    if (!o->schema || !within_limits) return;
+    if (!o->schema || !within_limits) return NULL;
     if (*o->schema->ns) o->ns = o->schema->ns;
     if (lib->ops.count == MAX_OPERATORS)
         error(c, at(func), "a library has at most %d operators", MAX_OPERATORS);
     PUSH(c->memory, lib->ops, o);
+    return o;
+}
+
+void read_entry(compiler *c, library *lib, const node *entry, const op *defaults) {
+    if (lib->ops.count > MAX_OPERATORS || c->errors > MAX_ERRORS) return;
+    const node *func = find_schema(c, entry, defaults->foreign);
+    if (func) read_operator(c, lib, entry, func, defaults);
 }

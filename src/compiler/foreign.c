@@ -2,8 +2,8 @@
 #include "model.h"
 
 static const char *const MANIFEST_KEYS =
-    "backend cpp_namespace class_name supported autograd symint unsupported tocpu full_codegen ir_gen "
-    "non_native use_out_as_primary device_guard extra_headers all_version official quant";
+    "backend cpp_namespace class_name symint unsupported tocpu full_codegen ir_gen "
+    "non_native use_out_as_primary device_guard extra_headers all_version quant";
 static const char *const ENTRY_KEYS =
     "variants python_module autogen structured structured_delegate structured_inherits device_guard "
     "cpp_no_default_args manual_cpp_binding "
@@ -15,7 +15,8 @@ static const char *const DISPATCH_PREFIXES[] = {"Sparse", "Quantized", "NestedTe
 
 bool is_foreign_manifest(const node *root) {
     if (root->kind != MAPPING) return true;
-    return lookup(root, "custom") || lookup(root, "custom_autograd") || lookup(root, "supported");
+    return lookup(root, "custom") || lookup(root, "custom_autograd") || lookup(root, "supported") ||
+           (lookup(root, "official") && !lookup(root, "ops"));
 }
 
 static bool pass_over(compiler *c, span where, const char *key) {
@@ -25,12 +26,22 @@ static bool pass_over(compiler *c, span where, const char *key) {
     return true;
 }
 
-bool pass_over_manifest_key(compiler *c, const node *key) {
-    return is_among(key->text, MANIFEST_KEYS) && pass_over(c, at(key), key->text);
+/* Other projects keep adding keys, so in their files only one that looks like a slip for ours is an error. */
+static void report_key(compiler *c, const node *key, const char *theirs, const char *ours, bool foreign) {
+    const bool known = is_among(key->text, theirs);
+    const char *near = known ? "" : suggest(c->memory, key->text, split_words(c->memory, ours));
+    if (known || (foreign && !*near))
+        pass_over(c, at(key), key->text);
+    else
+        error(c, at(key), "unknown key `%s`%s", key->text, near);
 }
 
-bool pass_over_entry_key(compiler *c, const node *key) {
-    return is_among(key->text, ENTRY_KEYS) && pass_over(c, at(key), key->text);
+void report_manifest_key(compiler *c, const node *key, const char *ours, bool foreign) {
+    report_key(c, key, MANIFEST_KEYS, ours, foreign);
+}
+
+void report_entry_key(compiler *c, const node *key, const char *ours, bool foreign) {
+    report_key(c, key, ENTRY_KEYS, ours, foreign);
 }
 
 bool pass_over_dispatch_key(compiler *c, token key) {

@@ -11,15 +11,16 @@
 enum { SUCCESS, BAD_INPUT, BAD_USAGE };
 
 static const char *const USAGE =
-    "usage: ferrulec MANIFEST (-o DIR | --check | --schemas) [--namespace NAME]\n"
+    "usage: ferrulec MANIFEST (-o DIR | --check | --schemas) [--namespace NAME] [--aten FILE]\n"
     "\n"
     "  -o DIR            write the generated files into DIR\n"
     "  --check           only report errors\n"
     "  --schemas         only parse, and print each schema as PyTorch does\n"
-    "  --namespace NAME  the namespace of operators that the manifest gives none\n";
+    "  --namespace NAME  the namespace of operators that the manifest gives none\n"
+    "  --aten FILE       PyTorch's native_functions.yaml, for the schemas of a back end's operators\n";
 
 typedef struct options {
-    const char *manifest, *output, *ns;
+    const char *manifest, *output, *ns, *aten;
     bool check, schemas;
 } options;
 
@@ -101,6 +102,7 @@ static const char *parse_options(arena *memory, int count, char **words, options
         const char *word = words[i];
         const char **value = same(word, "-o")            ? &given->output
                              : same(word, "--namespace") ? &given->ns
+                             : same(word, "--aten")      ? &given->aten
                                                          : NULL;
         if (value && (++i == count || !*words[i])) return format(memory, "%s needs a value", word);
         if (value)
@@ -119,6 +121,7 @@ static const char *parse_options(arena *memory, int count, char **words, options
             given->manifest = word;
     }
     if (given->ns && !is_name(given->ns)) return "a namespace is a name of letters, digits and underscores";
+    if (given->aten && *given->aten != '/') return "--aten needs an absolute path";
     if (!given->manifest) return "no manifest was given";
     return (given->output != NULL) + given->check + given->schemas == 1
                ? NULL
@@ -127,7 +130,7 @@ static const char *parse_options(arena *memory, int count, char **words, options
 
 static int compile(arena *memory, const options *given) {
     compiler c = {.memory = memory};
-    library lib = {.given_namespace = given->ns, .only_schemas = given->schemas};
+    library lib = {.given_namespace = given->ns, .aten_path = given->aten, .only_schemas = given->schemas};
     read_manifest_file(&c, &lib, given->manifest);
     if (given->schemas) {
         EACH (op *, o, lib.ops) (void)puts(print_schema(memory, (*o)->schema));

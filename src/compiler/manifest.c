@@ -6,12 +6,13 @@
 #include <sys/stat.h>
 
 static const char *const KEYS = "namespace doc include sources tiered_sources ops cflags ldflags nvcc_flags "
-                                "include_dirs library_dirs libraries";
+                                "include_dirs library_dirs libraries extends allocator";
 
 typedef struct reading {
     compiler *c;
     library *lib;
     VECTOR(struct stat) seen;
+    bool extended; /* of such a manifest only the declarations are wanted */
 } reading;
 
 static void read_file(reading *r, const char *path, const char *folder, span from, const char *ns);
@@ -73,15 +74,29 @@ static void read_entries(reading *r, const node *entries, const char *what, cons
         read_entry(r->c, r->lib, *entry, defaults);
 }
 
-static void read_includes(reading *r, const node *paths, const char *ns) {
+static void read_include(reading *r, const node *item, const char *what, const char *ns) {
     arena *memory = r->c->memory;
-    EACH (const node *, item, as_list(r->c, paths, "`include`")->children) {
-        const char *path = as_text(r->c, *item, "an item of `include`");
-        const source *parent = (*item)->file;
-        if (path)
-            read_file(r, beneath(memory, folder_of(memory, parent->path), path),
-                      folder_of(memory, beneath(memory, parent->folder, path)), at(*item), ns);
+    const char *path = as_text(r->c, item, what);
+    if (path)
+        read_file(r, beneath(memory, folder_of(memory, item->file->path), path),
+                  folder_of(memory, beneath(memory, item->file->folder, path)), at(item), ns);
+}
+
+static void read_extension(reading *r, const node *root, const char *ns) {
+    const node *base = lookup(root, "extends");
+    if (root->file->number > 0) {
+        error(r->c, at(base), "a manifest with `extends` cannot be included or extended");
+        return;
     }
+    EACH_PAIR (key, value, root)
+        if (is_among(key->text, "include allocator custom custom_autograd supported official autograd"))
+            error(r->c, at(key), "a manifest with `extends` only adds kernels, so it has no `%s`", key->text);
+    r->extended = true;
+    read_include(r, base, "`extends`", ns);
+    r->extended = false;
+    if (r->c->errors) return;
+    r->lib->extends = base->text;
+    extend_operators(r->c, r->lib, lookup(root, "ops"));
 }
 
 static void read_root(reading *r, const node *root, const char *ns) {
@@ -99,35 +114,40 @@ static void read_root(reading *r, const node *root, const char *ns) {
         error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns,
               lib->given_namespace);
     if (!lib->name) lib->name = defaults.ns;
+    const bool extends = lookup(root, "extends") != NULL, has_allocator = lookup(root, "allocator") != NULL;
+    if (extends) read_extension(r, root, defaults.ns);
+    if (has_allocator && !r->extended) read_allocator(c, lib, root);
 
     EACH_PAIR (key, value, root) {
         const char *what = format(c->memory, "`%s`", key->text);
+        if (is_among(key->text, "namespace extends allocator supported official autograd") ||
+            (extends && same(key->text, "ops")) || (has_allocator && same(key->text, "backend")))
+            continue;
         if (is_among(key->text, "ops custom custom_autograd")) {
             defaults.default_backend =
                 same(key->text, "ops") ? FR_BACKEND_COMPOSITE : FR_BACKEND_PRIVATE_USE1;
             read_entries(r, value, what, &defaults);
         } else if (same(key->text, "include")) {
-            read_includes(r, value, defaults.ns);
+            EACH (const node *, item, as_list(c, value, what)->children)
+                read_include(r, *item, "an item of `include`", defaults.ns);
         } else if (same(key->text, "doc")) {
             if (root->file->number == 0) lib->doc = as_text(c, value, what);
         } else if (!is_among(key->text, KEYS)) {
-            if (!pass_over_manifest_key(c, key))
-                error(c, at(key), "unknown key %s%s", what,
-                      suggest(c->memory, key->text, split_words(c->memory, KEYS)));
-        } else if (value != own) {
+            report_manifest_key(c, key, KEYS, defaults.foreign);
+        } else if (!r->extended) {
             EACH (const node *, item, as_list(c, value, what)->children)
                 read_build_item(c, lib, key->text, *item);
         }
     }
+    if (!r->extended) read_aten_entries(c, lib, root);
 }
 
-static void read_text(reading *r, source given, const char *ns) {
+static const node *parse_text(reading *r, source given) {
     source *file = NEW(r->c->memory, source);
     *file = given;
     file->number = r->lib->manifests.count;
     PUSH(r->c->memory, r->lib->manifests, file);
-    const node *root = parse_yaml(r->c, file);
-    if (root) read_root(r, root, ns);
+    return parse_yaml(r->c, file);
 }
 
 static bool may_read(reading *r, const char *path, span from, struct stat *status) {
@@ -144,22 +164,30 @@ static bool may_read(reading *r, const char *path, span from, struct stat *statu
     return true;
 }
 
-static void read_file(reading *r, const char *path, const char *folder, span from, const char *ns) {
+static const node *parse_file(reading *r, const char *path, const char *folder, span from) {
     struct stat status;
-    if (!may_read(r, path, from, &status)) return;
+    if (!may_read(r, path, from, &status)) return NULL;
     FILE *stream = fopen(path, "rb");
     if (!stream) {
         error(r->c, from, "cannot read %s: %s", path, strerror(errno));
-        return;
+        return NULL;
     }
     char *text = allocate(r->c->memory, (size_t)status.st_size + 1);
     size_t size = fread(text, 1, (size_t)status.st_size, stream);
     bool failed = ferror(stream);
     (void)fclose(stream);
-    if (failed)
-        error(r->c, from, "cannot read %s", path);
-    else
-        read_text(r, (source){.path = path, .folder = folder, .text = text, .size = size}, ns);
+    if (!failed) return parse_text(r, (source){.path = path, .folder = folder, .text = text, .size = size});
+    error(r->c, from, "cannot read %s", path);
+    return NULL;
+}
+
+static void read_file(reading *r, const char *path, const char *folder, span from, const char *ns) {
+    const node *root = parse_file(r, path, folder, from);
+    if (root) read_root(r, root, ns);
+}
+
+const node *read_yaml_file(compiler *c, library *lib, const char *path) {
+    return parse_file(&(reading){.c = c, .lib = lib}, path, folder_of(c->memory, path), at(NULL));
 }
 
 void read_manifest_file(compiler *c, library *lib, const char *path) {
@@ -168,5 +196,7 @@ void read_manifest_file(compiler *c, library *lib, const char *path) {
 
 void read_manifest_text(compiler *c, library *lib, const char *path, const char *text, size_t size) {
     source file = {.path = path, .folder = "", .text = copy_text(c->memory, text, size), .size = size};
-    read_text(&(reading){.c = c, .lib = lib}, file, lib->given_namespace);
+    reading r = {.c = c, .lib = lib};
+    const node *root = parse_text(&r, file);
+    if (root) read_root(&r, root, lib->given_namespace);
 }

@@ -77,6 +77,7 @@ typedef struct formula {
 typedef struct kernel {
     const char *name;
     span where;
+    bool optional; /* a source need not define it */
 } kernel;
 
 /* A path in the manifest, relative to the first manifest's folder. */
@@ -97,13 +98,15 @@ typedef struct op {
     const char *ns, *label, *name, *c_name; /* demo, scale.out, demo::scale.out, demo_scale_out */
     const char *python_name;
     bool foreign; /* from a manifest in another project's format */
+    bool in_aten; /* the operator is PyTorch's own, and the entry only gives it a kernel */
     fr_backend default_backend;
 
     const char *doc, *autocast;
     strings tags;
-    kernel kernels[FR_BACKEND_END], prepare;
+    kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END];
     python_function reference, fake;
-    bool wants_out, mixed_devices, inlined;
+    bool wants_out, mixed_devices, guards_elements, inlined;
+    bool takes_any_strides;
 
     params arguments, results;
     symbols symbols;
@@ -126,7 +129,11 @@ typedef struct library {
     VECTOR(op *) ops; /* generated overloads are not listed */
     VECTOR(located) sources, tiered_sources, python_files, include_dirs, library_dirs;
     strings cflags, ldflags, nvcc_flags, libraries;
-    map python_names; /* to the first overload */
+    map python_names;      /* to the first overload */
+    const char *extends;   /* the manifest that declares the operators, if this one only adds kernels */
+    const char *aten_path; /* PyTorch's native_functions.yaml, or NULL */
+    const char *device_name;
+    kernel allocate, release;
     bool only_schemas;
 } library;
 
@@ -135,13 +142,24 @@ void read_manifest_file(compiler *c, library *lib, const char *path);
 void read_manifest_text(compiler *c, library *lib, const char *path, const char *text, size_t size);
 located locate(compiler *c, const node *n, const char *path);
 
+const node *read_yaml_file(compiler *c, library *lib, const char *path);
+
 /* entry.c */
 void read_entry(compiler *c, library *lib, const node *entry, const op *defaults);
+op *read_operator(compiler *c, library *lib, const node *entry, const node *func, const op *defaults);
+void read_key(compiler *c, library *lib, op *o, const node *key, const node *value);
+
+/* extension.c: keeps the operators that `entries` name, with the kernels that they give. */
+void extend_operators(compiler *c, library *lib, const node *entries);
+
+/* aten.c: kernels for PyTorch's own operators, and the memory of their device. */
+void read_aten_entries(compiler *c, library *lib, const node *root);
+void read_allocator(compiler *c, library *lib, const node *root);
 
 /* foreign.c: other projects' manifests */
 bool is_foreign_manifest(const node *root);
-bool pass_over_manifest_key(compiler *c, const node *key);
-bool pass_over_entry_key(compiler *c, const node *key);
+void report_manifest_key(compiler *c, const node *key, const char *ours, bool foreign);
+void report_entry_key(compiler *c, const node *key, const char *ours, bool foreign);
 bool pass_over_dispatch_key(compiler *c, token key);
 void read_executorch_kernels(compiler *c, op *o, const node *kernels);
 
@@ -151,6 +169,8 @@ enum { IN_C = 1, IN_PYTHON = 2, IN_CUDA = 4 };
 const char *reserved(const char *name, int languages);
 int field_languages(const op *o);
 kernel read_kernel_name(compiler *c, const node *n);
+/* Whether an earlier back end has the same function. */
+bool repeats_function(const kernel *functions, int backend);
 fr_dtype find_dtype(const char *name);
 symbol *find_symbol(const op *o, const char *name);
 symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from, value_type type);
@@ -179,6 +199,11 @@ void check_argument_pattern(compiler *c, op *o, param *p);
 void check_computed_form(compiler *c, op *o, form *f, bool is_result);
 
 static inline const op *declaration_of(const op *o) { return o->base ? o->base : o; }
+static inline bool has_prepare(const op *o) {
+    for (int i = 0; i < FR_BACKEND_END; i++)
+        if (o->prepares[i].name) return true;
+    return false;
+}
 static inline bool is_optional(const param *p) { return p->code[0] == FR_TYPE_OPTIONAL; }
 static inline bool is_list(const param *p) { return p->code[is_optional(p)] == FR_TYPE_LIST; }
 static inline bool holds_tensors(const param *p) { return strchr(p->code, FR_TYPE_TENSOR) != NULL; }

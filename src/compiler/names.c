@@ -39,7 +39,13 @@ kernel read_kernel_name(compiler *c, const node *n) {
     const char *name = expect_name(&l, "the name of a C function");
     while (accept(&l, "::"))
         name = format(c->memory, "%s_%s", name, expect_name(&l, "the name of a C function"));
-    return (kernel){expect_end(&l) ? name : NULL, at(n)};
+    return (kernel){.name = expect_end(&l) ? name : NULL, .where = at(n)};
+}
+
+bool repeats_function(const kernel *functions, int backend) {
+    for (int i = 0; functions[backend].name && i < backend; i++)
+        if (functions[i].name && same(functions[i].name, functions[backend].name)) return true;
+    return false;
 }
 
 fr_dtype find_dtype(const char *name) {

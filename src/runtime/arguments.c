@@ -14,6 +14,7 @@ size_t field_size(const char *type) {
     switch (*type) {
     case FR_TYPE_TENSOR: return sizeof(fr_tensor);
     case FR_TYPE_LIST: return sizeof(fr_values);
+    case FR_TYPE_SCALAR: return sizeof(fr_scalar);
     case FR_TYPE_BOOL: return sizeof(bool);
     case FR_TYPE_DTYPE: return sizeof(fr_dtype);
     default: return 8;

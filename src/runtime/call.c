@@ -32,30 +32,55 @@ static fr_status run_step(frame *f, fr_step step) {
     return step ? outcome(f, step(ctx_of(f), f->in, f->args)) : FR_OK;
 }
 
-static bool all_on_cpu(const frame *f) { return choose_backend(f) == FR_BACKEND_CPU; }
+/* A `prepare` that was not written for the device gets host copies, and a context that says so. */
+static fr_status prepare_on_host(frame *f) {
+    fr_context *ctx = ctx_of(f);
+    const fr_device device = ctx->device;
+    fr_tensor *kept = take(&f->context, f->operand_count, sizeof *kept);
+    if (!kept) return FR_ERROR;
+    for (int64_t i = 0; i < f->operand_count; i++) {
+        const operand *o = &f->operands[i];
+        kept[i] = *o->seen;
+        if (!is_generated_out(o))
+            FR_TRY(copy_to_host(&f->context, o->param->name, "`prepare`; name one for the device instead",
+                                o->param->layout, o->seen));
+    }
+    ctx->device = (fr_device){FR_DEVICE_CPU, -1};
+    fr_status status = run_step(f, f->op->prepare);
+    ctx->device = device;
+    for (int64_t i = 0; i < f->operand_count; i++) *f->operands[i].seen = kept[i];
+    return status;
+}
 
-static fr_status check_call(frame *f) {
+static fr_status prepare(frame *f) {
+    const fr_device device = kernel_device(f);
+    const bool own = device.type == FR_DEVICE_CPU || (f->op->flags & FR_OP_PREPARES(fr_backend_of(device)) &&
+                                                      same_device(device, ctx_of(f)->device));
+    return own ? run_step(f, f->op->prepare) : prepare_on_host(f);
+}
+
+static fr_backend serving(const frame *f, fr_backend backend) {
+    return f->op->kernels[backend] ? backend : FR_BACKEND_COMPOSITE;
+}
+
+static fr_status check_call(frame *f, fr_backend backend) {
     const fr_op *op = f->op;
     FR_TRY(fr_current_tier(ctx_of(f), &ctx_of(f)->tier));
     FR_TRY(run_step(f, op->bind));
     FR_TRY(stage_arguments(f));
-    if (op->check_elements && all_on_cpu(f)) FR_TRY(run_step(f, op->check_elements));
-    /* `prepare` may read data, so it stays away from devices that only the reference serves. */
-    if (op->prepare && !all_on_cpu(f) && !op->kernels[choose_backend(f)] &&
-        !op->kernels[FR_BACKEND_COMPOSITE])
-        return FR_OK;
-    FR_TRY(run_step(f, op->prepare));
+    if (backend == FR_BACKEND_CPU || !(op->flags & FR_OP_GUARDS_ELEMENTS(serving(f, backend))))
+        FR_TRY(run_step(f, op->check_elements));
+    if (op->prepare) FR_TRY(prepare(f));
     FR_TRY(run_step(f, op->describe));
     return check_outs(f);
 }
 
 static fr_status run_kernel(frame *f, fr_backend backend) {
     static const char *const keys[] = {"CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd"};
-    fr_kernel kernel =
-        f->op->kernels[backend] ? f->op->kernels[backend] : f->op->kernels[FR_BACKEND_COMPOSITE];
+    fr_kernel kernel = f->op->kernels[serving(f, backend)];
     if (!kernel)
         return fr_fail(ctx_of(f), "has no kernel for this device; add `%s` under `dispatch`", keys[backend]);
-    FR_TRY(check_call(f));
+    FR_TRY(check_call(f, backend));
     FR_TRY(announce_writes(f));
     FR_TRY(allocate_results(f));
     FR_TRY(outcome(f, kernel(ctx_of(f), f->args)));
@@ -65,7 +90,7 @@ static fr_status run_kernel(frame *f, fr_backend backend) {
 
 static fr_status dispatch(fr_context *ctx, void *data) {
     (void)ctx;
-    return run_kernel(data, choose_backend(data));
+    return run_kernel(data, fr_backend_of(kernel_device(data)));
 }
 
 static fr_status run_with_hooks(frame *f) {
@@ -76,9 +101,15 @@ static fr_status run_with_hooks(frame *f) {
 
 static fr_status run_guarded(frame *f) {
     const fr_host *host = f->context.host;
-    if (ctx_of(f)->device.type == FR_DEVICE_CPU || !host->enter_device) return run_with_hooks(f);
+    fr_context *ctx = ctx_of(f);
+    const fr_device device = kernel_device(f), of_results = ctx->device;
+    if (device.type == FR_DEVICE_CPU) return run_with_hooks(f);
+    FR_TRY(fr_check_reports(ctx));
+    if (!host->enter_device) return run_with_hooks(f);
     void *guard = NULL;
-    FR_TRY(host->enter_device(ctx_of(f), &guard));
+    ctx->device = device;
+    FR_TRY(host->enter_device(ctx, &guard));
+    if (device.type != of_results.type) ctx->device = of_results;
     fr_status status = run_with_hooks(f);
     host->leave_device(guard);
     return status;
@@ -137,5 +168,18 @@ fr_status fr_check_call(fr_context *ctx, const fr_op *op, const fr_value *in, in
     frame f;
     open_frame(&f, ctx, op);
     fr_status status = begin(&f, in, count, true);
-    return close_frame(&f, ctx, status == FR_OK ? check_call(&f) : status, NULL);
+    return close_frame(&f, ctx, status == FR_OK ? check_call(&f, FR_BACKEND_CPU) : status, NULL);
+}
+
+static fr_status check_elements(frame *f, const fr_value *in, int count) {
+    FR_TRY(load_arguments(f, in, count, false));
+    FR_TRY(run_step(f, f->op->bind));
+    FR_TRY(stage_views(f));
+    return run_step(f, f->op->check_elements);
+}
+
+fr_status fr_check_elements(fr_context *ctx, const fr_op *op, const fr_value *in, int count) {
+    frame f;
+    open_frame(&f, ctx, op);
+    return close_frame(&f, ctx, check_elements(&f, in, count), NULL);
 }

@@ -111,6 +111,8 @@ static const fr_services services = {
     .call = fr_call,
     .redispatch = fr_redispatch,
     .infer = fr_infer,
+    .device_state = device_state,
+    .watch = watch_report,
 };
 
 void context_start(context *self, const fr_host *host) {
@@ -120,6 +122,7 @@ void context_start(context *self, const fr_host *host) {
     self->label = NULL;
     self->arena = (arena){self->first_block, self->first_block + sizeof self->first_block, NULL};
     self->tensors = NULL;
+    self->borrowed = NULL;
     atomic_init(&self->failed, false);
     self->message[0] = '\0';
 }
@@ -139,6 +142,7 @@ void fr_context_clear(fr_context *ctx) {
     context *self = context_of(ctx);
     for (owned *entry = self->tensors; entry; entry = entry->next)
         if (entry->tensor.handle) self->host->release(entry->tensor.handle);
+    if (self->borrowed) return_state(self);
     arena_release(&self->arena);
     context_start(self, self->host);
 }

@@ -27,12 +27,15 @@ typedef struct context {
     const char *label;   /* prefixed to messages */
     arena arena;
     owned *tensors;
+    struct instance *borrowed; /* of exclusive state */
     atomic_bool failed;
     char message[MESSAGE_SIZE];
     _Alignas(64) char first_block[2816];
 } context;
 
 static inline context *context_of(fr_context *ctx) { return (context *)ctx; }
+
+#define HOST_HAS(host, field) ((host)->size > offsetof(fr_host, field) && (host)->field)
 
 void context_start(context *self, const fr_host *host);
 
@@ -61,6 +64,16 @@ void parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, v
 /* copy.c. `from` broadcasts to the sizes of `to`. */
 fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *from);
 double load_real(const void *element, fr_dtype dtype);
+
+/* device.c. Replaces a tensor that is not on the CPU with a copy that is, so that `reader` can read it. */
+fr_status copy_to_host(context *self, const char *name, const char *reader, fr_layout layout, fr_tensor *t);
+
+/* state.c */
+void *device_state(fr_context *ctx, const fr_state *state);
+void return_state(context *self);
+
+/* reports.c */
+const char *watch_report(fr_context *ctx, fr_report *report);
 
 /* promote.c */
 fr_dtype promote_tensors(fr_context *ctx, const fr_tensor *tensors, int count);

@@ -245,6 +245,14 @@ static const int64_t *elements(fr_context *ctx, const char *name, const fr_tenso
                 show_ints(wanted, sizeof wanted, fr_shape(like)), show_tensor(got, sizeof got, t));
         return NULL;
     }
+    fr_tensor readable = *t;
+    const char *reader = "a clause on its elements; with `element_check: NoCheck` the kernel guards them";
+    if (copy_to_host(context_of(ctx), name, reader, FR_CONTIGUOUS, &readable) != FR_OK) return NULL;
+    t = &readable;
+    if (!t->data) {
+        fr_fail(ctx, "%s has no data", name);
+        return NULL;
+    }
     if (t->dtype == FR_INT64 && fr_is_contiguous(t)) return t->data;
     int64_t strides[FR_MAX_RANK];
     dense_strides(fr_shape(t), FR_CONTIGUOUS, strides);

@@ -1,7 +1,8 @@
+/* Which device a call is on, and the way from there to the host. */
 #include "frame.h"
 #include "text.h"
 
-static bool same_device(fr_device a, fr_device b) {
+bool same_device(fr_device a, fr_device b) {
     return a.type == b.type && (a.type == FR_DEVICE_CPU || a.index == b.index || a.index < 0 || b.index < 0);
 }
 
@@ -21,7 +22,26 @@ static int device_argument(const frame *f) {
     return -1;
 }
 
-/* The `device` argument decides, else `self`, else an out, else the first tensor. */
+/* PyTorch's dispatcher goes by the device that comes latest here. */
+static int priority(fr_device device) {
+    switch (device.type) {
+    case FR_DEVICE_CPU: return 0;
+    case FR_DEVICE_CUDA: return 1;
+    case FR_DEVICE_PRIVATE_USE1: return 3;
+    case FR_DEVICE_META: return 4;
+    default: return 2;
+    }
+}
+
+fr_device kernel_device(const frame *f) {
+    fr_device device = f->context.base.device;
+    for (int64_t i = 0; (f->op->flags & FR_OP_MIXED_DEVICES) && i < f->operand_count; i++)
+        if (priority(f->operands[i].given->device) > priority(device)) device = f->operands[i].given->device;
+    return device;
+}
+
+/* The `device` argument decides, else `self`, else an out, else the first tensor. Of mixed tensors, only
+ * those on the kind of device that chose the kernel count. */
 fr_status choose_device(frame *f) {
     fr_context *ctx = ctx_of(f);
     const operand *leader = first_with(f, FR_PARAM_GUARD);
@@ -31,7 +51,11 @@ fr_status choose_device(frame *f) {
     if (argument >= 0) ctx->device = f->in[argument].device;
     if (leader && (argument < 0 || (ctx->device.index < 0 && ctx->device.type == leader->given->device.type)))
         ctx->device = leader->given->device;
-    if (!leader || (f->op->flags & FR_OP_MIXED_DEVICES)) return FR_OK;
+    if (f->op->flags & FR_OP_MIXED_DEVICES) {
+        if (argument < 0) ctx->device = kernel_device(f);
+        return FR_OK;
+    }
+    if (!leader) return FR_OK;
 
     for (int64_t i = 0; i < f->operand_count; i++) {
         const operand *o = &f->operands[i];
@@ -47,15 +71,13 @@ fr_status choose_device(frame *f) {
     return FR_OK;
 }
 
-/* As in PyTorch's dispatcher, any other device outranks the CPU. */
-fr_backend choose_backend(const frame *f) {
-    fr_device_type type = f->context.base.device.type;
-    for (int64_t i = 0; type == FR_DEVICE_CPU && i < f->operand_count; i++)
-        type = f->operands[i].given->device.type;
-    switch (type) {
-    case FR_DEVICE_CPU: return FR_BACKEND_CPU;
-    case FR_DEVICE_CUDA: return FR_BACKEND_CUDA;
-    case FR_DEVICE_PRIVATE_USE1: return FR_BACKEND_PRIVATE_USE1;
-    default: return FR_BACKEND_COMPOSITE;
-    }
+fr_status copy_to_host(context *self, const char *name, const char *reader, fr_layout layout, fr_tensor *t) {
+    if (t->device.type == FR_DEVICE_CPU) return FR_OK;
+    if (HOST_HAS(self->host, capturing) && self->host->capturing(&self->base))
+        return fr_fail(&self->base,
+                       "cannot be captured in a CUDA graph, since %s is copied to the host for %s", name,
+                       reader);
+    const fr_tensor source = *t;
+    FR_TRY(allocate_dense(self, t, source.dtype, fr_shape(&source), layout, (fr_device){FR_DEVICE_CPU, -1}));
+    return copy_tensor(&self->base, t, &source);
 }

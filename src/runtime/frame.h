@@ -44,11 +44,14 @@ fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data
 
 /* device.c: sets the call's device and refuses a mix. */
 fr_status choose_device(frame *f);
-fr_backend choose_backend(const frame *f);
+bool same_device(fr_device a, fr_device b);
+/* That device, unless a `device` argument names one that a tensor's device outranks. */
+fr_device kernel_device(const frame *f);
 
 /* staging.c: gives the kernel the layouts that it asked for, free of overlap. */
 fr_status request_view(fr_context *ctx, const fr_tensor *argument, const fr_view *view);
 fr_status stage_arguments(frame *f);
+fr_status stage_views(frame *f);
 fr_status announce_writes(frame *f);
 fr_status copy_back(frame *f);
 

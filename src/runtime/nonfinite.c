@@ -33,11 +33,7 @@ static fr_status scan(fr_context *ctx, const char *role, const char *name, const
     fr_dtype part = real_part(given->dtype);
     if (part == FR_NO_DTYPE || fr_numel(given) == 0) return FR_OK;
     fr_tensor t = *given;
-    if (t.device.type != FR_DEVICE_CPU) {
-        FR_TRY(allocate_dense(context_of(ctx), &t, given->dtype, fr_shape(given), FR_CONTIGUOUS,
-                              (fr_device){FR_DEVICE_CPU, -1}));
-        FR_TRY(copy_tensor(ctx, &t, given));
-    }
+    FR_TRY(copy_to_host(context_of(ctx), name, "detect_nonfinite", FR_CONTIGUOUS, &t));
     int64_t width = t.rank ? t.sizes[t.rank - 1] : 1, step = t.rank ? t.strides[t.rank - 1] : 0;
     for (int64_t row = 0, rows = fr_numel(&t) / width; row < rows; row++) {
         int64_t start = fr_offset(&t, t.rank - 1, row);

@@ -49,7 +49,7 @@ fr_status check_outs(frame *f) {
 /* The kernel writes straight into an out that has the layout the contract promised it. */
 static fr_status place_out(frame *f, operand *o) {
     if (!same_ints(fr_shape(o->given), fr_shape(o->seen))) FR_TRY(resize(f, o, fr_shape(o->seen)));
-    if (same_strides(o->seen, o->given)) {
+    if (same_strides(o->seen, o->given) && same_device(o->seen->device, o->given->device)) {
         o->seen->data = o->given->data;
         o->seen->handle = o->given->handle;
         return FR_OK;

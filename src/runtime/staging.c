@@ -129,8 +129,19 @@ fr_status stage_arguments(frame *f) {
     return FR_OK;
 }
 
+/* For reading alone, and only of the arguments that have data. */
+fr_status stage_views(frame *f) {
+    for (operand *o = f->operands; o < f->operands + f->operand_count; o++) {
+        give_address(o->given);
+        o->seen->data = o->given->data;
+        if (o->view && o->given->data) FR_TRY(stage(f, o, NULL));
+    }
+    return FR_OK;
+}
+
 fr_status announce_writes(frame *f) {
     const fr_host *host = f->context.host;
+    if (f->op->flags & FR_OP_ATEN) return FR_OK;
     for (int64_t i = 0; host->will_write && i < f->operand_count; i++) {
         const operand *o = &f->operands[i];
         if (is_written(o)) FR_TRY(host->will_write(ctx_of(f), o->param->name, o->given));

@@ -28,7 +28,11 @@ static boxed list_item(void *list, size_t index) {
     return item;
 }
 
+/* PyTorch's ABI cannot carry a Scalar, so Python sends and receives its fr_scalar as an `int[]`. */
+enum { SCALAR_WORDS = sizeof(fr_scalar) / sizeof(int64_t) };
+
 void discard(const char *type, boxed value) {
+    if (*type == FR_TYPE_SCALAR) type = "[i";
     void *pointer = unbox_pointer(value);
     if (*type == FR_TYPE_TENSOR) shim.aoti_torch_delete_tensor_object(pointer);
     if (*type == FR_TYPE_STRING) shim.torch_delete_string(pointer);
@@ -99,6 +103,11 @@ fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
         return unbox(at, type + 1, value, out);
     case FR_TYPE_LIST: return unbox_list(at, type + 1, pointer, out);
     case FR_TYPE_STRING: return unbox_string(at, pointer, out);
+    case FR_TYPE_SCALAR:
+        FR_TRY(unbox(at, "[i", value, out));
+        if (out->ints.size != SCALAR_WORDS) return refuse(at, "is not a Scalar");
+        memcpy(&out->scalar, out->ints.data, sizeof out->scalar);
+        return FR_OK;
     case FR_TYPE_BOOL: out->boolean = (value & 0xFF) != 0; return FR_OK;
     case FR_TYPE_ENUM: out->integer = (int32_t)value; return FR_OK;
     case FR_TYPE_DTYPE:
@@ -169,6 +178,7 @@ fr_status box(const site *at, const char *type, const fr_value *value, boxed *ou
         }
         break;
     case FR_TYPE_LIST: return box_list(at, type + 1, value->values, out);
+    case FR_TYPE_SCALAR: return box(at, "[i", &(fr_value){.values = {value, SCALAR_WORDS}}, out);
     case FR_TYPE_BOOL: *out = value->boolean; return FR_OK;
     case FR_TYPE_DTYPE:
         if (fr_dtype_size(value->dtype) == 0) return refuse(at, "is not a dtype");

@@ -16,6 +16,11 @@ void *wrap_tensor(const fr_tensor *t);
 /* Calls an ATen operator whose first argument and only result are tensors. `stack[0]` is filled in here. */
 bool call_aten(const char *name, void *self, boxed *stack, void **result);
 
+/* devices.c */
+fr_status enter_device(fr_context *ctx, void **guard);
+void leave_device(void *guard);
+bool capturing(fr_context *ctx);
+
 /* boxing.c */
 
 typedef struct site {
@@ -58,6 +63,19 @@ FR_EXPORT void fr_torch_set_slot(int slot, const fr_op *op);
 FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name,
                                   const char *key);
 FR_EXPORT void fr_torch_unregister(void *registration);
+
+/* The C ABI cannot raise torch.OutOfMemoryError, so Python hears of a device's failed allocation at once. */
+typedef void (*allocation_observer)(const fr_device *device, int64_t bytes);
+FR_EXPORT void fr_torch_observe_allocations(allocation_observer function);
+
+/* Sends later calls through `caller`, with a host that `wrap` makes of the usual one. NULLs end that. */
+typedef const fr_host *(*host_wrapper)(const fr_host *host);
+typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value *in, int count,
+                               fr_value *out);
+FR_EXPORT void fr_torch_intercept(host_wrapper wrap, op_caller caller);
+
+/* A DLManagedTensor of `bytes` bytes on the PrivateUse1 device, or NULL if the allocator has none. */
+FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocator, int64_t bytes);
 
 /* Guards later allocations with `byte`, or stops for -1. Gives the overruns found since the last call. */
 FR_EXPORT int64_t fr_torch_guard(int byte);

@@ -7,6 +7,13 @@
 static const fr_op *_Atomic slots[SLOT_COUNT];
 
 const fr_host *host_in_use = &torch_host;
+static host_wrapper wrap_host;
+static op_caller call_op = fr_call;
+
+void fr_torch_intercept(host_wrapper wrap, op_caller caller) {
+    wrap_host = wrap;
+    call_op = caller ? caller : fr_call;
+}
 
 static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *out, boxed *stack) {
     for (int i = 0; i < op->result_count; i++) {
@@ -26,13 +33,13 @@ static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
         while (++i < op->argument_count) discard(op->arguments[i].type, stack[i]);
         return FR_ERROR;
     }
-    FR_TRY(fr_call(ctx, op, in, op->argument_count, out));
+    FR_TRY(call_op(ctx, op, in, op->argument_count, out));
     return box_results(ctx, op, out, stack);
 }
 
 void run_slot(boxed *stack, int slot) {
     fr_context_storage storage;
-    fr_context *ctx = fr_context_init(&storage, host_in_use);
+    fr_context *ctx = fr_context_init(&storage, wrap_host ? wrap_host(host_in_use) : host_in_use);
     if (call(ctx, atomic_load_explicit(&slots[slot], memory_order_acquire), stack) == FR_OK) {
         fr_context_clear(ctx);
         return;

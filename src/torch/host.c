@@ -1,4 +1,4 @@
-/* PyTorch as a host: its threads, allocator, version counters, device guards and streams. */
+/* PyTorch as a host: its threads, allocator and version counters. */
 #include "bridge.h"
 
 /* A storage can be shrunk under its tensors, which PyTorch's own kernels then read past. */
@@ -65,11 +65,21 @@ static void parallel(int workers, void (*run)(void *data, int worker), void *dat
 
 static void release(void *handle) { shim.aoti_torch_delete_tensor_object(handle); }
 
+static allocation_observer observer;
+
+void fr_torch_observe_allocations(allocation_observer function) { observer = function; }
+
+static fr_status refuse_allocation(fr_context *ctx, fr_device device, int64_t bytes) {
+    fr_fail(ctx, "cannot allocate a tensor of %lld bytes: %s", (long long)bytes, shim_error());
+    if (observer && device.type != FR_DEVICE_CPU) observer(&device, bytes);
+    return FR_ERROR;
+}
+
 static fr_status allocate(fr_context *ctx, fr_tensor *t, int64_t bytes) {
     int32_t index = t->device.type == FR_DEVICE_CPU ? -1 : t->device.index;
     if (shim.aoti_torch_empty_strided(t->rank, t->sizes, t->strides, shim.dtypes[t->dtype],
                                       device_to_torch(t->device.type), index, &t->handle))
-        return fr_fail(ctx, "cannot allocate a tensor of %lld bytes: %s", (long long)bytes, shim_error());
+        return refuse_allocation(ctx, t->device, bytes);
     if (shim.torch_get_mutable_data_ptr(t->handle, &t->data) == 0 && (t->data || bytes == 0)) return FR_OK;
     release(t->handle);
     return fr_fail(ctx, "the device gave a tensor with no memory that a kernel can reach");
@@ -105,8 +115,10 @@ static fr_status resize(fr_context *ctx, fr_tensor *t, fr_ints sizes) {
     boxed stack[3] = {0};
     void *same;
     FR_TRY(box(&(site){.ctx = ctx}, "[i", &(fr_value){.ints = sizes}, &stack[1]));
-    if (!call_aten("aten::resize_", t->handle, stack, &same))
-        return fr_fail(ctx, "cannot resize an out tensor: %s", shim_error());
+    if (!call_aten("aten::resize_", t->handle, stack, &same)) {
+        fr_fail(ctx, "cannot resize an out tensor: %s", shim_error());
+        return refuse_allocation(ctx, t->device, fr_product(sizes) * fr_dtype_size(t->dtype));
+    }
     release(same);
     const char *problem = read_tensor(t->handle, true, t);
     return problem ? fr_fail(ctx, "a resized tensor %s", problem) : FR_OK;
@@ -132,36 +144,6 @@ static fr_status will_write(fr_context *ctx, const char *name, const fr_tensor *
     return fr_fail(ctx, "%s cannot be written in place: %s", name, shim_error());
 }
 
-static fr_status find_stream(fr_context *ctx) {
-    void *stream;
-    if (shim.aoti_torch_get_current_stream(ctx->device.index, &stream))
-        return fr_fail(ctx, "cannot get the device's stream: %s", shim_error());
-    shim.aoti_torch_stream_id(stream, &ctx->stream_id);
-    bool is_cuda = ctx->device.type == FR_DEVICE_CUDA, found = false;
-    if (is_cuda && shim.aoti_torch_get_current_cuda_stream)
-        found = shim.aoti_torch_get_current_cuda_stream(ctx->device.index, &ctx->stream) == 0;
-    else if (shim.torch_stream_native_handle)
-        found = shim.torch_stream_native_handle(stream, &ctx->stream) == 0;
-    shim.aoti_torch_delete_stream(stream);
-    if (!found) ctx->stream = NULL;
-    /* To CUDA, NULL is the default stream: running there by mistake would race. */
-    return found || !is_cuda ? FR_OK : fr_fail(ctx, "cannot get the current CUDA stream: %s", shim_error());
-}
-
-static void leave_device(void *guard) {
-    if (guard) shim.aoti_torch_delete_device_guard(guard);
-}
-
-static fr_status enter_device(fr_context *ctx, void **guard) {
-    if (ctx->device.type == FR_DEVICE_META) return fr_fail(ctx, "a kernel cannot run on the meta device");
-    if ((ctx->device.index < 0 && shim.aoti_torch_get_current_device_index(&ctx->device.index)) ||
-        shim.aoti_torch_create_device_guard(ctx->device.index, guard))
-        return fr_fail(ctx, "cannot make the device current: %s", shim_error());
-    if (find_stream(ctx) == FR_OK) return FR_OK;
-    leave_device(*guard);
-    return FR_ERROR;
-}
-
 const fr_host torch_host = {
     .size = sizeof torch_host,
     .threads = threads,
@@ -174,4 +156,5 @@ const fr_host torch_host = {
     .will_write = will_write,
     .enter_device = enter_device,
     .leave_device = leave_device,
+    .capturing = capturing,
 };

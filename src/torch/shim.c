@@ -19,19 +19,36 @@ static int32_t constant(void *library, const char *prefix, const char *name) {
     return find(library, symbol, &getter) ? getter() : -1;
 }
 
+#define FIND_OPTIONAL(result, name, parameters) find(library, #name, &shim.name);
+
+/* In the order of the loader's own search, so that this is the copy that PyTorch calls. */
+static void find_in_runtime(void *library, const char *prefix, const char *name, void *function) {
+    char symbol[64];
+    (void)snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
+    if (!find(dlopen(NULL, RTLD_NOW), symbol, function)) find(library, symbol, function);
+}
+
+static void find_cuda(const char *file, const char *prefix) {
+    void *library = dlopen(file, RTLD_NOW | RTLD_NOLOAD);
+    if (!library) return;
+    SHIM_CUDA(FIND_OPTIONAL)
+    find_in_runtime(library, prefix, "GetDevice", &shim.get_device);
+    find_in_runtime(library, prefix, "StreamIsCapturing", &shim.stream_is_capturing);
+}
+
 fr_status shim_load(fr_context *ctx) {
     void *library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
     if (!library) return fr_fail(ctx, "libtorch_cpu.so is not loaded; import torch first");
 #define FIND_REQUIRED(result, name, parameters)                                                              \
     if (!find(library, #name, &shim.name))                                                                   \
         return fr_fail(ctx, "Ferrule needs PyTorch 2.10 or newer; this one has no %s", #name);
-#define FIND_OPTIONAL(result, name, parameters) find(library, #name, &shim.name);
     SHIM_REQUIRED(FIND_REQUIRED)
     SHIM_OPTIONAL(FIND_OPTIONAL)
     if (!find(library, "_Znwm", &shim.operator_new) || !find(library, "_ZdlPv", &shim.operator_delete))
         return fr_fail(ctx, "cannot find the C++ allocator that PyTorch uses");
-    void *cuda = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    if (cuda) find(cuda, "aoti_torch_get_current_cuda_stream", &shim.aoti_torch_get_current_cuda_stream);
+    find(library, "_ZN3c1033is_privateuse1_backend_registeredEv", &shim.has_private_use_backend);
+    find_cuda("libtorch_cuda.so", "cuda");
+    find_cuda("libtorch_hip.so", "hip");
 
     static const char *const devices[FR_DEVICE_OTHER] = {"cpu", "cuda", "privateuse1", "meta", "xpu", "mps"};
     for (int i = 0; i < FR_DEVICE_OTHER; i++) shim.devices[i] = constant(library, "device_type", devices[i]);

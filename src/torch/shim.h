@@ -70,16 +70,27 @@ typedef void (*boxed_kernel)(boxed *stack, uint64_t arguments, uint64_t results)
     X(int32_t, torch_stream_native_handle, (void *stream, void **native))                                    \
     X(const char *, torch_exception_get_what_without_backtrace, (void))
 
+/* NULL in a build for the CPU. A build for ROCm has them under the same names. */
+#define SHIM_CUDA(X)                                                                                         \
+    X(int32_t, aoti_torch_create_cuda_guard, (int32_t index, void **guard))                                  \
+    X(int32_t, aoti_torch_delete_cuda_guard, (void *guard))                                                  \
+    X(int32_t, aoti_torch_get_current_cuda_stream, (int32_t index, void **native))
+
 typedef struct torch_shim {
 #define SHIM_FIELD(result, name, parameters)                                                                 \
     result(*name) parameters; /* NOLINT(bugprone-macro-parentheses) */
     SHIM_REQUIRED(SHIM_FIELD)
     SHIM_OPTIONAL(SHIM_FIELD)
+    SHIM_CUDA(SHIM_FIELD)
 #undef SHIM_FIELD
-    /* Before 2.13, an optional's slot belongs to the C++ heap, and only CUDA can name its stream. */
+    /* Before 2.13, an optional's slot belongs to the C++ heap. */
     void *(*operator_new)(size_t bytes);
     void (*operator_delete)(void *memory);
-    int32_t (*aoti_torch_get_current_cuda_stream)(int32_t index, void **native);
+    /* Once there is one, the functions that name no kind of device mean that back end's. May be NULL. */
+    bool (*has_private_use_backend)(void);
+    /* These two are the CUDA or HIP runtime's, and may be NULL. */
+    int (*get_device)(int *index);
+    int (*stream_is_capturing)(void *stream, int *status);
 
     int32_t dtypes[FR_DTYPE_END]; /* PyTorch's number for each of ours */
     int32_t devices[FR_DEVICE_OTHER];

@@ -39,6 +39,59 @@ static fr_tensor on_cuda(int index) {
                        .device = {FR_DEVICE_CUDA, index}};
 }
 
+static int instances;
+
+static fr_status number_instance(fr_context *ctx, void *memory) {
+    (void)ctx;
+    *(int *)memory = ++instances;
+    return FR_OK;
+}
+
+static void test_exclusive_state_is_lent_to_one_context_at_a_time(void) {
+    static const fr_state lent = {sizeof(int), number_instance, true},
+                          common = {sizeof(int), number_instance, false};
+    fr_context *first = fr_context_new(&fenced_host), *second = fr_context_new(&fenced_host);
+    int *own = fr_device_state(first, &lent);
+    EXPECT(*own == 1 && fr_device_state(first, &lent) == own && *(int *)fr_device_state(second, &lent) == 2);
+    EXPECT(fr_device_state(first, &common) == fr_device_state(second, &common) && instances == 3);
+    fr_context_clear(first);
+    EXPECT(fr_device_state(first, &lent) == own && instances == 3);
+    first->device = (fr_device){FR_DEVICE_CUDA, 1};
+    EXPECT(*(int *)fr_device_state(first, &lent) == 4);
+    fr_context_free(first);
+    fr_context_free(second);
+}
+
+static void test_a_report_fails_one_later_call_on_a_device(void) {
+    static fr_report report;
+    fr_context *ctx = fr_context_new(&fenced_host);
+    const fr_tensor x = on_cuda(0);
+    for (int i = 0; i < 2; i++) ctx->services->watch(ctx, &report);
+    EXPECT_OK(ctx, fr_check_reports(ctx));
+    report.label = "gather", report.clause = "i < N", report.element = 2, report.value = 9;
+    report.progress = FR_REPORT_FILED;
+    EXPECT_OK(ctx, probe_where_call(ctx, NULL, NULL, NULL, NULL, NULL, NULL, NULL));
+    EXPECT_ERROR(ctx, probe_where_call(ctx, &x, NULL, NULL, NULL, NULL, NULL, NULL),
+                 "where: in an earlier call of gather, the device found that i < N fails (element 2 is 9)");
+    EXPECT_OK(ctx, probe_where_call(ctx, &x, NULL, NULL, NULL, NULL, NULL, NULL));
+    fr_context_free(ctx);
+}
+
+static bool always(fr_context *ctx) { return ctx != NULL; }
+
+static void test_a_hosts_fields_count_only_within_its_size(void) {
+    fr_host host = fenced_host;
+    host.capturing = always;
+    const int64_t hook = fr_detect_nonfinite(true);
+    const fr_tensor x = on_cuda(0);
+    fr_context *ctx = fr_context_new(&host);
+    EXPECT_ERROR(ctx, probe_where_call(ctx, &x, NULL, NULL, NULL, NULL, NULL, NULL), "cannot be captured");
+    host.size = offsetof(fr_host, capturing);
+    EXPECT_ERROR(ctx, probe_where_call(ctx, &x, NULL, NULL, NULL, NULL, NULL, NULL), "this host cannot copy");
+    fr_remove_hook(hook);
+    fr_context_free(ctx);
+}
+
 static void test_guard_order(void) {
     fr_host host = fenced_host;
     host.enter_device = enter_device;
@@ -128,6 +181,9 @@ static void test_each_item_runs_once(fr_context *ctx) {
 
 int main(void) {
     test_guard_order();
+    test_exclusive_state_is_lent_to_one_context_at_a_time();
+    test_a_report_fails_one_later_call_on_a_device();
+    test_a_hosts_fields_count_only_within_its_size();
     fenced_threads = 7;
     const fr_host *hosts[] = {fr_standalone_host(), &fenced_host};
     for (int i = 0; i < 2; i++) {

@@ -26,6 +26,11 @@ def test_every_part_is_installed():
     assert Path(ferrule.cmake_prefix_path(), "lib/cmake/Ferrule/FerruleConfig.cmake").is_file()
 
 
+def test_the_cuda_kernels_and_the_simulator_are_installed(tmp_path):
+    options = ["--device=simulated", "--op=rms_norm", "--cases=4"]
+    assert "1 passed, 0 failed" in run(SCRIPTS / "ferrule", "check", "builtin", *options, cwd=tmp_path).stdout
+
+
 def test_libyaml_comes_with_its_notice():
     native = Path(ferrule.cmake_prefix_path())
     if b"libyaml-0.so" in (native / "bin/ferrulec").read_bytes():

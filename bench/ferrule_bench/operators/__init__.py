@@ -14,9 +14,9 @@ from ferrule_bench.timing import ROTATED_BYTES, Limits, Request, interleaved, pr
 
 ROWS = [*rotary.ROWS, *lora.ROWS, *hadamard.ROWS, *vocabulary.ROWS, *primitives.ROWS]
 
-_OURS = "Ferrule"
+OURS = "Ferrule"
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
-_NEAR_THE_LIMIT = 0.85
+NEAR_THE_LIMIT = 0.85
 
 
 def _outcome(work: Work, function: Function) -> list[torch.Tensor]:
@@ -36,7 +36,7 @@ def check_agreement(name: str, work: Work, peers: dict[str, Function]) -> None:
             error = (own.double() - theirs.double()).norm() / theirs.double().norm()
             if own.shape != theirs.shape or not error <= allowed:
                 raise RuntimeError(
-                    f"{name}, {work.shape}: {_OURS} and {peer} differ by {error:.2g} of the norm"
+                    f"{name}, {work.shape}: {OURS} and {peer} differ by {error:.2g} of the norm"
                 )
 
 
@@ -57,17 +57,17 @@ def _measure(row: Row, work: Work, rounds: int) -> dict[str, Any]:
     peers = {f"eager, {name}": form for name, form in work.eager.items()}
     peers["compiled"] = torch.compile(work.compiled, dynamic=False, fullgraph=True)
     check_agreement(row.name, work, peers)
-    calls = _calls(work, {_OURS: work.ours, **peers})
+    calls = _calls(work, {OURS: work.ours, **peers})
     times = interleaved(calls, 1)
     # A peer at over three times the time of the best is not timed again.
     best = min(times[name] for name in peers)
-    close = {name: call for name, call in calls.items() if name == _OURS or times[name] < 3 * best}
+    close = {name: call for name, call in calls.items() if name == OURS or times[name] < 3 * best}
     limits = Limits(ROTATED_BYTES if work.rotated else work.moved)
     limits.sample()
     times |= interleaved(close, rounds)
     limits.sample()
     limits.sample()
-    own, fastest = times.pop(_OURS), min(peers, key=times.__getitem__)
+    own, fastest = times.pop(OURS), min(peers, key=times.__getitem__)
     least = max(work.moved / limits.bytes_a_second, work.operations / limits.operations_a_second)
     ratio, out_of_reach = times[fastest] / own, times[fastest] / least < row.target
     return {
@@ -79,7 +79,7 @@ def _measure(row: Row, work: Work, rounds: int) -> dict[str, Any]:
         "ratio": ratio,
         "target": row.target,
         "of_limit": least / own,
-        "met": ratio >= row.target or (out_of_reach and least / own >= _NEAR_THE_LIMIT),
+        "met": ratio >= row.target or (out_of_reach and least / own >= NEAR_THE_LIMIT),
         "least_seconds": least,
         "bytes_a_second": limits.bytes_a_second,
         "operations_a_second": limits.operations_a_second,
@@ -120,6 +120,6 @@ def run(request: Request) -> dict[str, Any]:
     print(
         f"\nLimits: {bandwidths[0]:.0f} to {bandwidths[-1]:.0f} GB/s, reading as many bytes as a row moves, "
         f"and {peaks[0]:.0f} to {peaks[-1]:.0f} GFLOP/s.\nA target is met at its ratio, or at "
-        f"{_NEAR_THE_LIMIT:.0%} of the limit where PyTorch is too near the limit for that ratio to exist."
+        f"{NEAR_THE_LIMIT:.0%} of the limit where PyTorch is too near the limit for that ratio to exist."
     )
     return {"results": results}

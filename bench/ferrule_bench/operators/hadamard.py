@@ -21,13 +21,13 @@ def _kronecker(factors: list[Tensor], x: Tensor) -> Tensor:
     return y.view(x.shape)
 
 
-def _work(rows: int, *splits: tuple[int, ...]) -> Work:
+def work(rows: int, *splits: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Work:
     transform = ferrule.ops.hadamard_transform
     length = torch.Size(splits[0]).numel()
-    x = torch.randn(rows, length)
+    x = torch.randn(rows, length).to(dtype)
     forms = {
         " x ".join(map(str, split)): partial(
-            _kronecker, [transform(torch.eye(order)).T.contiguous() for order in split]
+            _kronecker, [transform(torch.eye(order)).T.contiguous().to(dtype) for order in split]
         )
         for split in splits
     }
@@ -35,6 +35,6 @@ def _work(rows: int, *splits: tuple[int, ...]) -> Work:
 
 
 ROWS = [
-    Row("hadamard-power-of-2", 5, _work, ((512, (16, 16, 16), (64, 64)), (601, (8, 16, 16), (32, 64)))),
-    Row("hadamard-mixed", 4, _work, ((512, (28, 16, 32), (112, 128)), (601, (20, 16, 16), (80, 64)))),
+    Row("hadamard-power-of-2", 5, work, ((512, (16, 16, 16), (64, 64)), (601, (8, 16, 16), (32, 64)))),
+    Row("hadamard-mixed", 4, work, ((512, (28, 16, 32), (112, 128)), (601, (20, 16, 16), (80, 64)))),
 ]

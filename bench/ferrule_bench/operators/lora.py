@@ -12,7 +12,6 @@ from torch import Tensor
 import ferrule
 from ferrule_bench.operators.work import DTYPES, Function, Row, Work
 
-_ADAPTERS = 4
 _SCALE = 0.5
 
 # A form multiplies each row of x by its adapter's [outputs, inputs] matrix, and adds that to y if given.
@@ -35,9 +34,9 @@ def _every_adapter(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor | None)
     """With few adapters, one product with them all beats any gather."""
     weight = weight.to(x.dtype)
     if y is None:
-        products = (x @ weight.flatten(0, 1).T).view(len(x), _ADAPTERS, -1)
-        return products[torch.arange(len(x)), indices]
-    own = x * (indices == torch.arange(_ADAPTERS)[:, None])[..., None]
+        products = (x @ weight.flatten(0, 1).T).view(len(x), len(weight), -1)
+        return products[torch.arange(len(x), device=x.device), indices]
+    own = x * (indices == torch.arange(len(weight), device=x.device)[:, None])[..., None]
     if y.dtype == x.dtype:
         return y.addbmm_(own, weight.mT)
     return y.copy_(y.to(x.dtype).addbmm_(own, weight.mT))
@@ -76,28 +75,30 @@ def _ours(kind: str, step: str, lengths: list[int], width: int) -> Function:
     op, last = getattr(ferrule.ops, f"{kind}_{step}"), (_SCALE,) if step == "shrink" else (0, width)
     if kind == "bgmv":
         return lambda x, weight, indices, y: op(x, weight, indices, y, *last)
-    adapters, counts = torch.arange(_ADAPTERS), torch.tensor(lengths)
+    adapters, counts = torch.arange(len(lengths)), torch.tensor(lengths)
     return lambda x, weight, _, y: op(x, weight, adapters, counts, y, *last)
 
 
-def _work(kind: str, step: str, dtype: torch.dtype, tokens: int, rank: int, width: int) -> Work:
-    lengths = [len(part) for part in torch.arange(tokens).tensor_split(_ADAPTERS)]
-    indices = torch.arange(_ADAPTERS).repeat_interleave(torch.tensor(lengths))
+def work(
+    kind: str, step: str, dtype: torch.dtype, tokens: int, rank: int, width: int, adapters: int = 4
+) -> Work:
+    lengths = [len(part) for part in torch.arange(tokens).tensor_split(adapters)]
+    indices = torch.arange(adapters).repeat_interleave(torch.tensor(lengths))
     forms: dict[str, _Form] = {"segments": partial(_segments, lengths)}
     compiled = forms["segments"]
     if kind == "bgmv":
         indices = indices[torch.randperm(tokens)]
         forms, compiled = {"gathered": _gathered, "every adapter": _every_adapter}, _fused
     x, y, middle = *torch.randn(2, tokens, width).to(dtype), torch.randn(tokens, rank)
-    a = (torch.randn(_ADAPTERS, rank, width) / width**0.5).to(dtype)
-    b = torch.randn(_ADAPTERS, width, rank).to(dtype)
+    a = (torch.randn(adapters, rank, width) / width**0.5).to(dtype)
+    b = torch.randn(adapters, width, rank).to(dtype)
     source, weights, result = {
         "shrink": (x, [a], middle),
         "expand": (middle, [b], y),
         "add": (x, [a, b], y),
     }[step]
     return Work(
-        f"{tokens} x {width}, rank {rank}",
+        f"{tokens} x {width}, rank {rank}" + f", {adapters} adapters" * (adapters != 4),
         (source.clone(), *weights, indices, result.clone()),
         _ours(kind, step, lengths, width),
         {
@@ -121,6 +122,6 @@ _TARGETS: dict[str, dict[str, float]] = {
 _SHAPES = {"bgmv": ((32, 16, 4096), (29, 12, 3001)), "sgmv": ((512, 16, 4096), (601, 12, 3001))}
 
 ROWS = [
-    Row(f"{kind}-{step}-{name}", _TARGETS[kind][name], partial(_work, kind, step, dtype), _SHAPES[kind])
+    Row(f"{kind}-{step}-{name}", _TARGETS[kind][name], partial(work, kind, step, dtype), _SHAPES[kind])
     for kind, step, (name, dtype) in itertools.product(_TARGETS, ("shrink", "expand", "add"), DTYPES.items())
 ]

@@ -11,10 +11,10 @@ import ferrule
 from ferrule_bench.operators.work import DTYPES, Row, Work
 
 
-def _rope(
+def rope(
     dtype: torch.dtype, in_place: bool, tokens: int, query_heads: int, key_heads: int, size: int
 ) -> Work:
-    angles = torch.rand(4096, size // 2) * 6.28
+    angles = torch.rand(max(4096, 1000 + tokens), size // 2) * 6.28
     cache = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
     query, key = (torch.randn(tokens, heads, size).to(dtype) for heads in (query_heads, key_heads))
     rotate = ferrule.ops.rotary_embedding_ if in_place else ferrule.ops.rotary_embedding
@@ -51,9 +51,11 @@ def _rope(
     )
 
 
-def _partial(tokens: int, heads: int, size: int, start: int) -> Work:
-    x, span = torch.randn(1, tokens, heads, size), [start, size]
-    angles = (torch.rand(1, tokens, 1, (size - start) // 2) * 6.28).repeat_interleave(2, -1)
+def partial_rotary(
+    tokens: int, heads: int, size: int, start: int, dtype: torch.dtype = torch.float32
+) -> Work:
+    x, span = torch.randn(1, tokens, heads, size).to(dtype), [start, size]
+    angles = (torch.rand(1, tokens, 1, (size - start) // 2) * 6.28).repeat_interleave(2, -1).to(dtype)
     rotate = ferrule.ops.partial_rotary_mul_
 
     def plain(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -83,7 +85,7 @@ ROWS = [
         Row(
             f"{name}-{kind}-{dtype}",
             target,
-            partial(_rope, DTYPES[dtype], name.endswith("place")),
+            partial(rope, DTYPES[dtype], name.endswith("place")),
             ((usual, 32, 8, 128), (odd, 21, 7, 88)),
         )
         for name in ("rope", "rope-in-place")
@@ -93,5 +95,5 @@ ROWS = [
             ("prefill", "bfloat16", 5, 512, 601),
         )
     ),
-    Row("partial-rotary", 3, _partial, ((512, 32, 192, 128), (601, 21, 150, 96))),
+    Row("partial-rotary", 3, partial_rotary, ((512, 32, 192, 128), (601, 21, 150, 96))),
 ]

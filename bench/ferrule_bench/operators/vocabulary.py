@@ -18,7 +18,7 @@ def _plain(ids: Tensor) -> tuple[Tensor, Tensor]:
     return (ids - offsets).masked_fill_(mask, 0), mask
 
 
-def _work(count: int) -> Work:
+def work(count: int) -> Work:
     mask = ferrule.ops.get_masked_input_and_mask
     ids = torch.randint(33000, (count,))
     return Work(
@@ -26,4 +26,4 @@ def _work(count: int) -> Work:
     )
 
 
-ROWS = [Row("vocabulary-mask", 6, _work, ((4096,), (3001,)))]
+ROWS = [Row("vocabulary-mask", 6, work, ((4096,), (3001,)))]

@@ -22,6 +22,7 @@ from ferrule._signature import Param, tensors
 from ferrule._values import check_shapes
 
 SMALL = (1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33, 64, 67)
+ROUND = (1, 2, 4, 8, 8, 16, 16, 32, 64, 128)
 LONG = (129, 257, 1031, 4099, 20011)
 LARGE = (8, 32, 64, 128, 256, 512, 1024)
 _ANY_DTYPE = ("float32", "int64", "bfloat16", "int8", "float64", "bool", "float16", "int32", "uint8")

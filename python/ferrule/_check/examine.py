@@ -11,6 +11,7 @@ import torch
 
 from ferrule import _private
 from ferrule._check.inputs import Inputs, bytes_of
+from ferrule._check.targets import CURRENT_TIER, Fault, Target
 from ferrule._fake import untraceable
 from ferrule._native import lib
 from ferrule._operator import Operator
@@ -38,12 +39,18 @@ def _position(mask: torch.Tensor) -> list[int]:
 
 
 class Examination:
-    def __init__(self, op: Operator, entry: dict[str, Any], inputs: Inputs) -> None:
-        self.op, self.entry, self.inputs = op, entry, inputs
+    def __init__(
+        self, op: Operator, entry: dict[str, Any], inputs: Inputs, target: Target = CURRENT_TIER
+    ) -> None:
+        self.op, self.entry, self.inputs, self.target = op, entry, inputs, target
+        self.first_outputs: Outputs | None = None
         self.definition = op.definition
         self.signature = op.definition.signature
 
     def call(self, values: list[Any]) -> Any:
+        return self.target.run(self.call_here, self.signature, values)
+
+    def call_here(self, values: list[Any]) -> Any:
         args, kwargs = self.signature.split(values)
         return self.op.public(*args, **kwargs)
 
@@ -169,6 +176,10 @@ class Examination:
                 yield f"disagrees with reference: the reference raised {self.expected[-1]!r}"
             elif all(differences):
                 yield f"disagrees with reference: {differences[0]}"
+        elif self.target.aligns:
+            self.first_outputs = self.first_outputs or first
+            if difference := self.first_difference(first, self.first_outputs):
+                yield f"race: the results change with the order of threads: {difference}"
 
     def reference_refuses(self) -> bool:
         return bool(self.definition.reference) and all(
@@ -182,7 +193,7 @@ class Examination:
         try:
             with _private.fake_tensor_mode() as mode:
                 fake = self.outputs(
-                    self.call, [map_tensors(mode.from_tensor, value) for value in self.inputs.values]
+                    self.call_here, [map_tensors(mode.from_tensor, value) for value in self.inputs.values]
                 )
         except Exception as error:
             yield f"fake differs from real: the fake raised {error!r}"
@@ -249,6 +260,8 @@ class Examination:
             return
         try:
             got = self.gradients(self.call, False)
+        except Fault:
+            raise
         except Exception as error:
             yield f"wrong gradient: backward raised {error!r}"
             return

@@ -104,7 +104,7 @@ class Inputs:
         rng: random.Random | None,
         seed: int,
     ) -> None:
-        """With no `rng`, every tensor has the layout that its kernel asks for."""
+        """With no `rng`, every tensor is aligned, and has the layout that its kernel asks for."""
         self.placed: list[Placed] = []
         generator = torch.Generator().manual_seed(seed)
 

@@ -15,10 +15,13 @@ from typing import Any
 
 import torch
 
-from ferrule import _native, _private
-from ferrule._check.draw import SMALL, Drawer, Drawn, Undrawable
+from ferrule import _private
+from ferrule._check import targets
+from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
 from ferrule._check.examine import Examination, Refused
 from ferrule._check.inputs import Inputs
+from ferrule._check.targets import Fault, Target
+from ferrule._definition import Definition
 from ferrule._load import load
 from ferrule._operator import operator_named
 
@@ -35,6 +38,7 @@ class Options:
     tier: str | None
     seed: int
     timeout: float
+    device: str = "cpu"
 
 
 def entries_of(folder: Path, names: list[str]) -> list[dict[str, Any]]:
@@ -51,12 +55,18 @@ def entries_of(folder: Path, names: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def draw_case(entry: dict[str, Any], seed: int, number: int, redraw: int = 0) -> tuple[Drawn, Inputs]:
-    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long."""
+def draw_case(
+    entry: dict[str, Any], seed: int, number: int, redraw: int = 0, aligns: bool = False
+) -> tuple[Drawn, Inputs]:
+    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long.
+
+    A device's kernel often has a path of its own for round sizes at aligned addresses, which chance seldom
+    finds. With `aligns`, two cases in five are for that path."""
     definition = operator_named(entry["name"]).definition
     rng = random.Random(f"{seed} {entry['name']} {number}" + "'" * redraw)
     is_sample = number < len(entry["samples"])
-    sizes = (0, 0, 0, *SMALL) if number % 6 == 5 and not is_sample else SMALL
+    aligned = aligns and number % 5 in (0, 3)
+    sizes = (0, 0, 0, *SMALL) if number % 6 == 5 and not is_sample else ROUND if aligned else SMALL
     preferred, turn = {}, number
     for name, described in entry["names"].items():
         if described["choices"] and not is_sample:
@@ -65,16 +75,18 @@ def draw_case(entry: dict[str, Any], seed: int, number: int, redraw: int = 0) ->
     drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
     drawer.wants_long = number % 6 == 2
     drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred)
-    return drawn, Inputs(definition, entry, drawn, rng, rng.getrandbits(32))
+    return drawn, Inputs(definition, entry, drawn, None if aligned else rng, rng.getrandbits(32))
 
 
-def _draw_examination(entry: dict[str, Any], seed: int, number: int) -> tuple[Drawn, Examination]:
+def _draw_examination(
+    entry: dict[str, Any], seed: int, number: int, target: Target = targets.CURRENT_TIER
+) -> tuple[Drawn, Examination]:
     """A kernel may have rules that no contract can state. So that most cases still run, three in four are
     drawn again while the reference refuses them."""
     op = operator_named(entry["name"])
     for redraw in range(_REDRAWS if op.definition.backends and number % 4 != 3 else 1):
-        drawn, inputs = draw_case(entry, seed, number, redraw)
-        examination = Examination(op, entry, inputs)
+        drawn, inputs = draw_case(entry, seed, number, redraw, target.aligns)
+        examination = Examination(op, entry, inputs, target)
         if not op.definition.backends or not examination.reference_refuses():
             break
     return drawn, examination
@@ -84,16 +96,15 @@ def _summary(drawn: Drawn) -> str:
     return ", ".join(f"{name}={str(value).removeprefix('torch.')}" for name, value in drawn.names.items())
 
 
-def _examine(
-    entry: dict[str, Any], options: Options, tiers: list[str]
-) -> Iterator[tuple[str, int, str, str]]:
+def _examine(entry: dict[str, Any], options: Options, target: Target) -> Iterator[tuple[str, int, str, str]]:
     """Yields (kind, case, tier, text): "at" before each step, then "finding", "refused" or "ran"."""
     op = operator_named(entry["name"])
+    tiers = target.variants
     may_refuse = not op.definition.native.steps[0] or op.definition.native.steps[2]
     for number in range(options.cases) if options.case is None else [options.case]:
         yield "at", number, tiers[-1], ""
         try:
-            drawn, examination = _draw_examination(entry, options.seed, number)
+            drawn, examination = _draw_examination(entry, options.seed, number, target)
         except Undrawable as error:
             yield (
                 "finding",
@@ -105,7 +116,7 @@ def _examine(
         try:
             for tier in tiers:
                 yield "at", number, tier, _summary(drawn)
-                _native.set_cpu_tier(tier)
+                target.select(tier)
                 yield from (("finding", number, tier, text) for text in examination.kernel_findings())
         except Refused as error:
             excused = (
@@ -125,16 +136,32 @@ def _examine(
         yield "ran", number, tiers[-1], ""
 
 
-def _child(pipe: Connection, entry: dict[str, Any], options: Options, tiers: list[str]) -> None:
+def _child(pipe: Connection, entry: dict[str, Any], options: Options, target: Target) -> None:
     torch.set_num_threads(max(torch.get_num_threads(), 2))
-    for event in _examine(entry, options, tiers):
-        pipe.send(event)
+    event = ("at", 0, "", "")
+    try:
+        for event in _examine(entry, options, target):
+            pipe.send(event)
+    except Fault as fault:
+        pipe.send(("finding", *event[1:3], str(fault)))
 
 
-def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -> bool:
+def _not_run(definition: Definition, target: Target) -> list[str]:
+    hints = {"CUDA": " (see --device)"}
+    return [
+        f"its {key} kernel was not run{hints.get(key, '')}"
+        for key in definition.backends
+        if key not in target.backends
+    ]
+
+
+def _check_operator(entry: dict[str, Any], options: Options, target: Target) -> bool:
     label = entry["name"].partition("::")[2]
+    definition, tiers = operator_named(entry["name"]).definition, target.variants
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_child, args=(sender, entry, options, tiers))
+    process = multiprocessing.get_context("fork").Process(
+        target=_child, args=(sender, entry, options, target)
+    )
     process.start()
     sender.close()
     kinds: set[str] = set()
@@ -150,8 +177,7 @@ def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -
                 label,
                 "--case",
                 str(number),
-                "--tier",
-                tier,
+                *([target.option, tier] if target.option else []),
                 "--seed",
                 str(options.seed),
             ]
@@ -185,9 +211,8 @@ def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -
         report("not checked: it refused every input; give it a contract, or `samples`")
     if not kinds:
         remarks = [f"{counts['refused']} refused"] * bool(counts["refused"])
-        remarks += ["no reference, so values were not compared"] * (
-            not operator_named(entry["name"]).definition.reference
-        )
+        remarks += ["no reference, so values were not compared"] * (not definition.reference)
+        remarks += _not_run(definition, target) if options.device == "cpu" else []
         print(
             f"ok   {label}: " + "; ".join([f"{counts['ran']} cases on {', '.join(tiers)}", *remarks]),
             flush=True,
@@ -195,31 +220,44 @@ def _check_operator(entry: dict[str, Any], options: Options, tiers: list[str]) -
     return not kinds
 
 
+def simulate(folder: Path) -> targets.Simulated:
+    """Loads a library that was built for the simulated device."""
+    load(folder)
+    description = json.loads((folder / "library.json").read_bytes())
+    names = [name for entry in description["ops"] for name in (entry["name"], entry["out"]) if name]
+    return targets.Simulated(folder / f"lib{description['name']}_ops.so", names)
+
+
 def check(folder: Path, options: Options) -> bool:
     """Must run before this process has used PyTorch's threads, which a fork does not inherit."""
+    description = json.loads((folder / "library.json").read_bytes())
+    if options.device == "cpu":
+        target = targets.cpu(options.tier, bool(description["tiered_sources"]))
+    elif options.tier:
+        raise ValueError("--tier is for --device cpu")
+    else:
+        target = simulate(folder) if options.device == "simulated" else targets.Gpu()
     entries = entries_of(folder, options.ops)
-    available = _native.cpu_tiers()
-    if options.tier and options.tier not in available:
-        raise ValueError(f"this processor's tiers are {', '.join(available)}, not {options.tier!r}")
-    tiered = json.loads((folder / "library.json").read_bytes())["tiered_sources"]
-    capped = available[: available.index(_native.cpu_tier()) + 1]
-    tiers = [options.tier] if options.tier else capped if tiered else capped[-1:]
     # Once here, not once in each child: these import much of PyTorch.
     torch.manual_seed(0)
     with _private.fake_tensor_mode():
         torch.empty(1).clone()
-    passed = failed = 0
+    passed = failed = skipped = 0
     for entry in entries:
         definition = operator_named(entry["name"]).definition
-        if (
-            definition.backends
-            and not definition.reference
-            and not {"CPU", _native.BACKENDS[-1]} & {*definition.backends}
-        ):
-            print(f"skip {entry['name'].partition('::')[2]}: it has no CPU kernel")
-        elif _check_operator(entry, options, tiers):
+        if not target.serves(definition):
+            reasons = [f"it has no {target.backends[0]} kernel", *_not_run(definition, target)]
+            print(f"skip {entry['name'].partition('::')[2]}: {'; '.join(reasons)}")
+            skipped += 1
+        elif _check_operator(entry, options, target):
             passed += 1
         else:
             failed += 1
-    print(f"{passed} passed, {failed} failed")
-    return not failed
+    for entry in description.get("aten_ops", []):
+        if operator_named(entry["name"]).defined:
+            print(f"skip {entry['name']}: its PrivateUse1 kernel was not run")
+            skipped += 1
+    print(f"{passed} passed, {failed} failed" + f", {skipped} skipped" * bool(skipped))
+    if skipped and not passed and not failed:
+        print("No kernel was run, so nothing has passed.")
+    return not failed and bool(passed or not skipped)

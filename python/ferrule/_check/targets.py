@@ -1,0 +1,161 @@
+"""Where `ferrule check` runs kernels. It keeps its inputs, references and comparisons on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ferrule import _native, _operator
+from ferrule._definition import Definition
+from ferrule._native import lib
+from ferrule._signature import Signature, map_tensors, tensors
+
+Call = Callable[[list[Any]], Any]
+
+
+class Fault(Exception):
+    """The device found the kernel at fault. The message is a finding."""
+
+
+class Target:
+    """The CPU, in each of its tiers."""
+
+    backends: tuple[str, ...] = ("CPU", _operator.COMPOSITE)
+    option = "--tier"  # that repeats one variant
+    aligns = False  # whether some cases should suit wide loads
+
+    def __init__(self, variants: list[str]) -> None:
+        self.variants = variants
+
+    def serves(self, definition: Definition) -> bool:
+        """With no C kernel at all, the reference is the kernel."""
+        return not definition.backends or any(key in self.backends for key in definition.backends)
+
+    def select(self, variant: str) -> None:
+        _native.set_cpu_tier(variant)
+
+    def run(self, call: Call, signature: Signature, values: list[Any]) -> Any:
+        return call(values)
+
+
+CURRENT_TIER = Target([])
+
+
+def cpu(tier: str | None, tiered: bool) -> Target:
+    available = _native.cpu_tiers()
+    if tier and tier not in available:
+        raise ValueError(f"this processor's tiers are {', '.join(available)}, not {tier!r}")
+    capped = available[: available.index(_native.cpu_tier()) + 1]
+    return Target([tier] if tier else capped if tiered else capped[-1:])
+
+
+class _Device(Target):
+    backends: tuple[str, ...] = ("CUDA",)
+    option = ""
+    aligns = True
+
+    def serves(self, definition: Definition) -> bool:
+        return any(key in self.backends for key in definition.backends)
+
+
+class Simulated(_Device):
+    """From now on, this process runs the CUDA kernels of a library that was built for it, on CPU tensors."""
+
+    def __init__(self, shared_object: Path, names: list[str]) -> None:
+        super().__init__(["forward order", "reverse order", "shuffled order"])
+        self.path, self.library = shared_object, ctypes.CDLL(str(shared_object))
+        self.library.fr_simulator_finding.restype = ctypes.c_char_p
+        lib.fr_torch_intercept(self.library.fr_simulator_host, self.library.fr_simulator_call)
+        for op in map(_operator.operator_named, names):
+            # The dispatcher must send CPU tensors to C. There the simulator takes the call, not this kernel.
+            native = _native.Op.from_buffer_copy(op.definition.native)
+            native.kernels[:] = [native.kernels[0] or native.kernels[1], None, None, None]
+            _operator.extend([_operator.Extension(native, op.definition.digest)])
+
+    def select(self, variant: str) -> None:
+        self.library.fr_simulator_order(self.variants.index(variant))
+
+    def place(self, offset: re.Match[str]) -> str:
+        """The innermost line that is the author's, and the kernel's own."""
+        try:
+            found = subprocess.run(
+                ["addr2line", "-i", "-e", self.path, offset[1]], capture_output=True, check=False
+            )
+        except OSError:
+            return f"{self.path.name}+0x{offset[1]}"
+        lines = [line.partition(" (")[0] for line in os.fsdecode(found.stdout).splitlines()]
+        own = [os.path.basename(line) for line in lines if "/include/ferrule/" not in line] or lines
+        return " from ".join(dict.fromkeys([*own[:1], *own[-1:]]))
+
+    def run(self, call: Call, signature: Signature, values: list[Any]) -> Any:
+        try:
+            return call(values)
+        except RuntimeError:
+            finding = self.library.fr_simulator_finding()
+            if finding is None:
+                raise
+        raise Fault(re.sub(r"\{([0-9a-f]+)\}", self.place, finding.decode(errors="replace")))
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+class Gpu(_Device):
+    backends = ("CUDA", _operator.COMPOSITE)
+
+    def __init__(self) -> None:
+        # Each operator gets a fork, which CUDA allows only if this process has never started it.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+        if not torch.cuda.is_available():
+            raise RuntimeError(
+                "--device cuda needs a GPU and a build of PyTorch for it; try --device simulated"
+            )
+        super().__init__(["cuda"])
+
+    def select(self, variant: str) -> None:
+        torch.cuda.init()
+
+    def run(self, call: Call, signature: Signature, values: list[Any]) -> Any:
+        """A tensor goes with all its storage, and that comes back, so that stray writes show."""
+
+        def send(t: torch.Tensor) -> torch.Tensor:
+            if t.requires_grad:
+                return t.cuda()
+            return (
+                _bytes_of(t).cuda().view(t.dtype).as_strided(t.shape, t.stride(), t.storage_offset()).detach()
+            )
+
+        def fetch(t: torch.Tensor) -> torch.Tensor:
+            return (
+                t.cpu()
+                if t.requires_grad
+                else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).copy_(t)
+            )
+
+        sent = [torch.device("cuda") if isinstance(v, torch.device) else map_tensors(send, v) for v in values]
+        try:
+            returned = call(sent)
+        finally:
+            self.synchronize()
+        for param, value, moved in zip(signature.arguments, values, sent, strict=True):
+            for here, there in zip(tensors(value), tensors(moved), strict=True):
+                if there.requires_grad or here.shape != there.shape:
+                    if param.written:
+                        (here if here.shape == there.shape else here.resize_(there.shape)).copy_(there)
+                else:
+                    _bytes_of(here).copy_(_bytes_of(there))
+        return signature.pack([map_tensors(fetch, result) for result in signature.unpack(returned)])
+
+    def synchronize(self) -> None:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise Fault(f"crash: {str(error).partition(chr(10))[0]}") from None
