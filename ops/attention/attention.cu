@@ -42,7 +42,9 @@ static __global__ void __launch_bounds__(WARP) attend_any_width(const problem p)
             float peak = fmaxf(before, score);
             for (int distance = WARP / 2; distance > 0; distance /= 2)
                 peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, distance));
-            const float weight = weight_of(score, peak), total = sum_lanes(weight, WARP);
+            const float weight = weight_of(score, peak);
+            float total = weight;
+            sum_lanes(&total, WARP);
             weights[row][lane] = weight * value_scale;
             __syncthreads();
             if (lane > 0) continue;
@@ -79,12 +81,12 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_splits(const p
     const unsigned parts = (unsigned)fr_ceil_div(p.width, WARP);
     const int64_t row = blockIdx.x / parts, d = (int64_t)(blockIdx.x % parts) * WARP + threadIdx.x;
     float peak = -INFINITY, sum = 0, total = 0;
-    for (int64_t split = threadIdx.x; split < p.splits; split += WARP)
+    for (int64_t split = threadIdx.x; split < p.splits.value; split += WARP)
         peak = fmaxf(peak, partial_of(p, row, split)[p.width]);
     for (int distance = WARP / 2; distance > 0; distance /= 2)
         peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, distance));
 #pragma unroll 4
-    for (int64_t split = threadIdx.y; split < p.splits; split += blockDim.y) {
+    for (int64_t split = threadIdx.y; split < p.splits.value; split += blockDim.y) {
         const float *partial = partial_of(p, row, split), share = weight_of(partial[p.width], peak);
         total += share * partial[p.width + 1];
         sum += share * partial[d < p.width ? d : 0];
@@ -98,10 +100,10 @@ static __global__ void __launch_bounds__(MERGE_WARPS *WARP) merge_splits(const p
 }
 
 static __global__ void __launch_bounds__(THREADS)
-    write_caches(const problem p, const operand key, const operand value) {
-    const int64_t number = thread_number(), d = number % p.width, head = number / p.width % p.kv_heads;
-    const int64_t token = number / p.width / p.kv_heads % p.queries,
-                  batch = number / p.width / p.kv_heads / p.queries;
+    write_caches(const problem p, const operand key, const operand value, const divisor width) {
+    int64_t batch = thread_number();
+    const int64_t d = split_off(&batch, width), head = split_off(&batch, p.kv_heads),
+                  token = split_off(&batch, p.queries);
     if (batch >= p.batch) return;
     const extent e = extent_of(p, batch, false);
     if (!e.known) return;
@@ -127,7 +129,8 @@ template <typename arguments> static problem problem_of(const arguments *a, bool
         p.mask = {a->mask.data, a->mask.strides[0], a->mask.strides[2], a->mask.strides[1]};
     p.out = a->out.data;
     p.mask_dtype = a->mask.dtype, p.out_dtype = a->out.dtype;
-    p.batch = a->B, p.queries = a->S, p.kv_heads = a->Hkv, p.group = a->Hq / a->Hkv, p.width = a->D;
+    p.batch = a->B, p.width = a->D;
+    p.queries = divisor_of(a->S), p.kv_heads = divisor_of(a->Hkv), p.group = divisor_of(a->Hq / a->Hkv);
     p.capacity = a->L;
     p.scale = (float)(a->has_scale ? a->scale : 1 / sqrt((double)a->D));
     p.softcap = (float)a->softcap;
@@ -141,7 +144,7 @@ template <typename arguments> static problem problem_of(const arguments *a, bool
 
 /* The most keys that a tile can attend. With `lengths` only the device knows, so this is a bound. */
 static int64_t most_keys(const problem &p) {
-    const int64_t keys = p.lengths.data || p.all_keys ? p.capacity : p.start_pos + p.queries;
+    const int64_t keys = p.lengths.data || p.all_keys ? p.capacity : p.start_pos + p.queries.value;
     return p.window < keys ? fr_min(keys, p.window + TILE_ROWS) : keys;
 }
 
@@ -154,7 +157,7 @@ static int64_t splits_for(int64_t items, int64_t steps, int64_t residents) {
 /* All memory is taken before `new_rows`, if given, are written to the caches. */
 static fr_status attend(fr_context *ctx, problem p, const fr_tensor *key, const fr_tensor *value,
                         const operand *new_rows) {
-    const int64_t rows = p.batch * p.queries * p.kv_heads * p.group;
+    const int64_t rows = p.batch * p.queries.value * p.kv_heads.value * p.group.value;
     if (rows == 0 || p.width == 0) return FR_OK;
     const device_facts *facts = facts_of(ctx);
     if (!facts) return FR_ERROR;
@@ -166,21 +169,22 @@ static fr_status attend(fr_context *ctx, problem p, const fr_tensor *key, const 
                                  is_aligned(key, lanes) && is_aligned(value, lanes);
     const decode_kernel kernel =
         on_tensor_cores ? decode_kernel_for(key->dtype, p.width) : decode_kernel{attend_any_width, WARP, 16};
-    p.tiles = fr_ceil_div(p.queries * p.group, TILE_ROWS);
-    const int64_t items = p.batch * p.kv_heads * p.tiles;
-    p.splits =
-        splits_for(items, fr_ceil_div(most_keys(p), kernel.step), facts->multiprocessors * kernel.residents);
-    if (p.splits > 1 || !on_tensor_cores) {
-        p.partials = (float *)fr_device_scratch(ctx, rows * p.splits, (p.width + 2) * (int64_t)sizeof(float));
+    p.tiles = divisor_of(fr_ceil_div(p.queries.value * p.group.value, TILE_ROWS));
+    const int64_t items = p.batch * p.kv_heads.value * p.tiles.value;
+    p.splits = divisor_of(
+        splits_for(items, fr_ceil_div(most_keys(p), kernel.step), facts->multiprocessors * kernel.residents));
+    if (p.splits.value > 1 || !on_tensor_cores) {
+        p.partials =
+            (float *)fr_device_scratch(ctx, rows * p.splits.value, (p.width + 2) * (int64_t)sizeof(float));
         if (!p.partials) return FR_ERROR;
     }
     if (new_rows)
-        FR_TRY(FR_LAUNCH(ctx, write_caches, blocks_for(rows / p.group * p.width, THREADS), THREADS, 0, p,
-                         new_rows[0], new_rows[1]));
-    FR_TRY(FR_LAUNCH(ctx, kernel.function, blocks_for(items * p.splits, 1),
+        FR_TRY(FR_LAUNCH(ctx, write_caches, blocks_for(rows / p.group.value * p.width, THREADS), THREADS, 0,
+                         p, new_rows[0], new_rows[1], divisor_of(p.width)));
+    FR_TRY(FR_LAUNCH(ctx, kernel.function, blocks_for(items * p.splits.value, 1),
                      on_tensor_cores ? ATTENTION_WARPS * WARP : WARP, 0, p));
     if (!p.partials) return FR_OK;
-    const dim3 block(WARP, lanes_for(fr_ceil_div(p.splits, 4), MERGE_WARPS));
+    const dim3 block(WARP, lanes_for(fr_ceil_div(p.splits.value, 4), MERGE_WARPS));
     return FR_LAUNCH(ctx, merge_splits, blocks_for(rows * fr_ceil_div(p.width, WARP), 1), block, 0, p);
 }
 

@@ -10,6 +10,7 @@ struct copy {
     const char *from;
     char *to;
     int64_t sizes[4], from_strides[4], to_strides[4]; /* in units, and in bytes */
+    divisor divisors[4];
 
     /* With indices, those give the place in dimension 1. */
     integers indices;
@@ -21,6 +22,7 @@ struct copy {
 DEVICE bool is_last_writer(const copy &job, int64_t batch, int64_t token, int64_t row) {
     if (job.last_writers) return job.last_writers[batch * job.capacity + row] == token;
     bool last = true;
+#pragma unroll 1
     for (int64_t later = token + 1; later < job.sizes[1]; later++)
         last &= integer_at(job.indices, batch * job.sizes[1] + later) != row;
     return last;
@@ -28,7 +30,7 @@ DEVICE bool is_last_writer(const copy &job, int64_t batch, int64_t token, int64_
 
 /* Two launches: the first clears the rows that are written, and the second leaves each its latest token. */
 static __global__ void find_last_writers(const copy job, bool clears) {
-    const int64_t number = thread_number(), batch = number / job.sizes[1];
+    const int64_t number = thread_number(), batch = quotient(number, job.divisors[1]);
     if (batch >= job.sizes[0]) return;
     const int64_t row = integer_at(job.indices, number);
     if (row < 0 || row >= job.capacity) return;
@@ -47,11 +49,7 @@ template <typename unit> static __global__ void __launch_bounds__(THREADS) copy_
         int64_t at[4], source = 0, target = 0;
         at[0] = ((int64_t)blockIdx.x * UNITS + i) * THREADS + threadIdx.x;
         UNROLL
-        for (int d = 3; d > 0; d--) {
-            const int64_t rest = job.sizes[d] == 1 ? at[0] : at[0] / job.sizes[d];
-            at[d] = at[0] - rest * job.sizes[d];
-            at[0] = rest;
-        }
+        for (int d = 3; d > 0; d--) at[d] = job.sizes[d] == 1 ? 0 : split_off(&at[0], job.divisors[d]);
         targets[i] = NULL;
         if (at[0] >= job.sizes[0]) continue;
         UNROLL
@@ -104,6 +102,7 @@ static fr_status copy_into(fr_context *ctx, copy job, const fr_tensor *cache, in
         job.to_strides[d] = cache->strides[d] * unit;
     }
     unit = widen_unit(&job, unit);
+    for (int d = 0; d < 4; d++) job.divisors[d] = divisor_of(job.sizes[d]);
     const int64_t tokens = job.sizes[0] * job.sizes[1];
     if (job.indices.data && job.sizes[1] > FEW_TOKENS) {
         job.last_writers =

@@ -16,14 +16,14 @@ FR_HOST_DEVICE static constexpr int residents_for(fr_dtype dtype, int width) { r
 /* An int8 becomes the low byte of a float near 2^23, from which `offset` is subtracted. */
 #define INT8_BIAS (8388608.0f + 128)
 
-template <fr_dtype C, int N> DEVICE void unpack(const packed<N> &v, float offset, float *to) {
-    if constexpr (C == FR_INT8) {
+template <int N> DEVICE void unpack(const packed<N> &v, fr_dtype dtype, float offset, float *to) {
+    if (dtype == FR_INT8) {
         UNROLL
         for (int i = 0; i < N; i++)
             to[i] = __uint_as_float(__byte_perm(v.words[i / 4] ^ 0x80808080u, 0x4B000000u, 0x7440 + i % 4)) -
                     offset;
     } else {
-        widen(v, C, to);
+        widen(v, dtype, to);
     }
 }
 
@@ -43,13 +43,27 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
               width = (int)p.width;
     const item it = item_of(p, STEP);
     const query_row r = row_of(p, it, g);
+    constexpr int OWN_PRODUCTS = W / 8 / ATTENTION_WARPS;
+    const fr_dtype query_dtype = C == FR_INT8 ? C : p.query.dtype == FR_FLOAT32 ? FR_FLOAT32 : C;
+    const int64_t query_base = offset_in(p.query.values, it.batch, r.position, r.head);
+    const float query_offset =
+        C == FR_INT8 ? INT8_BIAS + zero_point_at(p.query, it.batch, r.position, r.head) : 0;
+    packed<1> elements[2 * OWN_PRODUCTS];
+    bool wanted[2 * OWN_PRODUCTS];
     UNROLL
-    for (int product = warp; product < W / 8; product += ATTENTION_WARPS) {
-        const int d = (product / (KN / 2) * 4 + t) * KN + product % (KN / 2) * 2;
-        const bool wanted = r.exists && d < width;
-        const float a = wanted ? element_at(p.query, it.batch, r.position, r.head, d) : 0,
-                    b = wanted ? element_at(p.query, it.batch, r.position, r.head, d + 1) : 0;
-        shared.queries[product][lane] = make_float4(a, tf32_remainder(a), b, tf32_remainder(b));
+    for (int i = 0; i < 2 * OWN_PRODUCTS; i++) {
+        const int product = warp * OWN_PRODUCTS + i / 2,
+                  d = (product / (KN / 2) * 4 + t) * KN + product % (KN / 2) * 2 + i % 2;
+        wanted[i] = r.exists && d < width;
+        elements[i] = fetch<1>(p.query.values.data, query_base + d, query_dtype, wanted[i]);
+    }
+    UNROLL
+    for (int i = 0; i < 2 * OWN_PRODUCTS; i += 2) {
+        float a, b;
+        unpack(elements[i], query_dtype, query_offset, &a);
+        unpack(elements[i + 1], query_dtype, query_offset, &b);
+        shared.queries[warp * OWN_PRODUCTS + i / 2][lane] =
+            wanted[i] ? make_float4(a, tf32_remainder(a), b, tf32_remainder(b)) : make_float4(0, 0, 0, 0);
     }
     if (warp == 0 && t == 0) numbers[g] = r.number;
     const float scale = p.scale * scale_at(p.query, it.batch, r.position, r.head);
@@ -101,7 +115,7 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
             UNROLL
             for (int j = 0; j < GROUPS; j++) {
                 float k[KN];
-                unpack<C>(keys[j][i], offsets[j][0], k);
+                unpack(keys[j][i], C, offsets[j][0], k);
                 UNROLL
                 for (int e = 0; e < KN / 2; e++) {
                     fr_mma_tf32(products[j], q[e].x, q[e].y, q[e].z, q[e].w, k[2 * e], k[2 * e + 1]);
@@ -154,8 +168,8 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
             UNROLL
             for (int j = 0; j < GROUPS; j++) {
                 float a[VN], b[VN];
-                unpack<C>(values[j][0][i], offsets[j][0], a);
-                unpack<C>(values[j][1][i], offsets[j][1], b);
+                unpack(values[j][0][i], C, offsets[j][0], a);
+                unpack(values[j][1][i], C, offsets[j][1], b);
                 UNROLL
                 for (int e = 0; e < VN; e += 2) {
                     fr_mma_tf32(added[e / 2], a[e], a[e + 1], b[e], b[e + 1], weights[j][0], weights[j][1]);
@@ -175,7 +189,7 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
         }
     }
 
-    total = sum_lanes(total, 4);
+    sum_lanes(&total, 4);
     __syncthreads();
     if (t == 0) peaks[warp][g] = peak, totals[warp][g] = it.span.known ? total : NAN;
     UNROLL
@@ -190,7 +204,7 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
         UNROLL
         for (int w = 0; w < ATTENTION_WARPS; w++)
             total += (shares[w] = weight_of(peaks[w][row], peak)) * totals[w][row];
-        float *partial = p.splits > 1 ? partial_of(p, numbers[row], it.split) : NULL;
+        float *partial = p.splits.value > 1 ? partial_of(p, numbers[row], it.split) : NULL;
         if (partial && lane == 0) partial[width] = peak, partial[width + 1] = total;
         for (int d = lane; d < width; d += WARP) {
             float sum = 0;

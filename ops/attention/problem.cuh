@@ -26,14 +26,15 @@ struct problem {
     strided mask;
     void *out;
     fr_dtype mask_dtype, out_dtype;
-    int64_t batch, queries, kv_heads, group, width, capacity;
+    int64_t batch, width, capacity;
+    divisor queries, kv_heads, group;
     float scale, softcap; /* softcap is 0 for none */
     bool causal, all_keys;
     int64_t start_pos, window, least_length;
     integers starts, lengths;
     fr_reporter bad_start, bad_length;
 
-    int64_t tiles, splits;
+    divisor tiles, splits;
     float *partials; /* [B, S, Hq, splits, D + 2] */
 };
 
@@ -61,8 +62,8 @@ DEVICE extent extent_of(const problem &p, int64_t batch, bool reports) {
             fr_report_element(good_start ? p.bad_length : p.bad_start, batch, good_start ? length : begin);
         return {{0, 0}, 0, false};
     }
-    if (p.lengths.data) return {{begin, begin + length}, begin + length - p.queries, true};
-    return {{begin, p.all_keys ? p.capacity : p.start_pos + p.queries}, p.start_pos, true};
+    if (p.lengths.data) return {{begin, begin + length}, begin + length - p.queries.value, true};
+    return {{begin, p.all_keys ? p.capacity : p.start_pos + p.queries.value}, p.start_pos, true};
 }
 
 /* The keys that one of the queries first..last attends. Empty ranges have begin == end. */
@@ -85,17 +86,17 @@ struct item {
 /* Splits are whole steps of `step` keys, but for the last. */
 DEVICE item item_of(const problem &p, int step) {
     item it;
-    const unsigned tiles = (unsigned)p.tiles, heads = (unsigned)p.kv_heads, splits = (unsigned)p.splits;
-    it.first_row = (int64_t)(blockIdx.x % tiles) * TILE_ROWS;
-    it.kv_head = blockIdx.x / tiles % heads;
-    it.split = blockIdx.x / tiles / heads % splits;
-    it.batch = blockIdx.x / tiles / heads / splits;
-    it.rows = (int)fr_min(TILE_ROWS, p.queries * p.group - it.first_row);
+    it.batch = blockIdx.x;
+    it.first_row = split_off(&it.batch, p.tiles) * TILE_ROWS;
+    it.kv_head = split_off(&it.batch, p.kv_heads);
+    it.split = split_off(&it.batch, p.splits);
+    it.rows = (int)fr_min(TILE_ROWS, p.queries.value * p.group.value - it.first_row);
     it.span = extent_of(p, it.batch, threadIdx.x == 0 && it.first_row + it.kv_head + it.split == 0);
-    const range all = keys_of(p, it.span, it.first_row / p.group, (it.first_row + it.rows - 1) / p.group);
+    const range all =
+        keys_of(p, it.span, quotient(it.first_row, p.group), quotient(it.first_row + it.rows - 1, p.group));
     const int64_t steps = fr_ceil_div(all.end - all.begin, step);
-    it.keys = {fr_min(all.end, all.begin + steps * it.split / p.splits * step),
-               fr_min(all.end, all.begin + steps * (it.split + 1) / p.splits * step)};
+    it.keys = {fr_min(all.end, all.begin + quotient(steps * it.split, p.splits) * step),
+               fr_min(all.end, all.begin + quotient(steps * (it.split + 1), p.splits) * step)};
     return it;
 }
 
@@ -109,10 +110,9 @@ struct query_row {
 DEVICE query_row row_of(const problem &p, const item &it, int row) {
     query_row r;
     r.exists = row < it.rows;
-    const int64_t index = it.first_row + (r.exists ? row : 0);
-    r.position = index / p.group;
-    r.head = it.kv_head * p.group + (index - r.position * p.group);
-    r.number = (it.batch * p.queries + r.position) * p.kv_heads * p.group + r.head;
+    r.position = it.first_row + (r.exists ? row : 0);
+    r.head = it.kv_head * p.group.value + split_off(&r.position, p.group);
+    r.number = (it.batch * p.queries.value + r.position) * p.kv_heads.value * p.group.value + r.head;
     const range own = keys_of(p, it.span, r.position, r.position);
     r.keys = {own.begin, r.exists ? fr_min(own.end, it.keys.end) : 0};
     return r;
@@ -147,7 +147,7 @@ DEVICE float score_of(const problem &p, int64_t batch, const query_row &r, int64
 DEVICE float weight_of(float score, float peak) { return __expf(score - (peak == -INFINITY ? 0 : peak)); }
 
 DEVICE float *partial_of(const problem &p, int64_t row_number, int64_t split) {
-    return p.partials + (row_number * p.splits + split) * (p.width + 2);
+    return p.partials + (row_number * p.splits.value + split) * (p.width + 2);
 }
 
 DEVICE void store_result(const problem &p, int64_t row_number, int64_t d, float sum, float total) {

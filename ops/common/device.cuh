@@ -137,6 +137,27 @@ DEVICE int64_t integer_at(integers list, int64_t index) {
     return list.wide ? ((const int64_t *)list.data)[index] : ((const int32_t *)list.data)[index];
 }
 
+/* A GPU has no instruction to divide, and a few divisions take longer than a thread's share of the memory. */
+struct divisor {
+    int64_t value;
+    uint64_t reciprocal;
+};
+
+static inline divisor divisor_of(int64_t value) { return {value, UINT64_MAX / (uint64_t)fr_max(value, 1)}; }
+
+/* For a number that is not negative. The estimate is at most one too small. */
+DEVICE int64_t quotient(int64_t number, divisor d) {
+    const int64_t estimate = (int64_t)__umul64hi((uint64_t)number, d.reciprocal);
+    return estimate + (number - estimate * d.value >= d.value);
+}
+
+/* Gives the remainder, and leaves the quotient: the next index of a position, last dimension first. */
+DEVICE int64_t split_off(int64_t *number, divisor d) {
+    const int64_t whole = *number;
+    *number = quotient(whole, d);
+    return whole - *number * d.value;
+}
+
 /* Whether every row of `t` starts where `count` elements can be moved at once. */
 static inline bool is_aligned(const fr_tensor *t, int count) {
     if (fr_numel(t) == 0) return true;
@@ -148,7 +169,8 @@ static inline bool is_aligned(const fr_tensor *t, int count) {
 /* The rows of a tensor whose last dimension is dense, as groups of `inner` rows. */
 struct rows {
     const void *data;
-    int64_t inner, inner_stride, outer_stride;
+    divisor inner;
+    int64_t inner_stride, outer_stride;
 };
 
 /* Rows that take more than two strides to reach are copied first. */
@@ -162,39 +184,38 @@ static inline fr_status rows_of(fr_context *ctx, const fr_tensor *t, rows *found
         else
             sizes[count] = t->sizes[d], strides[count++] = t->strides[d];
     }
-    *found = {t->data, sizes[0], strides[0], strides[1]};
+    *found = {t->data, divisor_of(sizes[0]), strides[0], strides[1]};
     if (count <= 2) return FR_OK;
     const fr_tensor *dense = fr_allocate(ctx, t->dtype, fr_shape(t));
     return dense && fr_copy(ctx, dense, t) == FR_OK ? rows_of(ctx, dense, found) : FR_ERROR;
 }
 
 DEVICE int64_t row_start(const rows &r, int64_t row) {
-    return row < r.inner ? row * r.inner_stride
-                         : row / r.inner * r.outer_stride + row % r.inner * r.inner_stride;
+    const int64_t inner = split_off(&row, r.inner);
+    return row * r.outer_stride + inner * r.inner_stride;
 }
 
-/* Sums over each aligned run of `lanes` threads, a power of two up to a warp. */
-DEVICE float sum_lanes(float value, int lanes) {
-    UNROLL
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-        if (distance < lanes) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
-    return value;
+/* Sums each of COUNT values over each aligned run of `lanes` threads, a power of two up to a warp. */
+template <int COUNT = 1> DEVICE void sum_lanes(float *values, int lanes) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++) values[i] += __shfl_xor_sync(WHOLE_WARP, values[i], distance);
+    }
 }
 
-/* Sums each of COUNT values over threadIdx.x, whose range is a power of two. The whole block must call it. */
+/* The same over threadIdx.x, whose range is a power of two. The whole block must call it, once. */
 template <int COUNT> DEVICE void sum_over_x(float *values) {
     __shared__ float partial[COUNT][WARP];
-    UNROLL
-    for (int i = 0; i < COUNT; i++) values[i] = sum_lanes(values[i], blockDim.x);
+    sum_lanes<COUNT>(values, min((int)blockDim.x, (int)WARP));
     if (blockDim.x <= WARP) return;
-    const int warps = blockDim.x / WARP, first = threadIdx.y * warps, lane = threadIdx.x % WARP;
-    __syncthreads();
+    const unsigned warps = blockDim.x / WARP, first = threadIdx.y * warps, lane = threadIdx.x % WARP;
     UNROLL
     for (int i = 0; i < COUNT; i++)
         if (lane == 0) partial[i][first + threadIdx.x / WARP] = values[i];
     __syncthreads();
     UNROLL
-    for (int i = 0; i < COUNT; i++) values[i] = sum_lanes(partial[i][first + lane % warps], warps);
+    for (int i = 0; i < COUNT; i++) values[i] = partial[i][first + (lane & (warps - 1))];
+    sum_lanes<COUNT>(values, warps);
 }
 
 /* The least power of two that covers `wanted`, up to `most`. */

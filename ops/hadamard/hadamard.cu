@@ -13,7 +13,8 @@ template <typename real> struct transform {
     rows x;
     void *out;
     fr_dtype x_dtype, out_dtype;
-    int64_t count, row;     /* elements in all, and in a row of x, or 0 if x is contiguous */
+    int64_t count;
+    divisor row;            /* the elements in a row of x, or 0 if x is contiguous */
     int piece, span, order; /* a span is a Sylvester block */
     real before, after;     /* the scale goes first if it shrinks, so that no sum overflows needlessly */
     bool inverse, wide;
@@ -90,7 +91,9 @@ DEVICE void mix(real *data, index column, index span, int order, bool inverse) {
 template <typename real> struct alignas(16) run { real v[RUN]; };
 
 template <typename real> DEVICE int64_t source_of(const transform<real> &job, int64_t element) {
-    return job.row ? row_start(job.x, element / job.row) + element % job.row : element;
+    if (job.row.value == 0) return element;
+    const int64_t column = split_off(&element, job.row);
+    return row_start(job.x, element) + column;
 }
 
 template <typename real> DEVICE void start_run(const transform<real> &job, run<real> r, real *to) {
@@ -241,13 +244,13 @@ template <typename real> static fr_status launch(fr_context *ctx, const ferrule_
     job.out = a->out.data;
     job.x_dtype = job.out_dtype = a->T;
     job.count = fr_numel(&a->x);
-    job.row = fr_is_contiguous(&a->x) ? 0 : a->N;
+    const bool dense = fr_is_contiguous(&a->x);
+    job.row = divisor_of(dense ? 0 : a->N);
     job.order = williamson_order(length);
     job.before = shrinks ? scale : 1, job.after = shrinks ? 1 : scale;
     job.inverse = a->inverse;
-    job.wide = sizeof(real) == 4 && (job.row ? job.row : job.count) % RUN == 0 &&
-               (uintptr_t)job.out % 16 == 0 &&
-               (job.row ? is_aligned(&a->x, RUN) : (uintptr_t)job.x.data % 16 == 0);
+    job.wide = sizeof(real) == 4 && (dense ? job.count : a->N) % RUN == 0 && (uintptr_t)job.out % 16 == 0 &&
+               (dense ? (uintptr_t)job.x.data % 16 == 0 : is_aligned(&a->x, RUN));
     if (padded(length) > facts->shared_bytes / (int64_t)sizeof(real))
         return launch_long(ctx, a, job, facts->shared_bytes);
     job.span = (int)(length / job.order);

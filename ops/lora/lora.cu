@@ -98,10 +98,10 @@ static fr_status with_runs(fr_context *ctx, const half_of_lora &h, const fr_tens
     FR_TRY(FR_LAUNCH(ctx, spread_runs, blocks_for(p.tokens, THREADS), THREADS, 0, p, given, found));
     p.indices = {found, true};
     p.reporter = {};
-    const bool aligned =
-        h.expands ? reads_in_groups(h, 4) && is_aligned(h.y, 8) && h.offset % 8 == 0 && p.outputs % 8 == 0
-                  : reads_in_groups(h, 8);
-    if (!facts->has_mma || !aligned || p.tokens < SHORTEST_RUN * given.count ||
+    const bool fits = h.expands ? reads_in_groups(h, 4) && is_aligned(h.y, 8) && h.offset % 8 == 0 &&
+                                      p.outputs % 8 == 0 && p.y.dtype == p.weight.dtype
+                                : reads_in_groups(h, 8);
+    if (!facts->has_mma || !fits || p.tokens < SHORTEST_RUN * given.count ||
         (p.x.dtype != p.weight.dtype && p.x.dtype != FR_FLOAT32))
         return by_token(ctx, h, p);
     return (h.expands ? expand_tiles : shrink_tiles)(ctx, p);

@@ -31,9 +31,9 @@ DEVICE int64_t adapter_of(const product &p, int64_t token, bool reports) {
 fr_status shrink_tokens(fr_context *ctx, const product &p, bool wide);
 fr_status expand_tokens(fr_context *ctx, const product &p, bool wide);
 
-/* tiles.cu: on tensor cores, for runs of tokens. x is float32 or has the weight's dtype. Rows of y are whole
- * aligned groups of eight elements for an expand, and rows of x and the weight groups of four; for a shrink,
- * those two are groups of eight. */
+/* tiles.cu: on tensor cores, for runs of tokens. x is float32 or has the weight's dtype. A shrink reads x and
+ * the weight in aligned groups of eight elements. An expand reads them in groups of four, and y, which has
+ * the weight's dtype, in groups of eight. */
 fr_status shrink_tiles(fr_context *ctx, const product &p);
 fr_status expand_tiles(fr_context *ctx, const product &p);
 

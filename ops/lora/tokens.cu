@@ -29,9 +29,9 @@ DEVICE void add_products(const product &p, int64_t token, int64_t adapter, int64
 
 /* A block has OUTPUTS * blockDim.y outputs of one token, interleaved so that neighbours read neighbours. */
 template <fr_dtype W, int N, bool EXPANDS>
-static __global__ void __launch_bounds__(THREADS) multiply(const product p, unsigned blocks_of_token) {
-    const int64_t token = blockIdx.x / blocks_of_token;
-    const int64_t first = (int64_t)(blockIdx.x % blocks_of_token) * OUTPUTS * blockDim.y + threadIdx.y;
+static __global__ void __launch_bounds__(THREADS) multiply(const product p, const divisor parts) {
+    int64_t token = blockIdx.x;
+    const int64_t first = split_off(&token, parts) * OUTPUTS * blockDim.y + threadIdx.y;
     const int64_t adapter = adapter_of(p, token, first == 0 && threadIdx.x == 0),
                   row = token * p.y.stride + first;
     if (adapter < 0) return;
@@ -58,10 +58,10 @@ template <fr_dtype W> static fr_status launch(fr_context *ctx, const product &p,
     const int lanes = lanes_for(fr_ceil_div(p.inputs, 2 * (wide ? N : 1)), THREADS);
     const dim3 block(lanes, THREADS / lanes);
     const int64_t blocks_of_token = fr_ceil_div(p.outputs, OUTPUTS * block.y);
-    void (*kernel)(product, unsigned) = expands ? (wide ? multiply<W, N, true> : multiply<W, 1, true>)
-                                                : (wide ? multiply<W, N, false> : multiply<W, 1, false>);
+    void (*kernel)(product, divisor) = expands ? (wide ? multiply<W, N, true> : multiply<W, 1, true>)
+                                               : (wide ? multiply<W, N, false> : multiply<W, 1, false>);
     return FR_LAUNCH(ctx, kernel, blocks_for(p.tokens * blocks_of_token, 1), block, 0, p,
-                     (unsigned)blocks_of_token);
+                     divisor_of(blocks_of_token));
 }
 
 fr_status shrink_tokens(fr_context *ctx, const product &p, bool wide) {

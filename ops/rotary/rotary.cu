@@ -14,8 +14,8 @@ struct heads {
 
 struct rotation {
     heads from[2], to[2], cos, sin; /* the query's heads come first, then the key's */
-    int64_t tokens, inner_tokens, query_heads, all_heads;
-    int64_t head_size, start, width, items; /* items of a head */
+    int64_t tokens, query_heads, head_size, start, width;
+    divisor inner_tokens, all_heads, items; /* items of a head */
     fr_dtype table_dtype;
     bool backwards;
 
@@ -49,12 +49,11 @@ DEVICE void copy_rest(const rotation &job, const void *from, int64_t source, voi
 
 template <fr_dtype T, int N, pairing P>
 static __global__ void __launch_bounds__(THREADS) rotate(const rotation job) {
-    const int64_t number = thread_number(), row = number / job.items, item = number - row * job.items;
-    const int64_t token = row / job.all_heads;
+    int64_t token = thread_number();
+    const int64_t item = split_off(&token, job.items);
+    int64_t head = split_off(&token, job.all_heads), outer = token;
     if (token >= job.tokens) return;
-    const int64_t outer = token < job.inner_tokens ? 0 : token / job.inner_tokens,
-                  inner = token - outer * job.inner_tokens;
-    int64_t head = row - token * job.all_heads;
+    const int64_t inner = split_off(&outer, job.inner_tokens);
     const bool is_key = head >= job.query_heads;
     if (is_key) head -= job.query_heads;
     const heads from = is_key ? job.from[1] : job.from[0], to = is_key ? job.to[1] : job.to[0];
@@ -99,8 +98,9 @@ static __global__ void __launch_bounds__(THREADS) rotate(const rotation job) {
 
 template <fr_dtype T, int N>
 static fr_status launch_with(fr_context *ctx, rotation job, pairing p, bool in_place) {
-    job.items = job.width / 2 / N + (in_place ? 0 : fr_ceil_div(job.head_size - job.width, 2 * N));
-    const int64_t threads = job.tokens * job.all_heads * job.items;
+    job.items =
+        divisor_of(job.width / 2 / N + (in_place ? 0 : fr_ceil_div(job.head_size - job.width, 2 * N)));
+    const int64_t threads = job.tokens * job.all_heads.value * job.items.value;
     void (*kernel)(rotation) = p == HALVES       ? rotate<T, N, HALVES>
                                : p == NEIGHBOURS ? rotate<T, N, NEIGHBOURS>
                                                  : rotate<T, N, TABLES>;
@@ -123,9 +123,9 @@ static fr_status embed(fr_context *ctx, const arguments *a, const fr_tensor *que
                        const fr_tensor *key_out) {
     rotation job = {};
     job.tokens = fr_numel(&a->positions);
-    job.inner_tokens = a->Tokens.data[a->Tokens.size - 1];
+    job.inner_tokens = divisor_of(a->Tokens.data[a->Tokens.size - 1]);
     job.query_heads = a->Hq;
-    job.all_heads = a->Hq + a->Hkv;
+    job.all_heads = divisor_of(a->Hq + a->Hkv);
     job.head_size = a->head_size, job.start = a->rope_dim_offset, job.width = a->R;
     job.cos = {a->cos_sin_cache.data, 0, a->cos_sin_cache.strides[0], 0};
     job.backwards = a->inverse;
@@ -161,8 +161,9 @@ static fr_status multiply(fr_context *ctx, const arguments *a, const fr_tensor *
                           bool backwards) {
     rotation job = {};
     job.tokens = a->B * a->S;
-    job.inner_tokens = a->S;
-    job.query_heads = job.all_heads = a->N;
+    job.inner_tokens = divisor_of(a->S);
+    job.query_heads = a->N;
+    job.all_heads = divisor_of(a->N);
     job.head_size = a->D, job.start = a->start, job.width = a->end - a->start;
     job.cos = heads_of(&a->cos), job.sin = heads_of(&a->sin);
     job.backwards = backwards;

@@ -2,6 +2,8 @@
  * PrivateUse1 back end if there is one, so CUDA gets its own. */
 #include "bridge.h"
 
+#include <stdatomic.h>
+
 /* A guard is a pointer of PyTorch's, and its lowest bit says whose it is. */
 enum { CUDA_GUARD = 1 };
 
@@ -11,11 +13,16 @@ static bool is_accelerator(fr_device device) {
 }
 
 static bool find_generic_stream(fr_context *ctx, void **native) {
+    /* PyTorch takes milliseconds to say that a back end has none, so it is asked only once. */
+    static atomic_bool lacks_native_streams;
     void *stream;
     if (shim.aoti_torch_get_current_stream(ctx->device.index, &stream)) return false;
     shim.aoti_torch_stream_id(stream, &ctx->stream_id);
-    if (native && (!shim.torch_stream_native_handle || shim.torch_stream_native_handle(stream, native)))
+    if (native && shim.torch_stream_native_handle && !atomic_load(&lacks_native_streams) &&
+        shim.torch_stream_native_handle(stream, native)) {
         *native = NULL;
+        atomic_store(&lacks_native_streams, true);
+    }
     shim.aoti_torch_delete_stream(stream);
     return true;
 }

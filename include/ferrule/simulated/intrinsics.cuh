@@ -85,6 +85,9 @@ inline int __ffsll(long long a) { return __builtin_ffsll(a); }
 inline int __clz(int a) { return a ? __builtin_clz((unsigned)a) : 32; }
 inline int __clzll(long long a) { return a ? __builtin_clzll((unsigned long long)a) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned)((uint64_t)a * b >> 32); }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
 inline int __mulhi(int a, int b) { return (int)((int64_t)a * b >> 32); }
 
 inline unsigned __brev(unsigned a) {
