@@ -6,10 +6,12 @@
 /* What a shuffle gets from a lane that takes no part: NaN in every float format. */
 #define POISON UINT64_MAX
 
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define EACH_LANE(lane, mask)                                                                                \
     for (unsigned lane##_left = (mask), lane;                                                                \
          lane##_left && (lane = (unsigned)__builtin_ctz(lane##_left), true);                                 \
-         lane##_left &= lane##_left - 1) /* NOLINT(bugprone-macro-parentheses) */
+         lane##_left &= lane##_left - 1)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 int fr_sim_barrier(int predicate, int line) {
     if (current) current->value = predicate != 0, current->operand = line;

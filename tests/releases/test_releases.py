@@ -1,0 +1,90 @@
+"""What each release promised, and what users stored with it. record.py wrote the folders."""
+
+import json
+import shutil
+
+import pytest
+import record
+import torch
+
+import ferrule
+from support import ROOT, ferrulec
+
+
+@pytest.fixture(scope="module", params=["0.1.0"])
+def release(request):
+    return ROOT / "tests/releases" / request.param
+
+
+@pytest.fixture(scope="module")
+def promised(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def expected(release):
+    return torch.load(release / "expected.pt")
+
+
+def test_schemas_are_unchanged(promised):
+    assert set(promised["schemas"]) - set(record.schemas()) == set()
+
+
+def test_the_runtime_exports_the_same_functions(promised):
+    assert set(promised["c"]) - set(record.c_symbols()) == set()
+
+
+def test_commands_take_the_same_flags(promised):
+    now = record.flags()
+    for command, flags in promised["flags"].items():
+        for flag, choices in flags.items():
+            assert set(choices) <= set(now[command][flag]) and (choices or not now[command][flag]), (
+                command,
+                flag,
+            )
+
+
+def test_functions_take_the_same_calls(promised):
+    now = record.python_names()
+    for name, old in promised["python"].items():
+        before, after = old["parameters"], now[name]["parameters"]
+        positional = [p for p in before if p[1] != "KEYWORD_ONLY"]
+        assert after[: len(positional)] == positional and all(p in after for p in before), name
+        assert all(p[2] is not None or p[1].startswith("VAR") for p in after if p not in before), name
+        assert set(old["members"]) <= set(now[name]["members"]), name
+
+
+def test_manifests_still_compile(release, tmp_path):
+    shutil.unpack_archive(release / "manifests.tar.gz", tmp_path, filter="data")
+    for manifest in ("ops/ops.yaml", "tests/zoo/ops.yaml"):
+        assert ferrulec(tmp_path / manifest, "--check").stderr == ""
+
+
+@pytest.mark.parametrize("index", range(len(record.DTYPES)), ids=map(str, record.DTYPES))
+def test_packed_weights(expected, index, tier):
+    stored, dtype = expected["packed"], record.DTYPES[index]
+    packed = stored["packed"][index]
+    assert torch.equal(ferrule.ops.pack_weight(stored["weight"], dtype), packed)
+    torch.testing.assert_close(ferrule.ops.linear(stored["x"], packed, 21), stored["results"][index])
+    rows = ferrule.ops.embedding(torch.arange(21), packed, 21, 45, torch.float32)
+    torch.testing.assert_close(rows, stored["weight"], rtol=2**-8, atol=0.02 * (dtype == torch.int8))
+
+
+def test_an_exported_program(release, expected):
+    stored = expected["exported"]
+    x, cache = (tensor.clone() for tensor in stored["inputs"])
+    torch.testing.assert_close(torch.export.load(release / "block.pt2").module()(x, cache), stored["result"])
+    torch.testing.assert_close(cache, stored["cache"])
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_pickled_model_and_its_cache(release, expected, name):
+    model, cache = torch.load(release / f"{name}.pickle", weights_only=False).values()
+    tokens, logits, generated = expected["models"][name].values()
+    # Llama's cache is int8, whose rounding is no promise.
+    tolerance = 0.02 * logits.abs().max() if name == "llama" else 1e-4
+    torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
+    assert torch.equal(model.generate(tokens, max_new_tokens=6, do_sample=False, pad_token_id=0), generated)
+    following = model(generated[:, 7:8], cache=cache).logits[:, 0]
+    torch.testing.assert_close(following, model(generated[:, :8]).logits[:, 7], rtol=0, atol=tolerance)
+    assert "of int8" in ferrule.describe(model)
