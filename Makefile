@@ -47,6 +47,7 @@ lint: install c
 	ruff format --check
 	ruff check
 	mypy
+	PYTHONPATH=python lint-imports --no-cache
 	python tools/operator_docs.py --check
 
 format: $(VENV)/.tools

@@ -14,7 +14,9 @@ from typing import Any
 import torch  # noqa: F401  (first, since importing it loads the built-in library)
 
 import ferrule
-from ferrule import _native, _operator, _paths
+from ferrule._build import paths
+from ferrule._runtime import abi
+from ferrule._torch import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/operators.md"
@@ -76,9 +78,9 @@ def wrapped(schema: str, width: int = 110) -> str:
     return "\n".join(lines)
 
 
-def contract(entry: Entry, native: _native.Op) -> Iterator[str]:
+def contract(entry: Entry, native: abi.Op) -> Iterator[str]:
     named = [
-        (p["name"], p["pattern"] + _LAYOUTS[param.layout] + " nocopy" * bool(param.flags & _native.NOCOPY))
+        (p["name"], p["pattern"] + _LAYOUTS[param.layout] + " nocopy" * bool(param.flags & abi.NOCOPY))
         for p, param in zip(entry["arguments"], native.arguments[: native.argument_count], strict=True)
         if p["pattern"]
     ]
@@ -110,7 +112,7 @@ def holds_integers(entry: Entry, name: str) -> bool:
 
 
 def section(entry: Entry) -> Iterator[str]:
-    definition = _operator.operator_named(entry["name"]).definition
+    definition = registry.operator_named(entry["name"]).definition
     yield f"### {code(entry['function'])}"
     yield f"```\n{wrapped(definition.native.schema.decode())}\n```"
     yield from paragraphs(entry["doc"] or "", [argument["name"] for argument in entry["arguments"]])
@@ -171,7 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    library = json.loads((_paths.builtin_library() / "library.json").read_text())
+    library = json.loads((paths.builtin_library() / "library.json").read_text())
     wanted = page(families(library))
     problems = list(upstream_problems({entry["function"] for entry in library["ops"]}))
     if not check:

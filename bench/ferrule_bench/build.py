@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ferrule._build import c_compiler, ferrulec
+from ferrule._build.builder import c_compiler, ferrulec
 from ferrule_bench.timing import Request, print_table, seconds
 
 _TIMED = """

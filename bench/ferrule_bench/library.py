@@ -13,8 +13,8 @@ from ferrule._check.draw import LARGE, Drawer, Undrawable
 from ferrule._check.examine import Examination, Refused
 from ferrule._check.inputs import Inputs
 from ferrule._check.run import entries_of
-from ferrule._operator import operator_named
-from ferrule._signature import tensors
+from ferrule._torch.registry import operator_named
+from ferrule._torch.signature import tensors
 from ferrule_bench.timing import Request, interleaved, print_table
 
 

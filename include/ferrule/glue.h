@@ -43,6 +43,9 @@ typedef struct fr_named {
     const void *value;
 } fr_named;
 
+/* Since version 2. If the first value has this type, its name is the author's message for the clause. */
+enum { FR_NAMED_MESSAGE = 'm' };
+
 /* One tensor being held against its pattern. */
 typedef struct fr_match {
     fr_context *ctx;
@@ -146,6 +149,12 @@ static inline bool fr_is_pow2(int64_t a) { return a > 0 && (a & (a - 1)) == 0; }
 static inline int64_t fr_index(fr_context *ctx, fr_ints list, int64_t index) {
     if (index < -list.size || index >= list.size) return fr_faulted(ctx, FR_FAULT_INDEX);
     return list.data[index < 0 ? index + list.size : index];
+}
+
+static inline fr_ints fr_sublist(fr_ints list, int64_t begin, int64_t end) {
+    begin = begin < 0 ? fr_max(begin + list.size, 0) : fr_min(begin, list.size);
+    end = end < 0 ? end + list.size : fr_min(end, list.size);
+    return begin < end ? (fr_ints){list.data + begin, end - begin} : (fr_ints){list.data, 0};
 }
 
 static inline int64_t fr_prod(fr_context *ctx, fr_ints list) {

@@ -47,6 +47,9 @@ FR_EXPORT fr_context *fr_context_init(fr_context_storage *storage, const fr_host
 /* Has the context release `handle` when it is cleared. On failure the handle is released at once. */
 FR_EXPORT fr_status fr_context_own(fr_context *ctx, void *handle);
 
+/* Says what kind of failure fr_fail has just reported. Gives FR_ERROR. */
+FR_EXPORT fr_status fr_classify(fr_context *ctx, fr_failure_kind kind, const char *subject);
+
 FR_END_C
 
 #endif

@@ -22,6 +22,21 @@ FR_EXPORT void fr_context_clear(fr_context *ctx);
 /* Why the latest function failed. */
 FR_EXPORT const char *fr_error(const fr_context *ctx);
 
+/* The same for a program to act on, since the words of a message may change. */
+typedef enum fr_failure_kind {
+    FR_FAILURE_OTHER = 0,
+    FR_FAILURE_CLAUSE = 1,  /* the subject is the clause or `let`, as the manifest has it */
+    FR_FAILURE_PATTERN = 2, /* the subject is the name of the argument or result that does not fit */
+    FR_FAILURE_HOST = 3     /* the host holds the cause, such as an exception */
+} fr_failure_kind;
+
+typedef struct fr_failure {
+    fr_failure_kind kind;
+    const char *subject; /* or NULL */
+} fr_failure;
+
+FR_EXPORT fr_failure fr_failure_of(const fr_context *ctx);
+
 /* Libraries. One stays loaded for the life of the process, since a thread may be running its code. */
 
 FR_EXPORT const fr_library *fr_library_open(fr_context *ctx, const char *path);

@@ -161,7 +161,7 @@ static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *
 }
 
 /* Turns a row's scores into weights, relative to the largest score so far. */
-static void soften(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
+static void online_softmax(const item *it, block b, int64_t h, int64_t row, fr_vf *scores) {
     const plan *pl = it->plan;
     row_state *state = &it->states[h * pl->scored_rows + row];
     fr_vf largest = fr_vsplat(state->peak);
@@ -206,7 +206,7 @@ static void attend_block(const item *it, block b) {
         for (int64_t row = 0; row < pl->rows; row++) {
             fr_vf *scores = it->scores + (h * pl->scored_rows + row) * pl->steps;
             mask_scores(it, b, h, row, scores);
-            soften(it, b, h, row, scores);
+            online_softmax(it, b, h, row, scores);
         }
     }
     if (pl->dtype == FR_INT8) gather_parameters(it, &pl->p->value, b);

@@ -2,14 +2,14 @@
  * online softmax, a block of keys at a time.
  *
  * Query rows lie across the lanes. So keys and values are only ever broadcast and need no transposing, and
- * the softmax has no sums across lanes. A panel is as many rows as the registers hold. */
+ * the softmax has no sums across lanes. A strip is as many rows as the registers hold. */
 #include "problem.h"
 
 #include <string.h>
 
 enum {
-    VECTORS = 3, /* in a panel */
-    PANEL = VECTORS * FR_LANES,
+    VECTORS = 3, /* in a strip */
+    STRIP = VECTORS * FR_LANES,
     COLUMNS = FR_REGISTERS > 16 ? 8 : 4,   /* keys, or elements of a value, in a register tile */
     PADDING = FR_LANES > 8 ? FR_LANES : 8, /* a multiple of both */
     BLOCK = 128,                           /* keys */
@@ -22,17 +22,17 @@ typedef struct plan {
     int64_t padded, pitch;          /* the head's width, and the floats between rows of a packed block */
 } plan;
 
-typedef struct panel_state {
+typedef struct strip_state {
     fr_vf peak[VECTORS], total[VECTORS];
-} panel_state;
+} strip_state;
 
 /* The next block's rows, which are prefetched a few at a time while this block is multiplied. */
 typedef struct upcoming {
     const char *key, *value;
     int64_t key_step, value_step, bytes, rows, rows_a_turn;
 
-    /* And the rows of queries and of the output that come just after this panel. */
-    const char *ends[2 * PANEL];
+    /* And the rows of queries and of the output that come just after this strip. */
+    const char *ends[2 * STRIP];
     int64_t end_count, end_bytes;
 } upcoming;
 
@@ -55,40 +55,40 @@ FR_INLINE void prefetch_some(upcoming *next) {
 typedef struct item {
     const plan *plan;
     int64_t batch, head;
-    fr_vf *queries, *sums; /* [panel][element][vector] */
+    fr_vf *queries, *sums; /* [strip][element][vector] */
     fr_vf *scores;         /* [key][vector] */
     float *keys, *values;  /* [key][element] */
     float *lines;          /* FR_LANES rows on their way to or from the lanes */
-    panel_state *states;
+    strip_state *states;
     upcoming *next;
 } item;
 
-typedef struct panel {
+typedef struct strip {
     int64_t first_row, rows;
     int vectors;
     fr_vf *queries, *sums;
-    panel_state *state;
-} panel;
+    strip_state *state;
+} strip;
 
 static int64_t line_length(const plan *pl) { return fr_max(pl->padded, BLOCK); }
 
 /* Returns the bytes needed. */
 static int64_t lay_out(const plan *pl, uintptr_t base, item *it) {
-    int64_t used = 0, panels = fr_ceil_div(pl->tile_rows, PANEL);
-    it->queries = carve(base, &used, panels * PANEL * pl->padded * 4);
-    it->sums = carve(base, &used, panels * PANEL * pl->padded * 4);
-    it->scores = carve(base, &used, (int64_t)(BLOCK + PADDING) * PANEL * 4);
+    int64_t used = 0, strips = fr_ceil_div(pl->tile_rows, STRIP);
+    it->queries = carve(base, &used, strips * STRIP * pl->padded * 4);
+    it->sums = carve(base, &used, strips * STRIP * pl->padded * 4);
+    it->scores = carve(base, &used, (int64_t)(BLOCK + PADDING) * STRIP * 4);
     it->keys = carve(base, &used, (BLOCK + PADDING) * pl->pitch * 4);
     it->values = carve(base, &used, BLOCK * pl->pitch * 4);
     it->lines = carve(base, &used, FR_LANES * line_length(pl) * 4);
-    it->states = carve(base, &used, panels * (int64_t)sizeof(panel_state));
+    it->states = carve(base, &used, strips * (int64_t)sizeof(strip_state));
     return used;
 }
 
-static panel panel_at(const item *it, range rows, int64_t index) {
-    int64_t first = rows.begin + index * PANEL, count = fr_min(PANEL, rows.end - first),
+static strip strip_at(const item *it, range rows, int64_t index) {
+    int64_t first = rows.begin + index * STRIP, count = fr_min(STRIP, rows.end - first),
             offset = index * VECTORS * it->plan->padded;
-    return (panel){first,
+    return (strip){first,
                    count,
                    (int)fr_ceil_div(count, FR_LANES),
                    it->queries + offset,
@@ -135,12 +135,12 @@ FR_INLINE void lines_to_lanes(const item *it, int64_t first, fr_vf square[FR_LAN
     fr_vtranspose(square);
 }
 
-/* Lanes past a panel's last row repeat it. */
-static int64_t row_in_lane(const panel *pn, int vector, int lane) {
+/* Lanes past a strip's last row repeat it. */
+static int64_t row_in_lane(const strip *pn, int vector, int lane) {
     return pn->first_row + fr_min(vector * FR_LANES + lane, pn->rows - 1);
 }
 
-static void start_panel(const item *it, const panel *pn) {
+static void start_strip(const item *it, const strip *pn) {
     const plan *pl = it->plan;
     const problem *p = pl->p;
     for (int v = 0; v < pn->vectors; v++) {
@@ -161,7 +161,7 @@ static void start_panel(const item *it, const panel *pn) {
     memset(pn->sums, 0, (size_t)(pl->padded * VECTORS) * sizeof(fr_vf));
 }
 
-static void finish_panel(const item *it, const panel *pn, int64_t split) {
+static void finish_strip(const item *it, const strip *pn, int64_t split) {
     const plan *pl = it->plan;
     int64_t length = line_length(pl);
     for (int v = 0; v < pn->vectors; v++) {
@@ -229,19 +229,19 @@ FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int
         multiply(1, left, right, depth, to, columns, keep);
 }
 
-__attribute__((noinline)) static void score_panel(const item *it, const panel *pn, int64_t offset,
+__attribute__((noinline)) static void score_strip(const item *it, const strip *pn, int64_t offset,
                                                   int64_t count) {
     broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next};
     multiply_any(pn->vectors, keys, pn->queries, it->plan->p->width, it->scores, count, NULL);
 }
 
-__attribute__((noinline, nonnull)) static void weigh_panel(const item *it, const panel *pn, int64_t offset,
+__attribute__((noinline, nonnull)) static void weigh_strip(const item *it, const strip *pn, int64_t offset,
                                                            int64_t count, const fr_vf *keep) {
     broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch, it->next};
     multiply_any(pn->vectors, values, it->scores, count, pn->sums, it->plan->p->width, keep);
 }
 
-static void add_mask(const item *it, const panel *pn, int v, range keys) {
+static void add_mask(const item *it, const strip *pn, int v, range keys) {
     const problem *p = it->plan->p;
     int64_t count = keys.end - keys.begin;
     for (int lane = 0; lane < FR_LANES; lane++)
@@ -255,7 +255,7 @@ static void add_mask(const item *it, const panel *pn, int v, range keys) {
     }
 }
 
-static void hide_unattended(const item *it, const panel *pn, int v, range keys) {
+static void hide_unattended(const item *it, const strip *pn, int v, range keys) {
     const problem *p = it->plan->p;
     int64_t count = keys.end - keys.begin;
     fr_vi begin = {0}, end = {0};
@@ -272,7 +272,7 @@ static void hide_unattended(const item *it, const panel *pn, int v, range keys) 
 
 /* Turns scores into weights, relative to each row's largest score so far. Gives what earlier sums shrink by.
  */
-static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
+static fr_vf online_softmax(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
     fr_vf even = *peak, odd = scores[(count - 1) * VECTORS];
     for (int64_t j = 0; j + 1 < count; j += 2) {
         even = fr_vmax(even, scores[j * VECTORS]);
@@ -285,7 +285,7 @@ static fr_vf soften(fr_vf *scores, int64_t count, fr_vf *peak, fr_vf *total) {
     return shrink;
 }
 
-static void attend_panel(const item *it, const panel *pn, range block) {
+static void attend_strip(const item *it, const strip *pn, range block) {
     const problem *p = it->plan->p;
     int64_t first = pn->first_row / p->group, last = (pn->first_row + pn->rows - 1) / p->group;
     range any = keys_of(p, it->batch, first, last),
@@ -293,25 +293,25 @@ static void attend_panel(const item *it, const panel *pn, range block) {
     int64_t count = keys.end - keys.begin;
     if (count <= 0) return;
     range all = keys_of(p, it->batch, last, first);
-    score_panel(it, pn, keys.begin - block.begin, count);
+    score_strip(it, pn, keys.begin - block.begin, count);
     fr_vf keep[VECTORS];
     for (int v = 0; v < pn->vectors; v++) {
         for (int64_t j = 0; p->softcap != 0 && j < count; j++)
             it->scores[j * VECTORS + v] = cap_scores(p, it->scores[j * VECTORS + v]);
         if (p->mask) add_mask(it, pn, v, keys);
         if (keys.begin < all.begin || keys.end > all.end) hide_unattended(it, pn, v, keys);
-        keep[v] = soften(it->scores + v, count, &pn->state->peak[v], &pn->state->total[v]);
+        keep[v] = online_softmax(it->scores + v, count, &pn->state->peak[v], &pn->state->total[v]);
     }
-    weigh_panel(it, pn, keys.begin - block.begin, count, keep);
+    weigh_strip(it, pn, keys.begin - block.begin, count, keep);
 }
 
-static void expect_block(const item *it, range keys, int64_t panels) {
+static void expect_block(const item *it, range keys, int64_t strips) {
     const problem *p = it->plan->p;
     const fr_tensor *key = p->key.values, *value = p->value.values;
     const int64_t size = fr_dtype_size(key->dtype);
     upcoming *next = it->next;
     next->rows = fr_min(BLOCK, keys.end - keys.begin);
-    next->rows_a_turn = fr_ceil_div(next->rows * COLUMNS, panels * (BLOCK + p->width));
+    next->rows_a_turn = fr_ceil_div(next->rows * COLUMNS, strips * (BLOCK + p->width));
     if (next->rows == 0) return;
     next->key = element_at(key, it->batch, keys.begin, it->head);
     next->value = element_at(value, it->batch, keys.begin, it->head);
@@ -320,31 +320,31 @@ static void expect_block(const item *it, range keys, int64_t panels) {
     next->bytes = p->width * size;
 }
 
-/* A panel's rows of the queries or of the output. */
-static void expect_rows(const item *it, const fr_tensor *t, panel pn) {
+/* A strip's rows of the queries or of the output. */
+static void expect_rows(const item *it, const fr_tensor *t, strip pn) {
     const int64_t group = it->plan->p->group;
     for (int64_t row = pn.first_row + pn.rows - 1; row >= pn.first_row; row--)
         it->next->ends[it->next->end_count++] =
             element_at(t, it->batch, row / group, it->head * group + row % group);
 }
 
-/* Takes each panel through one block. A panel starts with the first block and finishes with the last that it
+/* Takes each strip through one block. A strip starts with the first block and finishes with the last that it
  * attends, so that the waits for its queries and its output hide behind other arithmetic. */
 static void attend_block(const item *it, range rows, range keys, range block, int64_t split) {
     const problem *p = it->plan->p;
-    const int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
+    const int64_t strips = fr_ceil_div(rows.end - rows.begin, STRIP);
     const bool is_first = block.begin == keys.begin;
-    for (int64_t i = 0; i < panels; i++) {
-        const panel pn = panel_at(it, rows, i);
+    for (int64_t i = 0; i < strips; i++) {
+        const strip pn = strip_at(it, rows, i);
         const int64_t last = (pn.first_row + pn.rows - 1) / p->group,
                       end = fr_min(keys_of(p, it->batch, last, last).end, keys.end);
         if (!is_first && end <= block.begin) continue;
         it->next->end_count = 0;
-        if (is_first) start_panel(it, &pn);
+        if (is_first) start_strip(it, &pn);
         if (end <= block.end) expect_rows(it, p->out, pn);
-        if (is_first && i + 1 < panels) expect_rows(it, p->query.values, panel_at(it, rows, i + 1));
-        attend_panel(it, &pn, block);
-        if (end <= block.end) finish_panel(it, &pn, split);
+        if (is_first && i + 1 < strips) expect_rows(it, p->query.values, strip_at(it, rows, i + 1));
+        attend_strip(it, &pn, block);
+        if (end <= block.end) finish_strip(it, &pn, split);
     }
 }
 
@@ -360,7 +360,7 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     lay_out(pl, (uintptr_t)(p->scratch + worker * p->scratch_size), &it);
     range rows = {tile * pl->tile_rows, fr_min((tile + 1) * pl->tile_rows, pl->rows)};
     range keys = part_of(p, keys_of(p, it.batch, rows.begin / p->group, (rows.end - 1) / p->group), split);
-    int64_t panels = fr_ceil_div(rows.end - rows.begin, PANEL);
+    int64_t strips = fr_ceil_div(rows.end - rows.begin, STRIP);
 
     range block = {keys.begin, keys.begin};
     do {
@@ -370,7 +370,7 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
             pack(&it, &p->key, block.begin, count, it.head, it.keys, pl->pitch);
             pack(&it, &p->value, block.begin, count, it.head, it.values, pl->pitch);
         }
-        expect_block(&it, (range){block.end, keys.end}, panels);
+        expect_block(&it, (range){block.end, keys.end}, strips);
         /* A register tile may run past the last key. Its scores go unused, but stale bits can be slow. */
         memset(it.keys + count * pl->pitch, 0, (size_t)(PADDING * pl->pitch) * sizeof(float));
         attend_block(&it, rows, keys, block, split);
@@ -380,11 +380,11 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
 fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {
     plan pl = {.p = p, .rows = p->queries * p->group, .padded = fr_round_up(p->width, PADDING)};
     pl.pitch = (fr_ceil_div(pl.padded, 16) | 1) * 16; /* an odd number of cache lines, to use every set */
-    int64_t sequences = p->batch * p->kv_heads, panels = fr_ceil_div(pl.rows, PANEL);
+    int64_t sequences = p->batch * p->kv_heads, strips = fr_ceil_div(pl.rows, STRIP);
     /* Large tiles pack each block less often; small ones share out better. */
-    int64_t most = fr_max(TILE_FLOATS / (PANEL * pl.padded), 1),
-            fair = fr_max(panels * sequences / (4 * (int64_t)workers), 4);
-    pl.tile_rows = fr_ceil_div(panels, fr_ceil_div(panels, fr_min(most, fair))) * PANEL;
+    int64_t most = fr_max(TILE_FLOATS / (STRIP * pl.padded), 1),
+            fair = fr_max(strips * sequences / (4 * (int64_t)workers), 4);
+    pl.tile_rows = fr_ceil_div(strips, fr_ceil_div(strips, fr_min(most, fair))) * STRIP;
     pl.tiles = fr_ceil_div(pl.rows, pl.tile_rows);
     int64_t items = sequences * pl.tiles,
             splits = items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);

@@ -8,6 +8,8 @@
 #include "../common/floats.h"
 #include "williamson.h"
 
+#include <fenv.h>
+#include <ferrule/half.h>
 #include <math.h>
 #include <string.h>
 
@@ -194,6 +196,38 @@ FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int6
         fr_vstore_some(out, at, FR_FLOAT32, count - at, (fr_vf)((fr_vd)fr_vload(work + at) * j->scale));
 }
 
+static __attribute__((noinline)) void transform_piece(const job *j, const char *x, char *out,
+                                                      int64_t elements, float *work) {
+    if (j->unit == 2)
+        transform(true, j, x, out, elements, work);
+    else
+        transform(false, j, x, out, elements, work);
+}
+
+/* The processor's own flag costs nothing to keep. */
+static bool has_overflowed(void) { return fetestexcept(FE_OVERFLOW) && feclearexcept(FE_OVERFLOW) == 0; }
+
+/* Sums can overflow though the scaled results would not. Such a block is first divided by a power of two. */
+static void mend_overflows(const job *j, const char *x, char *out, int64_t elements, float *work) {
+    const fr_dtype dtype = j->x->dtype;
+    const int64_t length = j->order * j->span / j->unit, size = fr_dtype_size(dtype);
+    const double headroom = ldexp(2, ilogb((double)length));
+    job shrunk = *j;
+    shrunk.scale *= headroom;
+    if (dtype == FR_FLOAT16 || fabs(j->scale) >= 1) return;
+    for (; elements > 0; elements -= length, x += length * size, out += length * size) {
+        transform_piece(j, x, out, length, work);
+        if (!has_overflowed()) continue;
+        for (int64_t i = 0; i < length; i++)
+            if (dtype == FR_FLOAT64)
+                ((double *)out)[i] = ((const double *)x)[i] / headroom;
+            else
+                fr_store_float(out, i, dtype, fr_load_float(x, i, dtype) / (float)headroom);
+        transform_piece(&shrunk, out, out, length, work);
+        has_overflowed();
+    }
+}
+
 static void transform_blocks(void *data, int64_t begin, int64_t end, int worker) {
     const job *j = data;
     const int64_t length = j->order * j->span / j->unit;
@@ -201,10 +235,8 @@ static void transform_blocks(void *data, int64_t begin, int64_t end, int worker)
     for (int64_t at = begin * length, count; at < end * length; at += count) {
         count = fr_min(fr_min(j->piece, end * length - at), j->row - at % j->row);
         const char *x = fr_at(j->x, fr_offset(j->x, j->x->rank - 1, at / j->row) + at % j->row);
-        if (j->unit == 2)
-            transform(true, j, x, fr_at(j->out, at), count, work);
-        else
-            transform(false, j, x, fr_at(j->out, at), count, work);
+        transform_piece(j, x, fr_at(j->out, at), count, work);
+        if (has_overflowed()) mend_overflows(j, x, fr_at(j->out, at), count, work);
     }
 }
 

@@ -20,10 +20,13 @@ ops:
       N: 1 if len(Shape) == 0 else Shape[-1]
       Length: N if block_size is None else block_size
     require:
-      - block_size is None or (block_size > 0 and N % block_size == 0)
-      - >-
-        prod(Shape) == 0 or is_pow2(Length) or (Length % 12 == 0 and is_pow2(Length // 12))
-        or (Length % 20 == 0 and is_pow2(Length // 20)) or (Length % 28 == 0 and is_pow2(Length // 28))
+      - clause: block_size is None or (block_size > 0 and N % block_size == 0)
+        message: block_size must be positive, and divide the last size of x
+      - clause: >-
+          prod(Shape) == 0 or is_pow2(Length) or (Length % 12 == 0 and is_pow2(Length // 12))
+          or (Length % 20 == 0 and is_pow2(Length // 20)) or (Length % 28 == 0 and is_pow2(Length // 28))
+        message: >-
+          the last size of x, or block_size if it is given, must be a power of two times 1, 12, 20 or 28
     out: true
     dispatch: {CPU: hadamard_transform_cpu}
     backward:

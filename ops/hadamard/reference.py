@@ -24,11 +24,14 @@ def hadamard_transform(
         return x.clone(memory_format=torch.contiguous_format)
     length = block_size or (x.shape[-1] if x.ndim else 1)
     order = next((order for order in _FIRST_ROWS if length % order == 0), 1)
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    scale = length**-0.5 if scale is None else scale
+    # A scale that shrinks goes first, so that no sum overflows needlessly.
+    before, after = (scale, 1) if abs(scale) < 1 else (1, scale)
+    y = x.to(torch.promote_types(x.dtype, torch.float32)) * before
     for stage in range((length // order).bit_length() - 1):
         a, b = y.reshape(-1, 2, 1 << stage).unbind(1)
         y = torch.stack([a + b, a - b], 1)
     if order > 1:
         matrix = _williamson(order).to(y)
         y = (matrix.T if inverse else matrix) @ y.reshape(-1, order, length // order)
-    return (y.reshape(x.shape) * (length**-0.5 if scale is None else scale)).to(x.dtype)
+    return (y.reshape(x.shape) * after).to(x.dtype)

@@ -2,6 +2,7 @@
 
 #include "ferrule.h"
 
+#include <ferrule/half.h>
 #include <math.h>
 
 FR_INLINE float sum_of_squares(fr_dtype dtype, const void *row, int64_t width) {
@@ -21,12 +22,21 @@ FR_INLINE float sum_of_squares(fr_dtype dtype, const void *row, int64_t width) {
     return fr_vsum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+/* For a row whose squares overflow float32. */
+static float wide_factor(fr_dtype dtype, const void *row, int64_t width, float eps) {
+    double sum = 0;
+    for (int64_t d = 0; d < width; d++) sum += pow(fr_load_float(row, d, dtype), 2);
+    return (float)(1 / sqrt(sum / (double)width + eps));
+}
+
 FR_INLINE void normalize_row_of(fr_dtype dtype, const void *from, const fr_tensor *weight, float eps,
                                 void *to, fr_dtype to_dtype) {
     const int64_t width = weight->sizes[0];
     const void *weights = weight->data;
     const fr_dtype weight_dtype = weight->dtype;
-    const float factor = 1 / sqrtf(sum_of_squares(dtype, from, width) / (float)width + eps);
+    const float sum = sum_of_squares(dtype, from, width);
+    const float factor =
+        isinf(sum) ? wide_factor(dtype, from, width, eps) : 1 / sqrtf(sum / (float)width + eps);
     int64_t d = 0;
     for (; d + FR_LANES <= width; d += FR_LANES)
         fr_vstore_as(to, d, to_dtype,

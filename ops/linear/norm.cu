@@ -22,6 +22,17 @@ template <int N> DEVICE float sum_of_squares(const packed<N> &v, fr_dtype dtype)
     return sum;
 }
 
+/* For a row whose squares overflow float32. That is so rare that each thread reads all of it. */
+static __device__ __noinline__ float wide_factor(const void *x, int64_t start, int64_t width, fr_dtype dtype,
+                                                 float eps) {
+    double sum = 0;
+    for (int64_t d = 0; d < width; d++) {
+        const double value = load_one(x, start + d, dtype);
+        sum += value * value;
+    }
+    return (float)(1 / sqrt(sum / (double)width + eps));
+}
+
 template <int N>
 DEVICE void scale(const normalization &job, fr_dtype dtype, const packed<N> &v, int64_t row, int64_t d,
                   float factor) {
@@ -48,7 +59,8 @@ static __global__ void __launch_bounds__(1024) normalize(const normalization job
     UNROLL
     for (int i = 0; i < KEPT; i++) sum += sum_of_squares(kept[i], T);
     sum_over_x<1>(&sum);
-    const float factor = 1 / sqrtf(sum / (float)job.width + job.eps);
+    const float factor = isinf(sum) ? wide_factor(job.x.data, start, width, T, job.eps)
+                                    : 1 / sqrtf(sum / (float)job.width + job.eps);
     UNROLL
     for (int i = 0; i < KEPT; i++)
         if (first + i * step < width) scale(job, T, kept[i], row, first + i * step, factor);

@@ -4,6 +4,7 @@
 #include "../common/floats.h"
 #include "layout.h"
 
+#include <float.h>
 #include <string.h>
 
 enum { CANDIDATES = 8 };
@@ -25,8 +26,9 @@ FR_INLINE fr_vi nearest_level(fr_vf v) {
     return fr_vround(fr_vmin(fr_vmax(v, fr_vsplat(INT8_MIN)), fr_vsplat(INT8_MAX)));
 }
 
-/* The sign sends the largest value to -128. Of the bfloat16 sizes from there up, one happens to fit best. */
-static fr_vf best_scale(const fr_vf values[GROUP], fr_vf largest, fr_vi sign) {
+/* The sign sends the largest value to -128. Of the bfloat16 sizes from there up, one happens to fit best.
+ * One that would round the largest value up past `limit` is left out. */
+static fr_vf best_scale(const fr_vf values[GROUP], fr_vf largest, fr_vi sign, float limit) {
     const fr_vf first = (fr_vf)(((fr_vi)(fr_vmax(largest, fr_vsplat(0x1p-100f)) / 128) & -0x10000) | sign);
     fr_vf best = first, least = fr_vsplat(__builtin_inff());
     for (int candidate = 0; candidate < CANDIDATES; candidate++) {
@@ -37,13 +39,15 @@ static fr_vf best_scale(const fr_vf values[GROUP], fr_vf largest, fr_vi sign) {
         }
         fr_vf ratio = scale / first;
         error *= ratio * ratio;
-        best = fr_vselect(error < least, scale, best);
-        least = fr_vselect(error < least, error, least);
+        const fr_vf restored = fr_vfrom_int(nearest_level(-largest * fr_vabs(inverse))) * scale;
+        const fr_vi better = (error < least) & (fr_vabs(restored) <= limit);
+        best = fr_vselect(better, scale, best);
+        least = fr_vselect(better, error, least);
     }
     return best;
 }
 
-static void quantize_group(fr_vf values[GROUP], char *levels, char *scales) {
+static void quantize_group(fr_vf values[GROUP], float limit, char *levels, char *scales) {
     fr_vf low = {0}, high = {0}, poison = {0};
     for (int k = 0; k < GROUP; k++) poison += values[k] * 0.0f; /* NaN for a NaN or an infinity */
     const fr_vi finite = poison == 0;
@@ -52,7 +56,8 @@ static void quantize_group(fr_vf values[GROUP], char *levels, char *scales) {
         low = fr_vmin(low, values[k]);
         high = fr_vmax(high, values[k]);
     }
-    fr_vf largest = fr_vmax(high, -low), scale = best_scale(values, largest, (high > -low) & INT32_MIN);
+    fr_vf largest = fr_vmax(high, -low),
+          scale = best_scale(values, largest, (high > -low) & INT32_MIN, limit);
     fr_vf inverse = 1 / scale;
     for (int quad = 0; quad < QUADS; quad++) {
         fr_vu bytes = {0};
@@ -68,6 +73,7 @@ static void pack_panels(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const ferrule_pack_weight_args *a = data;
     const int64_t groups = fr_ceil_div(a->K, GROUP);
+    const float limit = a->T == FR_FLOAT16 ? 65504 : a->T == FR_BFLOAT16 ? 0x1.FEp127f : FLT_MAX;
     for (int64_t index = begin; index < end; index++) {
         char *panel = panel_of(&a->out, index);
         for (int64_t g = 0; g < groups; g++) {
@@ -75,7 +81,7 @@ static void pack_panels(void *data, int64_t begin, int64_t end, int worker) {
                 fr_vf values[GROUP];
                 load_group(a, index * PANEL + lane, g * GROUP, values);
                 if (a->W == FR_INT8)
-                    quantize_group(values, panel + g * GROUP_BYTES + 4 * lane,
+                    quantize_group(values, limit, panel + g * GROUP_BYTES + 4 * lane,
                                    panel + g * GROUP_BYTES + SCALES_OFFSET + 2 * lane);
                 else
                     for (int64_t k = 0; k < fr_min(GROUP, a->K - g * GROUP); k++)

@@ -70,16 +70,16 @@ static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
 
 FR_INLINE fr_vf silu(fr_vf v) { return v / (1 + fr_vexp(-v)); }
 
-/* A vector of outputs. */
-typedef struct outlet {
+/* What turns the sums of one vector of outputs into results. */
+typedef struct epilogue {
     fr_vf bias, up_bias;
     int64_t sum, place, count; /* where it is among a row's sums and in the result; its outputs in use */
-} outlet;
+} epilogue;
 
 typedef struct block {
-    int64_t panels, outlets;
+    int64_t panels, epilogue_count;
     const char *weights[TILE_PANELS];
-    outlet outlet[TILE_PANELS * PANEL_VECTORS];
+    epilogue epilogues[TILE_PANELS * PANEL_VECTORS];
 } block;
 
 static fr_vf bias_at(column c, int64_t lane) {
@@ -92,9 +92,9 @@ static fr_vf bias_at(column c, int64_t lane) {
 static void add_panel(const projection *p, int64_t panel, block *b) {
     const column c = column_of(p, panel), up = {c.matrix + 1, c.first, c.place};
     for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES)
-        b->outlet[b->outlets++] =
-            (outlet){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0), b->panels * PANEL + lane,
-                     c.place + lane, c.matrix->outputs - c.first - lane};
+        b->epilogues[b->epilogue_count++] =
+            (epilogue){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0),
+                       b->panels * PANEL + lane, c.place + lane, c.matrix->outputs - c.first - lane};
     b->weights[b->panels++] = panel_of(c.matrix->packed, c.first / PANEL);
     if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
 }
@@ -103,7 +103,7 @@ FR_INLINE void write_outputs_as(bool gated, bool plain, const pass *s, const blo
                                 const tile *t) {
     const int64_t width = s->p->outputs, end = (first_row + t->rows) * width;
     const rows residual = s->residual, out = s->out;
-    for (const outlet *o = b->outlet; o < b->outlet + b->outlets; o++) {
+    for (const epilogue *o = b->epilogues; o < b->epilogues + b->epilogue_count; o++) {
         const float *sums = t->sums + o->sum;
         const int64_t count = plain ? FR_LANES : o->count;
         for (int64_t at = first_row * width + o->place; at < end; at += width, sums += SUMS_PITCH) {
@@ -162,7 +162,7 @@ static void run_item(void *data, int64_t index, int64_t unused, int worker) {
     const int64_t blocks = fr_ceil_div(end - begin, TILE_PANELS >> p->gated);
     for (int64_t first = begin; first < begin + blocks; first++) {
         block b;
-        b.panels = b.outlets = 0;
+        b.panels = b.epilogue_count = 0;
         for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, &b);
         multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, &b,
                        p->sums + worker * s->count * SUMS_PITCH);

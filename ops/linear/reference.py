@@ -11,7 +11,7 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _quantize(groups: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(groups: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     """Levels for [..., 32] and a bfloat16 scale for each group, with the kernel's order of operations."""
     finite = groups.isfinite().all(-1, keepdim=True)
     groups = groups.where(finite, 0)
@@ -24,6 +24,8 @@ def _quantize(groups: Tensor) -> tuple[Tensor, Tensor]:
     for value in groups.split(1, -1):
         level = value * (1 / scales)
         errors += (level - level.clamp(-128, 127).round()).square()
+    restored = (largest * (1 / scales).abs()).clamp(max=128).round() * scales.abs()
+    errors = errors.where(restored <= limit, torch.inf)
     best = scales.gather(-1, (errors * (scales / scales[..., :1]).square()).argmin(-1, keepdim=True))
     levels = (groups * (1 / best)).clamp(-128, 127).round().to(torch.int8)
     upper_halves = (best.where(largest > 0, 0).view(torch.int32) >> 16).where(finite, 0x7FC0)
@@ -36,7 +38,8 @@ def pack_weight(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     padded = functional.pad(weight, (0, -inputs % 32, 0, -outputs % 16))
     if dtype != torch.int8:
         return padded[:, :inputs].reshape(panels, 16, inputs).mT.to(dtype or weight.dtype).contiguous()
-    levels, scales = _quantize(padded.float().reshape(panels, 16, groups, 32).transpose(1, 2))
+    limit = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)
+    levels, scales = _quantize(padded.float().reshape(panels, 16, groups, 32).transpose(1, 2), limit)
     levels = levels.reshape(panels, groups, 16, 4, 8).permute(0, 1, 4, 2, 3).reshape(panels, groups, 512)
     scale_bytes = torch.cat([scales, scales >> 8], -1).to(torch.int8).reshape(panels, groups, 32)
     packed = torch.cat([levels ^ -128, scale_bytes], -1).reshape(panels, 34 * groups, 16)

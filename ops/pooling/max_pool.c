@@ -15,7 +15,31 @@ void list_taps(window *w, const pool_job *job, tap_range rows, tap_range columns
     }
 }
 
-static void rows_in_float64(void *data, int64_t begin, int64_t end, int worker) {
+#define POOL_ONE(type, least)                                                                                \
+    do {                                                                                                     \
+        type best = (least);                                                                                 \
+        for (int64_t tap = 0; tap < w->count; tap++) {                                                       \
+            const type seen = ((const type *)job->x.data)[origin + w->at[tap]];                              \
+            if (seen > best || isnan((double)seen)) best = seen, winner = w->number[tap];                    \
+        }                                                                                                    \
+        ((type *)job->values.data)[at] = best;                                                               \
+    } while (0)
+
+static void pool_one(const pool_job *job, const window *w, int64_t origin, int64_t at) {
+    int64_t winner = w->rows.first * job->across.kernel + w->columns.first;
+    switch (job->dtype) {
+    case FR_FLOAT64: POOL_ONE(double, -INFINITY); break;
+    case FR_INT64: POOL_ONE(int64_t, INT64_MIN); break;
+    case FR_INT32: POOL_ONE(int32_t, INT32_MIN); break;
+    case FR_INT16: POOL_ONE(int16_t, INT16_MIN); break;
+    case FR_INT8: POOL_ONE(int8_t, INT8_MIN); break;
+    default: POOL_ONE(uint8_t, 0);
+    }
+    job->offsets[at] = (int8_t)winner;
+}
+
+/* For the dtypes that the vectors do not hold. */
+static void rows_one_by_one(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pool_job *job = data;
     const image *x = &job->x, *out = &job->values;
@@ -27,15 +51,7 @@ static void rows_in_float64(void *data, int64_t begin, int64_t end, int worker) 
             aim(&w, job, job->down.inside[row], job->across.inside[column]);
             int64_t origin = pixel_at(x, n, channel, row * job->down.stride - job->down.padding,
                                       column * job->across.stride - job->across.padding);
-            int64_t winner = w.rows.first * job->across.kernel + w.columns.first,
-                    at = pixel_at(out, n, channel, row, column);
-            double best = -INFINITY;
-            for (int64_t tap = 0; tap < w.count; tap++) {
-                double seen = ((const double *)x->data)[origin + w.at[tap]];
-                if (seen > best || isnan(seen)) best = seen, winner = w.number[tap];
-            }
-            ((double *)out->data)[at] = best;
-            job->offsets[at] = (int8_t)winner;
+            pool_one(job, &w, origin, pixel_at(out, n, channel, row, column));
         }
     }
 }
@@ -64,14 +80,15 @@ fr_status max_pool2d_with_offsets_cpu(fr_context *ctx, const ferrule_max_pool2d_
     FR_TRY(plan_axis(ctx, a, 1, a->W, &job.across));
     const image *out = &job.values;
     int64_t taps = fr_product(a->kernel_size), rows = out->batch * out->height;
-    if (a->T != FR_FLOAT64 && !(has_dense_channels(&job.x) && has_dense_channels(out)))
+    const bool in_vectors = a->T == FR_FLOAT32 || a->T == FR_BFLOAT16 || a->T == FR_FLOAT16;
+    if (in_vectors && !(has_dense_channels(&job.x) && has_dense_channels(out)))
         return pool_planes(ctx, &job, taps);
 
     job.tap_row_step = job.down.dilation * job.x.row_step;
     for (int64_t tap = 0; tap < job.across.kernel; tap++)
         job.tap_columns[tap] = tap * job.across.dilation * job.x.column_step;
-    if (a->T == FR_FLOAT64)
-        fr_parallel_for(ctx, rows * a->C, TAPS_PER_THREAD / (out->width * taps), rows_in_float64, &job);
+    if (!in_vectors)
+        fr_parallel_for(ctx, rows * a->C, TAPS_PER_THREAD / (out->width * taps), rows_one_by_one, &job);
     else
         fr_parallel_for(ctx, rows, TAPS_PER_THREAD / (out->width * a->C * taps), pool_pixel_rows, &job);
     return FR_OK;

@@ -36,7 +36,8 @@ def max_pool2d_with_offsets(
     )
     rows_inside, columns_inside = (rows >= 0) & (rows < height), (columns >= 0) & (columns < width)
     first_inside = rows_inside.int().argmax(0)[:, None] * kernel_size[1] + columns_inside.int().argmax(0)
-    values = x.new_full((*x.shape[:-2], *first_inside.shape), -torch.inf)
+    least = -torch.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    values = x.new_full((*x.shape[:-2], *first_inside.shape), least)
     offsets = first_inside.expand(values.shape)
     for tap, (i, j) in enumerate(itertools.product(*map(range, kernel_size))):
         seen = x[..., rows[i].clamp(0, height - 1)[:, None], columns[j].clamp(0, width - 1)]

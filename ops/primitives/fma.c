@@ -59,6 +59,13 @@ static void stream_fma(float *out, const float *a, const float *b, const float *
         ((type *)out)[i] = (type)(formula);                                                                  \
     }
 
+#define EACH_COMPLEX(type)                                                                                   \
+    for (int64_t i = 0; i < 2 * count; i += 2) {                                                             \
+        const type *x = (const type *)a + i, *y = (const type *)b + i, *z = (const type *)c + i;             \
+        ((type *)out)[i] = (type)fma(x[0], y[0], fma(-x[1], y[1], z[0]));                                    \
+        ((type *)out)[i + 1] = (type)fma(x[0], y[1], fma(x[1], y[0], z[1]));                                 \
+    }
+
 /* NOLINTBEGIN(clang-analyzer-core.uninitialized.Assign): it supposes that a row can be empty */
 static void fma_run(void *restrict out, const void *a, const void *b, const void *c, int64_t count,
                     fr_dtype dtype) {
@@ -67,6 +74,8 @@ static void fma_run(void *restrict out, const void *a, const void *b, const void
     case FR_BFLOAT16: fma_floats(out, a, b, c, count, FR_BFLOAT16); break;
     case FR_FLOAT16: fma_floats(out, a, b, c, count, FR_FLOAT16); break;
     case FR_FLOAT64: EACH_AS(double, fma(x, y, z)) break;
+    case FR_COMPLEX64: EACH_COMPLEX(float) break;
+    case FR_COMPLEX128: EACH_COMPLEX(double) break;
     case FR_INT64: EACH_AS(uint64_t, z + x * y) break;
     case FR_INT32: EACH_AS(uint32_t, z + x * y) break;
     case FR_INT16: EACH_AS(uint16_t, z + (uint32_t)x * y) break;
@@ -129,7 +138,7 @@ static void skip(reader *r, const operand *o, int64_t count) {
 FR_INLINE void spread_as(reader *r, const operand *o, int64_t count, int64_t size) {
     for (int64_t done = 0, piece; done < count; done += piece) {
         piece = fr_min(count - done, o->row.size - r->column);
-        char *to = r->buffer + done * size, element[8];
+        char *to = r->buffer + done * size, element[16];
         const char *from = o->data + (r->row.from + r->column * o->row.from) * size;
         memcpy(element, from, (size_t)size);
         if (o->row.from)
@@ -151,7 +160,8 @@ static const void *read_run(reader *r, const operand *o, int64_t count, int64_t 
     case 1: spread_as(r, o, count, 1); break;
     case 2: spread_as(r, o, count, 2); break;
     case 4: spread_as(r, o, count, 4); break;
-    default: spread_as(r, o, count, 8);
+    case 8: spread_as(r, o, count, 8); break;
+    default: spread_as(r, o, count, 16);
     }
     return r->buffer;
 }

@@ -71,6 +71,8 @@ def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     ]
     dtype = torch.result_type(stand_ins[0], stand_ins[-1])
     a, b, c = (t.to(dtype) for t in (a, b, c))
+    if dtype.is_complex:
+        return torch.addcmul(*(t.to(torch.complex128) for t in (c, a, b))).to(dtype)
     if not dtype.is_floating_point:
         return a * b + c
     if dtype == torch.float64:

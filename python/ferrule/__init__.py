@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ferrule._imports import after_import, explain_newer_abis
+from ferrule._runtime.imports import after_import
+from ferrule._runtime.versions import explain_newer_abis
 
 if TYPE_CHECKING:
     from ferrule import compat
-    from ferrule._build import BuildError
-    from ferrule._cache import build
-    from ferrule._define import define, register_fake_if_missing
-    from ferrule._devices import synchronize
-    from ferrule._hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
-    from ferrule._load import load, load_cuda_kernels
-    from ferrule._native import cpu_tier, cpu_tiers, set_cpu_tier
-    from ferrule._paths import cmake_prefix_path, include_path
-    from ferrule._unsafe import is_safe, mark_safe, mark_unsafe
+    from ferrule._build.cache import build
+    from ferrule._build.paths import cmake_prefix_path, include_path
+    from ferrule._build.tools import BuildError
+    from ferrule._runtime.tiers import cpu_tier, cpu_tiers, set_cpu_tier
+    from ferrule._torch.builtin import ops
+    from ferrule._torch.define import define, register_fake_if_missing
+    from ferrule._torch.devices import synchronize
+    from ferrule._torch.hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
+    from ferrule._torch.load import load, load_cuda_kernels
+    from ferrule._torch.unsafe import is_safe, mark_safe, mark_unsafe
     from ferrule.models import accelerate, describe
-
-    ops: ModuleType
 
 # Imported on first use, so that building a library does not wait for PyTorch.
 _HOMES = {
-    "_build": "BuildError",
-    "_cache": "build",
-    "_define": "define register_fake_if_missing",
-    "_devices": "synchronize",
-    "_hooks": "Call Hook Profile add_hook detect_nonfinite profile",
-    "_load": "load load_cuda_kernels",
-    "_native": "cpu_tier cpu_tiers set_cpu_tier",
-    "_paths": "cmake_prefix_path include_path",
-    "_unsafe": "is_safe mark_safe mark_unsafe",
+    "_build.cache": "build",
+    "_build.paths": "cmake_prefix_path include_path",
+    "_build.tools": "BuildError",
+    "_runtime.tiers": "cpu_tier cpu_tiers set_cpu_tier",
+    "_torch.builtin": "ops",
+    "_torch.define": "define register_fake_if_missing",
+    "_torch.devices": "synchronize",
+    "_torch.hooks": "Call Hook Profile add_hook detect_nonfinite profile",
+    "_torch.load": "load load_cuda_kernels",
+    "_torch.unsafe": "is_safe mark_safe mark_unsafe",
     "models": "accelerate describe",
 }
 
@@ -66,28 +66,13 @@ __all__ = [
 ]
 
 
-def _load_builtins() -> ModuleType:
-    from ferrule._load import load_builtins
-
-    globals()["ops"] = load_builtins()
-    return globals()["ops"]
-
-
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        importlib.import_module("torch")
-        return _load_builtins()
     if name == "compat":
         return importlib.import_module("ferrule.compat")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("ferrule")
     for home, names in _HOMES.items():
         if name in names.split():
-            if home in (
-                "_hooks",
-                "_devices",
-            ):  # importing PyTorch loads the built-in library, which needs it whole
-                importlib.import_module("torch")
             globals()[name] = getattr(importlib.import_module(f"ferrule.{home}"), name)
             return globals()[name]
     raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
@@ -98,4 +83,4 @@ def __dir__() -> list[str]:
 
 
 explain_newer_abis()
-after_import("torch", _load_builtins)
+after_import("torch", lambda: __getattr__("ops"))

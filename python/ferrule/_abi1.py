@@ -1,6 +1,7 @@
 """All that a generated module of library ABI version 1 imports. Built libraries depend on these names and
 their signatures, so they can only be added to."""
 
+import re
 from builtins import RuntimeError as CallError
 from collections.abc import Sequence
 from typing import Any as Value
@@ -8,12 +9,12 @@ from typing import overload
 
 from torch.compiler import is_dynamo_compiling as compiling
 
-from ferrule._definition import Formula
-from ferrule._library import Library, Overloads, check_outs
-from ferrule._operator import twin_refused
-from ferrule._private import watched
-from ferrule._signature import tensors
-from ferrule._symbolic import (
+from ferrule._torch.definition import Formula
+from ferrule._torch.library import Library, Overloads, check_outs
+from ferrule._torch.operator import TWIN_PREFIX
+from ferrule._torch.private import watched
+from ferrule._torch.signature import tensors
+from ferrule._torch.symbolic import (
     among,
     assume,
     both,
@@ -80,3 +81,8 @@ __all__ = [
     "unbacked",
     "watched",
 ]
+
+
+def twin_refused(error: RuntimeError) -> bool:
+    """How modules of version 1 ask `not Operator.converts(...)`. They pass nothing but PyTorch's error."""
+    return re.match(rf"{TWIN_PREFIX}\w+::\w+\(\) ", str(error)) is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
@@ -12,27 +13,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule import _build, _cache, _nvcc, _paths
-from ferrule._load import find_library, load_extended
+from ferrule._build import cache, nvcc, paths, tools
+from ferrule._runtime.versions import ABI_VERSION
 
 BUILTIN = "builtin"
 
 
 def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
-    given = Path(options.library).expanduser()
+    given = Path(os.path.expanduser(options.library))
     if options.library == BUILTIN and not given.exists():
         if device == "cpu":
-            return _paths.builtin_library()
-        given = _paths.builtin_cuda_manifest()
+            return paths.builtin_library()
+        given = paths.builtin_cuda_manifest()
     if device != "simulated":
-        folder = find_library(given, options.namespace, options.source)
-    elif _cache.is_built_library(given) and not (given / "ops.yaml").is_file():
+        folder = cache.find_library(given, options.namespace, options.source)
+    elif cache.is_built_library(given) and not (given / "ops.yaml").is_file():
         raise ValueError(
             f"--device simulated builds a library from its sources, but {given} is built already"
         )
     else:
-        request = _cache.request_for(given, options.namespace, options.source)
-        folder = _cache.built(dataclasses.replace(request, simulated=True))
+        request = cache.request_for(given, options.namespace, options.source)
+        folder = cache.built(dataclasses.replace(request, simulated=True))
+    from ferrule._torch.load import load_extended
+
     load_extended(folder, given)
     return folder
 
@@ -69,7 +72,7 @@ def _new(options: argparse.Namespace) -> int:
 
 def _build_library(options: argparse.Namespace) -> int:
     print(
-        _cache.build(
+        cache.build(
             options.library, options.output, namespace=options.namespace, sources=options.source, verbose=True
         )
     )
@@ -78,8 +81,6 @@ def _build_library(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     folder = _library(options, options.device)
-    import torch  # noqa: F401  (first, since importing it loads the built-in library)
-
     from ferrule._check.run import Options, check
 
     command = ["ferrule", "check", options.library, *(f"--source={source}" for source in options.source)]
@@ -98,12 +99,10 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    import torch  # noqa: F401
-
     from ferrule_bench import DEVICE_SUITES, SUITES, run
 
     suites = [options.library] if options.library in (*SUITES, *DEVICE_SUITES) else []
-    if options.library == "." and not (Path("ops.yaml").is_file() or _cache.is_built_library(Path())):
+    if options.library == "." and not (Path("ops.yaml").is_file() or cache.is_built_library(Path())):
         suites = ["operators"] if options.op else list(SUITES)
     return run(
         suites, None if suites else _library(options), options.op, options.json, options.plot, options.quick
@@ -127,8 +126,8 @@ def _generate(options: argparse.Namespace) -> int:
 
 def _compiler() -> str:
     try:
-        command = _build.c_compiler()
-    except _build.BuildError as error:
+        command = tools.c_compiler()
+    except tools.BuildError as error:
         return str(error)
     version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
     return f"{shlex.join(command)}: {version.partition(chr(10))[0]}"
@@ -137,19 +136,19 @@ def _compiler() -> str:
 def _info(options: argparse.Namespace) -> int:
     import torch
 
-    cache = _cache.cache_folder()
-    size = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+    folder = cache.cache_folder()
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     facts = {
-        "ferrule": f"{ferrule.__version__}, library ABI {ferrule._load.ABI_VERSION}",
+        "ferrule": f"{ferrule.__version__}, library ABI {ABI_VERSION}",
         "python": sys.version.split()[0],
         "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
         "compiler": _compiler(),
-        "nvcc": _nvcc.nvcc() or "not found",
-        "gpu targets": " ".join(_nvcc.architectures()) or "nvcc's default",
+        "nvcc": nvcc.nvcc() or "not found",
+        "gpu targets": " ".join(nvcc.architectures()) or "nvcc's default",
         "cpu tier": f"{ferrule.cpu_tier()}, of {', '.join(ferrule.cpu_tiers())}",
-        "cache": f"{cache}, {size / 2**20:.1f} MiB",
-        "headers": _paths.include_path(),
-        "cmake prefix": _paths.cmake_prefix_path(),
+        "cache": f"{folder}, {size / 2**20:.1f} MiB",
+        "headers": paths.include_path(),
+        "cmake prefix": paths.cmake_prefix_path(),
     }
     print("\n".join(f"{name:13} {fact}" for name, fact in facts.items()))
     return 0
@@ -258,7 +257,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.run(options)
-    except _build.BuildError as error:
+    except tools.BuildError as error:
         print(error, file=sys.stderr)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         print(f"ferrule: error: {error}", file=sys.stderr)

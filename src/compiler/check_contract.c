@@ -18,7 +18,7 @@ static void resolve_choice(compiler *c, op *o, symbol *variable) {
     EACH (expr *, choice, variable->choices) check_as(&s, *choice, DTYPE);
     if (!used && variable->choices.count == 1) {
         variable->origin = FROM_LET;
-        variable->value = (clause){variable->choices.items[0], variable->choices.items[0]->text};
+        variable->value = (clause){variable->choices.items[0], variable->choices.items[0]->text, NULL};
         variable->maybe = variable->has_flag = s.is_maybe;
         PUSH(c->memory, o->bind, (step){STEP_LET, variable, NULL, variable->value});
         return;
@@ -100,7 +100,7 @@ static expr *integer(compiler *c, span where, int value) {
 static clause length_clause(compiler *c, clause list, span where, int length) {
     expr *count = new_expr(c->memory, EXPR_CALL, where, "len", list.expr, NULL);
     return (clause){new_expr(c->memory, EXPR_COMPARE, where, "==", count, integer(c, where, length)),
-                    format(c->memory, "len(%s) == %d", list.text, length)};
+                    format(c->memory, "len(%s) == %d", list.text, length), NULL};
 }
 
 static void declare_lets(compiler *c, op *o) {
@@ -115,7 +115,7 @@ static void declare_lets(compiler *c, op *o) {
             if (names.count == 1 || !whole.expr) continue;
             named->value =
                 (clause){new_expr(c->memory, EXPR_INDEX, where, "[", whole.expr, integer(c, where, i)),
-                         format(c->memory, "%s[%d]", whole.text, i)};
+                         format(c->memory, "%s[%d]", whole.text, i), NULL};
             named->unpacked = length_clause(c, whole, where, names.count);
         }
     }
@@ -127,12 +127,12 @@ static void require_lengths(compiler *c, op *o) {
         const parameter *d = p->declared;
         int64_t length = required(d->type)->length;
         if (o->foreign || length < 0 || find_symbol(o, p->name) != p->symbol) continue;
-        clause list = {new_expr(c->memory, EXPR_NAME, d->where, p->name, NULL, NULL), p->name},
+        clause list = {new_expr(c->memory, EXPR_NAME, d->where, p->name, NULL, NULL), p->name, NULL},
                test = length_clause(c, list, d->where, (int)length);
         if (d->fallback.kind == CONSTANT_LIST && d->fallback.items.count == 0) {
             clause empty = length_clause(c, list, d->where, 0);
             test = (clause){new_expr(c->memory, EXPR_OR, d->where, "or", test.expr, empty.expr),
-                            format(c->memory, "%s or %s", test.text, empty.text)};
+                            format(c->memory, "%s or %s", test.text, empty.text), NULL};
         }
         check_as(&(scope){.c = c, .op = o}, test.expr, BOOL);
         PUSH(c->memory, o->bind, (step){.kind = STEP_REQUIRE, .clause = test});
@@ -210,10 +210,23 @@ static void declare_prepared(compiler *c, op *o) {
     }
 }
 
+static clause read_requirement(compiler *c, const node *item) {
+    const node *test = item->kind == MAPPING ? lookup(item, "clause") : NULL;
+    if (!test) return parse_clause(c, item, "a clause");
+    clause parsed = parse_clause(c, test, "a clause");
+    EACH_PAIR (key, value, item) {
+        const char *text = same(key->text, "message") ? as_text(c, value, "`message`") : NULL;
+        if (text) parsed.message = one_line(c->memory, text, strlen(text));
+        if (!is_among(key->text, "clause message"))
+            error(c, at(key), "unknown key `%s`; a clause can only have a `message`", key->text);
+    }
+    return parsed;
+}
+
 static void check_requirements(compiler *c, op *o) {
     EACH (const node *, item, as_list(c, lookup(o->entry, "require"), "`require`")->children) {
         scope s = {.c = c, .op = o, .allows_elements = true};
-        clause test = parse_clause(c, *item, "a clause");
+        clause test = read_requirement(c, *item);
         if (!test.expr || !check_as(&s, test.expr, BOOL)) continue;
         if (s.has_elements && s.is_late)
             error(c, at(*item),

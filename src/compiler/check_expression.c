@@ -127,6 +127,18 @@ static value_type check_call(scope *s, expr *e) {
                                                                         : wrong(s, first, TYPE_WORDS[INTS]);
 }
 
+static value_type check_slice(scope *s, expr *e) {
+    if (!check_as(s, e->operands.items[0], INTS)) return INVALID;
+    const bool was_late = s->is_late;
+    s->is_late = false;
+    if (!check_as(s, e->operands.items[1], INT) || !check_as(s, e->operands.items[2], INT)) return INVALID;
+    if (s->is_late)
+        return (value_type)error(s->c, e->where,
+                                 "a list's length cannot depend on a size that `prepare` sets");
+    s->is_late = was_late;
+    return INTS;
+}
+
 static void remember_word(scope *s, const expr *name, const expr *word) {
     bool is_argument = name->kind == EXPR_NAME && name->symbol->origin == FROM_ARGUMENT;
     if (is_argument && word->kind == EXPR_STRING && !contains(name->symbol->words, word->text))
@@ -191,6 +203,7 @@ static value_type find_type(scope *s, expr *e) {
                    : (value_type)error(s->c, e->where, "`%s` is not optional, so it is never None", e->text);
     case EXPR_TUPLE: return check_all(s, e, INT, INTS);
     case EXPR_INDEX: return check_as(s, operands[0], INTS) && check_as(s, operands[1], INT) ? INT : INVALID;
+    case EXPR_SLICE: return check_slice(s, e);
     case EXPR_CALL: return check_call(s, e);
     case EXPR_ARITHMETIC: return check_arithmetic(s, e);
     case EXPR_COMPARE: return check_comparison(s, e);

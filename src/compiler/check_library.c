@@ -45,9 +45,8 @@ static void claim_python_name(compiler *c, library *lib, op *o) {
     if (first && !same(first->ns, o->ns)) o->python_name = format(c->memory, "%s_%s", o->ns, o->python_name);
     first = map_add(c->memory, &lib->python_names, o->python_name, o);
     o->first_overload = !first;
-    if (!first) return;
-    while (first->next_overload) first = first->next_overload;
-    first->next_overload = o;
+    if (first) first->last_overload->next_overload = o;
+    (first ? first : o)->last_overload = o;
 }
 
 /* A kernel's prototype has its operator's struct, so two operators cannot share one. */
@@ -55,6 +54,13 @@ static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool share
     if (!k->name) return;
     const char *why = reserved(k->name, IN_C | (field_languages(o) & IN_CUDA));
     if (!why && is_among(k->name, "ctx args a in main ferrule_library")) why = "reserved for generated code";
+    if (!why && in_c_library(k->name)) {
+        if (o->foreign)
+            why = "in the C library";
+        else if (!shared_within)
+            note(c, k->where, "the C library has `%s` too, so a source that uses its header will not compile",
+                 k->name);
+    }
     const op *other = why ? NULL : map_add(c->memory, &taken->in_c, k->name, o);
     if (!why && (!other || shared_within)) return;
     if (!o->foreign) {

@@ -50,7 +50,7 @@ static void choose_factor(compiler *c, op *o, form *f, dim *d, int earlier) {
                      find_symbol(o, name->text)->type == INT;
         if (!again && !is_new_name(o, name)) continue;
         d->action = DIM_FACTOR;
-        d->factor = (clause){size->operands.items[1 - side], d->size.text};
+        d->factor = (clause){size->operands.items[1 - side], d->size.text, NULL};
         scope s = {.c = c, .op = o};
         if (check_as(&s, d->factor.expr, INT) && s.is_maybe)
             error(c, d->where, "cannot bind `%s` by dividing by a size that may be absent", name->text);
@@ -108,33 +108,42 @@ static void add_factors(arena *memory, strings *list, const expr *e) {
     }
 }
 
-/* The sizes that make up a form's elements, in order, leaving out those that may be 1. */
-static const char *factors_of(arena *memory, const form *f) {
+/* The factors of these sizes, in order, or NULL if one is not known. */
+static const char *factors_of(arena *memory, dims sizes) {
     strings factors = {0};
-    EACH (dim, d, f->dims) {
+    EACH (dim, d, sizes) {
         if (!d->size.expr || d->axis) return NULL;
-        if (d->source < 0) add_factors(memory, &factors, d->size.expr);
+        add_factors(memory, &factors, d->size.expr);
     }
     return join(memory, factors, " ");
 }
 
-/* An alternative is seen in the first form. A `B|1` there takes its size from the alternative, or is 1. */
+static bool gives_a_size(const form *alternative, int index) {
+    EACH (dim, d, alternative->seen_as)
+        if (d->source == index) return true;
+    return false;
+}
+
+/* An alternative is seen in the first form. A `B|1` there takes its size from the alternative, or is 1. The
+ * other sizes of the two must have the same factors. */
 static void check_alternative(compiler *c, const form *first, form *f) {
-    form seen = {0}, own = {0};
-    EACH (dim, d, f->dims) PUSH(c->memory, own.dims, *d);
+    dims fixed = {0}, own = {0};
     int from = 0;
-    bool valid = true;
     EACH (dim, d, first->dims) {
-        dim size = *d, compared = *d;
+        dim size = *d;
         for (int i = from; d->or_one && size.source < 0 && i < f->dims.count; i++)
-            if (same(f->dims.items[i].size.text, d->size.text)) size.source = i;
-        if (own.dims.items && size.source >= 0) own.dims.items[size.source].source = from = size.source + 1;
-        compared.source = d->or_one ? 0 : -1;
+            if (same(f->dims.items[i].size.text, d->size.text) && !f->dims.items[i].axis) size.source = i;
+        if (size.source >= 0) from = size.source + 1;
         PUSH(c->memory, f->seen_as, size);
-        PUSH(c->memory, seen.dims, compared);
+        if (!d->or_one) PUSH(c->memory, fixed, *d);
     }
-    EACH (dim, d, own.dims) valid &= !d->or_one || d->source >= 0;
-    const char *wanted = factors_of(c->memory, &seen), *given = factors_of(c->memory, &own);
+    bool valid = true;
+    for (int i = 0; i < f->dims.count; i++) {
+        if (gives_a_size(f, i)) continue;
+        valid &= !f->dims.items[i].or_one;
+        PUSH(c->memory, own, f->dims.items[i]);
+    }
+    const char *wanted = factors_of(c->memory, fixed), *given = factors_of(c->memory, own);
     if (!valid || !wanted || !given || !same(wanted, given))
         error(c, f->where,
               "an alternative may differ from the first form only by merged dimensions or 1s, and neither "

@@ -32,6 +32,7 @@ typedef enum expr_kind {
     EXPR_IS_NONE, /* of the name in `text` */
     EXPR_TUPLE,
     EXPR_INDEX,
+    EXPR_SLICE, /* operands: the list and both bounds */
     EXPR_CALL,
     EXPR_ARITHMETIC, /* `text` is the operator; the checker adds min, max and cdiv */
     EXPR_COMPARE,
@@ -59,6 +60,7 @@ typedef struct expr {
 typedef struct clause {
     expr *expr;
     const char *text;
+    const char *message; /* the author's words for its failure, or NULL */
 } clause;
 
 typedef enum dim_action {

@@ -28,11 +28,16 @@ static bool is_plain(const expr *e) {
     return e->kind == EXPR_INT || (e->kind == EXPR_NAME && !e->may_be_absent);
 }
 
+/* A list that is written out lasts only for its block in C, so one that is kept is copied. */
+static const char *lasting(arena *memory, const expr *e, absence absent) {
+    const char *code = c_expression(memory, e, absent);
+    return e->type == INTS && e->kind != EXPR_NAME ? format(memory, "FR_CONCAT(1, %s)", code) : code;
+}
+
 /* Gives C for the value, after declaring `name`, and for SKIPS `known`, if evaluating it can fail or be
  * skipped. */
 static const char *evaluate(writer *w, const op *o, clause given, absence absent, const char *name) {
-    const char *code = c_expression(w->memory, given.expr, absent),
-               *type = given.expr->type == INTS ? "[i" : "i";
+    const char *code = lasting(w->memory, given.expr, absent), *type = given.expr->type == INTS ? "[i" : "i";
     if (is_plain(given.expr)) return code;
     line(w, "%s%s;", c_type(type), name);
     if (absent == SKIPS) {
@@ -269,7 +274,7 @@ static void emit_result(writer *w, const op *o, const param *p) {
 }
 
 static void emit_let(writer *w, const op *o, const symbol *named) {
-    const char *value = c_expression(w->memory, named->value.expr, SKIPS),
+    const char *value = lasting(w->memory, named->value.expr, SKIPS),
                *quoted = c_quoted(w->memory, o, named->value);
     if (named->has_flag)
         line(w, "FR_LET_MAYBE(a->%s, a->has_%s, \"%s\", %s, %s);", named->field, named->field,

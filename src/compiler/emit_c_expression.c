@@ -17,9 +17,9 @@ static const char *const *operator_of(const expr *e) {
     return OPERATORS[i];
 }
 
-static const char *presence(arena *memory, const symbol *s) {
-    return s->type == TENSOR ? format(memory, "!in[%d].absent", s->argument)
-                             : format(memory, "a->has_%s", s->field);
+static const char *is_absent(arena *memory, const symbol *s) {
+    return s->type == TENSOR ? format(memory, "in[%d].absent", s->argument)
+                             : format(memory, "(!a->has_%s)", s->field);
 }
 
 static const char *value_of(arena *memory, const expr *e, absence absent) {
@@ -29,7 +29,7 @@ static const char *value_of(arena *memory, const expr *e, absence absent) {
                             ? format(memory, "in[%d].tensor.dtype", s->argument)
                             : format(memory, "a->%s%s", s->field, s->words.count ? "_text" : "");
     return e->may_be_absent && absent == SKIPS
-               ? format(memory, "FR_NEEDS(%s, %s)", presence(memory, s), value)
+               ? format(memory, "FR_NEEDS(!%s, %s)", is_absent(memory, s), value)
                : value;
 }
 
@@ -67,7 +67,8 @@ const char *c_expression(arena *memory, const expr *e, absence absent) {
     }
     EACH (expr *, operand, e->operands) PUSH(memory, operands, c_expression(memory, *operand, absent));
     const char *a = operands.count > 0 ? operands.items[0] : "",
-               *b = operands.count > 1 ? operands.items[1] : "";
+               *b = operands.count > 1 ? operands.items[1] : "",
+               *third = operands.count > 2 ? operands.items[2] : "";
     switch (e->kind) {
     case EXPR_INT: return format(memory, "%lld", (long long)e->integer);
     case EXPR_FLOAT: return print_real(memory, e->real);
@@ -75,12 +76,11 @@ const char *c_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_STRING: return c_string(memory, e->text);
     case EXPR_DTYPE: return format(memory, "FR_%s", upper_case(memory, e->text));
     case EXPR_ELEMENT: return format(memory, "each_%s[element]", e->symbol->field);
-    case EXPR_IS_NONE:
-        return e->symbol->type == TENSOR ? presence(memory, e->symbol) + 1
-                                         : format(memory, "!%s", presence(memory, e->symbol));
+    case EXPR_IS_NONE: return is_absent(memory, e->symbol);
     case EXPR_TUPLE:
         return operands.count ? format(memory, "FR_INTS(%s)", join(memory, operands, ", ")) : "FR_NO_INTS";
     case EXPR_INDEX: return format(memory, "fr_index(ctx, %s, %s)", a, b);
+    case EXPR_SLICE: return format(memory, "fr_sublist(%s, %s, %s)", a, b, third);
     case EXPR_CALL: return call(memory, e, operands);
     case EXPR_ARITHMETIC:
         if (e->type == INTS) return elementwise(memory, e, a, b);
@@ -91,7 +91,7 @@ const char *c_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_NOT: return format(memory, "(!%s)", a);
     case EXPR_AND: return format(memory, "(%s && %s)", a, b);
     case EXPR_OR: return format(memory, "(%s || %s)", a, b);
-    case EXPR_IF: return format(memory, "(%s ? %s : %s)", b, a, operands.count > 2 ? operands.items[2] : "");
+    case EXPR_IF: return format(memory, "(%s ? %s : %s)", b, a, third);
     default: return value_of(memory, e, absent);
     }
 }
@@ -137,6 +137,8 @@ const char *c_quoted(arena *memory, const op *o, clause quoted) {
     strings parts = {0};
     collect(memory, quoted.expr, &found);
     PUSH(memory, parts, c_string(memory, quoted.text));
+    if (quoted.message)
+        PUSH(memory, parts, format(memory, "{%s, \"m\", NULL}", c_string(memory, quoted.message)));
     EACH (const expr *, use, found) PUSH(memory, parts, named_value(memory, o, *use));
     if (elements_of(memory, quoted.expr).count) PUSH(memory, parts, "{\"element\", \"i\", &element}");
     PUSH(memory, parts, "FR_END");

@@ -124,8 +124,8 @@ static void emit_dispatch(writer *w, const op *o) {
     open_block(w, "try:");
     line(w, "return _fr_%s.direct(%s)", o->c_name, join(memory, positional, ", "));
     close_block(w, NULL);
-    open_block(w, "except _fr.CallError as _fr_error:");
-    open_block(w, "if not _fr.twin_refused(_fr_error):");
+    open_block(w, "except _fr.CallError:");
+    open_block(w, "if _fr_%s.converts(%s):", o->c_name, join(memory, positional, ", "));
     line(w, "raise");
     for (int level = 0; level < 3; level++) close_block(w, NULL);
     line(w, "return _fr_%s.public(%s)", o->c_name, join(memory, values, ", "));
@@ -263,6 +263,7 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
         o->tags.count ? format(memory, "tags=%s", quoted_tuple(memory, o->tags)) : NULL,
         o->autocast ? format(memory, "autocast=\"%s\"", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,
+        o->python_keywords && !o->in_aten ? "python_keywords=True" : NULL,
     };
     if (o->in_aten)
         open_block(w, "\n\n_fr_library.aten_kernel(");

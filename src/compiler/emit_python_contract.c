@@ -26,7 +26,8 @@ const char *python_expression(arena *memory, const expr *e, absence absent) {
         lists |= (*operand)->type == INTS;
     }
     const char *a = operands.count > 0 ? operands.items[0] : "",
-               *b = operands.count > 1 ? operands.items[1] : "";
+               *b = operands.count > 1 ? operands.items[1] : "",
+               *third = operands.count > 2 ? operands.items[2] : "";
     switch (e->kind) {
     case EXPR_INT: return format(memory, "%lld", (long long)e->integer);
     case EXPR_FLOAT: return print_real(memory, e->real);
@@ -37,6 +38,7 @@ const char *python_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_IS_NONE: return format(memory, "(%s is None)", e->symbol->field);
     case EXPR_TUPLE: return python_tuple(memory, operands);
     case EXPR_INDEX: return format(memory, "_fr.item(%s, %s)", a, b);
+    case EXPR_SLICE: return format(memory, "%s[%s:%s]", a, b, third);
     case EXPR_CALL:
         return format(memory, "_fr.%s(%s)",
                       same(e->text, "len")   ? "length"
@@ -54,9 +56,7 @@ const char *python_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_NOT: return format(memory, "_fr.negate(%s)", a);
     case EXPR_AND: return format(memory, "_fr.both(%s, lambda: %s)", a, b);
     case EXPR_OR: return format(memory, "_fr.either(%s, lambda: %s)", a, b);
-    case EXPR_IF:
-        return format(memory, "_fr.choose(%s, lambda: %s, lambda: %s)", b, a,
-                      operands.count > 2 ? operands.items[2] : "");
+    case EXPR_IF: return format(memory, "_fr.choose(%s, lambda: %s, lambda: %s)", b, a, third);
     default: return value_of(memory, e, absent);
     }
 }

@@ -70,7 +70,14 @@ static expr *parse_atom(lexer *l) {
     return e;
 }
 
-/* unary = "-" unary | atom ["[" expr "]"] */
+static expr *parse_bound(lexer *l, const char *closer, int64_t left_out) {
+    if (!peek(l, closer)) return parse_expression(l);
+    expr *e = new_expr(l->c->memory, EXPR_INT, l->token.where, "", NULL, NULL);
+    e->integer = left_out;
+    return e;
+}
+
+/* unary = "-" unary | atom ["[" (expr | [expr] ":" [expr]) "]"] */
 static expr *parse_unary(lexer *l) {
     token t = l->token;
     if (accept(l, "-") && descend(l)) {
@@ -85,7 +92,11 @@ static expr *parse_unary(lexer *l) {
     expr *e = parse_atom(l);
     if (!peek(l, "[")) return e;
     t = next(l);
-    e = make(l, EXPR_INDEX, t, e, parse_expression(l));
+    e = make(l, EXPR_INDEX, t, e, parse_bound(l, ":", 0));
+    if (accept(l, ":")) {
+        e->kind = EXPR_SLICE;
+        add_operand(l->c->memory, e, parse_bound(l, "]", INT64_MAX));
+    }
     expect(l, "]");
     return e;
 }
@@ -163,5 +174,5 @@ expr *parse_expression(lexer *l) {
 clause parse_clause(compiler *c, const node *n, const char *what) {
     lexer l = start_lexer(c, n, what);
     expr *e = parse_expression(&l);
-    return expect_end(&l) ? (clause){e, text_since(&l, at(n))} : (clause){NULL, ""};
+    return expect_end(&l) ? (clause){e, text_since(&l, at(n)), NULL} : (clause){.text = ""};
 }

@@ -124,6 +124,7 @@ static void read_root(reading *r, const node *root, const char *ns) {
             (extends && same(key->text, "ops")) || (has_allocator && same(key->text, "backend")))
             continue;
         if (is_among(key->text, "ops custom custom_autograd")) {
+            defaults.python_keywords = !same(key->text, "ops");
             defaults.default_backend =
                 same(key->text, "ops") ? FR_BACKEND_COMPOSITE : FR_BACKEND_PRIVATE_USE1;
             read_entries(r, value, what, &defaults);

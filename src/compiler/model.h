@@ -107,6 +107,7 @@ typedef struct op {
     python_function reference, fake;
     bool wants_out, mixed_devices, guards_elements, inlined;
     bool takes_any_strides;
+    bool python_keywords; /* torch.ops takes `input=` and `out=[a, b]` too, as torch_npu's does */
 
     params arguments, results;
     symbols symbols;
@@ -119,6 +120,7 @@ typedef struct op {
     struct op *out;           /* the generated overload */
     const struct op *base;    /* of a generated overload */
     struct op *next_overload; /* that shares its Python function */
+    struct op *last_overload; /* in the first */
     bool first_overload;
 } op;
 
@@ -167,6 +169,7 @@ void read_executorch_kernels(compiler *c, op *o, const node *kernels);
 enum { IN_C = 1, IN_PYTHON = 2, IN_CUDA = 4 };
 /* Why a name cannot be used in those languages, or NULL. */
 const char *reserved(const char *name, int languages);
+bool in_c_library(const char *name);
 int field_languages(const op *o);
 kernel read_kernel_name(compiler *c, const node *n);
 /* Whether an earlier back end has the same function. */

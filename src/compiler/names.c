@@ -7,7 +7,7 @@ static const char *const C_WORDS = "auto break case char const continue default 
                                    "void volatile while alignas alignof asm bool constexpr "
                                    "false nullptr static_assert thread_local true typeof NULL offsetof errno "
                                    "stdin stdout stderr linux unix EOF NAN INFINITY "
-                                   "INT64_MAX INT64_MIN SIZE_MAX int64_t size_t";
+                                   "int64_t size_t";
 static const char *const CPP_WORDS = "catch class delete explicit export friend mutable namespace new "
                                      "operator private protected public template "
                                      "this throw typeid typename using virtual xor";
@@ -16,9 +16,24 @@ static const char *const PYTHON_WORDS =
     "from "
     "global if import in is lambda nonlocal not or pass raise return try while with yield";
 
+/* The limits in <stdint.h>, and the guards of Ferrule's headers. */
+static bool is_macro(const char *name) {
+    const char *suffix = strrchr(name, '_');
+    if (suffix && same(suffix, "_H")) return starts_with(name, "FERRULE_");
+    char stem[16];
+    if (!suffix || !is_among(suffix, "_MIN _MAX") || suffix - name >= (int)sizeof stem) return false;
+    (void)snprintf(stem, sizeof stem, "%.*s", (int)(suffix - name), name);
+    const bool has_minimum = is_among(stem, "PTRDIFF SIG_ATOMIC WCHAR WINT"), is_unsigned = *stem == 'U';
+    const bool sized =
+        is_among(stem + is_unsigned, "INT8 INT16 INT32 INT64 INT_LEAST8 INT_LEAST16 INT_LEAST32 INT_LEAST64 "
+                                     "INT_FAST8 INT_FAST16 INT_FAST32 INT_FAST64 INTPTR INTMAX");
+    return has_minimum || (sized && !is_unsigned) || (same(suffix, "_MAX") && (sized || same(stem, "SIZE")));
+}
+
 const char *reserved(const char *name, int languages) {
     bool implementation = name[0] == '_' && (name[1] == '_' || (name[1] >= 'A' && name[1] <= 'Z'));
     if ((languages & IN_C) && (is_among(name, C_WORDS) || implementation)) return "reserved in C";
+    if ((languages & IN_C) && is_macro(name)) return "a macro in C";
     if ((languages & IN_CUDA) && is_among(name, CPP_WORDS)) return "reserved in CUDA C++";
     if ((languages & IN_PYTHON) && (is_among(name, PYTHON_WORDS) || starts_with(name, "__")))
         return "reserved in Python";

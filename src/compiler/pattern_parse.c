@@ -3,7 +3,7 @@
 static clause parse_size(lexer *l) {
     span start = l->token.where;
     expr *e = parse_expression(l);
-    return (clause){e, text_since(l, start)};
+    return (clause){e, text_since(l, start), NULL};
 }
 
 static expr *parse_name(lexer *l, const char *what) {
@@ -16,7 +16,7 @@ static dim parse_dim(lexer *l) {
     dim d = {.where = l->token.where, .size = {NULL, "_"}, .source = -1};
     if (accept(l, "...")) {
         d.is_run = true;
-        d.size = (clause){new_expr(l->c->memory, EXPR_NAME, d.where, ELLIPSIS, NULL, NULL), "..."};
+        d.size = (clause){new_expr(l->c->memory, EXPR_NAME, d.where, ELLIPSIS, NULL, NULL), "...", NULL};
         return d;
     }
     d.is_run = accept(l, "*");

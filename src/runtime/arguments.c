@@ -75,8 +75,8 @@ static fr_status load_tensor_list(frame *f, const fr_param *param, fr_value *val
     bool may_be_absent = without_optional(param->type)[1] == FR_TYPE_OPTIONAL;
     for (int64_t i = 0; i < list.size; i++) {
         given[i] = list.data[i];
-        FR_TRY(
-            add_operand(f, (operand){param, i, &given[i], &seen[i], NULL, NULL}, may_be_absent, with_data));
+        FR_TRY(add_operand(f, (operand){param, i, &given[i], &seen[i], NULL, NULL, NULL}, may_be_absent,
+                           with_data));
     }
     return FR_OK;
 }
@@ -87,7 +87,7 @@ static fr_status load_argument(frame *f, const fr_param *param, fr_value *value,
     if (*type == FR_TYPE_STRING && !value->string) value->absent = true;
     if (value->absent) *value = (fr_value){.tensor = {0}, .absent = true};
     if (*type == FR_TYPE_TENSOR) {
-        operand o = {param, -1, &value->tensor, (fr_tensor *)(f->args + param->offset), NULL, NULL};
+        operand o = {param, -1, &value->tensor, (fr_tensor *)(f->args + param->offset), NULL, NULL, NULL};
         value->absent = !fr_present(&value->tensor);
         FR_TRY(add_operand(f, o, optional, with_data));
     } else if (value->absent) {

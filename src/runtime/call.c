@@ -8,7 +8,8 @@ static void open_frame(frame *f, fr_context *caller, const fr_op *op) {
     f->context.frame = f;
     f->context.label = op->label;
     f->op = op;
-    f->operand_count = 0;
+    f->operand_count = f->last_viewed = 0;
+    f->index = NULL;
 }
 
 static fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out) {
@@ -25,7 +26,9 @@ static fr_status outcome(frame *f, fr_status status) {
     if (atomic_load_explicit(&f->context.failed, memory_order_relaxed)) return FR_ERROR;
     if (status == FR_OK) return FR_OK;
     const char *inner = f->context.message; /* from an operator that the kernel called */
-    return fr_fail(ctx_of(f), "%s", *inner ? inner : "the kernel failed without a message");
+    const bool hosts = f->context.failure.kind == FR_FAILURE_HOST;
+    fr_fail(ctx_of(f), "%s", *inner ? inner : "the kernel failed without a message");
+    return fr_classify(ctx_of(f), hosts ? FR_FAILURE_HOST : FR_FAILURE_OTHER, NULL);
 }
 
 static fr_status run_step(frame *f, fr_step step) {

@@ -18,11 +18,18 @@ static fr_status fail(fr_context *ctx, const char *format, va_list values) {
     if (self->label) text_add(&out, "%s: ", self->label);
     text_add_list(&out, format, values);
     memcpy(self->message, message, out.length + 1);
+    return fr_classify(ctx, FR_FAILURE_OTHER, NULL);
+}
+
+fr_status fr_classify(fr_context *ctx, fr_failure_kind kind, const char *subject) {
+    context_of(ctx)->failure = (fr_failure){kind, subject};
     return FR_ERROR;
 }
 
 fr_status pass_error(context *to, const context *from) {
-    if (!atomic_load(&to->failed)) memcpy(to->message, from->message, sizeof to->message);
+    if (atomic_load(&to->failed)) return FR_ERROR;
+    memcpy(to->message, from->message, sizeof to->message);
+    to->failure = from->failure;
     return FR_ERROR;
 }
 
@@ -77,7 +84,7 @@ fr_status allocate_tensor(context *self, fr_tensor *tensor) {
 
 fr_status allocate_dense(context *self, fr_tensor *tensor, fr_dtype dtype, fr_ints sizes, fr_layout layout,
                          fr_device device) {
-    FR_TRY(contract_services.describe(&self->base, "a new tensor", tensor, dtype, sizes, layout, FR_NO_INTS));
+    FR_TRY(lay_out(&self->base, "a new tensor", tensor, dtype, sizes, layout, FR_NO_INTS));
     tensor->device = device;
     return allocate_tensor(self, tensor);
 }
@@ -124,6 +131,7 @@ void context_start(context *self, const fr_host *host) {
     self->tensors = NULL;
     self->borrowed = NULL;
     atomic_init(&self->failed, false);
+    self->failure = (fr_failure){FR_FAILURE_OTHER, NULL};
     self->message[0] = '\0';
 }
 
@@ -153,3 +161,4 @@ void fr_context_free(fr_context *ctx) {
 }
 
 const char *fr_error(const fr_context *ctx) { return ((const context *)ctx)->message; }
+fr_failure fr_failure_of(const fr_context *ctx) { return ((const context *)ctx)->failure; }

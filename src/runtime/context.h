@@ -29,6 +29,7 @@ typedef struct context {
     owned *tensors;
     struct instance *borrowed; /* of exclusive state */
     atomic_bool failed;
+    fr_failure failure;
     char message[MESSAGE_SIZE];
     _Alignas(64) char first_block[2816];
 } context;
@@ -80,5 +81,8 @@ fr_dtype promote_tensors(fr_context *ctx, const fr_tensor *tensors, int count);
 
 /* contract.c */
 extern const fr_contract_services contract_services;
+/* Sets everything but the data of a tensor on the context's device, with its own copy of the lists. */
+fr_status lay_out(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
+                  fr_layout layout, fr_ints strides);
 
 #endif

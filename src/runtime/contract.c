@@ -50,13 +50,19 @@ static fr_status refuse(fr_context *ctx, const char *clause, const fr_named *val
     if (fault == FR_FAULT_MEMORY) return FR_ERROR;
     if (fault == FR_FAULT_ABSENT) return FR_OK;
     if (any_unknown(ctx, values) && fault != FR_FAULT_PROMOTION) return FR_OK;
+    const char *message = values->name && values->type[0] == FR_NAMED_MESSAGE ? (values++)->name : NULL;
     char buffer[MESSAGE_SIZE];
     text out = text_in(buffer, sizeof buffer);
+    if (message && !fault)
+        text_add(&out, "%s", message);
+    else
+        text_add(&out, "%s %s", clause, faults[fault]);
     for (const fr_named *named = values; named->name; named++) {
         text_add(&out, "%s%s = ", named == values ? " (" : ", ", named->name);
         add_value(&out, named);
     }
-    return fr_fail(ctx, "%s %s%s%s", clause, faults[fault], buffer, values->name ? ")" : "");
+    fr_fail(ctx, "%s%s", buffer, values->name ? ")" : "");
+    return fr_classify(ctx, FR_FAILURE_CLAUSE, clause);
 }
 
 static int64_t *new_ints(fr_context *ctx, int64_t count, fr_ints *list) {
@@ -89,9 +95,9 @@ static fr_status mismatch(const fr_match *m, const char *format, va_list values)
     char name[128], expected[512], got[256];
     text out = text_in(expected, sizeof expected);
     text_add_list(&out, format, values);
-    return fr_fail(m->ctx, "%s must have %s to match %s, got %s",
-                   show_name(name, sizeof name, m->name, m->element), expected, m->pattern,
-                   show_tensor(got, sizeof got, m->tensor));
+    fr_fail(m->ctx, "%s must have %s to match %s, got %s", show_name(name, sizeof name, m->name, m->element),
+            expected, m->pattern, show_tensor(got, sizeof got, m->tensor));
+    return fr_classify(m->ctx, FR_FAILURE_PATTERN, m->name);
 }
 
 /* `choices` ends with FR_DTYPE_END. FR_NO_DTYPE in it is a variable of an absent tensor. */
@@ -189,10 +195,9 @@ static fr_ints broadcast(fr_context *ctx, fr_ints a, fr_ints b) {
     return result;
 }
 
-static fr_status describe(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
-                          fr_layout layout, fr_ints strides) {
+fr_status lay_out(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
+                  fr_layout layout, fr_ints strides) {
     char shown[256];
-    if (ctx->fault == FR_FAULT_MEMORY) return FR_ERROR;
     if (fr_dtype_size(dtype) == 0) return fr_fail(ctx, "%s has no dtype", name);
     if (sizes.size < 0 || sizes.size > FR_MAX_RANK)
         return fr_fail(ctx, "%s would have rank %lld; the limit is %d", name, (long long)sizes.size,
@@ -228,6 +233,13 @@ static fr_status describe(fr_context *ctx, const char *name, fr_tensor *result, 
                        show_ints(shown, sizeof shown, sizes), show_ints(steps, sizeof steps, strides));
     }
     return FR_OK;
+}
+
+static fr_status describe(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype dtype, fr_ints sizes,
+                          fr_layout layout, fr_ints strides) {
+    if (ctx->fault == FR_FAULT_MEMORY) return FR_ERROR;
+    if (lay_out(ctx, name, result, dtype, sizes, layout, strides) == FR_OK) return FR_OK;
+    return fr_classify(ctx, FR_FAILURE_PATTERN, name);
 }
 
 /* The fake kernels use the same rule: see `like` in the Python module that generated code imports. */

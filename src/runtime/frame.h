@@ -7,11 +7,12 @@
 /* A tensor argument, or one tensor of a list. */
 typedef struct operand {
     const fr_param *param;
-    int64_t element;     /* its place in the list, or -1 */
-    fr_tensor *given;    /* as the caller passed it */
-    fr_tensor *seen;     /* the kernel's field */
-    const fr_view *view; /* what the contract asked for, or NULL */
-    fr_tensor *stand_in; /* the copy that the kernel uses in its place, or NULL */
+    int64_t element;             /* its place in the list, or -1 */
+    fr_tensor *given;            /* as the caller passed it */
+    fr_tensor *seen;             /* the kernel's field */
+    const fr_view *view;         /* what the contract asked for, or NULL */
+    fr_tensor *stand_in;         /* the copy that the kernel uses in its place, or NULL */
+    const struct operand *clash; /* a written one that it shares memory with, or NULL */
 } operand;
 
 typedef struct frame {
@@ -21,7 +22,9 @@ typedef struct frame {
     fr_value *out;
     char *args; /* the kernel's struct */
     operand *operands;
-    int64_t operand_count;
+    int64_t operand_count, last_viewed;
+    struct owner *index; /* of the context's tensors by handle, if it has many */
+    size_t index_size;
 } frame;
 
 static inline fr_context *ctx_of(frame *f) { return &f->context.base; }
@@ -47,6 +50,9 @@ fr_status choose_device(frame *f);
 bool same_device(fr_device a, fr_device b);
 /* That device, unless a `device` argument names one that a tensor's device outranks. */
 fr_device kernel_device(const frame *f);
+
+/* clashes.c: sets each operand's `clash`, or else those of two written ones. */
+fr_status find_clashes(frame *f);
 
 /* staging.c: gives the kernel the layouts that it asked for, free of overlap. */
 fr_status request_view(fr_context *ctx, const fr_tensor *argument, const fr_view *view);

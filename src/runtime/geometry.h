@@ -29,4 +29,6 @@ void give_address(fr_tensor *t);
 bool overlaps_itself(const fr_tensor *t);
 bool overlap(const fr_tensor *a, const fr_tensor *b);
 
+int64_t common_divisor(int64_t a, int64_t b);
+
 #endif

@@ -25,7 +25,7 @@ static void add_term(equation *e, int64_t step, int64_t most) {
     e->terms[at] = (struct term){.step = step, .most = most};
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
+int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
 
 static bool search(equation *e, int at, int64_t target) {
     const struct term *term = &e->terms[at];

@@ -2,6 +2,7 @@
 #include "geometry.h"
 #include "text.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static fr_tensor *field_of(const frame *f, const fr_param *param) {
@@ -76,8 +77,7 @@ fr_status resize_argument(fr_context *ctx, const fr_tensor *out, fr_ints sizes) 
         if (o->seen != out || !is_written(o) || is_generated_out(o) || o->view) continue;
         if (same_ints(fr_shape(out), sizes)) return FR_OK;
         fr_tensor checked;
-        FR_TRY(contract_services.describe(ctx, o->param->name, &checked, out->dtype, sizes, FR_CONTIGUOUS,
-                                          FR_NO_INTS));
+        FR_TRY(lay_out(ctx, o->param->name, &checked, out->dtype, sizes, FR_CONTIGUOUS, FR_NO_INTS));
         FR_TRY(check_resizable(f, o, fr_shape(&checked)));
         FR_TRY(resize(f, o, fr_shape(&checked)));
         o->stand_in = NULL;
@@ -100,15 +100,44 @@ fr_value *result_slot(fr_context *ctx, int index) {
     return &nowhere;
 }
 
-static owned *owner_of(context *self, const fr_tensor *t) {
-    for (owned *entry = self->tensors; entry; entry = entry->next)
+typedef struct owner {
+    uintptr_t handle;
+    owned *entry;
+} owner;
+
+static int by_handle(const void *a, const void *b) {
+    const owner *x = a, *y = b;
+    return (x->handle > y->handle) - (x->handle < y->handle);
+}
+
+static fr_status index_owners(frame *f) {
+    enum { FEW = 16 };
+    size_t count = 0;
+    for (const owned *entry = f->context.tensors; entry; entry = entry->next) count++;
+    if (count <= FEW) return FR_OK;
+    owner *next = f->index = take(&f->context, (int64_t)count, sizeof *next);
+    if (!next) return FR_ERROR;
+    for (owned *entry = f->context.tensors; entry; entry = entry->next)
+        *next++ = (owner){(uintptr_t)entry->tensor.handle, entry};
+    f->index_size = count;
+    qsort(f->index, count, sizeof *next, by_handle);
+    return FR_OK;
+}
+
+static owned *owner_of(const frame *f, const fr_tensor *t) {
+    if (f->index) {
+        const owner *found =
+            bsearch(&(owner){(uintptr_t)t->handle, NULL}, f->index, f->index_size, sizeof *found, by_handle);
+        return found && found->entry->tensor.handle ? found->entry : NULL;
+    }
+    for (owned *entry = f->context.tensors; entry; entry = entry->next)
         if (entry->tensor.handle && entry->tensor.handle == t->handle) return entry;
     return NULL;
 }
 
 /* The schema promises a tensor of its own, so anything else that the kernel returned is copied. */
 static fr_status make_fresh(frame *f, fr_tensor *t) {
-    owned *entry = owner_of(&f->context, t);
+    owned *entry = owner_of(f, t);
     const fr_tensor *made = entry ? &entry->tensor : NULL;
     if (!made || made->data != t->data || made->dtype != t->dtype ||
         !same_ints(fr_shape(made), fr_shape(t)) || !same_strides(made, t)) {
@@ -149,6 +178,7 @@ static fr_status check_kernel_result(frame *f, const fr_param *result, fr_value 
 }
 
 fr_status collect_results(frame *f, bool with_data) {
+    FR_TRY(index_owners(f));
     for (int i = 0; i < f->op->result_count; i++) {
         const fr_param *result = &f->op->results[i];
         if (kernel_sets(result)) {
@@ -159,7 +189,7 @@ fr_status collect_results(frame *f, bool with_data) {
             FR_TRY(check_kernel_result(f, result, &f->out[i]));
         } else if ((result->flags & FR_PARAM_DESCRIBED) && (result->argument < 0 || !with_data)) {
             f->out[i].tensor = *field_of(f, result);
-            owned *entry = with_data ? owner_of(&f->context, &f->out[i].tensor) : NULL;
+            owned *entry = with_data ? owner_of(f, &f->out[i].tensor) : NULL;
             if (entry) entry->tensor.data = NULL;
         } else {
             f->out[i] = f->in[result->argument];
@@ -168,8 +198,8 @@ fr_status collect_results(frame *f, bool with_data) {
     return FR_OK;
 }
 
-static void *duplicate(context *owner, const void *data, int64_t count, size_t size) {
-    void *copy = take(owner, count, size);
+static void *duplicate(context *keeper, const void *data, int64_t count, size_t size) {
+    void *copy = take(keeper, count, size);
     return copy && count ? memcpy(copy, data, (size_t)count * size) : copy;
 }
 
@@ -178,7 +208,7 @@ static fr_status hand_over_tensor(frame *f, context *caller, fr_tensor *t) {
     t->sizes = duplicate(caller, t->sizes, t->rank, sizeof *t->sizes);
     t->strides = duplicate(caller, t->strides, t->rank, sizeof *t->strides);
     if (!t->sizes || !t->strides) return FR_ERROR;
-    owned *entry = owner_of(&f->context, t);
+    owned *entry = owner_of(f, t);
     if (!entry) return FR_OK;
     entry->tensor.handle = NULL;
     FR_TRY(fr_context_own(&caller->base, t->handle));
@@ -211,6 +241,7 @@ static fr_status hand_over(frame *f, context *caller, fr_value *value, const cha
 }
 
 fr_status hand_over_results(frame *f, context *caller, fr_value *out) {
+    FR_TRY(index_owners(f));
     for (int i = 0; i < f->op->result_count; i++) {
         out[i] = f->out[i];
         FR_TRY(hand_over(f, caller, &out[i], f->op->results[i].type));

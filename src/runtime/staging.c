@@ -9,8 +9,15 @@ fr_status request_view(fr_context *ctx, const fr_tensor *argument, const fr_view
     *kept = *view;
     if (view->reshaped.size > FR_MAX_RANK || view->expanded.size > FR_MAX_RANK)
         return fr_fail(ctx, "an argument would be seen with a rank above the limit of %d", FR_MAX_RANK);
-    for (int64_t i = 0; i < f->operand_count; i++)
-        if (f->operands[i].seen == argument) f->operands[i].view = kept;
+    /* A list asks for its items in order. */
+    for (int64_t tried = 0; tried < f->operand_count; tried++) {
+        operand *o = &f->operands[f->last_viewed];
+        if (o->seen == argument) {
+            o->view = kept;
+            break;
+        }
+        if (++f->last_viewed == f->operand_count) f->last_viewed = 0;
+    }
     return FR_OK;
 }
 
@@ -48,27 +55,6 @@ static fr_status show(frame *f, operand *o, const fr_tensor *source, bool *shown
     return FR_OK;
 }
 
-/* The addresses that a written operand lies between. With lists of tensors, there are many pairs to rule out.
- */
-typedef struct bounds {
-    uintptr_t begin, end;
-    const operand *owner;
-} bounds;
-
-static bounds bounds_of(const operand *o) {
-    const uintptr_t begin = (uintptr_t)o->given->data;
-    return (bounds){begin, begin + (uintptr_t)fr_max(span_bytes(o->given), 0), o};
-}
-
-static const operand *overlapping_write(const operand *o, const bounds *writes, int64_t count) {
-    const bounds own = count ? bounds_of(o) : (bounds){0};
-    for (const bounds *other = writes; other < writes + count; other++)
-        if ((other->begin < own.end) & (own.begin < other->end) && other->owner != o &&
-            overlap(o->given, other->owner->given))
-            return other->owner;
-    return NULL;
-}
-
 static fr_status refuse_layout(frame *f, const operand *o) {
     static const char *const needs[] = {
         [FR_CONTIGUOUS] = "be contiguous",
@@ -83,7 +69,8 @@ static fr_status refuse_layout(frame *f, const operand *o) {
                    show_ints(strides, sizeof strides, (fr_ints){o->given->strides, o->given->rank}));
 }
 
-static fr_status stage(frame *f, operand *o, const operand *clash) {
+static fr_status stage(frame *f, operand *o) {
+    const operand *clash = o->clash;
     fr_context *ctx = ctx_of(f);
     char name[128], other_name[128];
     bool nocopy = o->param->flags & FR_PARAM_NOCOPY;
@@ -119,13 +106,8 @@ static fr_status stage(frame *f, operand *o, const operand *clash) {
 }
 
 fr_status stage_arguments(frame *f) {
-    bounds *writes = take(&f->context, f->operand_count, sizeof *writes);
-    if (!writes) return FR_ERROR;
-    int64_t count = 0;
-    operand *const end = f->operands + f->operand_count;
-    for (const operand *o = f->operands; o < end; o++)
-        if (is_written(o)) writes[count++] = bounds_of(o);
-    for (operand *o = f->operands; o < end; o++) FR_TRY(stage(f, o, overlapping_write(o, writes, count)));
+    FR_TRY(find_clashes(f));
+    for (operand *o = f->operands; o < f->operands + f->operand_count; o++) FR_TRY(stage(f, o));
     return FR_OK;
 }
 
@@ -134,7 +116,7 @@ fr_status stage_views(frame *f) {
     for (operand *o = f->operands; o < f->operands + f->operand_count; o++) {
         give_address(o->given);
         o->seen->data = o->given->data;
-        if (o->view && o->given->data) FR_TRY(stage(f, o, NULL));
+        if (o->view && o->given->data) FR_TRY(stage(f, o));
     }
     return FR_OK;
 }

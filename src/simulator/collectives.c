@@ -9,8 +9,7 @@
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define EACH_LANE(lane, mask)                                                                                \
     for (unsigned lane##_left = (mask), lane;                                                                \
-         lane##_left && (lane = (unsigned)__builtin_ctz(lane##_left), true);                                 \
-         lane##_left &= lane##_left - 1)
+         lane##_left && (lane = (unsigned)__builtin_ctz(lane##_left), true); lane##_left &= lane##_left - 1)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 int fr_sim_barrier(int predicate, int line) {

@@ -42,6 +42,11 @@ static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) {
     return bytes / fr_max(fr_dtype_size(t->dtype), 1);
 }
 
+/* python.c */
+extern _Thread_local bool failed_in_python; /* this thread's latest call did */
+fr_status python_load(fr_context *ctx);
+void python_observe_allocation(fr_context *ctx, fr_device device, int64_t bytes);
+
 /* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
 enum { SLOT_COUNT = 4096 };
 extern const boxed_kernel trampolines[SLOT_COUNT];
@@ -64,9 +69,17 @@ FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, con
                                   const char *key);
 FR_EXPORT void fr_torch_unregister(void *registration);
 
-/* The C ABI cannot raise torch.OutOfMemoryError, so Python hears of a device's failed allocation at once. */
-typedef void (*allocation_observer)(const fr_device *device, int64_t bytes);
-FR_EXPORT void fr_torch_observe_allocations(allocation_observer function);
+/* These take a Python callable of three integers, the first of which is the context. A hook also gets the
+ * event, and 0 before the call or 1 after it. */
+FR_EXPORT int64_t fr_python_add_hook(void *callable, bool has_before, bool has_after);
+FR_EXPORT fr_status fr_python_run_hooked(fr_context *ctx, const fr_op *op, const fr_value *in,
+                                         const fr_value *out, void *body);
+/* PyTorch's C ABI loses torch.OutOfMemoryError. The callable gets the device and the bytes, and may raise it.
+ */
+FR_EXPORT void fr_python_observe_allocations(void *callable);
+
+/* With the GIL held: sets the exception that failed this thread's latest call, if one did. */
+FR_EXPORT void fr_python_raise_cause(void);
 
 /* Sends later calls through `caller`, with a host that `wrap` makes of the usual one. NULLs end that. */
 typedef const fr_host *(*host_wrapper)(const fr_host *host);
@@ -84,7 +97,7 @@ FR_EXPORT int64_t fr_torch_guard(int byte);
  * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int. */
 FR_EXPORT fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns);
 
-/* Describes a tensor from `lend`, and has the context own the handle. */
-FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, void *handle, fr_tensor *t);
+/* Describes a tensor from `lend`, and has the context own the handle. An error starts with `subject`. */
+FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, const char *subject, void *handle, fr_tensor *t);
 
 #endif

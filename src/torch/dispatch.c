@@ -45,6 +45,7 @@ void run_slot(boxed *stack, int slot) {
         return;
     }
     /* Raising unwinds through this frame, so everything is freed first and the message is on the stack. */
+    failed_in_python = fr_failure_of(ctx).kind == FR_FAILURE_HOST;
     char message[1024];
     (void)snprintf(message, sizeof message, "%s", fr_error(ctx));
     fr_context_clear(ctx);
@@ -52,7 +53,7 @@ void run_slot(boxed *stack, int slot) {
 }
 
 const fr_host *fr_torch_host(void) { return &torch_host; }
-fr_status fr_torch_start(fr_context *ctx) { return shim_load(ctx); }
+fr_status fr_torch_start(fr_context *ctx) { return shim_load(ctx) == FR_OK ? python_load(ctx) : FR_ERROR; }
 int fr_torch_slot_count(void) { return SLOT_COUNT; }
 void fr_torch_set_slot(int slot, const fr_op *op) {
     atomic_store_explicit(&slots[slot], op, memory_order_release);
@@ -95,8 +96,8 @@ fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns) {
                : FR_ERROR;
 }
 
-fr_status fr_torch_adopt(fr_context *ctx, void *handle, fr_tensor *t) {
+fr_status fr_torch_adopt(fr_context *ctx, const char *subject, void *handle, fr_tensor *t) {
     FR_TRY(fr_context_own(ctx, handle));
     const char *problem = read_tensor(handle, false, t);
-    return problem ? fr_fail(ctx, "%s", problem) : FR_OK;
+    return problem ? fr_fail(ctx, "%s %s", subject, problem) : FR_OK;
 }

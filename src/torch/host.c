@@ -65,13 +65,9 @@ static void parallel(int workers, void (*run)(void *data, int worker), void *dat
 
 static void release(void *handle) { shim.aoti_torch_delete_tensor_object(handle); }
 
-static allocation_observer observer;
-
-void fr_torch_observe_allocations(allocation_observer function) { observer = function; }
-
 static fr_status refuse_allocation(fr_context *ctx, fr_device device, int64_t bytes) {
     fr_fail(ctx, "cannot allocate a tensor of %lld bytes: %s", (long long)bytes, shim_error());
-    if (observer && device.type != FR_DEVICE_CPU) observer(&device, bytes);
+    if (device.type != FR_DEVICE_CPU) python_observe_allocation(ctx, device, bytes);
     return FR_ERROR;
 }
 

@@ -6,7 +6,7 @@
 
 torch_shim shim;
 
-static bool find(void *library, const char *name, void *function) {
+bool find_symbol(void *library, const char *name, void *function) {
     void *symbol = dlsym(library, name);
     memcpy(function, &symbol, sizeof symbol);
     return symbol != NULL;
@@ -16,16 +16,20 @@ static int32_t constant(void *library, const char *prefix, const char *name) {
     char symbol[64];
     int32_t (*getter)(void);
     (void)snprintf(symbol, sizeof symbol, "aoti_torch_%s_%s", prefix, name);
-    return find(library, symbol, &getter) ? getter() : -1;
+    return find_symbol(library, symbol, &getter) ? getter() : -1;
 }
 
-#define FIND_OPTIONAL(result, name, parameters) find(library, #name, &shim.name);
+#define FIND_OPTIONAL(result, name, parameters) find_symbol(library, #name, &shim.name);
 
 /* In the order of the loader's own search, so that this is the copy that PyTorch calls. */
+static bool find_as_linked(void *library, const char *name, void *function) {
+    return find_symbol(dlopen(NULL, RTLD_NOW), name, function) || find_symbol(library, name, function);
+}
+
 static void find_in_runtime(void *library, const char *prefix, const char *name, void *function) {
     char symbol[64];
     (void)snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
-    if (!find(dlopen(NULL, RTLD_NOW), symbol, function)) find(library, symbol, function);
+    find_as_linked(library, symbol, function);
 }
 
 static void find_cuda(const char *file, const char *prefix) {
@@ -40,13 +44,14 @@ fr_status shim_load(fr_context *ctx) {
     void *library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
     if (!library) return fr_fail(ctx, "libtorch_cpu.so is not loaded; import torch first");
 #define FIND_REQUIRED(result, name, parameters)                                                              \
-    if (!find(library, #name, &shim.name))                                                                   \
+    if (!find_symbol(library, #name, &shim.name))                                                            \
         return fr_fail(ctx, "Ferrule needs PyTorch 2.10 or newer; this one has no %s", #name);
     SHIM_REQUIRED(FIND_REQUIRED)
     SHIM_OPTIONAL(FIND_OPTIONAL)
-    if (!find(library, "_Znwm", &shim.operator_new) || !find(library, "_ZdlPv", &shim.operator_delete))
+    if (!find_as_linked(library, "_Znwm", &shim.operator_new) ||
+        !find_as_linked(library, "_ZdlPv", &shim.operator_delete))
         return fr_fail(ctx, "cannot find the C++ allocator that PyTorch uses");
-    find(library, "_ZN3c1033is_privateuse1_backend_registeredEv", &shim.has_private_use_backend);
+    find_symbol(library, "_ZN3c1033is_privateuse1_backend_registeredEv", &shim.has_private_use_backend);
     find_cuda("libtorch_cuda.so", "cuda");
     find_cuda("libtorch_hip.so", "hip");
 

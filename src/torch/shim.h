@@ -111,4 +111,7 @@ fr_dtype dtype_from_torch(int32_t code);
 fr_device_type device_from_torch(int32_t code);
 int32_t device_to_torch(fr_device_type type);
 
+/* dlsym, into the pointer at `function`. */
+bool find_symbol(void *library, const char *name, void *function);
+
 #endif

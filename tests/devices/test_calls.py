@@ -58,7 +58,7 @@ def test_the_device_that_chose_the_kernel_is_the_calls(library, device, put):
     result = library.mixed(here, there)
     assert result.device == device and values(result) == [1, 2]
     assert values(library.mixed(here, there, out=torch.empty(2))) == [1, 2]
-    with ferrule._private.fake_tensor_mode() as mode:
+    with ferrule._torch.private.fake_tensor_mode() as mode:
         assert library.mixed(mode.from_tensor(here), torch.empty(2, device=device)).device == device
 
 

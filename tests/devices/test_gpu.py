@@ -5,7 +5,8 @@ import torch
 
 import ferrule
 from cuda_support import needs_gpu
-from ferrule import _nvcc, ops
+from ferrule import ops
+from ferrule._build import nvcc
 from support import ROOT, Project, compiled, raises
 
 pytestmark = needs_gpu
@@ -89,7 +90,7 @@ def kernels():
 def test_the_gpu_present_is_built_for(monkeypatch):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     assert "{}.{}".format(*torch.cuda.get_device_capability()) in [
-        arch.removesuffix("+PTX") for arch in _nvcc.architectures()
+        arch.removesuffix("+PTX") for arch in nvcc.architectures()
     ]
 
 

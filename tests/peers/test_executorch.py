@@ -7,6 +7,7 @@ import torch
 
 import ferrule
 from ferrule.compat import executorch, llama
+from support import python
 
 real = torch.ops.llama
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -23,8 +24,8 @@ def test_every_schema_is_upstreams():
     for namespace, table in (("llama", llama.NAMESPACE), ("executorch", executorch.NAMESPACE)):
         for adapter in table.adapters:
             name = f"{namespace}::{adapter.schema.partition('(')[0]}"
-            assert not ferrule._operator.operator_named(name).defined
-            assert str(ferrule._private.find_operator(name)._schema) == str(
+            assert not ferrule._torch.registry.operator_named(name).defined
+            assert str(ferrule._torch.private.find_operator(name)._schema) == str(
                 torch._C.parse_schema(f"{namespace}::{adapter.schema}")
             )
 
@@ -95,3 +96,10 @@ def test_cache_updates():
         ours(name)(value, caches[0], *rest)
         getattr(real, name)(value, caches[1], *rest)
         assert torch.equal(*caches)
+
+
+def test_its_own_python_can_be_imported_after_ours():
+    program = (
+        "import ferrule; ferrule.compat.install(); from executorch.extension.llm.custom_ops import custom_ops"
+    )
+    assert python(f"{program}; print(hasattr(custom_ops, 'custom_sdpa'))").stdout == "True\n"

@@ -1,6 +1,6 @@
 """Finds arguments that satisfy a contract.
 
-Names take random values, the contract's own C judges them, and a name that its message blames is drawn again.
+Names take random values, the contract's own C judges them, and a name in the failed clause is drawn again.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from ferrule import _abi1, _symbolic
-from ferrule._definition import Definition
-from ferrule._signature import Param, tensors
-from ferrule._values import check_shapes
+from ferrule._runtime.abi import Refusal
+from ferrule._torch import symbolic
+from ferrule._torch.definition import Definition
+from ferrule._torch.encoding import check_shapes
+from ferrule._torch.signature import Param, tensors
 
 SMALL = (1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33, 64, 67)
 ROUND = (1, 2, 4, 8, 8, 16, 16, 32, 64, 128)
@@ -50,7 +51,7 @@ class _Names(dict[str, Any]):
     """The scope in which a contract's expressions run. A name gets its value when first asked for."""
 
     def __init__(self, drawer: Drawer) -> None:
-        super().__init__(_fr=_abi1, torch=torch)
+        super().__init__(_fr=symbolic, torch=torch)
         self.drawer = drawer
         self.pending: set[str] = set()
 
@@ -164,7 +165,7 @@ class Drawer:
         return sizes
 
     def dim(self, key: str, i: int, dim: dict[str, Any]) -> list[int]:
-        value: Any = _symbolic.maybe(lambda: self.evaluate(dim["size"])) if dim["size"] else None
+        value: Any = symbolic.maybe(lambda: self.evaluate(dim["size"])) if dim["size"] else None
         if value is None:
             value = self.pick(f"{key}:{i}", self.shape if dim["run"] else self.size)
         if dim["or_one"] and self.pick(f"{key}:{i}:one", lambda: self.rng.random() < 0.4):
@@ -211,7 +212,7 @@ class Drawer:
             return self.argument(name, argument, param)
         described = self.entry["names"][name]
         if described["value"]:
-            return _symbolic.maybe(lambda: self.evaluate(described["value"]))
+            return symbolic.maybe(lambda: self.evaluate(described["value"]))
         code = param.code if param else described["type"]
         if name in self.pinned:
             value = self.pinned[name]
@@ -253,17 +254,17 @@ class Drawer:
             for _ in range(300):
                 row = {name: self.element(name, known, given[name].dtype) for name in group}
                 if all(
-                    _symbolic.maybe(functools.partial(self.evaluate, code, **row)) is not False
+                    symbolic.maybe(functools.partial(self.evaluate, code, **row)) is not False
                     for code in codes
                 ):
                     valid.append(row)
             self.scope.update(given)
             count = given[group[0]].numel()
             if count and not valid:
-                raise RuntimeError(
-                    " and ".join(clause["text"] for clause in clauses)
-                    + " holds for no elements that were tried"
-                )
+                text = " and ".join(clause["text"] for clause in clauses)
+                refusal = Refusal(f"{text} holds for no elements that were tried")
+                refusal.clause = text
+                raise refusal
             rows = self.rng.choices(valid, k=count) if count else []
             elements |= {name: [row[name] for row in rows] for name in group}
         return elements
@@ -302,16 +303,24 @@ class Drawer:
         }
         return Drawn(values, self.draw_elements(), shown)
 
-    def blamed(self, message: str) -> list[str]:
-        words = set(re.findall(r"\w+", message.partition(": ")[2] or message))
+    def blamed(self, error: Exception) -> list[str]:
+        """The picks that the failure depends on."""
+        if isinstance(error, Refusal) and error.tensor:
+            described = (*self.entry["arguments"], *self.entry["results"])
+            text = " ".join(
+                [error.tensor, *(d["pattern"] or "" for d in described if d["name"] == error.tensor)]
+            )
+        else:
+            text = error.clause or "" if isinstance(error, Refusal) else ""
+        words = set(re.findall(r"\w+", text.replace("...", "ellipsis")))
         for _ in range(3):
             texts = [self.entry["names"][word]["text"] or "" for word in words if word in self.entry["names"]]
             words |= set(re.findall(r"\w+", " ".join(texts)))
         return [key for key in self.picks if key.partition(":")[0] in words]
 
-    def solve_equation(self, message: str) -> bool:
-        """If the clause that failed has a `name == arithmetic`, gives the name that value."""
-        for part in re.split(r" and | or ", message.partition(": ")[2].rpartition(" fails")[0]):
+    def solve_equation(self, clause: str) -> bool:
+        """If the clause has a `name == arithmetic`, gives the name that value."""
+        for part in re.split(r" and | or ", clause):
             sides = part.split(" == ")
             for name, other in (sides, sides[::-1]) if len(sides) == 2 else ():
                 if type(self.picks.get(name)) is int and re.fullmatch(r"[\w\s+*/%-]+", other):
@@ -331,10 +340,10 @@ class Drawer:
             try:
                 return self.attempt()
             except (RuntimeError, ArithmeticError, IndexError, ValueError, TypeError, _Circular) as error:
-                objection = str(error)
-            if self.rng.random() < 0.5 and self.solve_equation(objection):
+                objection, suspects = str(error), self.blamed(error)
+                clause = error.clause if isinstance(error, Refusal) else None
+            if self.rng.random() < 0.5 and self.solve_equation(clause or ""):
                 continue
-            suspects = self.blamed(objection)
             if not suspects or self.rng.random() < 0.1:
                 suspects = list(self.picks)
             if suspects:

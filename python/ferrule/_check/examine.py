@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from ferrule import _private
 from ferrule._check.inputs import Inputs, bytes_of
 from ferrule._check.targets import CURRENT_TIER, Fault, Target
-from ferrule._fake import untraceable
-from ferrule._native import lib
-from ferrule._operator import Operator
-from ferrule._signature import map_tensors, tensors
+from ferrule._torch import bridge, private
+from ferrule._torch.fake import untraceable
+from ferrule._torch.operator import Operator
+from ferrule._torch.signature import map_tensors, tensors
 
 _FILLS = (0xFF, 0x4B)
 _TOLERANCES = {
@@ -44,6 +43,7 @@ class Examination:
     ) -> None:
         self.op, self.entry, self.inputs, self.target = op, entry, inputs, target
         self.first_outputs: Outputs | None = None
+        self.in_graph: list[bool] = []  # for each output: one whose gradient no formula names is not
         self.definition = op.definition
         self.signature = op.definition.signature
 
@@ -142,13 +142,13 @@ class Examination:
 
     def guarded_run(self, fill: int) -> tuple[Outputs, list[str]]:
         values = self.inputs.restore()
-        lib.fr_torch_guard(fill)
+        bridge.lib.fr_torch_guard(fill)
         try:
             outputs = self.outputs(self.call, values)
         except RuntimeError as error:
             raise Refused(str(error)) from None
         finally:
-            overruns = lib.fr_torch_guard(-1)
+            overruns = bridge.lib.fr_torch_guard(-1)
         findings = (
             ["write out of bounds: memory beside a result, a copied argument or scratch changed"]
             if overruns
@@ -191,7 +191,7 @@ class Examination:
             return
         real = self.outputs(self.call, self.inputs.restore())
         try:
-            with _private.fake_tensor_mode() as mode:
+            with private.fake_tensor_mode() as mode:
                 fake = self.outputs(
                     self.call_here, [map_tensors(mode.from_tensor, value) for value in self.inputs.values]
                 )
@@ -207,6 +207,18 @@ class Examination:
                     "the kernel"
                 )
 
+    def project(self, outputs: Outputs) -> torch.Tensor:
+        """A fixed random sum of the outputs in the graph. Its weights are exact in every float format."""
+        generator = torch.Generator().manual_seed(0)
+        loss = torch.zeros((), dtype=torch.float64)
+        for (_, value), counts in zip(outputs, self.in_graph, strict=False):
+            if counts:
+                parts = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+                loss = (
+                    loss + (parts.double() * torch.randint(-8, 9, parts.shape, generator=generator) / 4).sum()
+                )
+        return loss
+
     def gradients(self, function: Callable[[list[Any]], Any], widen: bool) -> Outputs:
         names = {name for formula in self.definition.formulas for name in formula.inputs}
         pairs = list(zip(self.signature.arguments, self.inputs.copies(widen), strict=True))
@@ -220,7 +232,9 @@ class Examination:
         outputs = self.outputs(
             function, [map_tensors(torch.clone, value) if p.written else value for p, value in pairs]
         )
-        loss = _project(outputs)
+        if function == self.call:
+            self.in_graph = [isinstance(value, torch.Tensor) and value.requires_grad for _, value in outputs]
+        loss = self.project(outputs)
         if not loss.requires_grad:
             return [(name, torch.zeros_like(leaf)) for name, leaf in leaves]
         grads = torch.autograd.grad(loss, [leaf for _, leaf in leaves], materialize_grads=True)
@@ -237,7 +251,7 @@ class Examination:
             for sign in (1, -1, 0):
                 values = self.inputs.restore()
                 placed.tensor.add_(direction, alpha=sign * step)
-                losses.append(_project(self.outputs(self.call, values)).item())
+                losses.append(self.project(self.outputs(self.call, values)).item())
             slope, claimed = (losses[0] - losses[1]) / (2 * step), (grad.double() * direction).sum().item()
             kink = abs(losses[0] + losses[1] - 2 * losses[2]) / step
             if abs(slope - claimed) > 0.05 * max(abs(slope), grad.double().norm().item(), 0.1) + 2 * kink:
@@ -282,16 +296,6 @@ class Examination:
             yield f"wrong gradient: {problem}"
 
 
-def _project(outputs: Outputs) -> torch.Tensor:
-    """A fixed random sum of the outputs. Its weights are exact in every float format."""
-    generator = torch.Generator().manual_seed(0)
-    loss = torch.zeros((), dtype=torch.float64)
-    for _, value in outputs:
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            loss = loss + (value.double() * torch.randint(-8, 9, value.shape, generator=generator) / 4).sum()
-    return loss
-
-
 def _geometry(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
@@ -300,7 +304,7 @@ def _geometry(value: Any) -> str:
 
 def _same_geometry(real: Any, fake: Any) -> bool:
     if not isinstance(real, torch.Tensor) or not isinstance(fake, torch.Tensor):
-        return not tensors([real, fake]) and (_private.hint(fake) is None or real == fake)
+        return not tensors([real, fake]) and (private.hint(fake) is None or real == fake)
     if real.dtype != fake.dtype or real.ndim != fake.ndim:
         return False
     pairs = list(zip(real.shape, fake.shape, strict=True))
@@ -309,4 +313,4 @@ def _same_geometry(real: Any, fake: Any) -> bool:
         for n, a, b in zip(real.shape, real.stride(), fake.stride(), strict=True)
         if n > 1 and real.numel()
     ]
-    return all(_private.hint(b) in (None, a) for a, b in pairs)
+    return all(private.hint(b) in (None, a) for a, b in pairs)

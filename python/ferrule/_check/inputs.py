@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ferrule import _native
 from ferrule._check.draw import Drawn, Undrawable
-from ferrule._definition import Definition
-from ferrule._signature import Param, map_tensors
+from ferrule._runtime import abi
+from ferrule._torch.definition import Definition
+from ferrule._torch.signature import Param, map_tensors
 
 _BAND = 1024  # elements on each side
 _CONTIGUOUS, _DENSE_LAST, _CHANNELS_LAST = range(3)
@@ -52,7 +52,7 @@ def _made(
 
 
 def _strides(shape: torch.Size, param: Param, rng: random.Random) -> list[int]:
-    needs = param.layout if param.flags & _native.NOCOPY else None
+    needs = param.layout if param.flags & abi.NOCOPY else None
     style = rng.choice(("dense", "dense", "padded", "permuted", "stepped", "channels"))
     order = list(range(len(shape)))
     if needs == _CHANNELS_LAST or (style == "channels" and needs not in (_CONTIGUOUS, _DENSE_LAST)):

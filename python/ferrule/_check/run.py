@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from ferrule import _private
 from ferrule._check import targets
 from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
 from ferrule._check.examine import Examination, Refused
 from ferrule._check.inputs import Inputs
 from ferrule._check.targets import Fault, Target
-from ferrule._definition import Definition
-from ferrule._load import load
-from ferrule._operator import operator_named
+from ferrule._torch import private
+from ferrule._torch.definition import Definition
+from ferrule._torch.load import load
+from ferrule._torch.registry import operator_named
 
 _MOST_ELEMENTS = 1 << 17
 _REDRAWS = 100
@@ -240,7 +240,7 @@ def check(folder: Path, options: Options) -> bool:
     entries = entries_of(folder, options.ops)
     # Once here, not once in each child: these import much of PyTorch.
     torch.manual_seed(0)
-    with _private.fake_tensor_mode():
+    with private.fake_tensor_mode():
         torch.empty(1).clone()
     passed = failed = skipped = 0
     for entry in entries:

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from ferrule import _native, _operator
-from ferrule._definition import Definition
-from ferrule._native import lib
-from ferrule._signature import Signature, map_tensors, tensors
+from ferrule._runtime import abi, tiers
+from ferrule._torch import bridge, registry
+from ferrule._torch.definition import Definition
+from ferrule._torch.operator import COMPOSITE, Extension
+from ferrule._torch.signature import Signature, map_tensors, tensors
 
 Call = Callable[[list[Any]], Any]
 
@@ -27,7 +28,7 @@ class Fault(Exception):
 class Target:
     """The CPU, in each of its tiers."""
 
-    backends: tuple[str, ...] = ("CPU", _operator.COMPOSITE)
+    backends: tuple[str, ...] = ("CPU", COMPOSITE)
     option = "--tier"  # that repeats one variant
     aligns = False  # whether some cases should suit wide loads
 
@@ -39,7 +40,7 @@ class Target:
         return not definition.backends or any(key in self.backends for key in definition.backends)
 
     def select(self, variant: str) -> None:
-        _native.set_cpu_tier(variant)
+        tiers.set_cpu_tier(variant)
 
     def run(self, call: Call, signature: Signature, values: list[Any]) -> Any:
         return call(values)
@@ -49,10 +50,10 @@ CURRENT_TIER = Target([])
 
 
 def cpu(tier: str | None, tiered: bool) -> Target:
-    available = _native.cpu_tiers()
+    available = tiers.cpu_tiers()
     if tier and tier not in available:
         raise ValueError(f"this processor's tiers are {', '.join(available)}, not {tier!r}")
-    capped = available[: available.index(_native.cpu_tier()) + 1]
+    capped = available[: available.index(tiers.cpu_tier()) + 1]
     return Target([tier] if tier else capped if tiered else capped[-1:])
 
 
@@ -72,12 +73,12 @@ class Simulated(_Device):
         super().__init__(["forward order", "reverse order", "shuffled order"])
         self.path, self.library = shared_object, ctypes.CDLL(str(shared_object))
         self.library.fr_simulator_finding.restype = ctypes.c_char_p
-        lib.fr_torch_intercept(self.library.fr_simulator_host, self.library.fr_simulator_call)
-        for op in map(_operator.operator_named, names):
+        bridge.lib.fr_torch_intercept(self.library.fr_simulator_host, self.library.fr_simulator_call)
+        for op in map(registry.operator_named, names):
             # The dispatcher must send CPU tensors to C. There the simulator takes the call, not this kernel.
-            native = _native.Op.from_buffer_copy(op.definition.native)
+            native = abi.Op.from_buffer_copy(op.definition.native)
             native.kernels[:] = [native.kernels[0] or native.kernels[1], None, None, None]
-            _operator.extend([_operator.Extension(native, op.definition.digest)])
+            registry.extend([Extension(native, op.definition.digest)])
 
     def select(self, variant: str) -> None:
         self.library.fr_simulator_order(self.variants.index(variant))
@@ -109,7 +110,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Gpu(_Device):
-    backends = ("CUDA", _operator.COMPOSITE)
+    backends = ("CUDA", COMPOSITE)
 
     def __init__(self) -> None:
         # Each operator gets a fork, which CUDA allows only if this process has never started it.

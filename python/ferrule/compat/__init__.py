@@ -10,8 +10,9 @@ from collections.abc import Iterable
 
 import torch
 
-from ferrule import _define, _operator, _private
-from ferrule._imports import after_import
+from ferrule._runtime.imports import after_import
+from ferrule._torch import define, inductor, private, registry
+from ferrule._torch.operator import COMPOSITE
 from ferrule.compat import ascend, cann, executorch, llama
 from ferrule.compat.adapter import Adapter, Namespace
 from ferrule.compat.cann import inplace_partial_rotary_mul
@@ -52,25 +53,22 @@ def _no_gradient(name: str) -> None:
 
 def _define_own(name: str, schema: str, adapter: Adapter) -> None:
     # Upstream's callers export models whose parameters require grad, so these raise only in backward.
-    op = _define.define_operator(
+    op = define.define_operator(
         schema, adapter.function, adapter.tags, "", True, lambda: _no_gradient(name), adapter.only_read
     )
     if adapter.only_read:
         # Going by the schema, the compiler would copy those arguments and write them back.
-        _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
-        _private.functionalize_as(op, adapter.function, _libraries[-1], in_export=False)
+        _libraries.append(private.lasting_library(op.namespace, "FRAGMENT"))
+        private.functionalize_as(op, adapter.function, _libraries[-1], in_export=False)
     if adapter.lowering:
-        after_import(_private.INDUCTOR, functools.partial(_private.lower_in_inductor, op, adapter.lowering))
+        after_import(inductor.MODULE, functools.partial(inductor.lower_as, op, adapter.lowering))
 
 
-def _complete(op: _private.OpOverload, adapter: Adapter) -> None:
-    if not any(
-        _private.has_kernel(op.name(), key)
-        for key in ("CPU", _operator.COMPOSITE, "CompositeImplicitAutograd")
-    ):
-        _libraries.append(torch.library.Library(op.namespace, "FRAGMENT"))
+def _complete(op: private.OpOverload, adapter: Adapter) -> None:
+    if not any(private.has_kernel(op.name(), key) for key in ("CPU", COMPOSITE, "CompositeImplicitAutograd")):
+        _libraries.append(private.lasting_library(op.namespace, "FRAGMENT"))
         _libraries[-1].impl(op, adapter.function, "CPU")
-    _define.register_fake_if_missing(op.name(), adapter.function)
+    define.register_fake_if_missing(op.name(), adapter.function)
 
 
 def _install(namespace: str, table: Namespace) -> None:
@@ -78,11 +76,10 @@ def _install(namespace: str, table: Namespace) -> None:
     for adapter in table.adapters:
         schema = f"{namespace}::{adapter.schema}"
         name = schema.partition("(")[0]
-        op = _private.find_operator(name)
-        if op is not None and str(_private.schema_of(op)) != str(_private.parse_schema(schema)):
+        op = private.find_operator(name)
+        if op is not None and str(private.schema_of(op)) != str(private.parse_schema(schema)):
             raise RuntimeError(
-                f"{name} is already defined as\n    {_private.schema_of(op)}\nwhich differs from\n    "
-                f"{schema}"
+                f"{name} is already defined as\n    {private.schema_of(op)}\nwhich differs from\n    {schema}"
             )
         found.append((name, schema, adapter, op))
     for name, schema, adapter, op in found:
@@ -103,7 +100,7 @@ def install(namespaces: Iterable[str] | str | None = None) -> None:
     for namespace in chosen:
         if namespace not in _TABLES:
             raise ValueError(f"install: namespaces must be among {', '.join(NAMESPACES)}, got {namespace!r}")
-    with _operator.lock:
+    with registry.lock:
         for namespace in chosen:
             if namespace not in _installed and _load_real_package(namespace, _TABLES[namespace]):
                 _install(namespace, _TABLES[namespace])

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-import ferrule
+from ferrule._torch.builtin import ops
 from ferrule.compat.adapter import Adapter, Namespace
 
 
 def _rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
 ) -> tuple[Tensor, Tensor]:
-    return ferrule.ops.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+    return ops.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
 
 
 def _inplace_partial_rotary_mul(
@@ -26,16 +26,16 @@ def _inplace_partial_rotary_mul(
             f"got {list(partial_slice)}"
         )
     span = partial_slice or [0, x.shape[-1] if x.ndim else 0]
-    ferrule.ops.partial_rotary_mul_(x, r1, r2, rotary_mode=rotary_mode, partial_slice=span)
+    ops.partial_rotary_mul_(x, r1, r2, rotary_mode=rotary_mode, partial_slice=span)
 
 
 def _shrink(name: str) -> Callable[..., None]:
-    return lambda *arguments: getattr(ferrule.ops, name)(*arguments)
+    return lambda *arguments: getattr(ops, name)(*arguments)
 
 
 def _expand(name: str) -> Callable[..., Tensor]:
     def expand(*arguments: Any) -> Tensor:
-        getattr(ferrule.ops, name)(*arguments)
+        getattr(ops, name)(*arguments)
         return arguments[-3].clone()  # y, which the schema does not let the result alias
 
     return expand
@@ -74,7 +74,7 @@ NAMESPACE = Namespace(
             "get_masked_input_and_mask(Tensor input, int org_vocab_start_index, int org_vocab_end_index, "
             "int num_org_vocab_padding, int added_vocab_start_index, int added_vocab_end_index) "
             "-> (Tensor masked_input, Tensor mask)",
-            lambda *arguments: ferrule.ops.get_masked_input_and_mask(*arguments),
+            lambda *arguments: ops.get_masked_input_and_mask(*arguments),
         ),
     ],
 )

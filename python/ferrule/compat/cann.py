@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-import ferrule
+from ferrule._torch.builtin import ops
 from ferrule.compat.adapter import Adapter, Namespace
 
 
@@ -23,7 +23,7 @@ def inplace_partial_rotary_mul(
     It is differentiable in x, and raises if r1 or r2 requires grad. It needs no `install()`.
     """
     span = [0, 0] if partial_slice is None else list(partial_slice)
-    ferrule.ops.partial_rotary_mul_(x, r1, r2, rotary_mode=rotary_mode, partial_slice=span)
+    ops.partial_rotary_mul_(x, r1, r2, rotary_mode=rotary_mode, partial_slice=span)
 
 
 def _backward(
@@ -34,7 +34,7 @@ def _backward(
     rotary_mode: str = "interleave",
     partial_slice: Sequence[int] = (0, 0),
 ) -> None:
-    result = ferrule.ops.partial_rotary_mul_backward(
+    result = ops.partial_rotary_mul_backward(
         grad_output, r1, r2, rotary_mode=rotary_mode, partial_slice=list(partial_slice)
     )
     span = slice(*partial_slice)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ferrule
+from ferrule._torch.builtin import ops
 from ferrule.compat.adapter import Adapter, Namespace
 
 REAL_MODULE = "executorch.extension.llm.custom_ops.custom_ops"
 
 
 def _update_cross_attn_cache(value: Tensor, cache: Tensor) -> Tensor:
-    ferrule.ops.update_cross_attn_cache(value, cache)
+    ops.update_cross_attn_cache(value, cache)
     return cache.clone()
 
 
@@ -34,7 +34,7 @@ NAMESPACE = Namespace(
         ),
         Adapter(
             "alias(Tensor x, Tensor y) -> (Tensor, Tensor)",
-            lambda x, y: ferrule.ops.alias(x, y),
+            lambda x, y: ops.alias(x, y),
             lowering=lambda _, x, y: (x, y),
         ),
     ],

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ferrule
-from ferrule import _private
-from ferrule._fake import resize_out
+from ferrule._torch import private
+from ferrule._torch.builtin import ops
+from ferrule._torch.fake import resize_out
 from ferrule.compat.adapter import Adapter, Namespace
 from ferrule.compat.executorch import REAL_MODULE
 
@@ -17,12 +17,15 @@ _OPTIONS = "Tensor? attn_mask=None, float drpout_p=0.0, bool is_causal=False, fl
 _PARAMETERS = [f"{tensor}_{kind}" for tensor in "qkv" for kind in ("zero_points", "scales")]
 
 
-def _check_mask(name: str, mask: Tensor | None, is_causal: bool) -> None:
+def _checked_mask(name: str, mask: Tensor | None, is_causal: bool) -> Tensor | None:
     """Ferrule's operators take these too, but a graph that relied on that would not run upstream."""
     if mask is not None and is_causal:
         raise RuntimeError(f"{name}: attn_mask must be None when is_causal is True, got a mask")
-    if mask is not None and (mask.ndim != 2 or mask.dtype != torch.float32):
-        raise RuntimeError(f"{name}: attn_mask must be float32[S, L], got {mask.dtype} of rank {mask.ndim}")
+    if mask is not None and (mask.ndim != 2 or mask.dtype not in (torch.float32, torch.float16)):
+        raise RuntimeError(
+            f"{name}: attn_mask must be [S, L] in float32 or float16, got {mask.dtype} of rank {mask.ndim}"
+        )
+    return None if mask is None else mask.float()
 
 
 def _custom_sdpa(
@@ -36,8 +39,8 @@ def _custom_sdpa(
     scale: float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    _check_mask("custom_sdpa", attn_mask, is_causal)
-    return ferrule.ops.attention(query, key, value, start_pos, attn_mask, is_causal, scale, out=out)
+    attn_mask = _checked_mask("custom_sdpa", attn_mask, is_causal)
+    return ops.attention(query, key, value, start_pos, attn_mask, is_causal, scale, out=out)
 
 
 def _sdpa_with_kv_cache(
@@ -54,17 +57,17 @@ def _sdpa_with_kv_cache(
     scale: float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    _check_mask("sdpa_with_kv_cache", attn_mask, is_causal)
+    attn_mask = _checked_mask("sdpa_with_kv_cache", attn_mask, is_causal)
     if key.ndim == key_cache.ndim == 4:
         start, length, rows, capacity = known = [
-            _private.hint(n) for n in (start_pos, seq_len, key.shape[1], key_cache.shape[1])
+            private.hint(n) for n in (start_pos, seq_len, key.shape[1], key_cache.shape[1])
         ]
         if None not in known and not rows <= length <= capacity - start:
             raise RuntimeError(
                 f"sdpa_with_kv_cache: S <= seq_len <= L - start_pos fails (S = {rows}, seq_len = {length}, "
                 f"L = {capacity}, start_pos = {start})"
             )
-    return ferrule.ops.cached_attention(
+    return ops.cached_attention(
         query, key, value, key_cache, value_cache, start_pos, attn_mask, is_causal, scale, out=out
     )
 
@@ -81,7 +84,7 @@ def _custom_quantized_sdpa(
     *rest: Any,
     out: Tensor | None = None,
 ) -> Tensor:
-    _check_mask("custom_quantized_sdpa", attn_mask, is_causal)
+    attn_mask = _checked_mask("custom_quantized_sdpa", attn_mask, is_causal)
     *parameters, is_seq_at_dim_2 = list(rest) + [None] * (len(_PARAMETERS) + 1 - len(rest))
     named = dict(zip(["query", "key", "value", *_PARAMETERS], [query, key, value, *parameters], strict=True))
     for name, tensor in named.items():
@@ -94,10 +97,10 @@ def _custom_quantized_sdpa(
         named = {name: tensor.transpose(1, 2) for name, tensor in named.items()}
     options = {"start_pos": start_pos, "mask": attn_mask, "is_causal": is_causal, "scale": scale}
     if not is_seq_at_dim_2:
-        return ferrule.ops.quantized_attention(**named, **options, out=out)
+        return ops.quantized_attention(**named, **options, out=out)
     if out is not None and out.dtype != torch.float32:
         raise RuntimeError(f"custom_quantized_sdpa: out must have dtype float32, got {out.dtype}")
-    result = ferrule.ops.quantized_attention(**named, **options).transpose(1, 2)
+    result = ops.quantized_attention(**named, **options).transpose(1, 2)
     return (
         result.clone(memory_format=torch.contiguous_format)
         if out is None
@@ -106,14 +109,17 @@ def _custom_quantized_sdpa(
 
 
 def _update_cache(value: Tensor, cache: Tensor, start_pos: int, out: Tensor | None = None) -> Tensor:
-    ferrule.ops.update_cache(value, cache, start_pos)
+    ops.update_cache(value, cache, start_pos)
     return value.new_zeros(1) if out is None else out
 
 
 def _update_cache_with_indices(
     value: Tensor, cache: Tensor, start_pos: int, indices: Tensor, out: Tensor | None = None
 ) -> Tensor:
-    ferrule.ops.update_cache_with_indices(value, cache, indices)
+    start = private.hint(start_pos)
+    if start is not None and start < 0:
+        raise RuntimeError(f"update_cache_with_indices: start_pos must not be negative, got {start}")
+    ops.update_cache_with_indices(value, cache, indices)
     return value.new_zeros(1) if out is None else out
 
 
@@ -121,15 +127,15 @@ def _fast_hadamard_transform(mat: Tensor, out: Tensor | None = None) -> Tensor:
     if mat.dtype == torch.bfloat16:
         raise RuntimeError("fast_hadamard_transform: mat must be float32, float64 or float16, got bfloat16")
     # Tracing needs no scale, and must not guard on the length. The real call checks it again.
-    sizes = [_private.hint(size) for size in mat.shape] or [1]
+    sizes = [private.hint(size) for size in mat.shape] or [1]
     if None in sizes or 0 in sizes:
-        return ferrule.ops.hadamard_transform(mat, out=out)
+        return ops.hadamard_transform(mat, out=out)
     power = sizes[-1] // 28 if sizes[-1] % 28 == 0 else sizes[-1]
     if power & (power - 1):
         raise RuntimeError(
             f"fast_hadamard_transform: the last size of mat must be 2^k or 28 * 2^k, got {sizes[-1]}"
         )
-    return ferrule.ops.hadamard_transform(mat, scale=power**-0.5, out=out)
+    return ops.hadamard_transform(mat, scale=power**-0.5, out=out)
 
 
 def _with_out(name: str, arguments: str, function: Any) -> list[Adapter]:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import ferrule
-from ferrule import _private
+from ferrule._torch import private
+from ferrule._torch.builtin import ops
 
 
 class Stack(NamedTuple):
@@ -59,13 +59,13 @@ class MixedForward:
         ]
         linears = [*layer.lora_A.values(), *layer.lora_B.values()]
         self.plain = all(type(linear) is nn.Linear and linear.bias is None for linear in linears)
-        self.hooks = [table for linear in linears for table in _private.forward_hooks(linear)]
+        self.hooks = [table for linear in linears for table in private.forward_hooks(linear)]
         self.weights = [linear.weight for linear in linears]
         self.live = [
             layer.scaling,
-            *(_private.module_tables(side)[0] for side in (layer.lora_A, layer.lora_B)),
+            *(private.module_tables(side)[0] for side in (layer.lora_A, layer.lora_B)),
         ]
-        self.live += [_private.module_tables(linear)[1] for linear in linears]
+        self.live += [private.module_tables(linear)[1] for linear in linears]
         self.snapshot = [table.copy() for table in self.live], list(map(Tensor.data_ptr, self.weights))
 
     def is_current(self) -> bool:
@@ -91,7 +91,7 @@ class MixedForward:
             or layer.training
             or any(self.hooks)
             or (names is not None and len(names) != len(x))
-            or (torch.is_grad_enabled() and _private.watched(x, *self.weights))
+            or (torch.is_grad_enabled() and private.watched(x, *self.weights))
             or not x.numel()
         ):
             return type(layer).forward(layer, x, *args, **kwargs)
@@ -101,7 +101,7 @@ class MixedForward:
             for stack in self.stacks:
                 indices = _indices(chosen, stack.names, inputs.shape[0] // len(chosen))
                 if indices is not None:
-                    ferrule.ops.lora_add_(inputs, stack.lora_a, stack.lora_b, indices, outputs, stack.scale)
+                    ops.lora_add_(inputs, stack.lora_a, stack.lora_b, indices, outputs, stack.scale)
         return y
 
 

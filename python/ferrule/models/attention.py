@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-import ferrule
+from ferrule._torch.builtin import ops
 
 NAME = "ferrule"
 
@@ -76,7 +76,7 @@ def attend(
     operands = [_operand(tensor, width) for tensor in (query.float() if mixed else query, key, value)]
     if mixed and attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.float()
-    out = ferrule.ops.attention(
+    out = ops.attention(
         *operands, start, attention_mask, causal, scale, softcap=softcap, cross=not causal
     ).to(dtype)
     return out if value.shape[3] == width else out[..., : value.shape[3]].contiguous(), None

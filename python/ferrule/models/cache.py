@@ -15,7 +15,7 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-import ferrule
+from ferrule._torch.builtin import ops
 
 _LEAST_SPARE_ROWS = 256
 
@@ -58,9 +58,9 @@ class Room:
             if position == 0:
                 self.key_offsets.copy_(rows.float().mean(1))
             rows = rows - self.key_offsets[:, None]
-        new = ferrule.ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
+        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
         for value, part in zip(new, self.parts(half), strict=True):
-            ferrule.ops.update_cache(value, part, position)
+            ops.update_cache(value, part, position)
 
     def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
         """A view, or for int8 a copy in `dtype`."""
@@ -124,7 +124,7 @@ class PreallocatedLayer(DynamicLayer):
         if self.length and room:
             new.key_offsets = room.key_offsets
             for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
-                ferrule.ops.update_cache(old[:, skipped : self.length], part, 0)
+                ops.update_cache(old[:, skipped : self.length], part, 0)
         for half, rows in enumerate(self.assigned or ()):
             if self.length and rows is not None:
                 new.write(half, rows[:, :, skipped:].detach(), 0)

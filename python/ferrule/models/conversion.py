@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ferrule import _private
+from ferrule._torch import private
 from ferrule.models import adapters, attention, fused, layers, parallel, stepping
 from ferrule.models.cache import adopt
 from ferrule.models.method import Method
@@ -200,7 +200,7 @@ def accelerate(
     for part in {model, inner}:
         part.requires_grad_(False).train(False)
         vars(part)["train"] = functools.partial(_train, part)
-        _private.intercept_conversions(part, functools.partial(_convert, part, inner.dtype))
+        private.intercept_conversions(part, functools.partial(_convert, part, inner.dtype))
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", describe(model))
     return model

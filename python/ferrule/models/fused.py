@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from ferrule import _private
-from ferrule._operator import operator_named
+from ferrule._torch import private
+from ferrule._torch.registry import operator_named
 from ferrule.models.cache import PreallocatedLayer, Room, SlidingLayer, adopt
 from ferrule.models.method import Method
 from ferrule.models.plan import Plan, Unfit
@@ -99,7 +99,7 @@ class FusedForward(Method):
         ids, x = args[0] if args else given.get("input_ids"), given.get("inputs_embeds")
         positions, cache = given.get("position_ids"), given.get("cache", given.get("past_key_values"))
         tokens: Any = x if ids is None else ids
-        if plan.obstacle or _private.every_module_is_hooked():
+        if plan.obstacle or private.every_module_is_hooked():
             raise Unfit(plan.obstacle or "every module has a hook")
         if (
             len(args) > 1
@@ -108,7 +108,7 @@ class FusedForward(Method):
             or not tokens.numel()
         ):
             raise Unfit("the inputs are unusual")
-        if _private.watched(tokens, *(plan.parameters if torch.is_grad_enabled() else ())):
+        if private.watched(tokens, *(plan.parameters if torch.is_grad_enabled() else ())):
             raise Unfit("autograd or a tensor subclass is watching")
 
         use_cache = plan.defaults["use_cache"] if given.get("use_cache") is None else given["use_cache"]

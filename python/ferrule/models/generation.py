@@ -13,7 +13,9 @@ import torch
 import transformers
 from torch import distributed
 
-import ferrule
+from ferrule._runtime.tiers import cpu_tier
+from ferrule.models.conversion import accelerate
+from ferrule.models.summary import describe
 
 
 class Clock(transformers.StoppingCriteria):
@@ -71,10 +73,10 @@ def generate(
         )
     with _ranks() as shared, torch.no_grad():
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
-        ferrule.accelerate(model, weights, kv_cache, tensor_parallel=shared)
+        accelerate(model, weights, kv_cache, tensor_parallel=shared)
         speaks = not shared or distributed.get_rank() == 0
         if speaks:
-            print(ferrule.describe(model), file=sys.stderr)
+            print(describe(model), file=sys.stderr)
         clock = Clock()
         model.generate(
             inputs["input_ids"],
@@ -88,6 +90,6 @@ def generate(
         )
         if speaks:
             print(
-                f"{clock.speeds(count)}; {ferrule.cpu_tier()}, {torch.get_num_threads()} threads",
+                f"{clock.speeds(count)}; {cpu_tier()}, {torch.get_num_threads()} threads",
                 file=sys.stderr,
             )

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-import ferrule
-from ferrule import _private
+from ferrule._torch import private
+from ferrule._torch.builtin import ops
 from ferrule.models.weight_view import WeightView, refuse_write
 
 
@@ -23,9 +23,7 @@ class Packed(nn.Module):
     transposed = False
 
     def unpack(self) -> Tensor:
-        rows = ferrule.ops.embedding(
-            torch.arange(self.outputs), self.packed, self.outputs, self.inputs, self.dtype
-        )
+        rows = ops.embedding(torch.arange(self.outputs), self.packed, self.outputs, self.inputs, self.dtype)
         return rows.T.contiguous() if self.transposed else rows
 
     @property
@@ -40,7 +38,7 @@ class Packed(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif value is not _private.module_tables(self)[1]["weight"]:  # load_state_dict assigns it the marker
+        elif value is not private.module_tables(self)[1]["weight"]:  # load_state_dict assigns it the marker
             refuse_write()
 
 
@@ -48,7 +46,7 @@ class _Projection(Packed):
     bias: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        return ferrule.ops.linear(input, self.packed, self.outputs, self.bias)
+        return ops.linear(input, self.packed, self.outputs, self.bias)
 
 
 class PackedLinear(_Projection, nn.Linear):
@@ -61,7 +59,7 @@ class PackedConv1D(_Projection, Conv1D):  # type: ignore[misc]
 
 class PackedEmbedding(Packed, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        return ferrule.ops.embedding(input, self.packed, self.outputs, self.inputs, self.dtype)
+        return ops.embedding(input, self.packed, self.outputs, self.inputs, self.dtype)
 
 
 _PACKED: dict[type, type[Packed]] = {
@@ -79,7 +77,7 @@ def _load_weight(layer: Packed, state: dict[str, Any], prefix: str, *rest: Any) 
     weight, errors = state.get(prefix + "weight"), rest[-1]
     if weight is None:
         return
-    state[prefix + "weight"] = _private.module_tables(layer)[1]["weight"]
+    state[prefix + "weight"] = private.module_tables(layer)[1]["weight"]
     if weight.shape != layer.weight.shape:
         errors.append(f"{prefix}weight must be {list(layer.weight.shape)}, got {list(weight.shape)}")
     else:
@@ -87,7 +85,7 @@ def _load_weight(layer: Packed, state: dict[str, Any], prefix: str, *rest: Any) 
 
 
 def _packed(weight: Tensor, transposed: bool, dtype: torch.dtype | None) -> Tensor:
-    return ferrule.ops.pack_weight(weight.detach().T if transposed else weight.detach(), dtype)
+    return ops.pack_weight(weight.detach().T if transposed else weight.detach(), dtype)
 
 
 def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
@@ -119,7 +117,7 @@ def pack_layers(modules: Iterable[nn.Module], dtype: torch.dtype | None, tokens:
         # Among the parameters, an empty one stands for it: that is where other code looks for ties.
         marker = nn.Parameter(weight.new_empty(0), False)
         for layer in layers:
-            _private.module_tables(layer)[1]["weight"] = marker
+            private.module_tables(layer)[1]["weight"] = marker
             layer.__class__ = _PACKED[type(layer)]
             vars(layer).update(outputs=outputs, inputs=inputs, dtype=weight.dtype)
             layer.register_buffer("packed", packed, persistent=False)

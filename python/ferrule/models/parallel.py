@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-import ferrule
+from ferrule._torch.builtin import ops
 from ferrule.models.layers import PackedEmbedding, PackedLinear
 
 
@@ -50,7 +50,7 @@ class ShardedEmbedding(_Shard, PackedEmbedding):
         span, size = self.spans[distributed.get_rank(self.group)], self.spans[-1].stop
         if input.numel() and not 0 <= input.min() <= input.max() < size:
             raise IndexError(f"input_ids must be from 0 to {size - 1}, got {input.min()} to {input.max()}")
-        rows, elsewhere = ferrule.ops.get_masked_input_and_mask(input, span.start, span.stop, 0, size, size)
+        rows, elsewhere = ops.get_masked_input_and_mask(input, span.start, span.stop, 0, size, size)
         return self.sum(super().forward(rows).masked_fill_(elsewhere[..., None], 0))
 
 

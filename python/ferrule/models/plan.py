@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-import ferrule
-from ferrule import _private
+from ferrule._torch import private
+from ferrule._torch.builtin import ops
 from ferrule.models import attention, parallel
 from ferrule.models.layers import PackedLinear
 
@@ -32,7 +32,7 @@ def is_stock(module: nn.Module, kind: str) -> bool:
 
 
 def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
-    return ferrule.ops.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
+    return ops.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
 def replace_norms(model: nn.Module) -> None:
@@ -60,7 +60,7 @@ class Stack(NamedTuple):
 
 
 def _check_plain(name: str, module: nn.Module) -> None:
-    hooks = [hook for table in _private.forward_hooks(module) for hook in table.values()]
+    hooks = [hook for table in private.forward_hooks(module) for hook in table.values()]
     # Transformers leaves these behind, idle, after the first call that asks for hidden states.
     if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
         raise Unfit(f"{name} has a hook")
@@ -148,9 +148,9 @@ class Plan:
 
     def __init__(self, base: Any) -> None:
         modules, config = list(base.layers.modules()), base.config
-        self.live: list[dict[Any, Any]] = [vars(config), _private.module_tables(base)[0]]
+        self.live: list[dict[Any, Any]] = [vars(config), private.module_tables(base)[0]]
         for module in modules:
-            self.live += [vars(module), *_private.module_tables(module), *_private.forward_hooks(module)]
+            self.live += [vars(module), *private.module_tables(module), *private.forward_hooks(module)]
         self.snapshot = [table.copy() for table in self.live]
         self.config, self.parameters = config, list(base.parameters())
         self.defaults = {name: getattr(config, name) for name in _DEFAULTS}

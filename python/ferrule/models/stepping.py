@@ -12,7 +12,7 @@ from typing import Any
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from ferrule import _private
+from ferrule._torch import private
 from ferrule.models import fused, parallel
 from ferrule.models.method import Method
 from ferrule.models.plan import Unfit, is_stock
@@ -53,7 +53,7 @@ def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
         and given.get("cache") is not None
     ):
         # The one hook is Ferrule's, which has nothing to do for a cache that passes the decoder's check.
-        unhooked = [len(table) for table in _private.forward_hooks(base)] == [0, 1]
+        unhooked = [len(table) for table in private.forward_hooks(base)] == [0, 1]
         kept = given.pop("logits_to_keep", 0)
         if unhooked and type(kept) is int:
             with contextlib.suppress(Unfit):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ferrule import _private
+from ferrule._torch import private
 
 
 def refuse_write() -> NoReturn:
@@ -33,7 +33,7 @@ class WeightView(Tensor):
 
     @staticmethod
     def of(like: Tensor, read: Callable[[], Tensor]) -> WeightView:
-        view = _private.tensor_without_data(WeightView, like)
+        view = private.tensor_without_data(WeightView, like)
         view.read = read
         return view
 
@@ -55,7 +55,7 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        parameters = _private.schema_of(func).arguments
+        parameters = private.schema_of(func).arguments
         given = dict(zip((p.name for p in parameters), args, strict=False)) | (kwargs or {})
         for parameter in parameters:
             if parameter.alias_info and parameter.alias_info.is_write:

@@ -1,0 +1,242 @@
+"""The build cache.
+
+<cache>/<key>/<version>/ is a built library. The key covers the manifest, the tools and their environment.
+A version's record.json holds the state of every path that it depends on, the digests of what it wrote, the
+GPUs that it is for, and its project's folder if it would not do for a copy.
+A build happens in a private folder and appears by one rename, so there are no locks, and a kill or a race
+leaves nothing half made.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+import shutil
+import stat
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from ferrule._build.builder import Build, Request
+from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compiler, ferrulec
+from ferrule._build.nvcc import architectures, nvcc
+from ferrule._build.paths import include_path
+
+StrPath = str | os.PathLike[str]
+
+_ENVIRONMENT = (
+    "CFLAGS LDFLAGS CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_RUN_PATH COMPILER_PATH "
+    "GCC_EXEC_PREFIX NVCC_APPEND_FLAGS NVCC_PREPEND_FLAGS"
+)
+_RECORD = "record.json"
+_ABANDONED_AFTER = 24 * 3600
+_LARGEST_MANIFEST = 16 << 20
+_LARGEST_HASHED = 1 << 18
+
+
+def cache_folder() -> Path:
+    chosen = (
+        os.environ.get("FERRULE_CACHE_DIR")
+        or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "ferrule"
+    )
+    try:
+        return Path(chosen).expanduser().absolute()
+    except RuntimeError:
+        raise BuildError(f"the build cache would be in {chosen}, but this user has no home folder; set FERRULE_CACHE_DIR") from None
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return None
+
+
+def _state(name: str, base: Path) -> str | None:
+    """A large file outside the project, such as the C library, is known by its size and date."""
+    path = os.path.join(base, name)
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return "not a file"
+    large = status.st_size > _LARGEST_HASHED and os.path.isabs(name)
+    return f"{status.st_size} {status.st_mtime_ns}" if large else _digest(Path(path))
+
+
+def _identity(word: str | None) -> object:
+    """A program is known by its file, so that a warm load need not ask it for its version."""
+    found = word and shutil.which(word)
+    return [os.path.realpath(found), os.stat(found).st_size, os.stat(found).st_mtime_ns] if found else word
+
+
+def _key(request: Request) -> str:
+    parts = [
+        request.manifest.name,
+        request.manifest.stat().st_size <= _LARGEST_MANIFEST and _digest(request.manifest),
+        request.namespace,
+        [str(path) for path in request.sources],
+        _digest(ferrulec()),
+        [_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        include_path(),
+        platform.machine(),
+        request.simulated,
+        str(aten_schemas()),
+        [_identity(word) for word in [*c_compiler(), *(cxx_compiler() if request.simulated else [nvcc()])]],
+        [os.environ.get(name) for name in _ENVIRONMENT.split()],
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _is_current(entry: Path, base: Path) -> bool:
+    try:
+        record = json.loads((entry / _RECORD).read_bytes())
+        return (
+            record["folder"] in (None, str(base))
+            and (record["architectures"] is None or record["architectures"] == architectures())
+            and bool(record["inputs"] and record["outputs"])
+            and all(_state(name, base) == state for name, state in record["inputs"].items())
+            and all(_digest(entry / name) == digest for name, digest in record["outputs"].items())
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _discard(folder: Path) -> None:
+    """Renames first, so that nobody finds a folder that is partly gone."""
+    trash = folder.with_name(f".old-{uuid.uuid4().hex}")
+    try:
+        folder.rename(trash)
+    except OSError:
+        return
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def _publish(build: Build, home: Path) -> Path:
+    base, folder = build.base, build.folder
+    # The project's own come first, since they are the likeliest to have changed.
+    names = sorted((base not in p.parents, str(p.relative_to(base) if base in p.parents else p)) for p in build.inputs)
+    outputs = {str(path.relative_to(folder)): _digest(path) for path in folder.rglob("*") if path.is_file()}
+    made_from = {
+        "inputs": {name: _state(name, base) for _, name in names},
+        "architectures": build.architectures,
+        "folder": None if build.is_portable() else str(base),
+        "shared libraries": {str(path.resolve()): _digest(path) for path in sorted(build.shared_libraries)},
+    }
+    (folder / _RECORD).write_text(json.dumps(made_from | {"outputs": outputs}, indent=1))
+    entry = home / hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
+    # An entry in the way is another process's equal build, or damaged. A damaged one may be loaded
+    # somewhere, or being mended by someone else, so this build takes a new name.
+    for name in (entry, entry.with_name(f"{entry.name}-{uuid.uuid4().hex[:8]}")):
+        try:
+            return folder.rename(name)
+        except OSError:
+            if _is_current(name, base):
+                return name
+    raise BuildError(f"cannot add a library to the cache in {home}")
+
+
+def _newest_first(folders: Iterable[Path]) -> list[Path]:
+    def age(folder: Path) -> float:
+        try:
+            return time.time() - folder.stat().st_mtime
+        except OSError:
+            return 0
+
+    ages = {folder: age(folder) for folder in folders}
+    for folder in ages:
+        if folder.name.startswith(".") and ages[folder] > _ABANDONED_AFTER:
+            _discard(folder)
+    return sorted((folder for folder in ages if not folder.name.startswith(".")), key=ages.__getitem__)
+
+
+def built(request: Request, verbose: bool = False) -> Path:
+    for _ in range(3):
+        home = cache_folder() / _key(request)
+        for entry in _newest_first(home.glob("*")):
+            if _is_current(entry, request.manifest.parent):
+                return entry
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            private = Path(tempfile.mkdtemp(prefix=".build-", dir=home))
+        except OSError as error:
+            raise BuildError(
+                f"cannot write to the build cache in {cache_folder()}: {error.strerror}; set "
+                "FERRULE_CACHE_DIR"
+            ) from error
+        try:
+            build, started = Build(request, private / "library"), time.time_ns()
+            build.run()
+            if verbose and build.notes:
+                print(build.notes, file=sys.stderr)
+            # A file saved during the build may not be the one that was compiled.
+            files = filter(os.path.isfile, build.inputs)
+            if not any(started < path.stat().st_ctime_ns <= time.time_ns() for path in files):
+                return _publish(build, home)
+        finally:
+            shutil.rmtree(private, ignore_errors=True)
+    raise BuildError(f"the sources of {request.manifest} keep changing while they are built")
+
+
+def shared_libraries(folder: Path) -> dict[Path, str]:
+    """The digests of those that a library in the cache was linked to, other than the system's."""
+    record = json.loads((folder / _RECORD).read_bytes()) if (folder / _RECORD).is_file() else {}
+    return {Path(name): digest for name, digest in record.get("shared libraries", {}).items()}
+
+
+def is_built_library(folder: Path) -> bool:
+    return (folder / "library.json").is_file() and (folder / "__init__.py").is_file()
+
+
+def _export(entry: Path, output: Path) -> None:
+    if output.exists() and not (output.is_dir() and (is_built_library(output) or not any(output.iterdir()))):
+        raise BuildError(f"{output} exists and is not a built library, so it will not be overwritten")
+    for path in sorted(entry.rglob("*")):
+        if path.is_file() and path.name != _RECORD:
+            target = output / path.relative_to(entry)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # A new file each time: writing into a loaded shared object would crash its process.
+            os.replace(shutil.copy(path, f"{target}.{os.getpid()}.new"), target)
+    shutil.rmtree(output / "__pycache__", ignore_errors=True)
+
+
+def request_for(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Request:
+    manifest = Path(os.path.expanduser(path)).absolute()
+    if manifest.is_dir():
+        manifest /= "ops.yaml"
+    if not manifest.is_file():
+        raise FileNotFoundError(f"there is no manifest at {manifest}")
+    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return Request(manifest, namespace, tuple(Path(source).absolute() for source in listed))
+
+
+def build(
+    path: StrPath,
+    output: StrPath | None = None,
+    *,
+    namespace: str | None = None,
+    sources: Iterable[StrPath] = (),
+    verbose: bool = False,
+) -> Path:
+    """Build a manifest, or a folder with an ops.yaml, and return the built library's folder.
+
+    That is in the cache, or `output` if given. `namespace` and `sources` serve manifests that have none.
+    """
+    entry = built(request_for(path, namespace, sources), verbose)
+    if output is None:
+        return entry
+    _export(entry, Path(output))
+    return Path(output)
+
+
+def find_library(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Path:
+    folder = Path(os.path.expanduser(path))
+    if is_built_library(folder) and not (folder / "ops.yaml").is_file():
+        return folder.resolve()
+    return build(folder, namespace=namespace, sources=sources)

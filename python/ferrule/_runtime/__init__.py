@@ -1,0 +1,1 @@
+"""libferrule's structs and functions. Nothing here imports PyTorch."""

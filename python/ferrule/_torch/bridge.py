@@ -1,0 +1,43 @@
+"""libferrule_torch: the runtime's host for PyTorch."""
+
+from __future__ import annotations
+
+import ctypes as c
+import functools
+
+from ferrule._build.paths import prefix
+from ferrule._runtime import abi
+from ferrule._runtime.abi import integer, pointer, status, text
+from ferrule._torch import private
+
+_PATH = str(prefix() / "lib/libferrule_torch.so")
+_HANDLES = "_ferrule"
+
+lib = abi.declare(
+    c.CDLL(_PATH),
+    fr_torch_host=[pointer],
+    fr_torch_start=[status, pointer],
+    fr_torch_slot_count=[integer],
+    fr_torch_set_slot=[None, integer, pointer],
+    fr_torch_register=[pointer, pointer, integer, text, text, text],
+    fr_torch_unregister=[None, pointer],
+    fr_torch_register_handle_ops=[status, pointer, text],
+    fr_torch_intercept=[None, pointer, pointer],
+    fr_torch_device_memory=[pointer, pointer, c.c_int64],
+    fr_torch_guard=[c.c_int64, integer],
+    fr_torch_adopt=[status, pointer, text, pointer, pointer],
+    fr_python_add_hook=[c.c_int64, c.py_object, c.c_bool, c.c_bool],
+    fr_python_run_hooked=[status, pointer, pointer, pointer, pointer, c.py_object],
+    fr_python_observe_allocations=[None, c.py_object],
+)
+# Raises the Python exception that failed this thread's latest call, if one did.
+raise_cause = abi.declare(c.PyDLL(_PATH), fr_python_raise_cause=[None]).fr_python_raise_cause
+context = functools.partial(abi.context, lib.fr_torch_host())
+
+_handle_ops = private.lasting_library(_HANDLES, "FRAGMENT")
+_handle_ops.define("borrow(int address) -> Tensor")
+_handle_ops.define("lend(Tensor tensor) -> int")
+with context() as _ctx:
+    _ctx.check(lib.fr_torch_start(_ctx), ImportError)
+    _ctx.check(lib.fr_torch_register_handle_ops(_ctx, _HANDLES.encode()), ImportError)
+borrow, lend = (private.defined_operator(f"{_HANDLES}::{name}") for name in ("borrow", "lend"))

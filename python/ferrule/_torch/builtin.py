@@ -1,0 +1,5 @@
+"""The built-in operators. Importing this registers them."""
+
+from ferrule._torch.load import load_builtins
+
+ops = load_builtins()

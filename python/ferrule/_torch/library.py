@@ -1,0 +1,185 @@
+"""A built library, as its generated module declares it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ferrule._build.cache import shared_libraries
+from ferrule._runtime import abi
+from ferrule._torch import backend, device_memory, digests, private, registry
+from ferrule._torch.definition import Definition, Formula, Function
+from ferrule._torch.operator import Extension, Operator
+from ferrule._torch.signature import Signature
+
+_opened: dict[Path, bytes] = {}
+_linked: dict[str, tuple[Path, str]] = {}  # by file name
+
+
+def _open(path: Path) -> abi.Library:
+    """The loader knows a library by its path, so one that was rebuilt in place is opened through a copy."""
+    code = path.read_bytes()
+    digest = hashlib.sha256(code).digest()
+    if _opened.setdefault(path, digest) == digest:
+        return abi.open_library(str(path))
+    with tempfile.NamedTemporaryFile(prefix=digest.hex()[:16], suffix=".so") as copy:
+        copy.write(code)
+        copy.flush()
+        return abi.open_library(copy.name)
+
+
+def _check_linked(folder: Path) -> None:
+    """The loader takes any shared library of the right name that it has open already."""
+    for path, digest in shared_libraries(folder).items():
+        first, loaded = _linked.setdefault(path.name, (path, digest))
+        if loaded != digest and (
+            first == path or os.fsencode(path) + b"\n" not in Path("/proc/self/maps").read_bytes()
+        ):
+            raise RuntimeError(
+                f"the library links {path}, but this process has loaded another {path.name}, from "
+                f"{first.parent}, which it would run instead. Restart Python."
+            )
+
+
+class _PythonFile:
+    """A file of references or fakes. It is read at once, in case the folder changes, and run on first use."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.source = path, path.read_bytes()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digests.of_source(self.source)
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        module = ModuleType(f"_ferrule_reference_{self.digest}")
+        module.__file__ = str(self.path)
+        sys.modules[module.__name__] = module
+        exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+        return module
+
+    def function(self, name: str) -> Function:
+        return lambda *args, **kwargs: getattr(self.module, name)(*args, **kwargs)
+
+
+class Library:
+    def __init__(self, module_file: str, shared_object: str) -> None:
+        self.folder = Path(module_file).resolve().parent
+        self.native = _open(self.folder / shared_object)
+        _check_linked(self.folder)
+        self.ops = {op.contents.name.decode(): op.contents for op in self.native.ops[: self.native.op_count]}
+        self.definitions: dict[str, Definition] = {}
+        self.extensions: list[Extension] = []
+        self.device_name: str | None = None
+        self.file = functools.cache(lambda path: _PythonFile(self.folder / path))
+
+    def _native(self, name: str) -> abi.Op:
+        if name not in self.ops:
+            raise RuntimeError(
+                f"the shared object in {self.folder} does not have {name}; build the library again"
+            )
+        return self.ops[name]
+
+    def operator(
+        self,
+        name: str,
+        *,
+        digest: str,
+        describe: Function | None = None,
+        names: Function | None = None,
+        formulas: tuple[Formula, ...] = (),
+        reference: tuple[str, str] | None = None,
+        fake: tuple[str, str] | None = None,
+        tags: tuple[str, ...] = (),
+        autocast: str | None = None,
+        inline: bool = False,
+        python_keywords: bool = False,
+    ) -> Operator:
+        native = self._native(name)
+        traces_reference = inline or any(formula.function is None for formula in formulas)
+        for traced in (fake, reference if traces_reference else None):
+            digest += self.file(traced[0]).digest if traced else ""
+        functions = [self.file(found[0]).function(found[1]) if found else None for found in (reference, fake)]
+        self.definitions[name] = Definition(
+            native,
+            Signature(native),
+            digest,
+            describe,
+            names,
+            formulas,
+            functions[0],
+            functions[1],
+            tags,
+            autocast,
+            inline,
+            python_keywords=python_keywords,
+        )
+        return registry.operator_named(name)
+
+    def out_operator(self, name: str, base: str) -> Operator:
+        native = self._native(name)
+        self.definitions[name] = dataclasses.replace(
+            self.definitions[base],
+            native=native,
+            signature=Signature(native),
+            formulas=(),
+            inline=False,
+            base=base,
+        )
+        return registry.operator_named(name)
+
+    def aten_kernel(self, name: str, **declaration: Any) -> None:
+        """A back end lists more operators than its sources define kernels for."""
+        if any(self._native(name).kernels):
+            registry.operator_named(name, backend.AtenOperator)
+            self.operator(name, **declaration)
+
+    def device(self, name: str) -> None:
+        self.device_name = name
+
+    def extend(self, name: str, *, digest: str) -> None:
+        self.extensions.append(Extension(self._native(name), digest))
+
+    def register(self) -> None:
+        registry.extend(self.extensions)
+        if self.device_name:
+            device_memory.check_name(self.device_name)
+        registry.install(list(self.definitions.values()))
+        if self.device_name:
+            device_memory.start(self.device_name, self.native.allocator)
+
+
+def check_outs(label: str, out: Any, count: int) -> None:
+    if not isinstance(out, tuple | list) or len(out) != count:
+        found = f"{len(out)} items" if isinstance(out, tuple | list) else type(out).__name__
+        raise TypeError(f"{label}: out must be a tuple of {count} tensors, got {found}")
+
+
+class Overloads:
+    """Chooses among the wrappers of one name: the first whose schema accepts the call."""
+
+    def __init__(self, *choices: tuple[Operator, Callable[..., Any]]) -> None:
+        self.choices = choices
+
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        for op, wrapper in self.choices:
+            params = op.definition.signature.arguments
+            keywords = op.definition.signature.keywords(kwargs)
+            if "out" in (wrapper.__kwdefaults__ or {}) and all(param.name != "out" for param in params):
+                keywords.pop("out", None)
+            if private.accepts(op.public, args, keywords):
+                return wrapper
+        schemas = "".join(f"\n    {op.definition.signature.schema}" for op, _ in self.choices)
+        raise TypeError(
+            f"{self.choices[0][0].short_name.partition('.')[0]}: the arguments match none of its "
+            f"overloads:{schemas}"
+        )

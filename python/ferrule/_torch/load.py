@@ -1,0 +1,73 @@
+"""Opens built libraries as modules."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from ferrule._build.cache import StrPath, find_library, is_built_library
+from ferrule._build.paths import builtin_cuda_manifest, builtin_library
+from ferrule._runtime.versions import ABI_VERSION, too_new
+from ferrule._torch.registry import lock
+
+
+def _open(folder: Path, name: str | None = None) -> ModuleType:
+    description = json.loads((folder / "library.json").read_bytes())
+    if description["abi_version"] > ABI_VERSION:
+        raise RuntimeError(too_new(folder, description["abi_version"]))
+    source = folder / "__init__.py"
+    if name is None:
+        digest = hashlib.sha256(bytes(folder))
+        for path in [
+            source,
+            folder / f"lib{description['name']}_ops.so",
+            *sorted(folder.glob("references/*.py")),
+        ]:
+            digest.update(path.read_bytes())
+        name = f"_ferrule_{description['name']}_{digest.hexdigest()[:12]}"
+    with lock:
+        if name in sys.modules:
+            sys.modules[name]._fr_library.register()
+            return sys.modules[name]
+        module = ModuleType(name)
+        module.__file__ = str(source)
+        exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
+        sys.modules[name] = module
+        return module
+
+
+def load_extended(folder: Path, given: Path) -> None:
+    """A manifest that extends another needs its operators. A built library cannot say where they are."""
+    description = json.loads((folder / "library.json").read_bytes())
+    if description.get("extends") and description["name"] != "ferrule" and not is_built_library(given):
+        load((given if given.is_dir() else given.parent) / description["extends"])
+
+
+def load(path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> ModuleType:
+    """Register a library's operators with PyTorch, and return a module of typed functions.
+
+    `path` is a manifest, a folder with an ops.yaml, or a built library. A manifest is built unless the cache
+    has it, and loading it again after an edit replaces its kernels in this process.
+    """
+    folder = find_library(path, namespace, sources)
+    load_extended(folder, Path(os.path.expanduser(path)))
+    return load_builtins() if folder == builtin_library() else _open(folder)
+
+
+@functools.cache
+def load_builtins() -> ModuleType:
+    return _open(builtin_library(), "ferrule.ops")
+
+
+def load_cuda_kernels() -> None:
+    """Give the built-in operators their CUDA kernels, in place of their references on that device.
+
+    The first call builds them, which needs nvcc. Later ones, in any process, find them in the build cache.
+    """
+    load(builtin_cuda_manifest())

@@ -1,0 +1,273 @@
+"""The private names of PyTorch that Ferrule uses, in one place for the day that one moves."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload"]
+
+if torch.__version__ < "2.10.0.dev":
+    raise ImportError(f"Ferrule needs PyTorch 2.10 or newer, but this is {torch.__version__}")
+
+parse_schema = torch._C.parse_schema
+transforms_active = torch._C._are_functorch_transforms_active
+assume: Callable[[Any], None] = torch._check
+
+# Keys that are on only while something watches or rewrites calls: a mode, a subclass, a tracer, a transform.
+WATCHING_KEYS = (
+    "PreDispatch",
+    "PythonTLSSnapshot",
+    "Python",
+    "FuncTorchDynamicLayerFrontMode",
+    "Tracer",
+    "Functionalize",
+    "Batched",
+    "Meta",
+)
+
+_any_requires_grad = torch._C._any_requires_grad
+_grad_enabled = torch.is_grad_enabled
+_jit_tracing = torch._C._is_tracing
+_overrides = torch.overrides.has_torch_function
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_after_autograd = torch._C._after_autograd_keyset
+
+
+def watched(*tensors: Any) -> bool:
+    """Whether a call must go through autograd, __torch_function__ or a tracer. Every wrapper asks."""
+    return (
+        _overrides(tensors or (None,))
+        or forward_ad._current_level >= 0
+        or (_grad_enabled() and _any_requires_grad(*tensors))
+        or _jit_tracing()
+    )
+
+
+def needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return _grad_enabled() and _any_requires_grad(*args, **kwargs)
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with _below_autograd():
+        return op.redispatch(keys & _after_autograd, *args, **kwargs)
+
+
+def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
+    """Runs the kernel for one dispatch key, whatever the arguments' own."""
+    return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs or {})
+
+
+def start_private_use_backend(name: str) -> None:
+    """Names the PrivateUse1 device, and gives it the guard and hooks of one device with one stream."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name)
+
+
+def untracked() -> Any:
+    """In this context, a view is a tensor of its own."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that tensors share if they share a storage."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """False for a subclass, and for what a tracer has put in a tensor's place."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(tensor)
+
+
+class EagerMode(TorchDispatchMode):
+    """A mode that does not import Dynamo on its first use, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def written_by(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that its schema marks as written."""
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(op._schema.arguments if op._schema.is_mutable else ())
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_ordinary_view(tensor: torch.Tensor) -> bool:
+    """False for the views that autograd will not let be written, such as those of unbind."""
+    autograd: Any = torch._C._autograd
+    return autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def hint(value: Any) -> Any:
+    """The example's value of a symbolic number, without guarding on it. None if it depends on data."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def entry_point(op: Any) -> Callable[..., Any]:
+    """What calling an operator or its packet does, less one Python frame."""
+    return op._op
+
+
+def boxed_call(op: OpOverload) -> Callable[..., Any]:
+    """Calls the operator without looking for __torch_function__, which is an eighth of a small call."""
+    return functools.partial(torch._C._dispatch_call_boxed, op._handle)
+
+
+def set_entry_point(op: Any, function: Callable[..., Any]) -> None:
+    op._op = function
+    if isinstance(op, torch._ops.OpOverloadPacket):  # TorchScript knows an operator by this function
+        torch.jit._builtins._register_builtin(function, op._qualified_op_name)
+
+
+def find_operator(name: str) -> OpOverload | None:
+    """The operator named "ns::op" or "ns::op.overload", if it is defined."""
+    qualified, _, overload = name.partition(".")
+    namespace, _, short = qualified.partition("::")
+    overload = "" if overload == "default" else overload
+    if not any(
+        schema.overload_name == overload for schema in torch._C._jit_get_schemas_for_operator(qualified)
+    ):
+        return None
+    packet = getattr(getattr(torch.ops, namespace), short)
+    if (overload or "default") not in packet.overloads():
+        torch._ops._refresh_packet(packet)
+    # Not getattr: an overload may share its name with an attribute of the packet.
+    found = vars(packet).get(overload or "default")
+    return found if isinstance(found, OpOverload) else packet.__getattr__(overload or "default")
+
+
+def defined_operator(name: str) -> OpOverload:
+    found = find_operator(name)
+    assert found is not None, name
+    return found
+
+
+def lasting_library(namespace: str, kind: str, key: str = "") -> torch.library.Library:
+    """PyTorch undoes a library's registrations at exit, while daemon threads and `atexit` may still call."""
+    library = torch.library.Library(namespace, kind, key)
+    for reference in weakref.getweakrefs(library):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.atexit = False
+    return library
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def has_fake(op: OpOverload) -> bool:
+    name = op.name()
+    registered = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
+    return registered or has_kernel(name, "Meta") or has_kernel(name, "CompositeImplicitAutograd")
+
+
+def accepts(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    try:
+        torch._C._check_schema_allow_fake_script_object(op._schema, *args, **kwargs)
+    except RuntimeError:
+        return False
+    return True
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def keep_every_call(op: OpOverload) -> None:
+    """Tracers then keep calls in order. A tag does not stop them merging calls with equal arguments."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+def reset_dynamo() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def functionalize_as(
+    op: OpOverload, function: Callable[..., Any], library: torch.library.Library, in_export: bool = True
+) -> None:
+    """Has torch.compile, and by default torch.export, trace `function` in the operator's place."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not in_export and torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        with mode:
+            return function(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+
+
+# The end of each dispatch key's name, and its device.
+AUTOCAST_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "XPU": "xpu", "MPS": "mps", "PrivateUse1": "privateuseone"}
+_AUTOCAST = functools.reduce(
+    operator.or_,
+    (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{key}")) for key in AUTOCAST_DEVICES),
+)
+
+
+def autocast_off() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its children, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def every_module_is_hooked() -> bool:
+    home = torch.nn.modules.module
+    return bool(home._global_forward_hooks or home._global_forward_pre_hooks)
+
+
+def intercept_conversions(module: torch.nn.Module, function: Callable[..., Any]) -> None:
+    """`to`, `half`, `cuda` and the like then call `function` with what they would apply to each tensor."""
+    vars(module)["_apply"] = function
+
+
+def tensor_without_data(kind: Any, like: torch.Tensor) -> Any:
+    """A CPU tensor of a subclass that has __torch_dispatch__, with the geometry of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
+    )

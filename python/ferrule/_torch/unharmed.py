@@ -1,0 +1,46 @@
+"""Runs a gradient's formula so that it cannot change what it is given, which other branches may hold too."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ferrule._torch import private
+from ferrule._torch.signature import map_tensors, storages, tensors
+
+# Below this, copying costs less than watching each of the formula's operations.
+WATCHED_BYTES = 1 << 19
+_writers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
+
+class _Write(BaseException):
+    pass
+
+
+class _Watch(private.EagerMode):
+    def __init__(self, protected: set[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.protected = protected
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.protected.isdisjoint(storages(private.written_by(func, args, kwargs or {}))):
+            raise _Write
+        return func(*args, **kwargs or {})
+
+
+def call_unharmed(function: Callable[..., Any], values: list[Any]) -> Any:
+    """It gets copies, unless they are large. Then it is stopped before its first write, and given them."""
+    given = tensors(values)
+    if (
+        function not in _writers
+        and all(map(private.is_real, given))
+        and sum(t.numel() * t.element_size() for t in given) >= WATCHED_BYTES
+    ):
+        with contextlib.suppress(_Write), _Watch(storages(given)):
+            return function(*values)
+        _writers.add(function)
+    return function(*(map_tensors(torch.clone, value) for value in values))

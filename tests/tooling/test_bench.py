@@ -1,0 +1,35 @@
+import json
+
+import pytest
+import torch
+
+import ferrule_bench
+from ferrule.cli import main
+from ferrule_bench import operators
+from support import raises
+
+
+@pytest.mark.parametrize("row", operators.ROWS, ids=lambda row: row.name)
+def test_every_eager_peer_does_the_same_work(row):
+    with torch.inference_mode():
+        work = row.work(*row.shapes[-1])
+        operators.check_agreement(row.name, work, work.eager)
+
+
+def test_a_peer_that_skips_the_work_is_caught():
+    row = next(row for row in operators.ROWS if row.name == "bgmv-expand-bfloat16")
+    with raises("Ferrule and idle differ"):
+        operators.check_agreement(row.name, row.work(*row.shapes[-1]), {"idle": lambda *_: None})
+
+
+def test_outside_a_library_it_runs_the_suites(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert main(["bench", "--op", "vocab", "--json", "times.json"]) == 0
+    results = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert [row["shape"] for row in results] == ["4096 int64", "3001 int64"]
+    assert "| vocabulary-mask | 4096 int64 |" in capsys.readouterr().out
+    assert main(["bench", "operators", "--op", "nothing"]) == 1
+    assert "no row starts with 'nothing'" in capsys.readouterr().err
+    monkeypatch.setattr(ferrule_bench, "run", lambda suites, *_: suites)
+    assert main(["bench"]) == list(ferrule_bench.SUITES)

@@ -1,0 +1,189 @@
+"""Each kind of operator in each mode, against the same function in plain PyTorch: values, writes and gradients."""
+
+import types
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from support import Project, compiled
+
+MANIFEST = """\
+namespace: NS
+sources: [kernel.c]
+ops:
+  - func: cube(Tensor x) -> Tensor
+    tensors: {"x, return": "float32[N]"}
+    dispatch: {CPU: cube_cpu}
+    backward: {x: 3 * x * x * grad}
+  - func: triple_(Tensor(a!) x) -> ()
+    tensors: {x: "float32[N]"}
+    dispatch: {CPU: triple_cpu}
+    backward: {x: 3 * grad}
+  - func: times_(Tensor(a!) x, Tensor y) -> ()
+    tensors: {"x, y": "float32[N]"}
+    dispatch: {CPU: times_cpu}
+    backward: {x: grad * y, y: grad * x}
+  - func: halves(Tensor x) -> (Tensor square, Tensor negative, Tensor sign)
+    tensors: {"x, square, negative": "float32[N]", sign: "int64[N]"}
+    dispatch: {CPU: halves_cpu}
+    backward: {x: 2 * x * grad_square - grad_negative}
+  - func: total(Tensor[] parts) -> Tensor
+    tensors: {"parts, return": "float32[N]"}
+    require: [len(parts) > 0]
+    dispatch: {CPU: total_cpu}
+    backward: {parts: "[grad * (i + 1) for i in range(len(parts))]"}
+  - func: triple_each_(Tensor(a!)[] parts) -> ()
+    tensors: {parts: "float32[N]"}
+    dispatch: {CPU: triple_each_cpu}
+    backward: {parts: "[3 * g for g in grad]"}
+  - func: positives(Tensor x) -> Tensor
+    tensors: {x: "float32[N]", return: "float32[Kept]"}
+    prepare: count
+    dispatch: {CPU: positives_cpu}
+    backward: {x: "torch.zeros_like(x).index_put((x > 0).nonzero(as_tuple=True), grad)"}
+"""
+
+KERNELS = """\
+#include "NS.h"
+#define KERNEL(name, args, statement) fr_status name##_cpu(fr_context *ctx, const NS_##args *a) { \\
+    for (int64_t i = 0, kept = 0; i < a->N; i++) { statement; (void)kept; } return FR_OK; }
+#define AT(t) ((float *)a->t.data)[i]
+#define PARTS for (int p = 0; p < a->parts.size; p++)
+KERNEL(cube, cube_args, AT(out) = AT(x) * AT(x) * AT(x))
+KERNEL(triple, triple__args, AT(x) *= 3)
+KERNEL(times, times__args, AT(x) *= AT(y))
+KERNEL(halves, halves_args, AT(square) = AT(x) * AT(x); AT(negative) = -AT(x); ((int64_t *)a->sign.data)[i] = AT(x) > 0)
+KERNEL(total, total_args, AT(out) = 0; PARTS AT(out) += (p + 1) * AT(parts.data[p]))
+KERNEL(triple_each, triple_each__args, PARTS AT(parts.data[p]) *= 3)
+KERNEL(positives, positives_args, if (AT(x) > 0) ((float *)a->out.data)[kept++] = AT(x))
+fr_status count(fr_context *ctx, NS_positives_args *a) {
+    a->Kept = 0;
+    for (int64_t i = 0; i < a->N; i++) a->Kept += AT(x) > 0;
+    return FR_OK;
+}
+"""
+
+PLAIN = types.SimpleNamespace(
+    cube=lambda x: x**3,
+    triple_=lambda x: x.mul_(3),
+    times_=lambda x, y: x.copy_(x.clone() * y),
+    halves=lambda x: (x * x, -x, (x > 0).long()),
+    total=lambda parts: sum((i + 1) * part for i, part in enumerate(parts)),
+    triple_each_=lambda parts: [part.mul_(3) for part in parts],
+    positives=lambda x: x[x > 0],
+)
+
+
+def functional(ops, x, y):
+    return ops.cube(x)
+
+
+def in_place(ops, x, y):
+    ops.triple_(x)
+    return x
+
+
+def in_place_with_its_old_value(ops, x, y):
+    ops.times_(x, y)
+    return x
+
+
+def on_a_view(ops, x, y):
+    ops.times_(x[1::2], y[:3])
+    return x
+
+
+def several_results(ops, x, y):
+    square, negative, sign = ops.halves(x)
+    return square * y + negative * sign
+
+
+def a_list(ops, x, y):
+    return ops.total([x, y, x])
+
+
+def a_written_list(ops, x, y):
+    ops.triple_each_([x, y])
+    return x + 2 * y
+
+
+def a_size_from_data(ops, x, y):
+    return ops.positives(x).square().sum() * y
+
+
+KINDS = [
+    functional,
+    in_place,
+    in_place_with_its_old_value,
+    on_a_view,
+    several_results,
+    a_list,
+    a_written_list,
+    a_size_from_data,
+]
+WRITERS = [in_place, in_place_with_its_old_value, on_a_view, a_written_list]
+
+
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+def exported(function):
+    return torch.export.export(Module(function), (torch.ones(6), torch.ones(6))).module()
+
+
+MODES = {
+    "eager": lambda function: function,
+    "aot_eager": lambda function: compiled(function, "aot_eager"),
+    "inductor": compiled,
+    "break before": lambda function: compiled(function, "aot_eager", fullgraph=False),
+    "break after": lambda function: compiled(function, "aot_eager", fullgraph=False),
+    "export": exported,
+    "checkpoint": lambda function: lambda x, y: checkpoint(function, x, y, use_reentrant=False),
+    "compiled checkpoint": lambda function: compiled(MODES["checkpoint"](function), "aot_eager"),
+}
+
+
+@pytest.fixture(scope="module")
+def ops(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("matrix"), "matrix")
+    project.write("ops.yaml", MANIFEST)
+    project.write("kernel.c", KERNELS)
+    return project.load()
+
+
+def outcome(function):
+    leaves = torch.randn(2, 6, generator=torch.Generator().manual_seed(1)).requires_grad_()
+    x, y = leaves[0] * 2, leaves[1] + 1
+    result = function(x, y)
+    loss = sum((value * torch.linspace(i + 1, -1, 6)).sum() for i, value in enumerate([result, x, y]))
+    return result, x, y, torch.autograd.grad(loss, leaves)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("place", ["inputs", "intermediates"])
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
+def test_values_and_gradients(ops, kind, place, mode):
+    if "checkpoint" in mode and place == "inputs" and kind in WRITERS:
+        pytest.skip("a function that writes its input cannot be run again, in PyTorch either")
+
+    def program(library):
+        def function(x, y):
+            if place == "intermediates":
+                x, y = x - 0.5, y * 2
+            if mode == "break before":
+                torch._dynamo.graph_break()
+            result = kind(library, x, y)
+            if mode == "break after":
+                torch._dynamo.graph_break()
+            return result.sin()
+
+        return function
+
+    torch.testing.assert_close(outcome(MODES[mode](program(ops))), outcome(program(PLAIN)))
