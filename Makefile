@@ -12,14 +12,17 @@ NATIVE_INPUTS := CMakeLists.txt pyproject.toml $(shell find cmake include ops sr
                  $(shell find python bench -mindepth 1 -type d -not -name __pycache__)
 CLANG_FORMAT ?= clang-format-14
 
-.PHONY: demo test install c lint format docs bench clean
+.PHONY: demo test slow-tests install c lint format docs bench clean
 
 demo: install
 	python examples/demo.py
 
 test: install c
 	ctest --test-dir $(BUILD)/c --parallel $(JOBS) --output-on-failure
-	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile -m "not slow"
+
+slow-tests: install
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 -m slow
 
 install: $(VENV)/.installed
 
@@ -77,6 +80,11 @@ clean:
 .PHONY: versions
 versions:
 	tools/versions $(BUILD)/versions $(RELEASES)
+
+# Every architecture in transformers that can be built small, accelerated against stock.
+.PHONY: sweep
+sweep: install
+	FERRULE_TEST_SWEEP=1 OMP_NUM_THREADS=1 python -m pytest tests/models/test_architectures.py --numprocesses $(JOBS)
 
 # The CUDA path with no GPU: a build of PyTorch for CUDA, such as RELEASE=2.13.0, over a stand-in for the runtime.
 .PHONY: stand-in

@@ -113,7 +113,12 @@ static inline int64_t fr_faulted(fr_context *ctx, fr_fault fault) {
     return 0;
 }
 
-#define FR_NEEDS(present, value) ((void)((present) || fr_faulted(ctx, FR_FAULT_ABSENT)), (value))
+/* Absence outranks the other faults, since C evaluates operands in any order. */
+static inline void fr_need(fr_context *ctx, bool present) {
+    if (!present && ctx->fault != FR_FAULT_MEMORY) ctx->fault = FR_FAULT_ABSENT;
+}
+
+#define FR_NEEDS(present, value) (fr_need(ctx, present), (value))
 
 static inline int64_t fr_add(fr_context *ctx, int64_t a, int64_t b) {
     return __builtin_add_overflow(a, b, &a) ? fr_faulted(ctx, FR_FAULT_OVERFLOW) : a;
@@ -226,9 +231,9 @@ static inline fr_status fr_match_least_rank(const fr_match *m, int64_t rank) {
 static inline fr_status fr_match_size(const fr_match *m, int64_t dim, int64_t size, bool or_one,
                                       const char *name) {
     int64_t got = m->tensor->sizes[dim];
-    if (got == size || (or_one && got == 1) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, size))
+    if (got == size || (or_one && got == 1 && size >= 0) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, size))
         return FR_OK;
-    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size, or_one ? " or 1" : "",
+    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size, or_one && size >= 0 ? " or 1" : "",
                        (long long)dim, name);
 }
 

@@ -126,15 +126,27 @@ static fr_status copy_tokens(fr_context *ctx, const attention_plan *plan, direct
     return FR_OK;
 }
 
-/* Subtracts `offsets` from the keys. At position 0 it first sets them to the keys' mean. */
+static bool is_padding(const ferrule_attention_block_args *a, int64_t row, int64_t position) {
+    return (fr_present(&a->starts) && position < fr_index_at(&a->starts, row)) ||
+           (fr_present(&a->mask) && !*(const bool *)fr_at(&a->mask, row * a->mask.strides[0] + position));
+}
+
+/* Subtracts `offsets` from the keys. At position 0 it first sets them to the mean of those attended. */
 static void center_keys(const attention_plan *plan, float *offsets) {
     const ferrule_attention_block_args *a = plan->a;
     const int64_t width = a->KeyWidth, step = plan->all_heads * a->D;
     for (int64_t row = 0; row < a->B; row++, offsets += width) {
         float *keys = plan->qkv + row * a->S * step + a->Inner;
-        for (int64_t s = 0; a->start_pos == 0 && s < a->S; s++)
-            for (int64_t d = 0; d < width; d++)
-                offsets[d] = (s ? offsets[d] : 0) + keys[s * step + d] / (float)a->S;
+        if (a->start_pos == 0) {
+            int64_t count = 0;
+            __builtin_memset(offsets, 0, (size_t)width * sizeof(float));
+            for (int64_t s = 0; s < a->S; s++) {
+                if (is_padding(a, row, s)) continue;
+                count++;
+                for (int64_t d = 0; d < width; d++) offsets[d] += keys[s * step + d];
+            }
+            for (int64_t d = 0; d < width; d++) offsets[d] /= (float)fr_max(count, 1);
+        }
         for (int64_t s = 0; s < a->S; s++)
             for (int64_t d = 0; d < width; d++) keys[s * step + d] -= offsets[d];
     }

@@ -87,6 +87,8 @@ static strings emit_functions(writer *w, const library *lib, const op *o) {
     if (has_prepare(o)) PUSH(memory, fields, emit_prepare(w, lib, o));
     if (o->describe.count) {
         open_step(w, o, "describe");
+        EACH (symbol *, s, o->symbols)
+            if ((*s)->origin == FROM_PREPARE) line(w, "if (ctx->tracing) a->%s = FR_UNKNOWN;", (*s)->field);
         emit_c_steps(w, o, o->describe);
         PUSH(memory, fields, close_step(w, o, "describe", "FR_OK"));
     }

@@ -77,7 +77,7 @@ static expr *parse_bound(lexer *l, const char *closer, int64_t left_out) {
     return e;
 }
 
-/* unary = "-" unary | atom ["[" (expr | [expr] ":" [expr]) "]"] */
+/* unary = "-" unary | atom {"[" (expr | [expr] ":" [expr]) "]"} */
 static expr *parse_unary(lexer *l) {
     token t = l->token;
     if (accept(l, "-") && descend(l)) {
@@ -90,14 +90,14 @@ static expr *parse_unary(lexer *l) {
         return operand;
     }
     expr *e = parse_atom(l);
-    if (!peek(l, "[")) return e;
-    t = next(l);
-    e = make(l, EXPR_INDEX, t, e, parse_bound(l, ":", 0));
-    if (accept(l, ":")) {
-        e->kind = EXPR_SLICE;
-        add_operand(l->c->memory, e, parse_bound(l, "]", INT64_MAX));
+    for (t = l->token; accept(l, "["); t = l->token) {
+        e = make(l, EXPR_INDEX, t, e, parse_bound(l, ":", 0));
+        if (accept(l, ":")) {
+            e->kind = EXPR_SLICE;
+            add_operand(l->c->memory, e, parse_bound(l, "]", INT64_MAX));
+        }
+        expect(l, "]");
     }
-    expect(l, "]");
     return e;
 }
 
@@ -119,7 +119,7 @@ static expr *parse_term(lexer *l) {
 
 static expr *parse_sum(lexer *l) { return parse_chain(l, EXPR_ARITHMETIC, "+ -", parse_term); }
 
-/* cmp = sum {COMPARISON sum} | sum ["not"] "in" atom | NAME "is" ["not"] "None" */
+/* cmp = sum {COMPARISON sum} | sum ["not"] "in" sum | NAME "is" ["not"] "None" */
 static expr *parse_comparison(lexer *l) {
     expr *left = parse_sum(l), *chain = NULL;
     token t = l->token;
@@ -132,7 +132,7 @@ static expr *parse_comparison(lexer *l) {
     if (peek(l, "not") || peek(l, "in")) {
         bool negated = accept(l, "not");
         expect(l, "in");
-        expr *test = make(l, EXPR_IN, t, left, parse_atom(l));
+        expr *test = make(l, EXPR_IN, t, left, parse_sum(l));
         return negated ? make(l, EXPR_NOT, t, test, NULL) : test;
     }
     while (l->token.kind == SYMBOL && is_among(l->token.text, "== != < <= > >=")) {

@@ -146,7 +146,8 @@ static fr_status check_shapes(frame *f, const fr_value *in, int count) {
     FR_TRY(begin(f, in, count, false));
     for (int64_t i = 0; i < f->operand_count; i++) f->operands[i].given->data = NULL;
     FR_TRY(run_step(f, f->op->bind));
-    if (f->op->flags & FR_OP_DATA_DEPENDENT) return FR_OK;
+    if (f->op->flags & FR_OP_DATA_DEPENDENT)
+        return ctx_of(f)->tracing && f->op->abi_version > 1 ? run_step(f, f->op->describe) : FR_OK;
     FR_TRY(run_step(f, f->op->describe));
     return check_outs(f);
 }

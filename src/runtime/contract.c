@@ -206,14 +206,15 @@ fr_status lay_out(fr_context *ctx, const char *name, fr_tensor *result, fr_dtype
     if (strided && strides.size != sizes.size)
         return fr_fail(ctx, "%s needs %lld strides, got %s", name, (long long)sizes.size,
                        show_ints(shown, sizeof shown, strides));
+    for (int64_t d = 0; d < sizes.size; d++)
+        if (sizes.data[d] < 0 && !fr_unknown(ctx, sizes.data[d]))
+            return fr_fail(ctx, "%s would have a negative size: %s", name,
+                           show_ints(shown, sizeof shown, sizes));
     if (ctx->tracing && (fr_contains(sizes, FR_UNKNOWN) || fr_contains(strides, FR_UNKNOWN))) return FR_OK;
 
     int64_t *own = take(context_of(ctx), 2 * sizes.size, sizeof *own);
     if (!own) return FR_ERROR;
     for (int64_t d = 0; d < sizes.size; d++) {
-        if (sizes.data[d] < 0)
-            return fr_fail(ctx, "%s would have a negative size: %s", name,
-                           show_ints(shown, sizeof shown, sizes));
         if (strided && strides.data[d] < 0)
             return fr_fail(ctx, "%s would have a negative stride: %s", name,
                            show_ints(shown, sizeof shown, strides));

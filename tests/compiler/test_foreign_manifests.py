@@ -76,7 +76,7 @@ def test_torch_npus_sections(project):
         library.span(from_=2, to=9) == getattr(torch.ops, project.namespace).span(**{"from": 2, "to": 9}) == 7
     )
     assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{project.namespace}::fast", "PrivateUse1")
-    with raises("fast: self requires grad, but the operator has no backward formula"):
+    with raises("fast: has no kernel for this device"):
         library.fast(torch.ones(2, requires_grad=True))
 
 

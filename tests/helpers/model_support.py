@@ -25,7 +25,7 @@ FUSED = {
     "qwen3": lambda **more: hf.Qwen3Config(**SIZES | more, head_dim=22),
 }
 OTHERS = {
-    "gemma2": lambda: hf.Gemma2Config(**SIZES, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5),
+    "gemma2": lambda **more: hf.Gemma2Config(**SIZES | more, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=97,
         n_embd=64,

@@ -32,6 +32,10 @@ class Refused(Exception):
     pass
 
 
+class Unspecified(Exception):
+    """An expression failed, and it might have gone on to need an absent optional."""
+
+
 class Absent(Exception):
     pass
 
@@ -118,7 +122,9 @@ def evaluate(text, names):
         return interpret(ast.parse(text.replace("...", "ellipsis"), mode="eval").body, names)
     except Absent:
         return None
-    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError, Refused):
+        if any(names.get(word, 0) is None for word in re.findall(r"\b\w+\b(?! is )", text)):
+            raise Unspecified from None
         raise Refused from None
 
 
@@ -159,7 +165,7 @@ def match_form(dims, shape, names):
         if is_run(dim):
             demand(dim == "*_" or names.setdefault(run_name(dim), own) == own)
         elif dim.endswith("|1"):
-            demand(own[0] in (1, names[dim[:-2]]))
+            demand(own[0] in (1, names[dim[:-2]]) and names[dim[:-2]] >= 0)
             own = (names[dim[:-2]],)
         elif dim.isidentifier():
             if dim != "_" and names.get(dim) is None:

@@ -184,7 +184,7 @@ class Entry:
             return
         kind = self.pick("int", "int", "list", "list", "bool", "dtype")
         value = self.expression(kind, self.random.randint(1, 3), absent=self.chance(0.2))
-        optional = bool({*re.findall(r"\w+", value)} & {*self.optional})
+        optional = bool({*re.findall(r"\b\w+\b(?! is )", value)} & {*self.optional})
         if optional or kind != "dtype":
             self.lets[name] = value
             self.new_name(kind, name, optional)

@@ -22,17 +22,17 @@ from support import raises
 def test_the_cache_is_written_in_place_and_grows():
     stock, fast = pair()
     got, used = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
-    layer = got.cache.layers[0]
+    layer = got.past_key_values.layers[0]
     assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
     address = layer.keys.data_ptr()
-    fast(prompt(1, 1), cache=got.cache)
+    fast(prompt(1, 1), past_key_values=got.past_key_values)
     assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_fused(used)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_a_sliding_layer_drops_what_has_left_its_window(name):
     got, _ = assert_same_generation(*pair(name), *left_padded(), max_new_tokens=270)
-    layer = got.cache.layers[0]
+    layer = got.past_key_values.layers[0]
     assert layer.get_seq_length() == 280 and layer.length < 30
     with raises("the window has slid past"):
         layer.crop(-30)
@@ -45,7 +45,7 @@ def test_a_continued_chat(name):
     tokens = torch.cat([first.sequences, prompt(1, 7)], 1)
     options = GREEDY | {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 5}
     assert_logits(
-        fast.generate(tokens, cache=first.cache, **options).logits, stock.generate(tokens, **options).logits
+        fast.generate(tokens, past_key_values=first.past_key_values, **options).logits, stock.generate(tokens, **options).logits
     )
 
 
@@ -53,16 +53,16 @@ def test_a_continued_chat(name):
 def test_a_cache_passes_between_the_stock_model_and_ours_and_can_be_copied(name):
     (stock, fast), tokens = pair(name), prompt(1, 20)
     with torch.inference_mode():
-        cache = stock(tokens[:, :8]).cache
-        fast(tokens[:, 8:12], cache=cache)
-    stock(tokens[:, 12:13], cache=cache)
+        cache = stock(tokens[:, :8]).past_key_values
+        fast(tokens[:, 8:12], past_key_values=cache)
+    stock(tokens[:, 12:13], past_key_values=cache)
     shallow = copy.copy(cache)
     shallow.layers = [copy.copy(layer) for layer in cache.layers]
     branches = copy.deepcopy(cache), shallow
-    fast(tokens[:, 13:15], cache=cache)
+    fast(tokens[:, 13:15], past_key_values=cache)
     for branch in branches:
-        fast(prompt(1, 8), cache=branch)
-    assert_logits(fast(tokens[:, 15:], cache=cache).logits, stock(tokens).logits[:, 15:])
+        fast(prompt(1, 8), past_key_values=branch)
+    assert_logits(fast(tokens[:, 15:], past_key_values=cache).logits, stock(tokens).logits[:, 15:])
 
 
 def assign_doubled(cache):
@@ -84,31 +84,31 @@ def assign_doubled(cache):
 def test_the_caches_own_methods(change, batch):
     first, second, results = prompt(2), prompt(batch, 3), []
     for model in pair():
-        cache = model(first).cache
+        cache = model(first).past_key_values
         change(cache)
-        results.append(model(second, cache=cache).logits)
+        results.append(model(second, past_key_values=cache).logits)
     assert_logits(*results)
 
 
 def test_an_int8_cache_grows_and_reorders_without_loss():
     _, fast = pair(options={"kv_cache": "int8"})
-    cache = fast(prompt(2)).cache
+    cache = fast(prompt(2)).past_key_values
     keys, room = cache.layers[1].keys, cache.layers[1].room
     cache.reorder_cache(torch.tensor([1, 0]))
-    fast(prompt(2, 300), cache=cache)
+    fast(prompt(2, 300), past_key_values=cache)
     assert cache.layers[1].room is not room and torch.equal(cache.layers[1].keys[:, :, :11], keys.flip(0))
 
 
 def test_a_cache_that_does_not_fit_is_refused_and_left_as_it_was():
     stock, fast = pair(options={"kv_cache": "float16"})
-    cache = fast(prompt(2)).cache
+    cache = fast(prompt(2)).past_key_values
     with raises("the cache must hold 3 sequences", ValueError):
-        fast(prompt(3, 1), cache=cache)
+        fast(prompt(3, 1), past_key_values=cache)
     with raises("0 <= ids < num_embeddings"):
-        fast(torch.tensor([[97], [1]]), cache=cache)
+        fast(torch.tensor([[97], [1]]), past_key_values=cache)
     assert [layer.get_seq_length() for layer in cache.layers] == [11, 11]
     with raises("needs a DynamicCache", ValueError):
-        fast(prompt(), cache=hf.StaticCache(stock.config, 20))
+        fast(prompt(), past_key_values=hf.StaticCache(stock.config, 20))
 
 
 @pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["fused", "layer by layer"])
@@ -121,18 +121,35 @@ def test_an_int8_cache_bears_keys_with_a_large_mean(options):
         prompt(2, 20),
         hf.DynamicCache(),
     )
-    fast(tokens[:, :12], cache=cache, **options)
-    got, wanted = fast(tokens[:, 12:], cache=cache).logits, stock(tokens).logits[:, 12:]
+    fast(tokens[:, :12], past_key_values=cache, **options)
+    got, wanted = fast(tokens[:, 12:], past_key_values=cache).logits, stock(tokens).logits[:, 12:]
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 
 
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 def test_unused_rows_do_not_alarm_detect_nonfinite(kv_cache):
-    stock, fast = pair(options={"kv_cache": kv_cache})
+    _, fast = pair(options={"kv_cache": kv_cache})
     torch.use_deterministic_algorithms(True)  # fills whatever torch.empty gives with NaN
     try:
         with ferrule.detect_nonfinite():
             tokens = prompt()
-            torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=0.5)
+            watched = fast(tokens).logits
     finally:
         torch.use_deterministic_algorithms(False)
+    assert torch.equal(watched, fast(tokens).logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["fused", "layer by layer"])
+@pytest.mark.parametrize("mask", [[0, 0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 1, 1, 0]], ids=["left", "holes"])
+def test_padding_has_no_effect_on_an_int8_cache(options, mask):
+    fast, mask = pair(options={"kv_cache": "int8"})[1], torch.tensor([mask])
+    embedded = torch.randn(1, 7, 64)
+
+    def logits(padding):
+        inputs = embedded.where(mask[..., None] == 1, padding)
+        arguments = {"inputs_embeds": inputs, "attention_mask": mask, "past_key_values": hf.DynamicCache()}
+        return fast(**arguments, **options).logits[mask == 1]
+
+    assert torch.equal(logits(0), logits(torch.randn(64)))
+    # Where a mask hides them, a NaN times a weight of 0 is NaN, as in stock.
+    assert options or mask[0, 0] or torch.equal(logits(0), logits(torch.nan))

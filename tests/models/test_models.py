@@ -25,7 +25,7 @@ from model_support import (
     stock_model,
     with_operators,
 )
-from support import raises
+from support import python, raises
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -179,8 +179,8 @@ def test_a_change_between_calls_is_honoured(change):
 def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
     (stock, fast), (tokens, mask) = pair(name, {"weights": weights, "kv_cache": kv_cache}), left_padded()
     cache, wanted = hf.DynamicCache(), stock(tokens, attention_mask=mask).logits[:, -1]
-    fast(tokens[:, :10], attention_mask=mask[:, :10], cache=cache)
-    got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, cache=cache)
+    fast(tokens[:, :10], attention_mask=mask[:, :10], past_key_values=cache)
+    got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, past_key_values=cache)
     assert 1e-5 < (got.logits[:, -1] - wanted).norm() / wanted.norm() < 0.05
     assert cache.layers[1].room.keys.dtype == getattr(torch, kv_cache or "float32")
     assert name == "gpt2" or is_fused(used)
@@ -198,7 +198,7 @@ def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
 def test_a_16_bit_model_is_no_further_from_float32_than_the_stock_one(name, dtype):
     stock, tokens = stock_model(name).to(dtype), prompt(4)
     exact = copy.deepcopy(stock).float()(tokens).logits
-    got = ferrule.accelerate(copy.deepcopy(stock), kv_cache="float16")(tokens, cache=hf.DynamicCache()).logits
+    got = ferrule.accelerate(copy.deepcopy(stock), kv_cache="float16")(tokens, past_key_values=hf.DynamicCache()).logits
     assert got.dtype == dtype and (got - exact).norm() < 1.2 * (stock(tokens).logits - exact).norm()
 
 
@@ -435,3 +435,27 @@ def test_values_of_another_width_than_the_keys(width):
     torch.testing.assert_close(
         hf.AttentionInterface()["ferrule"](torch.nn.Identity(), q, k, v, None)[0], wanted
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_model_wide_enough_for_threads(name, count, threads):
+    sizes = {"hidden_size": 512, "intermediate_size": 1100, "vocab_size": 2003, "initializer_range": 0.05}
+    threads(count)
+    stock, fast = pair(name, **sizes)
+    assert_same_generation(stock, fast, prompt(1, 150), max_new_tokens=4)
+    assert_same_generation(stock, fast, *left_padded(), max_new_tokens=4)
+
+
+def test_an_option_of_attention_that_is_not_known_is_refused():
+    q, module = torch.randn(1, 2, 3, 8), type("Unread", (torch.nn.Module,), {"forward": eval("lambda self: 0")})()
+    with raises("cannot honour block_indices", ValueError):
+        hf.AttentionInterface()["ferrule"](module, q, q, q, None, block_indices=torch.zeros(1))
+
+
+def test_an_older_transformers_is_refused_before_anything_changes(tmp_path):
+    metadata = tmp_path / "transformers-5.16.1.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("Name: transformers\nVersion: 5.16.1\n")
+    done = python("import ferrule; ferrule.accelerate(None)", check=False, PYTHONPATH=str(tmp_path))
+    assert "needs transformers 5.17 or newer, but this is 5.16.1" in done.stderr

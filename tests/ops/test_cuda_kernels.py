@@ -312,6 +312,7 @@ def test_the_checker_passes_them_on_the_simulated_device(device):
     assert done.stdout.endswith("19 passed, 0 failed\n")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not nvcc.nvcc() or HAS_GPU, reason="needs nvcc; with a GPU, the other tests build them")
 def test_nvcc_builds_them_for_sm_80_and_sm_90(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")

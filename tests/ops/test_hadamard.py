@@ -122,7 +122,7 @@ def test_threads(tier, threads, count):
 @pytest.mark.parametrize(("width", "block"), [(10944, 64), (10944, 192), (13696, 128)])
 def test_other_widths_need_a_block_size(tier, width, block):
     check(torch.randn(2, width), block)
-    assert_refused(transform, {"x": torch.ones(2, width)}, "Length % 28 == 0 and is_pow2(Length // 28)")
+    assert_refused(transform, {"x": torch.ones(2, width)}, "a power of two times 1, 12, 20 or 28")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -147,9 +147,9 @@ def test_empty_and_0_dim(device):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        *(({"x": torch.ones(2, length)}, "is_pow2(Length)") for length in (3, 6, 10, 14, 36, 60, 84, 140)),
-        ({"x": torch.ones(12), "block_size": 6}, "is_pow2(Length)"),
-        *(({"x": torch.ones(8), "block_size": size}, "N % block_size == 0") for size in (0, -4, 16, 3)),
+        *(({"x": torch.ones(2, length)}, "must be a power of two") for length in (3, 6, 10, 14, 36, 60, 84, 140)),
+        ({"x": torch.ones(12), "block_size": 6}, "must be a power of two"),
+        *(({"x": torch.ones(8), "block_size": size}, "block_size must be positive, and divide") for size in (0, -4, 16, 3)),
         ({"x": torch.ones(8).long()}, "x must have dtype"),
     ],
 )

@@ -260,8 +260,8 @@ def test_fma_gradient_and_refusals():
         torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (3,), (4, 1, 1))
     ]
     assert torch.autograd.gradcheck(ops.fma, inputs) and torch.autograd.gradgradcheck(ops.fma, inputs)
-    with raises("T = complex64"):
-        ops.fma(torch.ones(2), torch.ones(2), torch.ones(2, dtype=torch.complex64))
+    with raises("T = uint16"):
+        ops.fma(*torch.ones(3, 2, dtype=torch.uint16))
     with raises("fma: "):
         ops.fma(torch.ones(2), torch.ones(3), torch.ones(2))
 

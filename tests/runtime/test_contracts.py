@@ -245,6 +245,13 @@ def test_a_list_from_a_let_lasts_into_the_results_and_the_kernel(project):
     assert project.load().scale(ones(2, 3)).tolist() == [[2] * 3] * 2
 
 
+def test_a_size_of_1_does_not_broadcast_to_a_negative_one(project):
+    project.edit("ops.yaml", "(Tensor x)", "(Tensor x, int n)")
+    project.edit("ops.yaml", "x, return: float32[N]", "x: float32[n|1, N]\n      return: float32[N]")
+    with raises("scale: x must have size -2 in dimension 0"):
+        project.load().scale(ones(1, 3), -2)
+
+
 def test_a_clause_with_a_message(project):
     project.edit(
         "ops.yaml",

@@ -13,6 +13,7 @@ from misuse import CALLS, OVERLOADS, SEED, TightInputs, label_of, valid_call
 Work = c.CFUNCTYPE(None, c.c_void_p, c.c_int)
 Threads = c.CFUNCTYPE(c.c_int)
 Parallel = c.CFUNCTYPE(None, c.c_int, Work, c.c_void_p)
+Release = c.CFUNCTYPE(None, c.c_void_p)
 Allocate = c.CFUNCTYPE(c.c_int, c.c_void_p, c.POINTER(abi.Tensor), c.c_int64)
 fr_call = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p, c.c_void_p, c.c_int, c.c_void_p)(("fr_call", lib))
 
@@ -20,7 +21,7 @@ fr_call = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p, c.c_void_p, c.c_int, c.c_
 class Host(c.Structure):
     _fields_ = (
         *(("size", c.c_size_t), ("threads", Threads), ("parallel", Parallel), ("allocate", Allocate)),
-        *(("release", abi.Release), ("optional", c.c_void_p * 6), ("allocates_scratch", c.c_bool)),
+        *(("release", Release), ("optional", c.c_void_p * 6), ("allocates_scratch", c.c_bool)),
     )
 
 
@@ -30,7 +31,7 @@ class Memory:
     def __init__(self, refused):
         self.refused, self.requests, self.live = refused, 0, {}
         functions = Threads(lambda: 3), Parallel(self.parallel), Allocate(self.allocate)
-        self.host = Host(c.sizeof(Host), *functions, abi.Release(self.release), allocates_scratch=True)
+        self.host = Host(c.sizeof(Host), *functions, Release(self.release), allocates_scratch=True)
 
     def parallel(self, workers, run, data):
         for worker in range(workers):

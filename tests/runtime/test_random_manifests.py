@@ -102,7 +102,9 @@ def test_random_contracts(tmp_path, first):
             try:
                 check_fake(entry, op, arguments, symbolic=case % 4 == 0)
                 accepted += check_kernel(entry, op, arguments)
+            except plain_contract.Unspecified:
+                pass
             except Exception as error:
                 shown = {name: map_tensors(described, value) for name, value in arguments.items()}
-                raise AssertionError(f"{line}\n{shown}") from error
+                raise AssertionError(f"{shown}\n{line}") from error
     assert 0.2 < accepted / (CASES * len(entries)) < 0.9

@@ -88,6 +88,7 @@ def test_the_reproducer_reproduces(report):
     assert done.returncode == 1 and done.stdout.splitlines()[:3] == report[index : index + 3]
 
 
+@pytest.mark.slow
 def test_the_built_in_library_passes():
     assert cli("check", "builtin", "--cases=24").stdout.endswith(" passed, 0 failed\n")
 

@@ -61,7 +61,7 @@ INPUTS = {
             "row_sums",
             1,
             "read out of bounds: 4 bytes at offset 2400 of x, which has 2400",
-            "plant == 1); i +=",
+            "sum += (float)x[blockIdx.x",
         ),
         ("row_sums", 3, "bad shuffle: its width must be a power of two up to 32, got 24", "plant == 3 ? 24"),
         (
@@ -92,7 +92,7 @@ INPUTS = {
             "row_sums",
             9,
             ("host memory on the device: a read of 4 bytes", "read out of bounds"),
-            "plant == 1); i +=",
+            "sum += (float)x[blockIdx.x",
         ),
         ("row_sums", 11, "wrong stream: sum_rows is not given ctx->stream", ""),
         ("row_sums", 12, "device memory on the host: host code reads x", "a->plant == 12"),

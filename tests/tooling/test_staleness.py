@@ -96,6 +96,7 @@ def test_a_header_that_a_source_only_asked_about(project):
     assert project.factor() == 9
 
 
+@pytest.mark.slow
 def test_compiled_gradients_follow_a_helper_module(project):
     program = """
         import torch, ferrule, helper

@@ -151,6 +151,7 @@ def test_an_inlined_reference_fuses(zoo):
     assert "torch.ops.zoo" not in code and code.count("cpp_pybinding") == 1
 
 
+@pytest.mark.slow
 def test_an_edited_declaration_invalidates_inductors_disk_cache(project):
     program = """
         import sys, torch, ferrule
@@ -263,6 +264,7 @@ def test_a_wrong_size_is_caught_in_export_even_beside_an_unknown_one():
         torch.export.export(Step(), (q, keys, values[:, :9], position))
 
 
+@pytest.mark.slow
 def test_an_aot_inductor_package(tmp_path):
     path = torch._inductor.aoti_compile_and_package(export_step(), package_path=str(tmp_path / "step.pt2"))
     assert_steps_like_eager(torch._inductor.aoti_load_package(path))

@@ -11,7 +11,7 @@ WRITING = {
     "operator": "(overwrite(grad), grad)[1]",
     "view": "grad[:].clamp_(max=1)",
     "out": "torch.clamp(grad, max=1, out=grad)",
-    "saved": "x.fill_(1)",
+    "saved": "x.fill_(1) + 0 * grad",
 }
 ENTRIES = """\
   - func: overwrite(Tensor(a!) x) -> ()

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ferrule._runtime import abi
+from ferrule._torch import private
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
 
@@ -38,6 +40,8 @@ def _results(definition: Definition, values: list[Any]) -> list[Any]:
         if definition.describe
         else ()
     )
+    if definition.native.flags & abi.DATA_DEPENDENT:
+        private.forget_sizes_that_are_known()
     return [next(described) if p.described else values[p.argument] for p in signature.results]
 
 

@@ -136,6 +136,7 @@ class Operator:
         backends = definition.backends
         uses_reference = definition.reference and COMPOSITE not in backends
         native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
+        native += ["NestedTensorCPU"] * definition.has_contract  # so that the refusal is ours
         python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
         if definition.autocast:
             python |= {

@@ -127,6 +127,13 @@ def hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
 
 
+def forget_sizes_that_are_known() -> None:
+    """A new size that a clause has since tied to others is no longer for the tracer to find in a result."""
+    sizes = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
+    pending = sizes.pending_fresh_unbacked_symbols  # type: ignore[union-attr]
+    pending[:] = [symbol for symbol in pending if symbol not in sizes.replacements]  # type: ignore[union-attr]
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("ferrule.accelerate needs transformers; install Ferrule's `models` extra")
+
+from packaging.version import Version
+
+if Version(_found := importlib.metadata.version("transformers")).release < (5, 17):
+    raise ImportError(f"ferrule.accelerate needs transformers 5.17 or newer, but this is {_found}")
 
 from ferrule.models.cache import PreallocatedCache
 from ferrule.models.conversion import accelerate

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import copy
+import functools
+import inspect
+import textwrap
 from typing import Any
 
 import torch
@@ -13,6 +17,36 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from ferrule._torch.builtin import ops
 
 NAME = "ferrule"
+
+_HONOURED = {"query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "softcap"}
+_HONOURED |= {"position_bias", "output_attentions"}
+# What flash attention needs in place of a mask. The mask says the same.
+_HARMLESS = {"sliding_window", "position_ids", "deterministic", "cache_position", "use_cache"}
+_HARMLESS |= {f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"}
+
+
+@functools.cache
+def _unknown_options(kind: type) -> set[str] | None:
+    """Those that this class passes to its attention by name. None if its source cannot be read."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))  # type: ignore[attr-defined]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and "attention_interface" in ast.unparse(n.func)]
+    return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg} - _HONOURED - _HARMLESS
+
+
+def _check_options(module: torch.nn.Module, dropout: float, options: dict[str, Any]) -> None:
+    """The caller's own keywords arrive here too, and stock attention ignores them."""
+    unknown = set() if torch.compiler.is_compiling() else _unknown_options(type(module))
+    if unknown is None:
+        unknown = {name for name, value in options.items() if isinstance(value, Tensor)} - _HONOURED - _HARMLESS
+    refused = [name for name in (*sorted(unknown), "s_aux", "head_mask") if options.get(name) is not None]
+    refused += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(options.get("output_attentions"))
+    if refused:
+        raise ValueError(
+            f"Ferrule's attention cannot honour {refused[0]}; use a model that was not accelerated"
+        )
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
@@ -53,12 +87,7 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and gives [B, S, H, D], as transformers expects."""
-    refused = [name for name in ("s_aux", "head_mask") if options.get(name) is not None]
-    refused += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(options.get("output_attentions"))
-    if refused:
-        raise ValueError(
-            f"Ferrule's attention cannot honour {refused[0]}; use a model that was not accelerated"
-        )
+    _check_options(module, dropout, options)
     causal = attention_mask is None and (
         getattr(module, "is_causal", True) if is_causal is None else is_causal
     )
@@ -69,6 +98,8 @@ def attend(
         attention_mask = torch.where(attention_mask, bias, -torch.inf)
     elif bias is not None:
         attention_mask = bias if attention_mask is None else bias + attention_mask
+    if attention_mask is not None and attention_mask.shape[-1] != key.shape[2]:
+        attention_mask = attention_mask.expand(*attention_mask.shape[:-1], key.shape[2])
     start = key.shape[2] - query.shape[2] if causal else 0
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     width = max(query.shape[3], value.shape[3])
@@ -85,6 +116,8 @@ def attend(
 def can_serve(model: torch.nn.Module) -> bool:
     """Models that only run eagerly do not say truly which layers are causal, and ours has no sinks."""
     if any("sink" in name for name, _ in model.named_parameters()):
+        return False
+    if any(map(_unknown_options, {type(module) for module in model.modules()})):
         return False
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     return all(

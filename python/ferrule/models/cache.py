@@ -14,10 +14,13 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
 )
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ferrule._torch.builtin import ops
 
 _LEAST_SPARE_ROWS = 256
+# What this release of transformers calls a model's cache.
+KEYWORD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Room:
@@ -52,11 +55,13 @@ class Room:
     def all_parts(self) -> list[Tensor]:
         return self.parts(0) + self.parts(1)
 
-    def write(self, half: int, rows: Tensor, position: int) -> None:
+    def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
+        """`attended` is false for the rows that are padding."""
         rows = rows.transpose(1, 2)
         if half == 0 and self.key_offsets is not None:
             if position == 0:
-                self.key_offsets.copy_(rows.float().mean(1))
+                real = rows.float() if attended is None else rows.where(attended[..., None, None], torch.nan)
+                self.key_offsets.copy_(real.float().nanmean(1).nan_to_num(0, 0, 0))
             rows = rows - self.key_offsets[:, None]
         new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
         for value, part in zip(new, self.parts(half), strict=True):
@@ -81,6 +86,7 @@ class PreallocatedLayer(DynamicLayer):
     storage: torch.dtype | None = None  # None for the model's dtype
     model_dtype = torch.float32
     assigned: tuple[Tensor | None, ...] | None = None
+    attention_mask: Tensor | None = None  # of the latest call, with a flag for each position
 
     def __copy__(self) -> PreallocatedLayer:
         """A shallow copy would append to the same rows as the original."""
@@ -100,6 +106,11 @@ class PreallocatedLayer(DynamicLayer):
 
     def needless_rows(self) -> int:
         return 0
+
+    def attended(self, first: int, rows: Tensor) -> Tensor | None:
+        mask, begin = self.attention_mask, self.dropped + first
+        flags = None if mask is None else mask[:, begin : begin + rows.shape[2]].bool()
+        return flags if flags is not None and flags.shape == (len(rows), rows.shape[2]) else None
 
     def reserve(
         self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
@@ -127,7 +138,8 @@ class PreallocatedLayer(DynamicLayer):
                 ops.update_cache(old[:, skipped : self.length], part, 0)
         for half, rows in enumerate(self.assigned or ()):
             if self.length and rows is not None:
-                new.write(half, rows[:, :, skipped:].detach(), 0)
+                kept = rows[:, :, skipped:].detach()
+                new.write(half, kept, 0, self.attended(skipped, kept))
         self.room, self.assigned, self.model_dtype = new, None, dtype
         self.length, self.dropped = self.length - skipped, self.dropped + skipped
         self.is_initialized, self.device = True, new.keys.device
@@ -150,7 +162,7 @@ class PreallocatedLayer(DynamicLayer):
             return keys[:, :, begin:], values[:, :, begin:]
         room = self.reserve(batch, count, heads, (width, value_states.shape[3]), key_states.dtype)
         for half, rows in enumerate(new):
-            room.write(half, rows, self.length)
+            room.write(half, rows, self.length, self.attended(self.length, rows))
         begin = self.length - self.visible_rows(self.length)
         self.length += count
         return room.read(0, begin, self.length, key_states.dtype), room.read(
@@ -237,7 +249,7 @@ def _adopt_layer(layer: Any, storage: torch.dtype | None) -> None:
         raise ValueError(f"kv_cache={storage} cannot be used with a cache of {type(layer).__name__}")
 
 
-def adopt(cache: Any, storage: torch.dtype | None, layers: int) -> None:
+def adopt(cache: Any, storage: torch.dtype | None, layers: int, attention_mask: Any = None) -> None:
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
         # The encoder's rows are read at every step and written once, so only a smaller view is worth having.
@@ -255,6 +267,8 @@ def adopt(cache: Any, storage: torch.dtype | None, layers: int) -> None:
     for layer in cache.layers:
         if not (type(layer) is PreallocatedLayer and layer.storage is storage):
             _adopt_layer(layer, storage)
+        if storage is torch.int8:
+            layer.attention_mask = attention_mask if getattr(attention_mask, "ndim", 0) == 2 else None
 
 
 class PreallocatedCache(DynamicCache):

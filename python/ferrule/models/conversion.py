@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -78,9 +79,12 @@ def _before_forward(
         raise ValueError(
             "Ferrule's attention cannot honour output_attentions; use a model that was not accelerated"
         )
-    for value in (*args, *kwargs.values()):
+    given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) if args[1:] else {}
+    given |= kwargs
+    mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
+    for value in given.values():
         if isinstance(value, Cache):
-            adopt(value, storage if ours else None, depth)
+            adopt(value, storage if ours else None, depth, mask)
 
 
 def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:

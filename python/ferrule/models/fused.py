@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ferrule._torch import private
 from ferrule._torch.registry import operator_named
-from ferrule.models.cache import PreallocatedLayer, Room, SlidingLayer, adopt
+from ferrule.models.cache import KEYWORD, PreallocatedLayer, Room, SlidingLayer, adopt
 from ferrule.models.method import Method
 from ferrule.models.plan import Plan, Unfit
 
@@ -79,7 +79,7 @@ class FusedForward(Method):
         if not torch.compiler.is_compiling():
             try:
                 hidden, cache = self.run(*args, **kwargs)
-                output = BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache)
+                output = BaseModelOutputWithPast(last_hidden_state=hidden, **{KEYWORD: cache})
                 as_dict = kwargs.get("return_dict", self.model.config.return_dict)
                 return output.to_tuple() if as_dict is False else output
             except Unfit as reason:

@@ -14,10 +14,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ferrule._torch import private
 from ferrule.models import fused, parallel
+from ferrule.models.cache import KEYWORD
 from ferrule.models.method import Method
 from ferrule.models.plan import Unfit, is_stock
 
-_CARRIED = {"cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_CARRIED = {KEYWORD, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _FORWARDED = _CARRIED | {"input_ids", "return_dict"}
 
 
@@ -36,7 +37,7 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _prepare_inputs(model: Any, /, *args: Any, **given: Any) -> Any:
     carried = {name: value for name, value in given.items() if name != "next_sequence_length"}
     plain = len(args) == 1 and given.get("next_sequence_length") == 1 and carried.keys() <= _CARRIED
-    if not plain or type(given.get("cache")) is not DynamicCache or given.get("position_ids") is None:
+    if not plain or type(given.get(KEYWORD)) is not DynamicCache or given.get("position_ids") is None:
         return type(model).prepare_inputs_for_generation(model, *args, **given)
     return carried | {"input_ids": args[0][:, -1:], "position_ids": given["position_ids"][..., -1:]}
 
@@ -50,7 +51,7 @@ def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
         and not args
         and given.keys() <= _FORWARDED
         and given.get("return_dict")
-        and given.get("cache") is not None
+        and given.get(KEYWORD) is not None
     ):
         # The one hook is Ferrule's, which has nothing to do for a cache that passes the decoder's check.
         unhooked = [len(table) for table in private.forward_hooks(base)] == [0, 1]
@@ -58,7 +59,7 @@ def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
         if unhooked and type(kept) is int:
             with contextlib.suppress(Unfit):
                 hidden, cache = decoder.run(**given)
-                return CausalLMOutputWithPast(logits=model.lm_head(hidden[:, -kept:]), cache=cache)
+                return CausalLMOutputWithPast(logits=model.lm_head(hidden[:, -kept:]), **{KEYWORD: cache})
         given["logits_to_keep"] = kept
     return type(model).forward(model, *args, **given)
 
