@@ -231,10 +231,11 @@ static inline fr_status fr_match_least_rank(const fr_match *m, int64_t rank) {
 static inline fr_status fr_match_size(const fr_match *m, int64_t dim, int64_t size, bool or_one,
                                       const char *name) {
     int64_t got = m->tensor->sizes[dim];
-    if (got == size || (or_one && got == 1 && size >= 0) || fr_unknown(m->ctx, got) || fr_unknown(m->ctx, size))
+    if (got == size || (or_one && got == 1 && size >= 0) || fr_unknown(m->ctx, got) ||
+        fr_unknown(m->ctx, size))
         return FR_OK;
-    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size, or_one && size >= 0 ? " or 1" : "",
-                       (long long)dim, name);
+    return fr_mismatch(m, "size %lld%s in dimension %lld (%s)", (long long)size,
+                       or_one && size >= 0 ? " or 1" : "", (long long)dim, name);
 }
 
 /* Binds `quotient` so that quotient * factor is the size. */

@@ -181,7 +181,9 @@ def attention_block(
     new = rotate(project(k_weight, kv_heads, k_bias), k_norm_weight), project(v_weight, kv_heads, v_bias)
     if key_offsets is not None:
         if start_pos == 0 and x.shape[1]:
-            real = torch.ones(x.shape[:2], dtype=torch.bool, device=x.device) if mask is None else mask[:, :end]
+            real = (
+                torch.ones(x.shape[:2], dtype=torch.bool, device=x.device) if mask is None else mask[:, :end]
+            )
             real = real if starts is None else real & (torch.arange(end, device=x.device) >= starts[:, None])
             real = real[..., None, None]
             key_offsets.copy_(new[0].where(real, 0).sum(1) / real.sum(1).clamp(min=1))

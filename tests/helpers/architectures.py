@@ -32,13 +32,14 @@ SIZES = {
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
     "attention_heads num_experts num_local_experts n_routed_experts moe_num_experts index_n_heads "
     "linear_num_key_heads linear_num_value_heads swa_num_attention_heads",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts swa_num_key_value_heads "
+    2: "attn_layer_period num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts swa_num_key_value_heads "
     "index_block_size index_topk_blocks",
-    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
+    1: "n_shared_experts attn_layer_offset n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
     0: "num_kv_shared_layers",
 }
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers"
-DEPTH, LARGEST = 3, 20_000_000
+NEEDED = "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts vocab_size"
+DEPTH, LARGEST = 3, 30_000_000
 
 
 class NotBuilt(Exception):
@@ -59,12 +60,14 @@ def shrunk(config):
         elif name in DEPTHS.split() and type(value) is int:
             changes[name] = DEPTH
         elif isinstance(value, list) and len(value) == depth:
-            changes[name] = [*dict.fromkeys(value), *value][:DEPTH] if isinstance(value[0], str) else value[:DEPTH]
+            changes[name] = (
+                [*dict.fromkeys(value), *value][:DEPTH] if isinstance(value[0], str) else value[:DEPTH]
+            )
         elif name.endswith(("token_id", "token_index", "padding_idx")) and value is not None:
             changes[name] = 0 if "pad" in name else 2 if "eos" in name else 1
         elif name in ("initializer_range", "init_std"):
             changes[name] = 0.1
-        elif type(value) is int:
+        elif type(value) is int or (value is None and name in NEEDED.split()):
             changes |= {name: size for size, names in SIZES.items() if name in names.split()}
     if "kv_lora_rank" in changes:  # latent attention
         latent = {"num_key_value_heads": 4, "head_dim": 8}
@@ -84,7 +87,8 @@ def small_model(name, **options):
     kind, _, model_type = name.partition("-")
     with stock_code():
         config = hf.AutoConfig.for_model(model_type)
-        config = type(config)(**shrunk(config) | options)
+        if not hasattr(config, "depths"):  # stages of an image model are small already
+            config = type(config)(**shrunk(config) | options)
         if kind == "causal" and hasattr(config, "is_decoder"):
             config.is_decoder = True
         with torch.device("meta"):
@@ -110,9 +114,15 @@ def trials(name, model):
     more = {"decoder_input_ids": tokens} if kind == "seq2seq" else {}
     greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": 5, "min_new_tokens": 5, "pad_token_id": 0}
 
+    greedy |= {"decoder_start_token_id": 1} if more else {}
+
     def generate(model, rows):
         output = model.generate(
-            tokens[:rows], attention_mask=mask[:rows], return_dict_in_generate=True, output_logits=True, **greedy
+            tokens[:rows],
+            attention_mask=mask[:rows],
+            return_dict_in_generate=True,
+            output_logits=True,
+            **greedy,
         )
         return torch.stack(output.logits)
 
@@ -121,5 +131,8 @@ def trials(name, model):
         "padded": lambda model: model(tokens, attention_mask=mask, **more).logits[mask.bool()],
     }
     if kind != "masked":
-        found |= {"generation": lambda model: generate(model, 1), "padded generation": lambda model: generate(model, 3)}
+        found |= {
+            "generation": lambda model: generate(model, 1),
+            "padded generation": lambda model: generate(model, 3),
+        }
     return found

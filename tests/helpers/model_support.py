@@ -1,7 +1,9 @@
 import copy
 
+import pytest
 import torch
 import transformers as hf
+from packaging.version import Version
 
 import ferrule
 
@@ -25,7 +27,9 @@ FUSED = {
     "qwen3": lambda **more: hf.Qwen3Config(**SIZES | more, head_dim=22),
 }
 OTHERS = {
-    "gemma2": lambda **more: hf.Gemma2Config(**SIZES | more, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5),
+    "gemma2": lambda **more: hf.Gemma2Config(
+        **SIZES | more, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5
+    ),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=97,
         n_embd=64,
@@ -36,6 +40,10 @@ OTHERS = {
         bos_token_id=0,
     ),
 }
+newest_transformers = pytest.mark.skipif(
+    Version(hf.__version__).release < (5, 27),
+    reason="older releases of transformers cannot do this themselves",
+)
 GREEDY = {"do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
 BLOCKS = {"ferrule::attention_block", "ferrule::mlp_block", "ferrule::decoder_layers"}
 

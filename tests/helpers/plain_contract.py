@@ -33,7 +33,7 @@ class Refused(Exception):
 
 
 class Unspecified(Exception):
-    """An expression failed, and it might have gone on to need an absent optional."""
+    """Whether the expression needs an absent optional depends on the order of its parts."""
 
 
 class Absent(Exception):
@@ -110,6 +110,10 @@ def interpret(node, names):
             return value(node.body if value(node.test) else node.orelse)
         case ast.Compare(ops=[ast.Is() | ast.IsNot() as kind]):
             return (names[node.left.id] is None) == isinstance(kind, ast.Is)
+        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[ast.Tuple() as items]) if any(
+            names.get(getattr(part, "id", ""), 0) is None for part in ast.walk(items)
+        ):
+            raise Unspecified
         case ast.Compare():
             sides = [node.left, *node.comparators]
             return all(compare(type(o), value(sides[i]), value(sides[i + 1])) for i, o in enumerate(node.ops))

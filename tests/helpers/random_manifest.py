@@ -205,7 +205,7 @@ class Entry:
                 self.random.randint(0, len(dims)), self.pick(f"*sizes_{name}", f"*{self.known['list'][1]}")
             )
         elif len(dims) == 2:
-            layout = f"strides((2, 2 * {dims[0]} + 2))" if self.chance(0.5) else layout
+            layout = f"strides((2, 2 * ({dims[0]}) + 2))" if self.chance(0.5) else layout
         if not self.prepared and not layout and self.chance(0.3):
             self.prepared = f"({self.pick(*self.known['int'])} % 3)"
             self.lets["wanted"] = self.prepared

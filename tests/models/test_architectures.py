@@ -5,10 +5,12 @@ import os
 
 import pytest
 import torch
+import transformers as hf
 
 import architectures
 import ferrule
 from architectures import NotBuilt, small_model, stock_code, trials
+from model_support import newest_transformers
 
 SPREAD = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
 causal-minimax causal-cohere2 causal-mamba masked-bert masked-modernbert seq2seq-bart seq2seq-t5 image-vit"""
@@ -31,22 +33,33 @@ def assert_like_stock(name, **options):
     for label, logits in wanted.items():
         torch.manual_seed(0)
         tolerance = 2e-4 * logits.abs().max().item()
-        torch.testing.assert_close(runs[label](fast), logits, rtol=0, atol=tolerance, msg=f"{label}: {{}}".format)
+        torch.testing.assert_close(
+            runs[label](fast), logits, rtol=0, atol=tolerance, msg=f"{label}: {{}}".format
+        )
     return fast
 
 
 @pytest.mark.parametrize("name", architectures.NAMES if EVERYTHING else SPREAD.split())
 @pytest.mark.filterwarnings("ignore")
-def test_stocks_logits(name):
+def test_stocks_logits(name, request):
+    if name == "causal-rwkv":
+        reason = "its first call writes its own weights, which is refused"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
     try:
         assert_like_stock(name)
     except NotBuilt as reason:
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
 
 
+@newest_transformers
 def test_attention_that_chooses_blocks_of_keys():
-    assert_like_stock("causal-minimax_m3_vl_text", layer_types=["indexed_attention"] * 3)
+    assert_like_stock("causal-minimax_m3_vl_text", layer_types=["indexed_attention"] * 3, index_n_heads=2)
 
 
 def test_a_mask_that_is_broadcast_over_the_keys():
     assert_like_stock("causal-minimax", sliding_window=6)
+    q, mask = torch.randn(1, 2, 3, 8), torch.randn(1, 1, 3, 1)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q, mask).transpose(1, 2)
+    torch.testing.assert_close(
+        hf.AttentionInterface()["ferrule"](torch.nn.Identity(), q, q, q, mask)[0], wanted
+    )

@@ -12,6 +12,7 @@ from model_support import (
     assert_same_generation,
     is_fused,
     left_padded,
+    newest_transformers,
     pair,
     prompt,
     stock_model,
@@ -45,7 +46,8 @@ def test_a_continued_chat(name):
     tokens = torch.cat([first.sequences, prompt(1, 7)], 1)
     options = GREEDY | {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 5}
     assert_logits(
-        fast.generate(tokens, past_key_values=first.past_key_values, **options).logits, stock.generate(tokens, **options).logits
+        fast.generate(tokens, past_key_values=first.past_key_values, **options).logits,
+        stock.generate(tokens, **options).logits,
     )
 
 
@@ -77,7 +79,7 @@ def assign_doubled(cache):
         (lambda cache: cache.batch_repeat_interleave(2), 4),
         (lambda cache: cache.batch_select_indices(torch.tensor([1])), 1),
         (lambda cache: cache.reorder_cache(torch.tensor([1, 0])), 2),
-        (lambda cache: cache.reset(), 3),
+        pytest.param(lambda cache: cache.reset(), 3, marks=newest_transformers),
         (assign_doubled, 2),
     ],
 )

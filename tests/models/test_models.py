@@ -198,7 +198,9 @@ def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
 def test_a_16_bit_model_is_no_further_from_float32_than_the_stock_one(name, dtype):
     stock, tokens = stock_model(name).to(dtype), prompt(4)
     exact = copy.deepcopy(stock).float()(tokens).logits
-    got = ferrule.accelerate(copy.deepcopy(stock), kv_cache="float16")(tokens, past_key_values=hf.DynamicCache()).logits
+    got = ferrule.accelerate(copy.deepcopy(stock), kv_cache="float16")(
+        tokens, past_key_values=hf.DynamicCache()
+    ).logits
     assert got.dtype == dtype and (got - exact).norm() < 1.2 * (stock(tokens).logits - exact).norm()
 
 
@@ -448,7 +450,10 @@ def test_a_model_wide_enough_for_threads(name, count, threads):
 
 
 def test_an_option_of_attention_that_is_not_known_is_refused():
-    q, module = torch.randn(1, 2, 3, 8), type("Unread", (torch.nn.Module,), {"forward": eval("lambda self: 0")})()
+    q, module = (
+        torch.randn(1, 2, 3, 8),
+        type("Unread", (torch.nn.Module,), {"forward": eval("lambda self: 0")})(),
+    )
     with raises("cannot honour block_indices", ValueError):
         hf.AttentionInterface()["ferrule"](module, q, q, q, None, block_indices=torch.zeros(1))
 

@@ -147,9 +147,15 @@ def test_empty_and_0_dim(device):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        *(({"x": torch.ones(2, length)}, "must be a power of two") for length in (3, 6, 10, 14, 36, 60, 84, 140)),
+        *(
+            ({"x": torch.ones(2, length)}, "must be a power of two")
+            for length in (3, 6, 10, 14, 36, 60, 84, 140)
+        ),
         ({"x": torch.ones(12), "block_size": 6}, "must be a power of two"),
-        *(({"x": torch.ones(8), "block_size": size}, "block_size must be positive, and divide") for size in (0, -4, 16, 3)),
+        *(
+            ({"x": torch.ones(8), "block_size": size}, "block_size must be positive, and divide")
+            for size in (0, -4, 16, 3)
+        ),
         ({"x": torch.ones(8).long()}, "x must have dtype"),
     ],
 )

@@ -99,6 +99,15 @@ def test_ctrl_c_in_a_hook_is_a_keyboard_interrupt(zoo, route, when):
     assert calls[route]().tolist() == [1, 1]
 
 
+def test_ctrl_c_in_a_kernel_while_a_hook_is_in_place(project):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    project.edit("kernel.c", "#define", "#include <signal.h>\n#define")
+    project.edit("kernel.c", "return FR_OK", "return raise(SIGINT)")
+    scale = project.load().scale
+    with ferrule.add_hook(after=lambda _: None), pytest.raises(KeyboardInterrupt):
+        scale(torch.ones(1))
+
+
 def test_calls_work_until_the_process_ends():
     program = """
         import atexit, sys, threading

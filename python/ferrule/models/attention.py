@@ -32,7 +32,9 @@ def _unknown_options(kind: type) -> set[str] | None:
         tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))  # type: ignore[attr-defined]
     except (OSError, TypeError, SyntaxError):
         return None
-    calls = [n for n in ast.walk(tree) if isinstance(n, ast.Call) and "attention_interface" in ast.unparse(n.func)]
+    calls = [
+        n for n in ast.walk(tree) if isinstance(n, ast.Call) and "attention_interface" in ast.unparse(n.func)
+    ]
     return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg} - _HONOURED - _HARMLESS
 
 
@@ -40,7 +42,9 @@ def _check_options(module: torch.nn.Module, dropout: float, options: dict[str, A
     """The caller's own keywords arrive here too, and stock attention ignores them."""
     unknown = set() if torch.compiler.is_compiling() else _unknown_options(type(module))
     if unknown is None:
-        unknown = {name for name, value in options.items() if isinstance(value, Tensor)} - _HONOURED - _HARMLESS
+        unknown = (
+            {name for name, value in options.items() if isinstance(value, Tensor)} - _HONOURED - _HARMLESS
+        )
     refused = [name for name in (*sorted(unknown), "s_aux", "head_mask") if options.get(name) is not None]
     refused += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(options.get("output_attentions"))
     if refused:
