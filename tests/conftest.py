@@ -1,4 +1,5 @@
 import itertools
+import itertools
 import os
 
 import pytest
@@ -58,3 +59,15 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """For `make sweep`."""
+    reports = terminalreporter.getreports("passed") if os.environ.get("FERRULE_TEST_SWEEP") else []
+    swept = sorted(value for report in reports for key, value in report.user_properties if key == "architecture")
+    for name, obstacles in swept:
+        if obstacles:
+            terminalreporter.line(f"{name}: {'; '.join(obstacles)}")
+    for kind, group in itertools.groupby(swept, lambda row: row[0].partition("-")[0]):
+        whole = [not obstacles for _, obstacles in group]
+        terminalreporter.line(f"{kind}: {len(whole)} give stock's logits, and {sum(whole)} of them run as one program")

@@ -35,6 +35,9 @@ struct fr_host {
 
     /* Whether ctx->stream is being captured into a graph, so that nothing may wait for it. */
     bool (*capturing)(fr_context *ctx);
+
+    /* Fails if the user has asked to stop, as with Ctrl-C. A program calls it now and then between steps. */
+    fr_status (*check_interrupt)(fr_context *ctx);
 };
 
 /* Room for a context on the stack. Call fr_context_clear before it goes out of scope. */

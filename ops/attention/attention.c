@@ -5,7 +5,7 @@
 
 enum { MOST_DECODE_ROWS = 2 * FR_LANES, PRODUCTS_PER_WORKER = 1 << 15 };
 
-/* The arguments that the three operators share, and that decide which keys are attended. */
+/* The arguments that the operators share, and that decide which keys are attended. */
 typedef struct limits {
     int64_t capacity, start_pos;
     const fr_tensor *starts, *lengths;
@@ -40,7 +40,7 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
     return (decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before);
 }
 
-/* The three argument structs have these names in common. */
+/* The argument structs have these names in common. */
 #define PROBLEM_OF(a)                                                                                        \
     .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .out = &(a)->out, .batch = (a)->B,                   \
     .queries = (a)->S, .heads = (a)->Hq, .kv_heads = (a)->Hkv, .group = (a)->Hq / (a)->Hkv, .width = (a)->D, \
@@ -51,6 +51,11 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
 
 fr_status attention_cpu(fr_context *ctx, const ferrule_attention_args *a) {
     problem p = {.query.values = &a->query, .key.values = &a->key, .value.values = &a->value, PROBLEM_OF(a)};
+    return attend(ctx, &p, LIMITS_OF(a, a->cross), (preamble){NULL, NULL});
+}
+
+fr_status sink_attention_cpu(fr_context *ctx, const ferrule_sink_attention_args *a) {
+    problem p = {.query.values = &a->query, .key.values = &a->key, .value.values = &a->value, .sinks = &a->sinks, PROBLEM_OF(a)};
     return attend(ctx, &p, LIMITS_OF(a, a->cross), (preamble){NULL, NULL});
 }
 

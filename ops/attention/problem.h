@@ -29,7 +29,7 @@ typedef struct extent {
 
 typedef struct problem {
     operand query, key, value;
-    const fr_tensor *mask, *out; /* mask may be NULL */
+    const fr_tensor *mask, *sinks, *out; /* mask and sinks may be NULL */
     int64_t batch, queries, heads, kv_heads, group, width;
     float scale, softcap; /* softcap is 0 for none */
     bool causal;

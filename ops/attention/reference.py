@@ -26,6 +26,7 @@ def attention(
     starts: Tensor | None = None,
     lengths: Tensor | None = None,
     cross: bool = False,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     batch, count, heads, width = query.shape
     row = torch.arange(key.shape[1], device=query.device)
@@ -56,8 +57,15 @@ def attention(
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     scores = scores.masked_fill(~attends[:, None], -torch.inf)
     empty = (scores == -torch.inf).all(-1, keepdim=True)
-    weights = torch.softmax(scores.masked_fill(empty, 0), -1).masked_fill(empty, 0)
+    scores = scores.masked_fill(empty, 0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(exact).expand(batch, count, heads).mT[..., None]], -1)
+    weights = torch.softmax(scores, -1)[..., : key.shape[1]].masked_fill(empty, 0)
     return torch.einsum("bhsl,blhd->bshd", weights, v).to(query.dtype)
+
+
+def sink_attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, *args: Any, **options: Any) -> Tensor:
+    return attention(query, key, value, *args, **options, sinks=sinks)
 
 
 def cached_attention(

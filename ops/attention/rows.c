@@ -20,7 +20,9 @@ int64_t choose_splits(int64_t items, int64_t keys, int workers) {
 
 static int64_t partial_size(const problem *p) { return fr_round_up(p->width, FR_LANES) + 2; }
 
-static void store_output(const problem *p, int64_t index, float total, const float *sums) {
+static void store_output(const problem *p, int64_t index, float peak, float total, const float *sums) {
+    if (p->sinks && total != 0)
+        total += expf(fr_load_float(p->sinks->data, fr_offset(p->sinks, 3, index), p->sinks->dtype) - peak);
     float inverse = total == 0 ? 0 : 1 / total;
     void *out = fr_at(p->out, index * p->width);
     fr_dtype dtype = p->out->dtype;
@@ -32,7 +34,7 @@ void finish_row(const problem *p, int64_t batch, int64_t kv_head, int64_t row, i
                 float total, const float *sums) {
     int64_t index = (batch * p->queries + row / p->group) * p->heads + kv_head * p->group + row % p->group;
     if (p->splits == 1) {
-        store_output(p, index, total, sums);
+        store_output(p, index, peak, total, sums);
         return;
     }
     float *partial = p->partials + (index * p->splits + split) * partial_size(p);
@@ -57,7 +59,7 @@ static void merge_rows(void *data, int64_t begin, int64_t end, int worker) {
                 fr_vstore(first + d,
                           fr_vfma(weight, fr_vload(part + d), split ? fr_vload(first + d) : fr_vsplat(0)));
         }
-        store_output(p, index, total, first + 2);
+        store_output(p, index, peak, total, first + 2);
     }
 }
 

@@ -11,6 +11,9 @@ static inline int workers_for(fr_context *ctx, double work, double share) {
     return work >= threads * share ? threads : (int)(work / share);
 }
 
+/* The grain with which fr_parallel_for uses no more than `workers`. */
+static inline int64_t grain_for(int64_t count, int workers) { return count / (workers + 1) + 1; }
+
 /* The size of nearly equal parts of `count`, none above `most`. */
 static inline int64_t even_part(int64_t count, int64_t most) {
     return count <= most ? count : fr_ceil_div(count, fr_ceil_div(count, most));

@@ -29,7 +29,7 @@ static view heads_of(const attention_plan *plan, void *data, fr_dtype dtype, int
 
 /* The keys' or the values' half of a [2, B, L, Hkv] tensor. */
 static view half_of(const fr_tensor *t, int half) {
-    return (view){{.data = fr_at(t, half * t->strides[0]), .dtype = t->dtype},
+    return (view){{.data = fr_at(t, half * t->strides[0]), .dtype = t->dtype, .handle = t->handle},
                   {t->sizes[1], t->sizes[2], t->sizes[3], 1},
                   {t->strides[1], t->strides[2], t->strides[3], 1}};
 }
@@ -64,23 +64,15 @@ static void rotate_tokens(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
-/* Without its handle, since this operator has announced the write already. */
-static fr_tensor bare(const fr_tensor *t) {
-    fr_tensor copy = *t;
-    copy.handle = NULL;
-    return copy;
-}
-
 #define GIVEN(a, name) ((a)->has_##name ? &(a)->name : NULL)
 
 static fr_status attend_to_floats(fr_context *ctx, const attention_plan *plan, const fr_tensor *mask,
                                   const fr_tensor *out) {
     const ferrule_attention_block_args *a = plan->a;
-    const fr_tensor keys = bare(&a->key_cache), values = bare(&a->value_cache);
     return ferrule_cached_attention_out_call(
         ctx, HEADS(plan, plan->qkv, FR_FLOAT32, a->D, 0, a->heads),
         HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads, a->Hkv),
-        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &keys, &values, a->start_pos,
+        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &a->key_cache, &a->value_cache, a->start_pos,
         mask, true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL,
         out);
 }
@@ -104,7 +96,7 @@ typedef enum direction { TO_CACHES, FROM_CACHES } direction;
 
 static fr_status copy_rows(fr_context *ctx, direction way, const fr_tensor *cache, int64_t position,
                            const fr_tensor *outside) {
-    fr_tensor place = bare(cache);
+    fr_tensor place = *cache;
     place.data = fr_at(cache, position * cache->strides[1]);
     place.sizes = outside->sizes;
     return way == TO_CACHES ? fr_copy(ctx, &place, outside) : fr_copy(ctx, outside, &place);
@@ -210,7 +202,7 @@ fr_status run_attention(fr_context *ctx, const attention_plan *plan) {
     run_projection(ctx, &plan->in, tokens, rows_of(&a->x), (rows){0}, (rows){plan->qkv, FR_FLOAT32});
     fr_parallel_for(ctx, tokens, 16384 / (plan->all_heads * a->D), rotate_tokens, (void *)plan);
 
-    view mask = {bare(&a->mask),
+    view mask = {a->mask,
                  {a->B, 1, 1, a->L},
                  {fr_present(&a->mask) ? a->mask.strides[0] : 0, 0, 0, 1}},
          result = heads_of(plan, attended.data, FR_FLOAT32, a->heads, a->D, 0, a->heads);

@@ -18,7 +18,7 @@ enum { CHUNK_FOR_EACH_TILE = 1 << 10, LONGEST_CHUNK = 24 << 10, AHEAD_OF_ONE_ROW
 typedef struct pass {
     const projection *p;
     rows x, residual, out;
-    int64_t count, tile_rows, tiles;
+    int64_t first_row, count, tile_rows, tiles;
     int64_t spans, chunk_spans;
     bool plain; /* the outputs are whole vectors of float32 */
     int64_t row_items, column_items;
@@ -40,6 +40,12 @@ static column column_of(const projection *p, int64_t panel) {
     return c;
 }
 
+static lines as_floats(const void *row, fr_dtype dtype, int64_t width, float *buffer) {
+    if (dtype == FR_FLOAT32 && width % FR_LANES == 0) return (lines){row, 0, false};
+    widen_row(row, dtype, width, buffer);
+    return (lines){buffer, 0, false};
+}
+
 static int64_t line_length(const projection *p) { return fr_round_up(p->inputs, GROUP) + GROUP; }
 
 /* Words lie in the order in which they are read: [chunk][tile][span][row]. */
@@ -48,15 +54,26 @@ static int32_t *words_of(const pass *s, int64_t first_span, int64_t first_row) {
     return s->p->words + (first_span * s->count + first_row * spans) * span_words(s->p->dtype);
 }
 
+static void run_prologue(const projection *p, const void *x, fr_dtype dtype, float *line) {
+    lines inputs[MOST_FORMULA_INPUTS];
+    memcpy(inputs, p->prologue_inputs, (size_t)(1 + p->prologue.vectors.size) * sizeof *inputs);
+    float *widened = line + line_length(p);
+    inputs[0] = as_floats(x, dtype, p->inputs, widened);
+    run_formula(p->prologue.formula, inputs, 1, p->inputs, widened + line_length(p), line, 0);
+    memset(line + p->inputs, 0, FR_LANES * sizeof(float));
+}
+
 static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     const pass *s = data;
     const projection *p = s->p;
     const int64_t width = span_words(p->dtype), inputs = span_inputs(p->dtype);
-    float *line = p->lines + worker * line_length(p);
+    float *line = p->lines + worker * p->lines_size;
     memset(line + p->inputs, 0, GROUP * sizeof(float));
     for (int64_t row = begin * s->tile_rows; row < fr_min(end * s->tile_rows, s->count); row++) {
         const void *x = (const char *)s->x.data + row * p->inputs * fr_dtype_size(s->x.dtype);
-        if (p->norm && fr_present(p->norm))
+        if (p->prologue.formula)
+            run_prologue(p, x, s->x.dtype, line);
+        else if (p->norm && fr_present(p->norm))
             normalize_row(x, s->x.dtype, p->norm, p->eps, line, FR_FLOAT32);
         else
             widen_row(x, s->x.dtype, p->inputs, line);
@@ -68,18 +85,17 @@ static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
-FR_INLINE fr_vf silu(fr_vf v) { return v / (1 + fr_vexp(-v)); }
-
-/* What turns the sums of one vector of outputs into results. */
-typedef struct epilogue {
+/* One vector of a block's outputs. */
+typedef struct outputs {
     fr_vf bias, up_bias;
     int64_t sum, place, count; /* where it is among a row's sums and in the result; its outputs in use */
-} epilogue;
+} outputs;
 
 typedef struct block {
-    int64_t panels, epilogue_count;
+    int64_t panels, vector_count;
     const char *weights[TILE_PANELS];
-    epilogue epilogues[TILE_PANELS * PANEL_VECTORS];
+    outputs vectors[TILE_PANELS * PANEL_VECTORS];
+    float *work; /* the worker's, for the epilogue */
 } block;
 
 static fr_vf bias_at(column c, int64_t lane) {
@@ -92,23 +108,21 @@ static fr_vf bias_at(column c, int64_t lane) {
 static void add_panel(const projection *p, int64_t panel, block *b) {
     const column c = column_of(p, panel), up = {c.matrix + 1, c.first, c.place};
     for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES)
-        b->epilogues[b->epilogue_count++] =
-            (epilogue){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0),
+        b->vectors[b->vector_count++] =
+            (outputs){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0),
                        b->panels * PANEL + lane, c.place + lane, c.matrix->outputs - c.first - lane};
     b->weights[b->panels++] = panel_of(c.matrix->packed, c.first / PANEL);
     if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
 }
 
-FR_INLINE void write_outputs_as(bool gated, bool plain, const pass *s, const block *b, int64_t first_row,
-                                const tile *t) {
-    const int64_t width = s->p->outputs, end = (first_row + t->rows) * width;
+FR_INLINE void write_sums(bool plain, const pass *s, const block *b, int64_t first_row, const tile *t) {
+    const int64_t pitch = s->p->pitch, end = (first_row + t->rows) * pitch;
     const rows residual = s->residual, out = s->out;
-    for (const epilogue *o = b->epilogues; o < b->epilogues + b->epilogue_count; o++) {
+    for (const outputs *o = b->vectors; o < b->vectors + b->vector_count; o++) {
         const float *sums = t->sums + o->sum;
         const int64_t count = plain ? FR_LANES : o->count;
-        for (int64_t at = first_row * width + o->place; at < end; at += width, sums += SUMS_PITCH) {
+        for (int64_t at = first_row * pitch + o->place; at < end; at += pitch, sums += SUMS_PITCH) {
             fr_vf v = fr_vload(sums) + o->bias;
-            if (gated) v = silu(v) * (fr_vload(sums + PANEL) + o->up_bias);
             if (residual.data)
                 v += fr_vload_some(residual.data, at, plain ? FR_FLOAT32 : residual.dtype, count);
             fr_vstore_some(out.data, at, plain ? FR_FLOAT32 : out.dtype, count, v);
@@ -116,13 +130,55 @@ FR_INLINE void write_outputs_as(bool gated, bool plain, const pass *s, const blo
     }
 }
 
+/* The block's columns of a tensor, which lie far apart, side by side. */
+static lines gather_columns(const block *b, const fr_tensor *from, int64_t first, int64_t pitch, int64_t count,
+                            float *to) {
+    const int64_t width = b->vector_count * FR_LANES;
+    for (int64_t row = 0; row < count; row++)
+        for (int64_t i = 0; i < b->vector_count; i++)
+            fr_vstore(to + row * width + i * FR_LANES,
+                      fr_vload_some(from->data, (first + row) * pitch + b->vectors[i].place, from->dtype,
+                                    b->vectors[i].count));
+    return (lines){to, count > 1 ? width : 0, false};
+}
+
+static void run_epilogue(const pass *s, const block *b, int64_t first_row, const tile *t) {
+    const projection *p = s->p;
+    const int64_t width = b->vector_count * FR_LANES, size = t->rows * width;
+    lines inputs[MOST_FORMULA_INPUTS], *next = inputs;
+    float *work = b->work;
+    for (int second = 0; second <= p->gated; second++, work += size) {
+        for (int64_t i = 0; i < b->vector_count; i++) {
+            const fr_vf bias = second ? b->vectors[i].up_bias : b->vectors[i].bias;
+            const float *sums = t->sums + b->vectors[i].sum + second * PANEL;
+            for (int64_t row = 0; row < t->rows; row++)
+                fr_vstore(work + row * width + i * FR_LANES, fr_vload(sums + row * SUMS_PITCH) + bias);
+        }
+        *next++ = (lines){work, width, false};
+    }
+    for (int64_t i = 0; i < p->epilogue.vectors.size; i++, work += size)
+        *next++ = gather_columns(b, &p->epilogue.vectors.data[i], 0, 0, 1, work);
+    for (int64_t i = 0; i < p->epilogue.matrices.size; i++, work += size)
+        *next++ = gather_columns(b, &p->epilogue.matrices.data[i], s->first_row + first_row, p->outputs, t->rows, work);
+    const lines result = run_formula(p->epilogue.formula, inputs, t->rows, width, work, NULL, 0);
+    for (int64_t i = 0; i < b->vector_count; i++) {
+        const float *from = result.data + (result.uniform ? 0 : i * FR_LANES);
+        int64_t at = first_row * p->pitch + b->vectors[i].place;
+        for (int64_t row = 0; row < t->rows; row++, at += p->pitch, from += result.pitch)
+            if (s->plain)
+                fr_vstore((float *)s->out.data + at, fr_vload(from));
+            else
+                fr_vstore_some(s->out.data, at, s->out.dtype, b->vectors[i].count, fr_vload(from));
+    }
+}
+
 static void write_outputs(const pass *s, const block *b, int64_t first_row, const tile *t) {
-    if (!s->plain)
-        write_outputs_as(s->p->gated, false, s, b, first_row, t);
-    else if (s->p->gated)
-        write_outputs_as(true, true, s, b, first_row, t);
+    if (s->p->epilogue.formula)
+        run_epilogue(s, b, first_row, t);
+    else if (s->plain)
+        write_sums(true, s, b, first_row, t);
     else
-        write_outputs_as(false, true, s, b, first_row, t);
+        write_sums(false, s, b, first_row, t);
 }
 
 /* Tiles [begin, end) against one block. Between them they fetch the next chunk, which after a panel's last is
@@ -162,7 +218,8 @@ static void run_item(void *data, int64_t index, int64_t unused, int worker) {
     const int64_t blocks = fr_ceil_div(end - begin, TILE_PANELS >> p->gated);
     for (int64_t first = begin; first < begin + blocks; first++) {
         block b;
-        b.panels = b.epilogue_count = 0;
+        b.panels = b.vector_count = 0;
+        b.work = p->lines + worker * p->lines_size;
         for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, &b);
         multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, &b,
                        p->sums + worker * s->count * SUMS_PITCH);
@@ -192,14 +249,37 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
     for (int64_t row = 0; p->panels > 0 && row < count; row += most) {
         pass s = {.p = p,
                   .x = rows_after(x, row * p->inputs),
-                  .residual = rows_after(residual, row * p->outputs),
-                  .out = rows_after(out, row * p->outputs),
+                  .residual = rows_after(residual, row * p->pitch),
+                  .out = rows_after(out, row * p->pitch),
+                  .first_row = row,
                   .count = fr_min(most, count - row)};
         plan_pass(&s);
-        int64_t grain = fr_max(8192 / (s.tile_rows * p->inputs + 1), fr_ceil_div(s.tiles, p->workers));
+        if (p->workers == 1) {
+            write_inputs(&s, 0, s.tiles, 0);
+            run_item(&s, 0, 1, 0);
+            continue;
+        }
+        int64_t grain = fr_max(4096 / (s.tile_rows * p->inputs + 1), grain_for(s.tiles, p->workers));
         fr_parallel_for(ctx, s.tiles, grain, write_inputs, &s);
         fr_parallel_queue(ctx, s.row_items * s.column_items, p->workers, run_item, &s);
     }
+}
+
+static fr_status plan_stages(fr_context *ctx, projection *p) {
+    static const bytecode swiglu = {
+        .count = 4, .result = 3, .slots = 2,
+        .code = {{OP_INPUT, 0, {0}, 0, 0}, {OP_SILU, 1, {0}, 0, 0}, {OP_INPUT, 0, {1}, 0, 0}, {OP_MUL, 2, {1, 2}, 1, 0}}};
+    if (p->gated && !p->epilogue.formula) p->epilogue.formula = &swiglu;
+    const stage *before = &p->prologue, *after = &p->epilogue;
+    p->lines_size = line_length(p) * (before->formula ? 2 + before->formula->slots : 1);
+    if (after->formula)
+        p->lines_size = fr_max(p->lines_size, (2 + after->vectors.size + after->matrices.size + after->formula->slots) * TILE_ROWS * SUMS_PITCH);
+    p->lines = fr_scratch(ctx, p->workers * p->lines_size + before->vectors.size * line_length(p), sizeof(float));
+    if (!p->lines) return FR_ERROR;
+    for (int64_t i = 0; i < before->vectors.size; i++)
+        p->prologue_inputs[1 + i] = as_floats(before->vectors.data[i].data, before->vectors.data[i].dtype, p->inputs,
+                                              p->lines + p->workers * p->lines_size + i * line_length(p));
+    return FR_OK;
 }
 
 fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
@@ -209,13 +289,13 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
         p->outputs = p->gated ? m->outputs : p->outputs + m->outputs;
         p->panels += m->packed->sizes[0];
     }
+    if (!p->pitch) p->pitch = p->outputs;
     if (count == 0 || p->panels == 0) return FR_OK;
     count = fr_min(count, MOST_ROWS);
-    p->workers =
+    p->workers = p->serial ? 1 :
         workers_for(ctx, (double)count * (double)p->inputs * (double)p->panels * PANEL, PRODUCTS_PER_WORKER);
     p->words =
         fr_scratch(ctx, count * fr_ceil_div(p->inputs, span_inputs(p->dtype)), span_words(p->dtype) * 4);
     p->sums = p->words ? fr_scratch(ctx, p->workers * count, SUMS_PITCH * sizeof(float)) : NULL;
-    p->lines = p->sums ? fr_scratch(ctx, p->workers * line_length(p), sizeof(float)) : NULL;
-    return p->lines ? FR_OK : FR_ERROR;
+    return p->sums ? plan_stages(ctx, p) : FR_ERROR;
 }

@@ -2,7 +2,7 @@
 #ifndef FERRULE_LINEAR_PROJECTION_H
 #define FERRULE_LINEAR_PROJECTION_H
 
-#include <ferrule/kernel.h>
+#include "../formula/formula.h"
 
 #define plan_projection FR_TIERED(plan_projection)
 #define run_projection FR_TIERED(run_projection)
@@ -26,13 +26,22 @@ typedef struct matrix {
     int64_t outputs;
 } matrix;
 
+/* A formula at one end of a projection. Its inputs are the row or the products, `vectors`, then `matrices`. */
+typedef struct stage {
+    const bytecode *formula; /* may be NULL */
+    fr_tensors vectors, matrices;
+} stage;
+
 typedef struct projection {
     int64_t inputs;
     const fr_tensor *norm; /* may be NULL or absent */
     float eps;
+    stage prologue, epilogue;
     matrix matrices[MOST_MATRICES]; /* of one dtype; their outputs lie end to end */
-    bool gated;                     /* or else there are two, and the output is silu(first) * second */
-    bool of_many;                   /* as in a decoder: other weights will push these out of the cache */
+    bool gated;    /* or else there are two, which the epilogue combines; by default as silu(first) * second */
+    bool of_many;  /* as in a decoder: other weights will push these out of the cache */
+    bool serial;   /* it runs within a task, and must not fork */
+    int64_t pitch; /* of the result's rows, if that is not their width */
 
     /* From plan_projection. */
     int64_t outputs, panels;
@@ -40,6 +49,8 @@ typedef struct projection {
     int workers;
     int32_t *words;
     float *sums, *lines;
+    int64_t lines_size; /* for each worker: a row, and the stages' working memory */
+    lines prologue_inputs[MOST_FORMULA_INPUTS];
 } projection;
 
 /* Takes all the memory needed for up to `count` rows, so that running cannot fail. */

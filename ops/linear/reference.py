@@ -56,6 +56,41 @@ def _unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
     return (levels * scales.mT[..., None, None]).reshape(16 * panels, 32 * groups)[:outputs, :inputs]
 
 
+def _apply(formula: str, inputs: list[Tensor]) -> Tensor:
+    """By the operator itself, which has a reference of its own."""
+    out = torch.empty(inputs[0].shape, dtype=torch.float32, device=inputs[0].device)
+    torch.ops.ferrule.evaluate_(out, inputs, formula)
+    return out
+
+
+def project(x: Tensor, *arguments: Any) -> Tensor:
+    gated, prologue, input_vectors, epilogue, output_vectors, residuals, dtype = arguments[9:]
+    rows = _apply(prologue, [x, *input_vectors]).to(_wide(x).dtype)
+    products = [_project(rows, *arguments[i : i + 3]) for i in (0, 3, 6) if arguments[i] is not None]
+    products = products if gated else [torch.cat(products, -1)]
+    return _apply(epilogue, [*products, *output_vectors, *residuals]).to(dtype)
+
+
+def grouped_linear(
+    x: Tensor,
+    weights: Tensor,
+    out_features: int,
+    experts: Tensor,
+    biases: Tensor | None = None,
+    routing: Tensor | None = None,
+) -> Tensor:
+    rows = _wide(x).expand(*experts.shape, -1)
+    y = rows.new_zeros(*experts.shape, out_features)
+    for expert, weight in enumerate(weights):
+        product = _project(rows, weight, out_features, None if biases is None else biases[expert])
+        y = product.where(experts[..., None] == expert, y)
+    return (y if routing is None else (y * routing[..., None]).sum(1, keepdim=True)).to(x.dtype)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return (_wide(a) @ _wide(b)).to(a.dtype)
+
+
 def embedding(
     ids: Tensor, weight: Tensor, num_embeddings: int, embedding_dim: int, dtype: torch.dtype | None = None
 ) -> Tensor:

@@ -78,6 +78,15 @@ static const char *read_tolerance(compiler *c, const node *n) {
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));
 }
 
+static const char *read_texts(compiler *c, const node *n) {
+    strings texts = {0};
+    EACH (const node *, item, as_list(c, n, "the range of a string")->children) {
+        const char *text = as_text(c, *item, "a string to draw");
+        if (text) PUSH(c->memory, texts, json_string(c->memory, text));
+    }
+    return format(c->memory, "[%s]", join(c->memory, texts, ", "));
+}
+
 static const char *read_ranges(compiler *c, const op *o) {
     strings pairs = {0};
     EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "ranges"), "`ranges`")) {
@@ -88,7 +97,7 @@ static const char *read_ranges(compiler *c, const op *o) {
                 error(c, name->where, "`%s` is not an argument or dimension%s", name->text,
                       suggest_symbol(c, o, name->text, ""));
             else
-                PUSH(c->memory, pairs, pair(c->memory, named->field, two_numbers(c, value, "a range", true)));
+                PUSH(c->memory, pairs, pair(c->memory, named->field, named->type == TEXT ? read_texts(c, value) : two_numbers(c, value, "a range", true)));
         }
     }
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));

@@ -10,6 +10,7 @@ static void open_frame(frame *f, fr_context *caller, const fr_op *op) {
     f->op = op;
     f->operand_count = f->last_viewed = 0;
     f->index = NULL;
+    f->places = NULL;
 }
 
 static fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out) {
@@ -123,11 +124,16 @@ static fr_status begin(frame *f, const fr_value *in, int count, bool with_data) 
     return choose_device(f);
 }
 
-fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
+fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places, fr_value *out) {
     frame f;
     open_frame(&f, ctx, op);
+    f.places = places;
     fr_status status = begin(&f, in, count, true);
     return close_frame(&f, ctx, status == FR_OK ? run_guarded(&f) : status, out);
+}
+
+fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
+    return call_into(ctx, op, in, count, NULL, out);
 }
 
 fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count,

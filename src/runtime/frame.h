@@ -20,6 +20,7 @@ typedef struct frame {
     const fr_op *op;
     fr_value *in; /* a copy of the arguments, since an out may be resized */
     fr_value *out;
+    const fr_tensor *places; /* where the caller would have each result, or NULL */
     char *args; /* the kernel's struct */
     operand *operands;
     int64_t operand_count, last_viewed;
@@ -41,6 +42,9 @@ size_t field_size(const char *type);
 
 /* The tensors in a value: none, one or a list. */
 fr_tensors tensors_in(const fr_value *value, const char *type);
+
+/* call.c: fr_call, with each result in its place if that has the layout which the contract gives it. */
+fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places, fr_value *out);
 
 /* arguments.c: fills the kernel's struct and lists the operands. */
 fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data);

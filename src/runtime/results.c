@@ -62,8 +62,13 @@ static fr_status place_out(frame *f, operand *o) {
 fr_status allocate_results(frame *f) {
     for (int i = 0; i < f->op->result_count; i++) {
         const fr_param *result = &f->op->results[i];
-        if ((result->flags & FR_PARAM_DESCRIBED) && result->argument < 0)
-            FR_TRY(allocate_tensor(&f->context, field_of(f, result)));
+        if (!(result->flags & FR_PARAM_DESCRIBED) || result->argument >= 0) continue;
+        fr_tensor *t = field_of(f, result);
+        const fr_tensor *place = f->places ? &f->places[i] : NULL;
+        if (place && place->dtype == t->dtype && same_ints(fr_shape(place), fr_shape(t)) && same_strides(place, t))
+            t->data = place->data;
+        else
+            FR_TRY(allocate_tensor(&f->context, t));
     }
     for (int64_t i = 0; i < f->operand_count; i++)
         if (is_generated_out(&f->operands[i])) FR_TRY(place_out(f, &f->operands[i]));

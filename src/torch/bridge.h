@@ -4,6 +4,8 @@
 
 #include "shim.h"
 
+#include <ferrule/program.h>
+
 /* host.c */
 extern const fr_host torch_host;
 
@@ -45,6 +47,7 @@ static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) {
 /* python.c */
 extern _Thread_local bool failed_in_python; /* this thread's latest call did */
 fr_status python_load(fr_context *ctx);
+fr_status python_check_signals(fr_context *ctx);
 void python_observe_allocation(fr_context *ctx, fr_device device, int64_t bytes);
 
 /* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
@@ -53,7 +56,19 @@ extern const boxed_kernel trampolines[SLOT_COUNT];
 
 /* dispatch.c */
 extern const fr_host *host_in_use;
+typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+/* Unboxes, calls and boxes, or raises. */
+void run_boxed(boxed *stack, const fr_host *host, const fr_op *op, op_caller caller);
 void run_slot(boxed *stack, int slot);
+
+/* programs.c. The weights are the program's last inputs, as handles from `lend`. */
+typedef struct held_program {
+    fr_program program;
+    int64_t weight_count;
+    void *const *weights;
+} held_program;
+
+void run_program(boxed *stack, uint64_t arguments, uint64_t results);
 
 /* What the Python package calls. */
 
@@ -83,8 +98,6 @@ FR_EXPORT void fr_python_raise_cause(void);
 
 /* Sends later calls through `caller`, with a host that `wrap` makes of the usual one. NULLs end that. */
 typedef const fr_host *(*host_wrapper)(const fr_host *host);
-typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value *in, int count,
-                               fr_value *out);
 FR_EXPORT void fr_torch_intercept(host_wrapper wrap, op_caller caller);
 
 /* A DLManagedTensor of `bytes` bytes on the PrivateUse1 device, or NULL if the allocator has none. */
@@ -94,8 +107,9 @@ FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocator, int64_t by
 FR_EXPORT int64_t fr_torch_guard(int byte);
 
 /* PyTorch's ABI cannot turn a handle into a Python object or back, but an operator call does both. These
- * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int. */
+ * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int, and for ns::run. */
 FR_EXPORT fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns);
+FR_EXPORT void fr_torch_release(void *handle);
 
 /* Describes a tensor from `lend`, and has the context own the handle. An error starts with `subject`. */
 FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, const char *subject, void *handle, fr_tensor *t);

@@ -25,7 +25,7 @@ static fr_status box_results(fr_context *ctx, const fr_op *op, const fr_value *o
     return FR_OK;
 }
 
-static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
+static fr_status call(fr_context *ctx, const fr_op *op, op_caller caller, boxed *stack) {
     fr_value in[FR_MAX_PARAMS], out[FR_MAX_PARAMS];
     for (int i = 0; i < op->argument_count; i++) {
         if (unbox(&(site){ctx, op, &op->arguments[i]}, op->arguments[i].type, stack[i], &in[i]) == FR_OK)
@@ -33,14 +33,14 @@ static fr_status call(fr_context *ctx, const fr_op *op, boxed *stack) {
         while (++i < op->argument_count) discard(op->arguments[i].type, stack[i]);
         return FR_ERROR;
     }
-    FR_TRY(call_op(ctx, op, in, op->argument_count, out));
+    FR_TRY(caller(ctx, op, in, op->argument_count, out));
     return box_results(ctx, op, out, stack);
 }
 
-void run_slot(boxed *stack, int slot) {
+void run_boxed(boxed *stack, const fr_host *host, const fr_op *op, op_caller caller) {
     fr_context_storage storage;
-    fr_context *ctx = fr_context_init(&storage, wrap_host ? wrap_host(host_in_use) : host_in_use);
-    if (call(ctx, atomic_load_explicit(&slots[slot], memory_order_acquire), stack) == FR_OK) {
+    fr_context *ctx = fr_context_init(&storage, host);
+    if (call(ctx, op, caller, stack) == FR_OK) {
         fr_context_clear(ctx);
         return;
     }
@@ -50,6 +50,10 @@ void run_slot(boxed *stack, int slot) {
     (void)snprintf(message, sizeof message, "%s", fr_error(ctx));
     fr_context_clear(ctx);
     shim.aoti_torch_check(false, "ferrule", "ferrule", 0, message);
+}
+
+void run_slot(boxed *stack, int slot) {
+    run_boxed(stack, wrap_host ? wrap_host(host_in_use) : host_in_use, atomic_load_explicit(&slots[slot], memory_order_acquire), call_op);
 }
 
 const fr_host *fr_torch_host(void) { return &torch_host; }
@@ -91,7 +95,7 @@ static void lend(boxed *stack, uint64_t arguments,
 
 fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns) {
     const char *key = "CompositeExplicitAutograd";
-    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key)
+    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key) && register_kernel(ctx, run_program, ns, "run", key)
                ? FR_OK
                : FR_ERROR;
 }

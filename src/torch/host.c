@@ -153,4 +153,5 @@ const fr_host torch_host = {
     .enter_device = enter_device,
     .leave_device = leave_device,
     .capturing = capturing,
+    .check_interrupt = python_check_signals,
 };

@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 #include <ferrule/hooks.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 /* All are in CPython's stable ABI. */
 #define PYTHON_FUNCTIONS(X)                                                                                  \
@@ -16,6 +18,7 @@
     X(void, PyErr_Fetch, (void **type, void **value, void **traceback))                                      \
     X(void, PyErr_Restore, (void *type, void *value, void *traceback))                                       \
     X(int, PyErr_ExceptionMatches, (void *type))                                                             \
+    X(int, PyErr_CheckSignals, (void)) \
     X(void, PyErr_Clear, (void))                                                                             \
     X(void, PyErr_SetInterrupt, (void))
 
@@ -67,6 +70,17 @@ static fr_status call(fr_context *ctx, void *callable, const void *address, int6
     python.PyGILState_Release(state);
     if (result || too_late) return FR_OK;
     if (!*fr_error(ctx)) fr_fail(ctx, "was interrupted");
+    return fr_classify(ctx, FR_FAILURE_HOST, NULL);
+}
+
+fr_status python_check_signals(fr_context *ctx) {
+    if (syscall(SYS_gettid) != getpid()) return FR_OK; /* Python handles them on the main thread alone */
+    const int state = python.PyGILState_Ensure();
+    const bool raised = python.PyErr_CheckSignals() != 0;
+    if (raised) hold_exception();
+    python.PyGILState_Release(state);
+    if (!raised) return FR_OK;
+    fr_fail(ctx, "a program was interrupted");
     return fr_classify(ctx, FR_FAILURE_HOST, NULL);
 }
 

@@ -68,7 +68,7 @@ def shrunk(config):
         elif name in ("initializer_range", "init_std"):
             changes[name] = 0.1
         elif type(value) is int or (value is None and name in NEEDED.split()):
-            changes |= {name: size for size, names in SIZES.items() if name in names.split()}
+            changes |= [(name, size) for size, names in SIZES.items() if name in names.split()]
     if "kv_lora_rank" in changes:  # latent attention
         latent = {"num_key_value_heads": 4, "head_dim": 8}
         changes |= {name: size for name, size in latent.items() if name in changes}

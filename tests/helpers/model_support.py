@@ -6,6 +6,9 @@ import transformers as hf
 from packaging.version import Version
 
 import ferrule
+from ferrule._capture.replay import function_name
+from ferrule.models.adapters import wrapped_model
+from ferrule.models.summary import latest_calls
 
 SIZES = {
     "vocab_size": 97,
@@ -17,7 +20,7 @@ SIZES = {
     "initializer_range": 0.2,
     "eos_token_id": None,
 }
-FUSED = {
+CONFIGS = {
     "llama": lambda **more: hf.LlamaConfig(**SIZES | {"tie_word_embeddings": True} | more),
     "llama with biases": lambda **more: hf.LlamaConfig(**SIZES | more, attention_bias=True, mlp_bias=True),
     "mistral": lambda **more: hf.MistralConfig(**SIZES | more, sliding_window=6),
@@ -25,11 +28,10 @@ FUSED = {
         **SIZES | more, use_sliding_window=True, sliding_window=6, max_window_layers=1
     ),
     "qwen3": lambda **more: hf.Qwen3Config(**SIZES | more, head_dim=22),
-}
-OTHERS = {
     "gemma2": lambda **more: hf.Gemma2Config(
         **SIZES | more, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5
     ),
+    "granitemoe": lambda **more: hf.GraniteMoeConfig(**SIZES | {"intermediate_size": 40} | more, num_local_experts=5, num_experts_per_tok=2),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=97,
         n_embd=64,
@@ -45,11 +47,10 @@ newest_transformers = pytest.mark.skipif(
     reason="older releases of transformers cannot do this themselves",
 )
 GREEDY = {"do_sample": False, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
-BLOCKS = {"ferrule::attention_block", "ferrule::mlp_block", "ferrule::decoder_layers"}
 
 
 def stock_model(name="llama", **more):
-    model = hf.AutoModelForCausalLM.from_config((FUSED | OTHERS)[name](**more), attn_implementation="eager")
+    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name](**more), attn_implementation="eager")
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) / 5
@@ -90,6 +91,15 @@ def assert_same_generation(stock, fast, tokens, mask=None, **options):
     return got, used
 
 
-def is_fused(used):
-    """No step of it ran layer by layer."""
-    return bool(used & BLOCKS) and "ferrule::attention" not in used
+def is_whole(model):
+    """Whether its latest call was one program, with nothing in PyTorch but the preparing of masks and positions."""
+    _, latest = next(latest_calls(wrapped_model(model)))
+    assert not isinstance(latest, str), latest
+    assert not [function_name(node) for node in latest.in_torch if node.is_late]
+    return len(latest.programs) == 1
+
+
+def assert_generates_as_programs(stock, fast, *inputs, **options):
+    got, used = assert_same_generation(stock, fast, *inputs, **options)
+    assert is_whole(fast)
+    return got, used

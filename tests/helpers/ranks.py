@@ -7,7 +7,7 @@ from torch import distributed
 
 import ferrule
 from ferrule.models.summary import held_bytes
-from model_support import assert_logits, assert_same_generation, is_fused, left_padded, prompt, stock_model
+from model_support import assert_logits, assert_same_generation, left_padded, prompt, stock_model
 from support import raises
 
 distributed.init_process_group("gloo")
@@ -22,7 +22,8 @@ for name, more, share in [
     stock = stock_model(name, **more)
     fast = ferrule.accelerate(copy.deepcopy(stock), tensor_parallel=True)
     used = assert_same_generation(stock, fast, *left_padded())[1]
-    assert is_fused(used) and "ferrule::get_masked_input_and_mask" in used
+    assert "ferrule::project" in used and "ForCausalLM: 5 programs" in ferrule.describe(fast), ferrule.describe(fast)
+    assert "ferrule::get_masked_input_and_mask" in used
     assert held_bytes(fast) < share * held_bytes(stock)
     tokens = prompt(2)
     assert_logits(*(model(tokens, output_hidden_states=True).hidden_states for model in (fast, stock)))

@@ -10,14 +10,26 @@ import transformers as hf
 import architectures
 import ferrule
 from architectures import NotBuilt, small_model, stock_code, trials
+from ferrule._capture.replay import function_name
+from ferrule.models.summary import latest_calls
 from model_support import newest_transformers
 
-SPREAD = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
-causal-minimax causal-cohere2 causal-mamba masked-bert masked-modernbert seq2seq-bart seq2seq-t5 image-vit"""
+WHOLE = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
+causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5 image-vit"""
+SPREAD = f"{WHOLE} causal-minimax causal-mamba"
 EVERYTHING = bool(os.environ.get("FERRULE_TEST_SWEEP"))
 
 
+def obstacles(model):
+    """What kept its latest call from being one program."""
+    _, latest = next(latest_calls(model))
+    if isinstance(latest, str):
+        return {latest}
+    return {function_name(node) for node in latest.in_torch if node.is_late}
+
+
 def assert_like_stock(name, **options):
+    """Gives the obstacles of all its calls."""
     stock, wanted = small_model(name, **options), {}
     runs = trials(name, stock)
     for label, run in runs.items():
@@ -29,26 +41,29 @@ def assert_like_stock(name, **options):
         except NotBuilt:
             if label == "forward" or not EVERYTHING:
                 raise
-    fast = ferrule.accelerate(stock)
+    fast, found = ferrule.accelerate(stock), set()
     for label, logits in wanted.items():
         torch.manual_seed(0)
         tolerance = 2e-4 * logits.abs().max().item()
         torch.testing.assert_close(
             runs[label](fast), logits, rtol=0, atol=tolerance, msg=f"{label}: {{}}".format
         )
-    return fast
+        found |= obstacles(fast)
+    return found
 
 
 @pytest.mark.parametrize("name", architectures.NAMES if EVERYTHING else SPREAD.split())
-@pytest.mark.filterwarnings("ignore")
-def test_stocks_logits(name, request):
+@pytest.mark.filterwarnings("ignore", "error:Ferrule")
+def test_stocks_logits(name, request, record_property):
     if name == "causal-rwkv":
         reason = "its first call writes its own weights, which is refused"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
     try:
-        assert_like_stock(name)
+        found = assert_like_stock(name)
     except NotBuilt as reason:
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
+    record_property("architecture", (name, sorted(found)))
+    assert not (found and name in WHOLE.split()), found
 
 
 @newest_transformers

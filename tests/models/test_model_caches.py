@@ -10,7 +10,7 @@ from model_support import (
     GREEDY,
     assert_logits,
     assert_same_generation,
-    is_fused,
+    is_whole,
     left_padded,
     newest_transformers,
     pair,
@@ -27,7 +27,7 @@ def test_the_cache_is_written_in_place_and_grows():
     assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
     address = layer.keys.data_ptr()
     fast(prompt(1, 1), past_key_values=got.past_key_values)
-    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_fused(used)
+    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_whole(fast)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
@@ -113,7 +113,7 @@ def test_a_cache_that_does_not_fit_is_refused_and_left_as_it_was():
         fast(prompt(), past_key_values=hf.StaticCache(stock.config, 20))
 
 
-@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["fused", "layer by layer"])
+@pytest.mark.parametrize("options", [{}, {"unknown": object()}], ids=["program", "layer by layer"])
 def test_an_int8_cache_bears_keys_with_a_large_mean(options):
     stock = stock_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e9})
     for layer in stock.model.layers:
@@ -141,7 +141,7 @@ def test_unused_rows_do_not_alarm_detect_nonfinite(kv_cache):
     assert torch.equal(watched, fast(tokens).logits)
 
 
-@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["fused", "layer by layer"])
+@pytest.mark.parametrize("options", [{}, {"unknown": object()}], ids=["program", "layer by layer"])
 @pytest.mark.parametrize("mask", [[0, 0, 0, 1, 1, 1, 1], [1, 0, 0, 1, 1, 1, 0]], ids=["left", "holes"])
 def test_padding_has_no_effect_on_an_int8_cache(options, mask):
     fast, mask = pair(options={"kv_cache": "int8"})[1], torch.tensor([mask])

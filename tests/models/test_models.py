@@ -12,13 +12,11 @@ import ferrule
 from ferrule.cli import main
 from ferrule.models.summary import held_bytes
 from model_support import (
-    BLOCKS,
-    FUSED,
-    OTHERS,
-    SIZES,
+    CONFIGS,
     assert_logits,
     assert_same_generation,
-    is_fused,
+    assert_generates_as_programs,
+    is_whole,
     left_padded,
     pair,
     prompt,
@@ -28,37 +26,12 @@ from model_support import (
 from support import python, raises
 
 
-@pytest.mark.parametrize("name", FUSED)
-def test_the_fused_path_gives_the_stock_models_tokens(name, tier):
+@pytest.mark.parametrize("name", CONFIGS)
+def test_programs_give_the_stock_models_tokens(name, tier):
     stock, fast = pair(name)
-    assert is_fused(assert_same_generation(stock, fast, prompt())[1])
-    assert is_fused(assert_same_generation(stock, fast, *left_padded())[1])
-    assert "2 layers, fused" in ferrule.describe(fast)
-
-
-def test_only_layers_that_are_alike_run_in_one_call():
-    def one_call(stock, fast):
-        used = assert_same_generation(stock, fast, *left_padded())[1]
-        assert is_fused(used)
-        return used & BLOCKS == {"ferrule::decoder_layers"}
-
-    stock, fast = pair(attention_bias=False, mlp_bias=False)
-    assert one_call(stock, fast)
-    for model in (stock, fast):
-        model.model.layers[1].self_attn.scaling /= 2
-    assert not one_call(stock, fast)
-    assert not one_call(*pair(attention_bias=True)) and not one_call(*pair(mlp_bias=True))
-
-
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_architectures_get_attention_and_linears(name):
-    stock, fast = pair(name)
-    for inputs in ((prompt(),), left_padded()):
-        used = assert_same_generation(stock, fast, *inputs)[1]
-        assert (
-            used >= {"ferrule::attention", "ferrule::update_cache", "ferrule::linear"} and not used & BLOCKS
-        )
-    assert "not fused" in ferrule.describe(fast) and "Norm" in ferrule.describe(fast).partition("kept")[2]
+    assert_generates_as_programs(stock, fast, prompt())
+    assert_generates_as_programs(stock, fast, *left_padded())
+    assert "1 program of" in ferrule.describe(fast)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +52,10 @@ def test_other_architectures_get_attention_and_linears(name):
 )
 def test_rope_scaling(rope):
     models = pair(rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=16)
-    assert is_fused(assert_same_generation(*models, prompt())[1])
+    assert_same_generation(*models, prompt())
+    # Dynamic scaling changes the model at each step, so only its layers can be programs.
+    whole = "2 x LlamaDecoderLayer" if rope["rope_type"] == "dynamic" else "LlamaForCausalLM"
+    assert f"{whole}: 1 program" in ferrule.describe(models[1])
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -89,7 +65,7 @@ def test_rope_scaling(rope):
     ids=str,
 )
 def test_other_ways_to_generate(name, options):
-    assert is_fused(assert_same_generation(*pair(name), prompt(1, 5).repeat(1, 3), **options)[1])
+    assert_generates_as_programs(*pair(name), prompt(1, 5).repeat(1, 3), **options)
 
 
 def test_sampling_draws_the_same_tokens():
@@ -105,7 +81,7 @@ def test_sampling_draws_the_same_tokens():
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
 def test_a_mask_with_holes(name):
     mask = torch.tensor([[1, 1, 0, 0, 1, 0, 1, 1], [0, 1, 1, 1, 1, 1, 0, 1]])
-    assert is_fused(assert_same_generation(*pair(name), prompt(2, 8), mask)[1])
+    assert_generates_as_programs(*pair(name), prompt(2, 8), mask)
 
 
 @pytest.mark.parametrize(
@@ -118,16 +94,19 @@ def test_a_mask_with_holes(name):
     ],
     ids=lambda arguments: next(iter(arguments)),
 )
-def test_what_the_blocks_cannot_honour_runs_layer_by_layer(arguments):
+def test_unusual_arguments(arguments):
     (stock, fast), tokens = pair(), prompt()
-    (got, used), wanted = with_operators(fast, tokens, **arguments), stock(tokens, **arguments)
-    assert_logits((got.logits, got.hidden_states or ()), (wanted.logits, wanted.hidden_states or ()))
-    assert not used & BLOCKS and is_fused(with_operators(fast, tokens)[1])
+    for _ in range(3):
+        got, wanted = fast(tokens, **arguments), stock(tokens, **arguments)
+        assert_logits((got.logits, got.hidden_states or ()), (wanted.logits, wanted.hidden_states or ()))
+    assert is_whole(fast)
 
 
-def test_a_static_cache_runs_layer_by_layer():
-    used = assert_same_generation(*pair(), prompt(), cache_implementation="static", disable_compile=True)[1]
-    assert not used & BLOCKS
+def test_with_a_static_cache_the_parts_that_do_not_see_it_are_programs():
+    stock, fast = pair()
+    assert_same_generation(stock, fast, prompt(), cache_implementation="static", disable_compile=True)
+    assert "since an argument is a StaticCache" in ferrule.describe(fast)
+    assert "2 x LlamaMLP: 1 program of 2 steps" in ferrule.describe(fast)
 
 
 def test_other_arguments_of_forward():
@@ -139,7 +118,7 @@ def test_other_arguments_of_forward():
     ):
         got, used = with_operators(call, fast)
         assert_logits(got, call(stock))
-        assert is_fused(used)
+        assert "ferrule::project" in used
 
 
 def halve(module, args, output):
@@ -183,7 +162,7 @@ def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
     got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, past_key_values=cache)
     assert 1e-5 < (got.logits[:, -1] - wanted).norm() / wanted.norm() < 0.05
     assert cache.layers[1].room.keys.dtype == getattr(torch, kv_cache or "float32")
-    assert name == "gpt2" or is_fused(used)
+    assert is_whole(fast) and ("ferrule::quantized_attention" in used) == (kv_cache == "int8")
 
 
 def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
@@ -214,7 +193,7 @@ def test_weights_are_held_once(name):
     assert original() is None
 
 
-@pytest.mark.parametrize("name", ["llama", "llama with biases", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "llama with biases", "gpt2", "granitemoe"])
 def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
     for model, folder in zip(pair(name), "ab", strict=True):
         model.save_pretrained(tmp_path / folder)
@@ -227,7 +206,7 @@ def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
     assert not (tmp_path / "c").exists()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe"])
 @pytest.mark.parametrize("assign", [False, True])
 def test_load_state_dict_packs_the_new_weights(name, assign):
     other, fast = stock_model(name), pair(name)[1]
@@ -266,7 +245,7 @@ def test_an_accelerated_model_is_for_inference_only():
     fast(prompt())
     for model in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert model.eval().to("cpu").float() is model and model.model.forward.model is model.model
-        assert is_fused(assert_same_generation(stock, model, prompt())[1])
+        assert_generates_as_programs(stock, model, prompt())
         with raises("for inference only"):
             model.train()
         with raises("keeps its dtype and device"):
@@ -286,8 +265,8 @@ def test_the_gradient_of_the_inputs():
 
 def test_what_it_cannot_do_is_refused():
     stock, fast = pair()
-    with raises("must be a transformers PreTrainedModel", TypeError):
-        ferrule.accelerate(torch.nn.Linear(1, 1))
+    with raises("must be a torch.nn.Module or a pipeline, got str", TypeError):
+        ferrule.accelerate("gpt2")
     with raises("weights must be None or one of 'int8'", ValueError):
         ferrule.accelerate(stock, weights="int3")
     with raises("load it again", ValueError):
@@ -314,7 +293,7 @@ def test_whisper(kv_cache):
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache=kv_cache)
     got, used = with_operators(fast.generate, sound, max_new_tokens=8)
     assert torch.equal(got, stock.generate(sound, max_new_tokens=8)) and got.shape[1] > 3
-    assert used >= {"ferrule::attention", "ferrule::linear", "ferrule::embedding"}
+    assert used >= {"ferrule::attention", "ferrule::project"} and is_whole(fast)
     fast.set_attn_implementation("eager")  # as asking for timestamps does
     assert torch.equal(got, fast.generate(sound, max_new_tokens=8))
 
@@ -334,10 +313,9 @@ def checkpoint(tmp_path):
 
 def test_a_pipeline(checkpoint):
     folder, tokenizer, wanted = checkpoint
-    model = ferrule.accelerate(hf.AutoModelForCausalLM.from_pretrained(folder))
-    pipeline = hf.pipeline("text-generation", model, tokenizer=tokenizer)
-    got, used = with_operators(pipeline, "w5 w9 w33", max_new_tokens=7, do_sample=False)
-    assert got[0]["generated_text"].replace(" ", "") == wanted.replace(" ", "") and is_fused(used)
+    pipeline = ferrule.accelerate(hf.pipeline("text-generation", str(folder), tokenizer=tokenizer))
+    got = pipeline("w5 w9 w33", max_new_tokens=7, do_sample=False)
+    assert got[0]["generated_text"].replace(" ", "") == wanted.replace(" ", "") and is_whole(pipeline.model)
 
 
 def test_the_generate_command(checkpoint, capsys):
@@ -354,24 +332,15 @@ def test_the_generate_command(checkpoint, capsys):
     assert main([*command, "--prompt", ""]) == 1 and "needs a prompt" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        hf.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2, initializer_range=0.2),
-        hf.GptOssConfig(
-            **SIZES | {"intermediate_size": 32}, head_dim=16, num_local_experts=2, num_experts_per_tok=1
-        ),
-    ],
-    ids=lambda config: config.model_type,
-)
-def test_a_model_whose_attention_cannot_be_replaced_gets_only_linears(config):
+def test_a_model_whose_attention_cannot_be_replaced_keeps_its_own():
+    config = hf.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2, initializer_range=0.2)
     stock = hf.AutoModelForCausalLM.from_config(config).eval()
     with raises("kv_cache must be None", ValueError):
         ferrule.accelerate(stock, kv_cache="int8")
     fast = ferrule.accelerate(copy.deepcopy(stock))
     used = assert_same_generation(stock, fast, prompt())[1]
     assert (
-        "ferrule::linear" in used
+        "ferrule::project" in used
         and "ferrule::attention" not in used
         and "the model's own" in ferrule.describe(fast)
     )
@@ -379,12 +348,12 @@ def test_a_model_whose_attention_cannot_be_replaced_gets_only_linears(config):
 
 @pytest.mark.parametrize(("name", "kind"), [("mistral", hf.LlamaForCausalLM), ("qwen2", hf.Qwen2ForCausalLM)])
 def test_the_window_follows_the_models_class_and_not_its_config(name, kind):
-    config = FUSED[name](attention_bias=False, mlp_bias=False)
+    config = CONFIGS[name](attention_bias=False, mlp_bias=False)
     config.model_type = "mine"
     stock, tokens = kind(config).eval(), prompt()
-    got, used = with_operators(ferrule.accelerate(copy.deepcopy(stock)), tokens, use_cache=False)
-    assert_logits(got.logits, stock(tokens, use_cache=False).logits)
-    assert is_fused(used)
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    assert_logits(fast(tokens, use_cache=False).logits, stock(tokens, use_cache=False).logits)
+    assert is_whole(fast)
 
 
 def test_a_layer_with_a_config_of_its_own():
@@ -409,7 +378,7 @@ def test_export_and_compile():
 
 
 def test_a_shared_config_is_left_alone():
-    config = FUSED["llama"]()
+    config = CONFIGS["llama"]()
     first, second = hf.LlamaForCausalLM(config), hf.LlamaForCausalLM(config)
     ferrule.accelerate(first)
     assert (

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes as c
 import functools
 
+import torch
+
 from ferrule._build.paths import prefix
 from ferrule._runtime import abi
 from ferrule._runtime.abi import integer, pointer, status, text
@@ -22,6 +24,7 @@ lib = abi.declare(
     fr_torch_register=[pointer, pointer, integer, text, text, text],
     fr_torch_unregister=[None, pointer],
     fr_torch_register_handle_ops=[status, pointer, text],
+    fr_torch_release=[None, pointer],
     fr_torch_intercept=[None, pointer, pointer],
     fr_torch_device_memory=[pointer, pointer, c.c_int64],
     fr_torch_guard=[c.c_int64, integer],
@@ -37,7 +40,11 @@ context = functools.partial(abi.context, lib.fr_torch_host())
 _handle_ops = private.lasting_library(_HANDLES, "FRAGMENT")
 _handle_ops.define("borrow(int address) -> Tensor")
 _handle_ops.define("lend(Tensor tensor) -> int")
+_handle_ops.define("run(int program, Tensor[] inputs, int[] numbers) -> Tensor[]")
+for _name in ("lend", "run"):
+    _handle_ops.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 with context() as _ctx:
     _ctx.check(lib.fr_torch_start(_ctx), ImportError)
     _ctx.check(lib.fr_torch_register_handle_ops(_ctx, _HANDLES.encode()), ImportError)
 borrow, lend = (private.defined_operator(f"{_HANDLES}::{name}") for name in ("borrow", "lend"))
+run_program = private.boxed_call(private.defined_operator(f"{_HANDLES}::run"))

@@ -26,6 +26,11 @@ def _item_type(code: str) -> Any:
     )
 
 
+def dtype_number(dtype: torch.dtype) -> int:
+    """Its fr_dtype, or one past the last."""
+    return _DTYPES.index(dtype) if dtype in _DTYPES else len(_DTYPES)
+
+
 def device_kind(device: torch.device) -> int:
     """Its fr_device_type."""
     if device.type in _DEVICES:
@@ -95,7 +100,7 @@ class Encoder:
                 )
             )
         elif tensor is not None:
-            encoded.dtype = _DTYPES.index(tensor.dtype) if tensor.dtype in _DTYPES else len(_DTYPES)
+            encoded.dtype = dtype_number(tensor.dtype)
             encoded.rank = tensor.ndim
             encoded.sizes = self.array(c.c_int64, [_integer(size) for size in tensor.shape])
             encoded.strides = self.array(c.c_int64, [_integer(stride) for stride in tensor.stride()])
@@ -115,7 +120,7 @@ class Encoder:
             self.alive.append(value.encode())
             return self.alive[-1]
         if code == "d":
-            return _DTYPES.index(value) if value in _DTYPES else len(_DTYPES)
+            return dtype_number(value)
         return _device(torch.device(value)) if code == "D" else 0
 
     def value(self, code: str, value: Any) -> abi.Value:

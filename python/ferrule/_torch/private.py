@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload"]
+__all__ = ["OpOverload", "OpOverloadPacket"]
 
 if torch.__version__ < "2.10.0.dev":
     raise ImportError(f"Ferrule needs PyTorch 2.10 or newer, but this is {torch.__version__}")
@@ -252,6 +252,33 @@ def fake_tensor_mode() -> Any:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def is_anything_watching() -> bool:
+    """Whether a mode, tracer or transform must see each of PyTorch's operators."""
+    return bool(
+        torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+        or _jit_tracing()
+        or transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.is_autocast_enabled("cpu")
+    )
+
+
+def constant_node(value: int) -> Any:
+    """What PyTorch's C++ looks for in a SymInt."""
+    from torch.fx.experimental._constant_symnode import ConstantIntNode
+
+    node: Any = ConstantIntNode(value)
+    node.hint = value
+    return node
+
+
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:

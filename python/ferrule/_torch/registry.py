@@ -28,6 +28,11 @@ def operator_named(name: str, kind: type[Operator] = Operator) -> Operator:
         return known
 
 
+def defined_operator(name: str) -> Operator | None:
+    known = _operators.get(name)
+    return known if known is not None and known.defined else None
+
+
 def extend(extensions: Sequence[Extension]) -> None:
     """Adds kernels to loaded operators: all of them, or none."""
     with lock:

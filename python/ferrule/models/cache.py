@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +17,30 @@ from transformers.cache_utils import (
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ferrule._capture import tracer
+from ferrule._capture.arguments import STATEFUL, Arguments
+from ferrule._capture.graph import Unfit
+from ferrule._torch import private
 from ferrule._torch.builtin import ops
 
 _LEAST_SPARE_ROWS = 256
 # What this release of transformers calls a model's cache.
 KEYWORD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class Int8Rows(NamedTuple):
+    """Keys or values, as `quantized_attention` takes them."""
+
+    rows: Tensor
+    zero_points: Tensor
+    scales: Tensor
+
+
+def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
+    counted = rows == rows  # noqa: PLR0124  (false for NaN)
+    counted = counted if attended is None else counted & attended[..., None, None]
+    mean = rows.where(counted, 0).sum(1, keepdim=True) / counted.float().sum(1, keepdim=True)
+    return mean.where(mean.abs() < torch.inf, 0)
 
 
 class Room:
@@ -36,7 +56,7 @@ class Room:
         self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
         self.zero_points: Tensor | None = None
         self.scales: Tensor | None = None
-        self.key_offsets: Tensor | None = None  # as attention_block takes them
+        self.key_offsets: Tensor | None = None  # the keys' mean over the prompt
         # Ordinary tensors can be written both inside and outside inference mode.
         with torch.inference_mode(False):
             self.keys, self.values = (allocate(width, dtype) for width in widths)
@@ -55,13 +75,19 @@ class Room:
     def all_parts(self) -> list[Tensor]:
         return self.parts(0) + self.parts(1)
 
+    def state(self) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """Each tensor, with the order of its dimensions in memory."""
+        rows = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
+        if self.zero_points is None or self.scales is None or self.key_offsets is None:
+            return rows
+        return [*rows, (self.zero_points, (0, 1, 3, 2)), (self.scales, (0, 1, 3, 2)), (self.key_offsets, (0, 1, 2))]
+
     def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
         """`attended` is false for the rows that are padding."""
         rows = rows.transpose(1, 2)
         if half == 0 and self.key_offsets is not None:
             if position == 0:
-                real = rows.float() if attended is None else rows.where(attended[..., None, None], torch.nan)
-                self.key_offsets.copy_(real.float().nanmean(1).nan_to_num(0, 0, 0))
+                ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
             rows = rows - self.key_offsets[:, None]
         new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
         for value, part in zip(new, self.parts(half), strict=True):
@@ -69,16 +95,31 @@ class Room:
 
     def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
         """A view, or for int8 a copy in `dtype`."""
-        rows, *parameters = (part[:, begin:end].transpose(1, 2) for part in self.parts(half))
+        rows, *parameters = (part[:, begin:end] for part in self.parts(half))
         if self.key_offsets is None:
-            return rows
-        rows = rows.float().sub_(parameters[0]).mul_(parameters[1])
-        return (rows if half else rows.add_(self.key_offsets[:, :, None])).to(dtype)
+            return rows.transpose(1, 2)
+        real = rows.float().sub_(parameters[0]).mul_(parameters[1])
+        real = (real if half else real.add_(self.key_offsets[:, None])).to(dtype).transpose(1, 2)
+        if trace := tracer.current():
+            trace.annotate(real, Int8Rows(rows, *parameters))
+        return real
+
+
+class _Extent(NamedTuple):
+    """A layer's counts, which are symbols under a trace."""
+
+    length: int
+    dropped: int
+    visible: int
+    is_bound: bool = False  # the trace has the room's tensors
+    is_updated: bool = False
 
 
 class PreallocatedLayer(DynamicLayer):
     """`keys` and `values` show the rows in use of a room, which grows by half when it fills. Tensors that
-    are assigned to them move into a new room at the next write."""
+    are assigned to them move into a new room at the next write.
+
+    Under a trace, all that it gives comes from `trace.read`, and its length changes only by `trace.commit`."""
 
     room: Room | None = None
     length = 0  # rows in use
@@ -92,12 +133,56 @@ class PreallocatedLayer(DynamicLayer):
         """A shallow copy would append to the same rows as the original."""
         return copy.deepcopy(self)
 
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.get_seq_length())
+
+    @is_initialized.setter
+    def is_initialized(self, value: bool) -> None:
+        """It follows the length."""
+
+    def _counts(self) -> list[Any]:
+        return [self.length, self.dropped, self.visible_rows(self.length)]
+
+    def _held(self) -> list[Any]:
+        keys, values = self.assigned or (None, None)
+        if self.length and keys is not None and values is not None:
+            self.reserve(len(keys), 0, keys.shape[1], (keys.shape[3], values.shape[3]), keys.dtype)
+        return self._counts() + (self.room.state() if self.room else [])
+
+    def _reserved(self, *wanted: Any) -> list[Any]:
+        state = self.reserve(*wanted).state()
+        return self._counts() + state
+
+    def _grow(self, count: int) -> None:
+        self.length += count
+
+    def _traced(self, trace: tracer.Tracer, function: Any, *arguments: Any) -> _Extent:
+        length, dropped, visible, *tensors = trace.read(self, function, *arguments)
+        extent = trace.notes["extent", id(self)] = _Extent(length, dropped, visible, bool(tensors))
+        return extent
+
+    def extent(self, with_rows: bool = False) -> _Extent:
+        trace = tracer.current()
+        if not trace:
+            return _Extent(*self._counts())
+        known = trace.notes.get(("extent", id(self)))
+        if known and (known.is_bound or not with_rows):
+            return known
+        return self._traced(trace, PreallocatedLayer._held if with_rows else PreallocatedLayer._counts)
+
     def half(self, index: int) -> Tensor | None:
+        length = self.extent(with_rows=True).length
         if self.assigned:
             return self.assigned[index]
-        return self.room.read(index, 0, self.length, self.model_dtype) if self.room else None
+        return self.room.read(index, 0, length, self.model_dtype) if self.room else None
+
+    def _refuse_trace(self) -> None:
+        if tracer.current():
+            raise tracer.Abandon("it rearranges its cache")
 
     def assign(self, keys: Tensor | None, values: Tensor | None) -> None:
+        self._refuse_trace()
         self.assigned, self.room = (keys, values), None
         self.length = keys.shape[2] if keys is not None and keys.ndim == 4 else 0
 
@@ -107,10 +192,11 @@ class PreallocatedLayer(DynamicLayer):
     def needless_rows(self) -> int:
         return 0
 
-    def attended(self, first: int, rows: Tensor) -> Tensor | None:
-        mask, begin = self.attention_mask, self.dropped + first
-        flags = None if mask is None else mask[:, begin : begin + rows.shape[2]].bool()
-        return flags if flags is not None and flags.shape == (len(rows), rows.shape[2]) else None
+    def attended(self, position: int, rows: Tensor) -> Tensor | None:
+        mask, (batch, _, count, _) = self.attention_mask, rows.shape
+        if mask is None or mask.shape[0] != batch or mask.shape[1] < position + count:
+            return None
+        return mask[:, position : position + count].bool()
 
     def reserve(
         self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
@@ -139,10 +225,10 @@ class PreallocatedLayer(DynamicLayer):
         for half, rows in enumerate(self.assigned or ()):
             if self.length and rows is not None:
                 kept = rows[:, :, skipped:].detach()
-                new.write(half, kept, 0, self.attended(skipped, kept))
+                new.write(half, kept, 0, self.attended(self.dropped + skipped, kept))
         self.room, self.assigned, self.model_dtype = new, None, dtype
         self.length, self.dropped = self.length - skipped, self.dropped + skipped
-        self.is_initialized, self.device = True, new.keys.device
+        self.device = new.keys.device
         return new
 
     def update(
@@ -157,34 +243,49 @@ class PreallocatedLayer(DynamicLayer):
                 for kept, rows in zip(old, new, strict=True)
             )
             self.assign(keys, values)
-            self.is_initialized, self.device, self.dropped = True, keys.device, self.dropped + begin
+            self.device, self.dropped = keys.device, self.dropped + begin
             begin = self.length - count - self.visible_rows(self.length - count)
             return keys[:, :, begin:], values[:, :, begin:]
-        room = self.reserve(batch, count, heads, (width, value_states.shape[3]), key_states.dtype)
-        for half, rows in enumerate(new):
-            room.write(half, rows, self.length, self.attended(self.length, rows))
-        begin = self.length - self.visible_rows(self.length)
-        self.length += count
-        return room.read(0, begin, self.length, key_states.dtype), room.read(
-            1, begin, self.length, key_states.dtype
-        )
+        wanted = batch, count, heads, (width, value_states.shape[3]), key_states.dtype
+        trace = tracer.current()
+        if trace:
+            if trace.notes.get(("extent", id(self)), _Extent(0, 0, 0)).is_updated:
+                raise tracer.Abandon("it updates a layer of its cache twice")
+            extent = self._traced(trace, PreallocatedLayer._reserved, *wanted)
+            trace.notes["extent", id(self)] = extent._replace(length=extent.length + count, is_updated=True)
+        else:
+            self.reserve(*wanted)
+            extent = self.extent()
+        room, (length, dropped, visible, *_) = self.room, extent
+        assert room
+        room.write(0, key_states, length, self.attended(dropped + length, key_states))
+        room.write(1, value_states, length, None)
+        if trace:
+            trace.commit(self, PreallocatedLayer._grow, count)
+        else:
+            self._grow(count)
+        keys, values = (room.read(half, length - visible, length + count, key_states.dtype) for half in range(2))
+        return keys, values
 
     def visible_rows(self, length: int) -> int:
         """How many of `length` earlier rows the next query may attend."""
         return length
 
     def get_seq_length(self) -> int:
-        return self.dropped + self.length
+        extent = self.extent()
+        return extent.dropped + extent.length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        visible = self.visible_rows(self.length)
-        return visible + query_length, self.get_seq_length() - visible
+        length, dropped, visible, _, is_updated = self.extent()
+        visible = self.visible_rows(length) if is_updated else visible
+        return visible + query_length, dropped + length - visible
 
     def reset(self) -> None:
         self.assign(None, None)
-        self.is_initialized, self.dropped = False, 0
+        self.dropped = 0
 
     def crop(self, tokens_to_remove: int) -> None:
+        self._refuse_trace()
         if tokens_to_remove > 0:
             raise ValueError(f"crop: tokens_to_remove must be negative or 0, got {tokens_to_remove}")
         length = max(self.length + tokens_to_remove, 0)
@@ -197,6 +298,7 @@ class PreallocatedLayer(DynamicLayer):
         self.length = length
 
     def reorder_cache(self, beam_idx: Any) -> None:
+        self._refuse_trace()
         if not self.room or len(beam_idx) != self.room.batch:
             return super().reorder_cache(beam_idx)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
@@ -215,6 +317,7 @@ class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
 
     @cumulative_length.setter
     def cumulative_length(self, length: int) -> None:
+        self._refuse_trace()
         self.dropped = length - self.length
 
     def visible_rows(self, length: int) -> int:
@@ -253,8 +356,7 @@ def adopt(cache: Any, storage: torch.dtype | None, layers: int, attention_mask: 
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
         # The encoder's rows are read at every step and written once, so only a smaller view is worth having.
-        if storage in (torch.bfloat16, torch.float16):
-            adopt(cache.cross_attention_cache, storage, layers)
+        adopt(cache.cross_attention_cache, None if storage is torch.int8 else storage, layers)
         cache = cache.self_attention_cache
     if not isinstance(cache, DynamicCache) or cache.offloading:
         if storage is not None:
@@ -277,3 +379,30 @@ class PreallocatedCache(DynamicCache):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         adopt(self, None, 0)
+
+
+def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
+    layers: list[Any] = cache.layers
+    arguments.holders += [vars(cache), layers]
+    arguments.parts += layers
+    key: list[Hashable] = [
+        (name, value if isinstance(value, type) else arguments.add(value)) for name, value in vars(cache).items() if name != "layers"
+    ]
+    for layer in layers:
+        kind = type(layer)
+        if kind is not PreallocatedLayer and kind is not SlidingLayer:
+            raise Unfit(f"its cache has a {kind.__name__}")
+        if layer.assigned and private.needs_grad(layer.assigned, {}):
+            raise Unfit("it needs gradients")
+        mask = None if layer.attention_mask is None else arguments.add(layer.attention_mask)
+        key.append((layer.storage, mask, kind is SlidingLayer and (layer.sliding_window, layer.record_past)))
+    return tuple(key)
+
+
+def _two_caches_key(cache: EncoderDecoderCache, arguments: Arguments) -> Hashable:
+    arguments.holders.append(vars(cache))
+    arguments.tables.append(cache.is_updated)
+    return arguments.add({name: value for name, value in vars(cache).items() if name != "is_updated"})
+
+
+STATEFUL.update({DynamicCache: _cache_key, PreallocatedCache: _cache_key, EncoderDecoderCache: _two_caches_key})

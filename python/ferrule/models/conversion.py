@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import ctypes
 import functools
 import inspect
 import logging
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, DynamicCache, PretrainedConfig, PreTrainedModel
 
+from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import adapters, attention, fused, layers, parallel, stepping
-from ferrule.models.cache import adopt
+from ferrule.models import adapters, attention, experts, forward, layers, parallel, stepping
+from ferrule.models.cache import KEYWORD, adopt
 from ferrule.models.method import Method
-from ferrule.models.plan import FAMILIES, is_stock, replace_norms
-from ferrule.models.summary import describe
+from ferrule.models.summary import describe, module_of, packed_count
 
-_Model = TypeVar("_Model", bound=nn.Module)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_Model = TypeVar("_Model")
+_MOST_UNPACKED = 0.1
 _CHOICES = {"int8": torch.int8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _log = logging.getLogger("ferrule")
 
@@ -56,16 +59,18 @@ def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _count_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    packed = [
-        module for module in model.modules() if isinstance(module, layers.Packed) and not only_trainable
-    ]
-    sizes = {id(layer.packed): layer.outputs * layer.inputs for layer in packed}
-    left_out = {
-        id(layer.packed) for layer in packed if exclude_embeddings and isinstance(layer, nn.Embedding)
-    }
-    return type(model).num_parameters(model, only_trainable, exclude_embeddings) + sum(
-        sizes[key] for key in sizes.keys() - left_out
-    )
+    packed = 0 if only_trainable else packed_count(model, exclude_embeddings)
+    return type(model).num_parameters(model, only_trainable, exclude_embeddings) + packed
+
+
+def _would_make_a_cache(model: Any, given: dict[str, Any]) -> bool:
+    """Of the plain kind, which may then be made for it."""
+    if any(isinstance(value, Cache) for value in given.values()):
+        return False
+    config = model.config
+    wanted = getattr(config, "use_cache", False) if given.get("use_cache") is None else given["use_cache"]
+    is_decoder = getattr(config, "is_decoder", True) and not config.is_encoder_decoder and "encoder_hidden_states" not in given
+    return bool(wanted and is_decoder) and KEYWORD in inspect.signature(model.forward).parameters
 
 
 def _before_forward(
@@ -79,8 +84,12 @@ def _before_forward(
         raise ValueError(
             "Ferrule's attention cannot honour output_attentions; use a model that was not accelerated"
         )
+    if tracer.current():  # a cache that the call made for itself is adopted at the next
+        return
     given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) if args[1:] else {}
     given |= kwargs
+    if storage and ours and not args[1:] and _would_make_a_cache(model, given):
+        given[KEYWORD] = kwargs[KEYWORD] = DynamicCache(config=model.config)
     mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
     for value in given.values():
         if isinstance(value, Cache):
@@ -103,89 +112,115 @@ def _release_originals(model: nn.Module) -> None:
     getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
 
+def _dtype_of(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+
+def _outermost_models(module: nn.Module) -> list[Any]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return list({model: None for child in module.children() for model in _outermost_models(child)})
+
+
 def _check(model: Any, settings: Settings) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            "accelerate: model must be a transformers PreTrainedModel or a PeftModel, "
-            f"got {type(model).__name__}"
-        )
     for name, value in (("weights", settings.weights), ("kv_cache", settings.kv_cache)):
         if value not in (None, *_CHOICES):
             raise ValueError(
                 f"accelerate: {name} must be None or one of {', '.join(map(repr, _CHOICES))}; got {value!r}"
             )
-    if model.dtype not in _FLOATS or not all(parameter.is_cpu for parameter in model.parameters()):
+    if _dtype_of(model) not in layers.FLOATS or not all(parameter.is_cpu for parameter in model.parameters()):
         raise ValueError(
-            f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {model.dtype} on "
+            f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {_dtype_of(model)} on "
             f"{' and '.join(sorted({str(parameter.device) for parameter in model.parameters()}))}"
         )
-    if settings.kv_cache and not attention.can_serve(model):
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise TypeError(f"accelerate: the model must be Python code, but {name or 'it'} is TorchScript")
+        if getattr(module, "ferrule_settings", settings) != settings:
+            raise ValueError(f"accelerate: {name} already has {module.ferrule_settings}; load it again to get {settings}")
+    models = _outermost_models(model)
+    if settings.kv_cache and not (models and all(map(attention.can_serve, models))):
         raise ValueError(
             f"accelerate: kv_cache must be None, since {type(model).__name__} does not let its attention "
             "be replaced"
         )
-    if settings.tensor_parallel and not is_stock(model.base_model, "Model"):
-        raise ValueError(
-            f"accelerate: tensor_parallel needs one of {', '.join(FAMILIES.values())}, "
-            f"got {type(model).__name__}"
+
+
+def _token_tables(model: nn.Module) -> list[nn.Module]:
+    """Of an unknown module, every embedding."""
+    tables = []
+    for part in _outermost_models(model):
+        with contextlib.suppress(NotImplementedError):
+            tables.append(part.get_input_embeddings())
+    return tables or [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def _copy_configs(model: nn.Module) -> None:
+    """Other models may share them."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), PretrainedConfig):
+            vars(module)["config"] = copy.deepcopy(module.config, copies)
+
+
+def _replace_attention(model: Any, storage: torch.dtype | None) -> None:
+    attention.choose(model)
+    for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
+        depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+        before = functools.partial(_before_forward, storage, depth)
+        if isinstance(part.forward, forward.CapturedForward):
+            part.forward.before = before
+        else:
+            part.register_forward_pre_hook(before, with_kwargs=True)
+
+
+def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
+    left = sum(p.numel() for p in model.parameters() if p.ndim > 1)
+    share = left / max(left + packed_count(model), 1)
+    if share > _MOST_UNPACKED:
+        warnings.warn(
+            f"accelerate: {share:.0%} of the weights could not be made {weights}; ferrule.describe names their layers",
+            stacklevel=4,
         )
-
-
-def _token_table(model: Any) -> nn.Module | None:
-    try:
-        return model.get_input_embeddings()
-    except NotImplementedError:
-        return None
 
 
 def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     sharding = parallel.Sharding(model, group) if settings.tensor_parallel else None
-    dtype, weights, storage = (
-        model.dtype,
-        _CHOICES.get(settings.weights or ""),
-        _CHOICES.get(settings.kv_cache or ""),
-    )
-    parts: list[Any] = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    if attention.can_serve(model):
-        attention.install(model)
-        for part in [part for part in parts if part is not model or part.base_model is part]:
-            depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-            part.register_forward_pre_hook(
-                functools.partial(_before_forward, storage, depth), with_kwargs=True
-            )
+    weights, storage = (_CHOICES.get(name or "") for name in (settings.weights, settings.kv_cache))
+    altered = sharding is not None or weights not in (None, _dtype_of(model))
+    kept, models = adapters.adapter_modules(model), _outermost_models(model)
+    served = [part for part in models if not hasattr(part, "ferrule_settings") and attention.can_serve(part)]
+    _copy_configs(model)
     if sharding:
         sharding.cut()
-    kept = adapters.adapter_modules(model)
-    altered = sharding is not None or weights not in (None, dtype)
-    tokens = _token_table(model) if altered else None
-    layers.pack_layers([module for module in model.modules() if module not in kept], weights, tokens)
+    free = [module for module in model.modules() if module not in kept]
+    layers.pack_layers(free, weights, _token_tables(model) if altered else [])
+    experts.pack_experts(free, weights)
     if sharding:
         sharding.join()
     _release_originals(model)
-
-    base = model.base_model
-    replace_norms(model)
-    if is_stock(base, "Model") and "forward" not in vars(base):
-        vars(base)["forward"] = fused.FusedForward(base, storage)
-        stepping.install(model)
+    forward.install(model, kept)
+    for part in served:
+        _replace_attention(part, storage)
     model.register_state_dict_post_hook(_tie_in_state)
-    if altered:
-        reason = (
-            "each rank has only a part of it"
-            if sharding
-            else f"its weights were rounded to {settings.weights}"
-        )
-        for part in parts:
-            part.save_pretrained = functools.partial(_refuse_saving, reason)
-    model.tie_weights = Method(model, "tie_weights", _keep_ties)
-    model.num_parameters = Method(model, "num_parameters", _count_parameters)
-    model.ferrule_settings = settings
+    reason = "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"
+    for part in model.modules() if altered else ():
+        if isinstance(part, PreTrainedModel):
+            vars(part)["save_pretrained"] = functools.partial(_refuse_saving, reason)
+    for part in models:
+        stepping.install(part)
+        part.tie_weights = Method(part, "tie_weights", _keep_ties)
+        part.num_parameters = Method(part, "num_parameters", _count_parameters)
+    for part in (model, *models):
+        part.ferrule_settings = settings
+    if settings.weights and altered:
+        _warn_of_unpacked(model, settings.weights)
 
 
 def accelerate(
     model: _Model, weights: str | None = None, kv_cache: str | None = None, *, tensor_parallel: Any = False
 ) -> _Model:
-    """Change a transformers or PEFT model in place to run on Ferrule's operators, and return it.
+    """Change a module or a pipeline in place to run as programs of Ferrule's operators, and return it.
 
     The model becomes inference-only: its parameters are frozen, and train() raises. `ferrule.describe`
     tells what was replaced.
@@ -193,18 +228,19 @@ def accelerate(
     weights, kv_cache: "int8", "bfloat16" or "float16"; None keeps the model's dtype.
     tensor_parallel: True or a process group, to share the model among the ranks of torch.distributed.
     """
-    inner, settings = adapters.wrapped_model(model), Settings(weights, kv_cache, bool(tensor_parallel))
-    earlier = getattr(inner, "ferrule_settings", None)
+    outer = module_of(model, "accelerate")
+    inner, settings = adapters.wrapped_model(outer), Settings(weights, kv_cache, bool(tensor_parallel))
+    earlier = vars(inner).get("ferrule_settings")
     if earlier is None:
         _check(inner, settings)
         _convert_model(inner, settings, tensor_parallel)
     elif settings not in (earlier, Settings(None, None, False)):
         raise ValueError(f"accelerate: the model already has {earlier}; load it again to get {settings}")
     adapters.replace_layers(inner)
-    for part in {model, inner}:
+    for part in {outer, inner, *_outermost_models(inner)}:
         part.requires_grad_(False).train(False)
         vars(part)["train"] = functools.partial(_train, part)
-        private.intercept_conversions(part, functools.partial(_convert, part, inner.dtype))
+        private.intercept_conversions(part, functools.partial(_convert, part, _dtype_of(inner)))
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", describe(model))
     return model

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
+
+
+def own_method(kind: type, name: str) -> Any:
+    """As the class's module defined it. None if it has been patched already."""
+    method = getattr(kind, name)
+    return method if getattr(method, "__globals__", None) is vars(sys.modules[kind.__module__]) else None
 
 
 class Method:

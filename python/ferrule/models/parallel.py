@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
+from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
 from ferrule.models.layers import PackedEmbedding, PackedLinear
+
+
+# Those whose layers are known to have the parts that `Sharding` cuts.
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+
+def _together(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A call that the ranks make together, between two programs."""
+    trace = tracer.current()
+    return trace.opaque(function, shape, x, is_effect=True) if trace else function(x)
 
 
 class _Shard(nn.Module):
     group: Any  # None for the default one
 
     def sum(self, x: Tensor) -> Tensor:
-        distributed.all_reduce(x, group=self.group)
-        return x
+        total = x.to(torch.float32, copy=True)
+        distributed.all_reduce(total, group=self.group)
+        return total.to(x.dtype)
 
 
 class SummedLinear(_Shard, PackedLinear):
     """Has some of the inputs. The first rank has the bias."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.sum(super().forward(input))
+        part = super().forward(input)
+        return _together(self.sum, part, part.shape)
 
 
 class GatheredLinear(_Shard, PackedLinear):
@@ -32,8 +46,10 @@ class GatheredLinear(_Shard, PackedLinear):
     spans: list[range]
 
     def forward(self, input: Tensor) -> Tensor:
-        widest = max(map(len, self.spans))
-        own = nn.functional.pad(super().forward(input), (0, widest - self.outputs))
+        return _together(self.gather, super().forward(input), (*input.shape[:-1], self.spans[-1].stop))
+
+    def gather(self, part: Tensor) -> Tensor:
+        own = nn.functional.pad(part, (0, max(map(len, self.spans)) - self.outputs))
         parts = [torch.empty_like(own) for _ in self.spans]
         distributed.all_gather(parts, own, group=self.group)
         return torch.cat([part[..., : len(span)] for part, span in zip(parts, self.spans, strict=True)], -1)
@@ -43,6 +59,9 @@ class ShardedEmbedding(_Shard, PackedEmbedding):
     spans: list[range]
 
     def forward(self, input: Tensor) -> Tensor:
+        return _together(self.look_up, input, (*input.shape, self.inputs))
+
+    def look_up(self, input: Tensor) -> Tensor:
         extremes = torch.stack([input, -input])
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX, group=self.group)
         if not torch.equal(extremes[0], -extremes[1]):
@@ -52,11 +71,6 @@ class ShardedEmbedding(_Shard, PackedEmbedding):
             raise IndexError(f"input_ids must be from 0 to {size - 1}, got {input.min()} to {input.max()}")
         rows, elsewhere = ops.get_masked_input_and_mask(input, span.start, span.stop, 0, size, size)
         return self.sum(super().forward(rows).masked_fill_(elsewhere[..., None], 0))
-
-
-def is_first(layer: nn.Module) -> bool:
-    """Whether this process is the one that adds what a sum over the ranks must hold once."""
-    return not isinstance(layer, _Shard) or distributed.get_rank(layer.group) == 0
 
 
 def _spans(count: int, ranks: int, unit: int = 1) -> list[range]:
@@ -96,6 +110,12 @@ class Sharding:
     """Checks a model, then cuts its layers before they are packed and joins the ranks afterwards."""
 
     def __init__(self, model: Any, group: Any) -> None:
+        kind = type(getattr(model, "base_model", None))
+        known = [(f"transformers.models.{home}.modeling_{home}", f"{name}Model") for home, name in _FAMILIES.items()]
+        if (kind.__module__, kind.__name__) not in known:
+            raise ValueError(
+                f"accelerate: tensor_parallel needs one of {', '.join(_FAMILIES.values())}, got {type(model).__name__}"
+            )
         if not distributed.is_initialized():
             raise RuntimeError("accelerate: tensor_parallel needs torch.distributed.init_process_group first")
         self.model, self.group = model, None if group is True else group
@@ -150,8 +170,10 @@ class Sharding:
                 vars(module).update(group=self.group, spans=self.vocabulary)
 
 
-def share_random_state(group: Any) -> None:
+def share_random_state(model: Any) -> None:
     """So that every rank samples the same tokens."""
-    state = torch.get_rng_state()
-    distributed.broadcast(state, group=group, group_src=0)
-    torch.set_rng_state(state)
+    table = getattr(model.base_model, "embed_tokens", None)
+    if isinstance(table, ShardedEmbedding):
+        state = torch.get_rng_state()
+        distributed.broadcast(state, group=table.group, group_src=0)
+        torch.set_rng_state(state)

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import collections
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from ferrule.models import adapters, attention, fused
+from ferrule._capture.replay import Replay, function_name
+from ferrule._torch import private
+from ferrule.models import adapters, attention
+from ferrule.models.experts import PackedExperts
+from ferrule.models.forward import captured_of
 from ferrule.models.layers import Packed
-from ferrule.models.plan import FAMILIES, is_stock
+
+
+def module_of(model: Any, caller: str) -> nn.Module:
+    pipeline = getattr(sys.modules.get("transformers.pipelines"), "Pipeline", ())
+    module = model.model if isinstance(model, pipeline) else model
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{caller}: model must be a torch.nn.Module or a pipeline, got {type(model).__name__}")
+    return module
 
 
 def held_bytes(model: nn.Module) -> int:
@@ -17,25 +31,59 @@ def held_bytes(model: nn.Module) -> int:
     return sum({t.data_ptr(): t.nbytes for t in (*model.parameters(), *model.buffers())}.values())
 
 
+def packed_count(model: nn.Module, exclude_embeddings: bool = False) -> int:
+    layers = [module for module in model.modules() if isinstance(module, Packed)]
+    sizes = {id(layer.packed): layer.outputs * layer.inputs for layer in layers}
+    left_out = {id(layer.packed) for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)}
+    experts = [s.numel() for m in model.modules() if isinstance(m, PackedExperts) for s in m.shapes.values()]
+    return sum(sizes[key] for key in sizes.keys() - left_out) + sum(experts)
+
+
+def latest_calls(module: nn.Module) -> Iterator[tuple[nn.Module, Replay | str]]:
+    """What served the outermost parts that have been called, or why nothing did."""
+    captured = captured_of(module)
+    latest = captured.latest if captured else None
+    if latest:
+        yield module, latest
+    if not isinstance(latest, Replay):
+        for child in module.children():
+            yield from latest_calls(child)
+
+
+def _counted(names: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in collections.Counter(names).items())
+
+
 def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _decoder(base: Any) -> str:
-    if not isinstance(base.forward, fused.FusedForward):
-        return f"not fused, since only {', '.join(FAMILIES.values())} are"
-    plan = base.forward.current_plan()
-    return f"not fused, since {plan.obstacle}" if plan.obstacle else f"{len(plan.layers)} layers, fused"
+def _how(latest: Replay | str) -> str:
+    if isinstance(latest, str):
+        return f"its own code, since {latest}"
+    count, steps = len(latest.programs), sum(len(program.steps) for program in latest.programs)
+    text = f"{count} program{'s' * (count != 1)} of {steps} steps"
+    for when, is_late in (("first", False), ("between or after", True)):
+        names = _counted(function_name(node) for node in latest.in_torch if node.is_late == is_late)
+        text += f"; PyTorch runs {when}: {names}" * bool(names)
+    return text
 
 
-def describe(model: nn.Module) -> str:
-    """A few lines on which parts of the model run on Ferrule's operators, as it stands now."""
-    inner = adapters.wrapped_model(model)
+def _has_weights(module: nn.Module) -> bool:
+    """PyTorch's own quantised layers keep theirs out of sight."""
+    return bool(private.module_tables(module)[1]) or hasattr(module, "_packed_params")
+
+
+def describe(model: Any, listing: bool = False) -> str:
+    """A few lines on which parts of the model are Ferrule's, and on how its latest call ran.
+
+    listing: also print each step of its programs.
+    """
+    inner = adapters.wrapped_model(module_of(model, "describe"))
     settings = getattr(inner, "ferrule_settings", None)
     if settings is None:
         return f"{type(model).__name__} has not been accelerated"
-    replaced: collections.Counter[str] = collections.Counter()
-    kept: collections.Counter[str] = collections.Counter()
+    replaced, kept = [], []
     of_adapters = {
         m
         for layer in inner.modules()
@@ -45,20 +93,25 @@ def describe(model: nn.Module) -> str:
     for module in inner.modules():
         name = type(module).__name__
         if isinstance(module, Packed):
-            replaced[f"{name} of {_name(module.packed.dtype)}"] += 1
+            replaced.append(f"{name} of {_name(module.packed.dtype)}")
+        elif isinstance(module, PackedExperts):
+            replaced.append(f"{name} of {_name(module.packed('down_proj').dtype)}")
         elif isinstance(module.forward, adapters.MixedForward):
-            replaced["LoRA layer"] += 1
-        elif is_stock(module, "RMSNorm"):
-            replaced[name] += 1
-        elif module not in of_adapters and any(True for _ in module.parameters(recurse=False)):
-            kept[name] += 1
-    facts = {
-        "decoder": _decoder(inner.base_model),
-        "attention": f"replaced, with a cache of {settings.kv_cache or _name(inner.dtype)}"
-        if attention.is_installed(inner)
-        else "the model's own",
-        "replaced": ", ".join(f"{count} {name}" for name, count in replaced.items()) or "no layer",
-        "kept": ", ".join(f"{count} {name}" for name, count in kept.items()) or "no layer with weights",
-        "weights": f"{held_bytes(model) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel,
-    }
-    return "\n".join([type(inner).__name__, *(f"  {name:10} {fact}" for name, fact in facts.items())])
+            replaced.append("LoRA layer")
+        elif module not in of_adapters and _has_weights(module):
+            kept.append(name)
+    calls = list(latest_calls(inner))
+    ways = collections.Counter(f"{type(module).__name__}: {_how(latest)}" for module, latest in calls)
+    ours = [m for m in inner.modules() if isinstance(m, PreTrainedModel) and attention.is_installed(m)]
+    unpacked = sum(parameter.numel() for parameter in inner.parameters())
+    share = unpacked / max(unpacked + packed_count(inner), 1)
+    facts = [
+        *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
+        ("attention", f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}" if ours else "the model's own"),
+        ("replaced", _counted(replaced) or "no layer"),
+        ("kept", f"{_counted(kept)}, with {share:.1%} of the parameters" if kept else "no layer with weights"),
+        ("weights", f"{held_bytes(inner) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel),
+    ]
+    programs = [p for _, latest in calls if listing and isinstance(latest, Replay) for p in latest.programs]
+    lines = "\n".join([type(inner).__name__, *(f"  {name:10} {fact}" for name, fact in facts)])
+    return "\n\n".join([lines, *map(str, programs)])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from ferrule._capture import tracer
 from ferrule._torch import private
 
 
@@ -36,6 +37,11 @@ class WeightView(Tensor):
         view = private.tensor_without_data(WeightView, like)
         view.read = read
         return view
+
+    @staticmethod
+    def of_shape(shape: Sequence[int], dtype: torch.dtype, read: Callable[[], Tensor]) -> WeightView:
+        with tracer.unrecorded():
+            return WeightView.of(torch.empty(shape, dtype=dtype, device="meta"), read)
 
     @property
     def data(self) -> Tensor:

@@ -1,0 +1,198 @@
+"""Joins formulas into larger ones, and those to the projections beside them. None of it changes a meaning."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ferrule._capture.graph import FLOATS, ROW_FUNCTIONS, Node
+from ferrule._capture.sizes import Size
+from ferrule._capture.step_rules import builtin
+
+# Within evaluate_'s limits.
+_MOST_NODES, _MOST_INPUTS = 30, 13
+_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+_CHEAP = {"cast", "add", "sub", "mul", "neg"}
+PANEL = 16
+
+
+@dataclasses.dataclass(eq=False)
+class Formula:
+    nodes: list[Node]  # the result comes first
+    width: Size | None = None  # of the rows that it looks along
+    most_inputs: int = 0
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[0]
+
+    def inputs(self) -> list[Node]:
+        own = set(self.nodes)
+        return list({o: None for node in self.nodes[::-1] for o in node.operands if type(o) is Node and o not in own})
+
+    def take(self, node: Node) -> bool:
+        more = sum(type(operand) is Node for operand in node.operands) - bool(self.nodes)
+        if self.nodes:
+            if len(self.nodes) == _MOST_NODES or self.most_inputs + more > _MOST_INPUTS:
+                return False
+            # What is smaller than the result would be computed again for each row.
+            if node.detail not in _CHEAP and node.dims[:-1] != self.root.dims[:-1]:
+                return False
+        if node.detail in ROW_FUNCTIONS:
+            width, last = node.operands[0].dims[-1], (self.nodes[0] if self.nodes else node).dims[-1]
+            if self.width not in (None, width) or last not in (1, width):
+                return False
+            self.width = width
+        self.nodes.append(node)
+        self.most_inputs += more
+        return True
+
+    def text(self, inputs: Sequence[Node]) -> str:
+        written: dict[Any, tuple[str, int]] = {node: (f"x{i}", 3) for i, node in enumerate(inputs)}
+        uses = collections.Counter(o for node in self.nodes for o in node.operands if type(o) is Node)
+        lines: list[str] = []
+
+        def term(operand: Any, tightness: int = 0) -> str:
+            text, own = written[operand] if type(operand) is Node else (_number(operand), 3)
+            return text if own >= tightness else f"({text})"
+
+        for node in self.nodes[::-1]:
+            name, operands = node.detail, node.operands
+            if name in _INFIX:
+                sign, tightness = _INFIX[name]
+                written[node] = f"{term(operands[0], tightness)} {sign} {term(operands[1], tightness + 1)}", tightness
+            elif name == "cast" and (node is self.root or node.dtype not in FLOATS[1:]):
+                written[node] = term(operands[0], 3), 3
+            else:
+                name = str(node.dtype).removeprefix("torch.") if name == "cast" else name
+                written[node] = f"{name}({', '.join(map(term, operands))})", 3
+            if uses[node] > 1 and not written[node][0].isalnum():
+                lines.append(f"t{len(lines)} = {written[node][0]}; ")
+                written[node] = f"t{len(lines) - 1}", 3
+        return "".join(lines) + term(self.root)
+
+
+def _number(value: float) -> str:
+    return repr(float(value)).removesuffix(".0") if not math.isnan(value) else "nan"
+
+
+@dataclasses.dataclass(eq=False)
+class Projection:
+    """The results of linear layers with one input, or an epilogue's result."""
+
+    x: Node
+    products: list[Node]  # results of `linear`, or the two halves of one
+    epilogue: Formula | None = None
+    output_vectors: Sequence[Node] = ()
+    residuals: Sequence[Node] = ()
+    prologue: Formula | None = None
+    input_vectors: Sequence[Node] = ()
+
+
+def linear_of(product: Node) -> Sequence[Any] | None:
+    """The arguments of the plain `linear` that gives this node."""
+    if product.kind != "result" or product.operands[0].detail[0] is not builtin("linear"):
+        return None
+    values = product.operands[0].detail[1]
+    is_plain = values[4] is None and values[6] is None and values[2] > 0
+    return values if is_plain and all(v is None or v.kind == "weight" for v in (values[1], values[3])) else None
+
+
+def _kind(values: Sequence[Any]) -> tuple[Any, ...]:
+    return values[0], values[1].dtype
+
+
+def _are_vectors(nodes: Sequence[Node], width: Size) -> bool:
+    return len({node.dtype for node in nodes}) <= 1 and all(
+        node.dtype in FLOATS and node.dims[-1:] == (width,) and all(size == 1 for size in node.dims[:-1]) for node in nodes
+    )
+
+
+class Fusion:
+    """`formulas` and `projections` are by the node at which each runs. They make the nodes in `absorbed`."""
+
+    def __init__(self, nodes: Sequence[Node], exported: Collection[Node]) -> None:
+        self.users: dict[Node, list[Node | None]] = collections.defaultdict(list, {node: [None] for node in exported})
+        for node in nodes:
+            for operand in node.operands:
+                if type(operand) is Node:
+                    self.users[operand].append(node)
+        self.own = set(nodes)
+        self.formulas: dict[Node, Formula] = {}
+        self.projections: dict[Node, Projection] = {}
+        self.absorbed: set[Node] = set()
+        self.formula_of: dict[Node | None, Formula] = {}
+        self._join_formulas(nodes)
+        self._join_epilogues()
+        self._join_siblings(nodes)
+        self._join_prologues()
+
+    def _only_user(self, node: Node) -> Formula | None:
+        formulas = {self.formula_of.get(user) for user in self.users[node]}
+        return formulas.pop() if len(formulas) == 1 else None
+
+    def _join_formulas(self, nodes: Sequence[Node]) -> None:
+        for node in reversed(nodes):
+            if node.kind == "formula":
+                formula = self._only_user(node)
+                if formula and formula.take(node):
+                    self.absorbed.add(node)
+                else:
+                    formula = self.formulas[node] = Formula([])
+                    formula.take(node)
+                self.formula_of[node] = formula
+
+    def _products_in(self, formula: Formula) -> tuple[list[Node], list[Node]]:
+        """One product that only this formula uses, or two that gate each other; and the results that they are of."""
+        own = [x for x in formula.inputs() if x in self.own and x.dims == formula.root.dims and self._only_user(x) is formula]
+        whole = [x for x in own if linear_of(x)]
+        if whole:
+            kind = _kind(linear_of(whole[-1]) or ())
+            whole = [x for x in whole if _kind(linear_of(x) or ()) == kind][-2:]
+            return whole, whole
+        width = formula.root.dims[-1] if formula.root.dims else 0
+        for x in own:
+            source = x.operands[0] if x.kind == "view" else x
+            if source in self.own and linear_of(source) and type(width) is int and width % PANEL == 0 and source.dims[-1] == 2 * width:
+                halves = [h for start in (0, width) for h in own if h.operands == (source,) and h.detail == ("narrow", len(x.dims) - 1, start, 1)]
+                if len(halves) == len(self.users[source]) == 2:
+                    return halves, [source]
+        return [], []
+
+    def _join_epilogues(self) -> None:
+        for root, formula in list(self.formulas.items()):
+            products, results = self._products_in(formula) if formula.width is None and root.dtype in FLOATS else ([], [])
+            others = [x for x in formula.inputs() if x not in products] if products else []
+            residuals = [x for x in others if x.dims == root.dims and x.dtype in FLOATS]
+            vectors = [x for x in others if x not in residuals]
+            if products and _are_vectors(vectors, root.dims[-1]) and len({x.dtype for x in residuals}) <= 1:
+                x = (linear_of(results[0]) or ())[0]
+                self.projections[root] = Projection(x, products, self.formulas.pop(root), vectors, residuals)
+                self.absorbed |= {*products, *results, *(result.operands[0] for result in results)}
+
+    def _join_siblings(self, nodes: Sequence[Node]) -> None:
+        growing: dict[tuple[Any, ...], Projection] = {}
+        for node in nodes:
+            values = linear_of(node) if node not in self.absorbed and node.kind == "result" else None
+            if values:
+                self.absorbed.add(node.operands[0])
+                projection = growing.get(_kind(values))
+                if projection and len(projection.products) < 3:
+                    projection.products.append(node)
+                    self.absorbed.add(node)
+                else:
+                    growing[_kind(values)] = self.projections[node] = Projection(values[0], [node])
+
+    def _join_prologues(self) -> None:
+        for projection in self.projections.values():
+            x, formula = projection.x, self.formulas.get(projection.x)
+            steps = {(p.operands[0] if p.kind == "view" else p).operands[0] for p in projection.products}
+            if formula and steps.issuperset(self.users[x]) and formula.width in (None, x.dims[-1]):
+                rows = [node for node in formula.inputs() if node.dims == x.dims and node.dtype in FLOATS][:1]
+                vectors = [node for node in formula.inputs() if node not in rows]
+                if rows and _are_vectors(vectors, x.dims[-1]):
+                    projection.x, projection.prologue, projection.input_vectors = rows[0], self.formulas.pop(x), vectors
+                    self.absorbed.add(x)

@@ -1,0 +1,228 @@
+"""All the Python state that a traced call could have read, and whether it is still the same.
+
+It starts from the module's attributes and classes. While the call runs, each function that starts adds the
+globals that it names, and its closure."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import functools
+import logging
+import operator
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ferrule._capture.graph import Unfit
+from ferrule._torch import private
+
+_MOST_ITEMS, _MOST_DEPTH = 4096, 4
+_ATOMS = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, nn.Parameter, torch.Tensor}
+# The homes of C functions that neither see nor change the world outside their arguments.
+_PURE = "builtins torch math cmath sys _operator _functools _collections _contextvars _thread _abc _weakref _typing "
+_PURE += "itertools collections re _sre unicodedata types _warnings _bisect _heapq enum functools"
+_IMPURE = {print, input, open, exec}
+_FERRULE = ("ferrule._", "ferrule.ops", "_ferrule_")
+_MISSING = object()
+
+# Names of hooks that only pass values along, which a model's library may add.
+harmless_hooks: set[str] = set()
+_local = threading.local()
+
+
+@contextlib.contextmanager
+def unchanging() -> Iterator[None]:
+    """In this context a guard is checked once, and then again only after a new hook or `doubt`."""
+    before, _local.period = getattr(_local, "period", None), object()
+    try:
+        yield
+    finally:
+        _local.period = before and object()
+
+
+def doubt() -> None:
+    """For when a module's own code has run, and may have changed it."""
+    _local.period = getattr(_local, "period", None) and object()
+
+
+def _is_trusted(home: str) -> bool:
+    return home.partition(".")[0] in sys.stdlib_module_names or home.startswith(_FERRULE)
+
+
+def _hooks(table: dict[int, Any]) -> list[Any]:
+    """By what they do, since PEFT makes the same hooks anew for each call."""
+    return [(h.func, h.args, {k: tuple(v) if type(v) is list else v for k, v in h.keywords.items()}) if type(h) is functools.partial else h for h in table.values()]
+
+
+class Guard:
+    def __init__(self, module: nn.Module | None) -> None:
+        self.live: list[Any] = []
+        self.copies: list[Any] = []
+        self.empty: list[Any] = []
+        self.hooks: list[tuple[dict[int, Any], list[Any]]] = []
+        self.namespaces: list[Any] = []  # of which only these names matter
+        self.names: list[str] = []
+        self.values: list[Any] = []
+        self.cells: list[tuple[types.CellType, Any]] = []
+        self.obstacle: str | None = None
+        self.checked: Any = None
+        self._visited: dict[Any, Any] = {}
+        self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
+        self._ran: set[types.CodeType] = set()
+        self._root = module
+        if private.every_module_is_hooked():
+            raise Unfit("every module has a hook")
+        self.watch(module)
+        self.watch(torch.Tensor)
+        if self.obstacle:
+            raise Unfit(self.obstacle)
+
+    def holds(self) -> bool:
+        period = getattr(_local, "period", None)
+        if period and self.checked == (period, RemovableHandle.next_id):
+            return True
+        try:
+            holds = (
+                not any(self.empty)
+                and self.live == self.copies
+                and all(map(operator.is_, map(dict.get, self.namespaces, self.names), self.values))
+                and all(_hooks(table) == before for table, before in self.hooks)
+                and all(cell.cell_contents is before for cell, before in self.cells)
+            )
+        except (RuntimeError, ValueError):  # two different tensors or arrays were compared
+            return False
+        self.checked = (period, RemovableHandle.next_id) if holds else None
+        return holds
+
+    def difference(self) -> str:
+        """In a word, for a guard that does not hold."""
+        for table, before in zip(self.live, self.copies, strict=True):
+            if isinstance(before, dict):
+                for key in table.keys() | before.keys():
+                    if table.get(key, _MISSING) is not before.get(key, _MISSING):
+                        return f"`{key}`"
+        changed = (name for space, name, value in zip(self.namespaces, self.names, self.values, strict=True) if space.get(name) is not value)
+        return next((f"`{name}`" for name in changed), "a list, a table or a closure")
+
+    def _is_new(self, key: Any, value: Any) -> bool:
+        is_new = key not in self._visited
+        self._visited[key] = value  # kept, so that its id stays its own
+        return is_new
+
+    def _table(self, table: Any) -> None:
+        if not table:
+            self.empty.append(table)
+        elif len(table) <= _MOST_ITEMS:
+            self.live.append(table)
+            self.copies.append(table.copy())
+
+    def _module(self, module: nn.Module) -> None:
+        own, (children, *tensors) = vars(module), private.module_tables(module)
+        for table in (own, children, *tensors):
+            self._table(table)
+        for table in private.forward_hooks(module) if module is not self._root else ():
+            for hook in table.values():
+                if getattr(getattr(hook, "func", hook), "__name__", None) not in harmless_hooks:
+                    self.obstacle = f"a {type(module).__name__} in it has a hook"
+            (self.hooks.append((table, _hooks(table))) if table else self.empty.append(table))
+        self.watch(type(module))
+        for name in own.keys() - private.MODULE_ATTRIBUTES:
+            self.watch(own[name], 1)
+        # A table may hold many adapters. Those that are looked up are seen then.
+        for child in () if type(module) is nn.ModuleDict else children.values():
+            self.watch(child)
+
+    def watch(self, value: Any, depth: int = 0) -> None:
+        kind = type(value)
+        if kind in _ATOMS or depth > _MOST_DEPTH or not self._is_new(id(value), value):
+            return
+        inner: Any = ()
+        if isinstance(value, nn.Module):
+            self._module(value)
+        elif kind is types.FunctionType:
+            self._functions.setdefault(value.__code__, []).append(value)
+            if value.__code__ in self._ran:
+                self._closure(value)
+            inner = [vars(value).get("__wrapped__")]
+            depth -= 1
+        elif isinstance(value, type):
+            if not _is_trusted(value.__module__) and not value.__flags__ & _IMMUTABLE:
+                copyreg._slotnames(value)  # type: ignore[attr-defined]  # or a first pickle would change the class
+                self._table(vars(value))
+                inner, depth = [*value.__bases__, *(v for k, v in vars(value).items() if type(k) is str and (k == "__call__" or not k.startswith("__")))], max(depth, 1) - 1
+        elif kind in (functools.partial, types.MethodType, property, staticmethod, classmethod):
+            inner = [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]
+        elif isinstance(value, dict | list | set | tuple):
+            if kind.__module__ in ("builtins", "collections") and len(value) <= _MOST_ITEMS:
+                inner = list(value.values() if isinstance(value, dict) else value)
+                if not isinstance(value, tuple):
+                    self._table(value)
+        elif not isinstance(value, types.ModuleType | logging.Logger | torch.Tensor) and type(getattr(value, "__dict__", None)) is dict:
+            if kind is types.SimpleNamespace or not _is_trusted(kind.__module__):
+                self._table(vars(value))
+                inner = [kind, *vars(value).values()]
+            else:
+                inner = [vars(value).get("original")]
+        for item in inner:
+            self.watch(item, depth + 1)
+
+    def _closure(self, function: types.FunctionType) -> None:
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                self.cells.append((cell, cell.cell_contents))
+                self.watch(cell.cell_contents, 1)
+        self.watch([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()], 1)
+
+    def _globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        for name in names:
+            if name not in namespace:
+                continue
+            value = namespace[name]
+            if self._is_new((id(namespace), name), namespace):
+                self.namespaces.append(namespace)
+                self.names.append(name)
+                self.values.append(value)
+                self.watch(value, 1)
+            if isinstance(value, types.ModuleType) and not _is_trusted(value.__name__) and self._is_new((id(value), names), value):
+                self._globals(vars(value), names)
+
+    def _observe(self, frame: types.FrameType, event: str, value: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if code not in self._ran:
+                self._ran.add(code)
+                if not _is_trusted(frame.f_globals.get("__name__") or ""):
+                    self._globals(frame.f_globals, code.co_names)
+                    for function in self._functions.get(code, [])[:]:
+                        self._closure(function)
+        elif event == "return":
+            if frame.f_code in _TABLE_READERS:
+                self.watch(value if isinstance(value, nn.Module) else [*private.module_tables(frame.f_locals["self"])[0].values()])
+        elif event == "c_call":
+            owner = value.__self__
+            home = value.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+            is_pure = home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE
+            if not is_pure and not isinstance(owner, dict | list | tuple | set | str | type | torch.Tensor):
+                self.obstacle = self.obstacle or f"it calls {home}.{value.__name__}"
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        sys.setprofile(self._observe)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            self._visited.clear()
+            self._functions.clear()
+
+
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_PURE_HOMES = set(_PURE.split())
+_TABLE_READERS = {f.__code__ for f in (nn.ModuleDict.__getitem__, nn.ModuleDict.values, nn.ModuleDict.items)}

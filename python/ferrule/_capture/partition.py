@@ -1,0 +1,52 @@
+"""Divides a graph between C and PyTorch, into as few turns as its order allows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ferrule._capture.graph import Graph, Node, leaves
+
+_IN_C = {"view", "formula", "cat", "step", "result", "assign"}
+GIVEN = {"input", "state", "weight"}
+
+
+class Turn(NamedTuple):
+    in_c: bool
+    nodes: list[Node]
+    exported: list[Node]  # those that something after it reads
+
+
+def called_with(node: Node) -> Iterator[Node]:
+    assert node.call
+    return (value for value in leaves((node.call.args, node.call.kwargs)) if type(value) is Node)
+
+
+def _operands(node: Node) -> Iterator[Node]:
+    return (value for value in node.operands if type(value) is Node)
+
+
+def partition(graph: Graph, results: Sequence[Node]) -> list[Turn]:
+    for_torch: set[Node] = set()  # what PyTorch's nodes read
+    for_c: set[Node] = set()
+    in_c: dict[Node, bool] = {}
+    for node in reversed(graph.nodes):
+        if node.kind in GIVEN or not (node.is_effect or node in for_c or node in for_torch or node in results):
+            continue
+        # What PyTorch needs before the first program, it makes itself. So it does a view that only it reads.
+        is_torchs = node.call and (node in for_torch or node in results) and (not node.is_late or (node.kind == "view" and node not in for_c and node not in results))
+        in_c[node] = node.kind in _IN_C and not is_torchs
+        (for_c if in_c[node] else for_torch).update(_operands(node) if in_c[node] else called_with(node))
+    live = [node for node in graph.nodes if node in in_c]
+    first: dict[Node, None] = {}
+    for node in live:
+        if not in_c[node] and not node.is_late and all(x in first or x.kind in GIVEN for x in called_with(node)):
+            first[node] = None
+    runs = [(False, list(first))] * bool(first)
+    runs += [(where, list(nodes)) for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)]
+    turns, needed = [], set(results)
+    for where, nodes in reversed(runs):
+        turns.append(Turn(where, nodes, [node for node in nodes if node in needed]))
+        needed.update(x for node in nodes for x in (_operands(node) if where else called_with(node)))
+    return turns[::-1]

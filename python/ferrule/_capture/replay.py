@@ -1,0 +1,204 @@
+"""One finished trace, ready to run again for any call that meets its conditions."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ferrule._capture.arguments import Arguments, Template
+from ferrule._capture.graph import Node, Unfit, leaves, map_leaves
+from ferrule._capture.guard import Guard
+from ferrule._capture.lowering import Lowering
+from ferrule._capture.partition import Turn, called_with, partition
+from ferrule._capture.program import Program
+from ferrule._capture.sizes import Polynomial, Size, Sizes, number_of
+from ferrule._capture.tracer import ARGUMENTS, STATE, Tracer
+
+_Values = dict[Node, Any]
+_Action = Callable[[_Values, list[int]], bool]
+
+
+def _binder(dims: Sequence[Size]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """For sizes as they were first recorded: the dimensions that bind a symbol, and those that are fixed."""
+    symbols = [(d, number_of(size)) for d, size in enumerate(dims) if type(size) is Polynomial]
+    return symbols, [(d, size) for d, size in enumerate(dims) if type(size) is int]
+
+
+def _filler(sizes: Sizes, template: Any) -> Callable[[_Values, list[int]], Any]:
+    """Gives the template with values in place of its nodes and sizes."""
+    varying = list({value: None for value in leaves(template) if type(value) is Polynomial})
+    if not varying and not any(type(value) is Node for value in leaves(template)):
+        return lambda values, symbols: template
+    evaluate = sizes.evaluator(varying)
+
+    def fill(values: _Values, symbols: list[int]) -> Any:
+        known = dict(zip(varying, evaluate(symbols), strict=True))
+        return map_leaves(lambda v: values[v] if type(v) is Node else known[v] if type(v) is Polynomial else v, template)
+
+    return fill
+
+
+def function_name(node: Node) -> str:
+    assert node.call
+    function: Any = node.call.function
+    while isinstance(function, functools.partial):
+        function = function.args[0]
+    return str(getattr(function, "__name__", getattr(function, "name", function))).strip("_")
+
+
+class Replay:
+    def __init__(self, tracer: Tracer, guard: Guard, template: Template, inputs: Sequence[Node], counts: Sequence[Size], tables: Sequence[Any]) -> None:
+        self.guard, self.template, self.tables = guard, template, tables
+        self.sizes = sizes = tracer.sizes
+        self.results = [tracer.node_of(tensor) for tensor in template.tensors]
+        self.result_sizes = sizes.evaluator([tracer.symbolic(size) for size in template.sizes])
+        template.tensors, template.sizes = [], []
+        self.operators = [(op, op.definition) for op in tracer.operators]
+        self.symbol_count, self.counts = len(sizes.atoms), list(map(number_of, counts))
+        self.inputs = [(node, _binder(tracer.first_dims[node])[0]) for node in inputs]
+        fillers = functools.cache(lambda arguments: _filler(sizes, arguments))
+        self.reads = [
+            (r.part, r.function, fillers(r.arguments), [(b, _binder(tracer.first_dims[b])[0]) if type(b) is Node else (None, number_of(b)) for b in r.bound])
+            for r in tracer.reads
+        ]
+        self.commits = [(c.part, c.function, fillers(c.arguments)) for c in tracer.commits]
+        self.conditions = collections.defaultdict(list)
+        for condition in sizes.conditions:
+            self.conditions[sizes.stage(condition[0])].append(condition)
+        self.fits_arguments, self.fits_state = (sizes.checker(self.conditions[s]) for s in (ARGUMENTS, STATE))
+
+        for node in tracer.graph.nodes:
+            tracer.graph.dims(node)
+        self.programs: list[Program] = []
+        self.in_torch: list[Node] = []
+        self.weights: _Values = {}
+        self.actions: list[_Action] = []
+        self.effects: _Values | None = None  # what they gave in the trace, while the first run is compared with it
+        turns = partition(tracer.graph, self.results)
+        kept = set(self.results)
+        spent = []
+        for turn in reversed(turns):
+            used = {x for node in turn.nodes for x in (node.operands if turn.in_c else called_with(node)) if type(x) is Node}
+            spent.append(list(used - kept))
+            kept |= used
+        for turn, done in zip(turns, spent[::-1], strict=True):
+            self._add_turn(turn, tracer)
+            if turn is not turns[-1] and len(turns) > 2:
+                self.actions.append(functools.partial(_forget, done))
+        self.weights |= {node: node.detail for node in self.results if node.kind == "weight"}
+        self.copied = [node for node in self.results if node.root() in tracer.folded]
+        self.all_weights = [*self.weights.values(), *(w for program in self.programs for w in program.weights)]
+        self.shapes = [(w, w.shape, w.dtype) for w in self.weights.values()]
+        effects = [i for i, node in enumerate(self.in_torch) if node.kind == "torch" and node.detail is not None]
+        if effects:
+            self.effects = {self.in_torch[i]: self.in_torch[i].detail for i in effects}
+            later = self.in_torch[effects[0] :]
+            if any(node.kind == "check" or any(sizes.stage(n) > STATE for n in node.dims) for node in later):
+                raise Unfit("its code depends on values that come after a call to other processes")
+            for node in self.effects:
+                node.detail = None
+
+    def _add_turn(self, turn: Turn, tracer: Tracer) -> None:
+        if turn.in_c:
+            lowering = Lowering(self.sizes, turn.nodes, turn.exported)
+            self.programs.append(Program(lowering))
+            self.actions.append(functools.partial(_run_program, self.programs[-1], lowering.inputs, turn.exported))
+            return
+        for node in turn.nodes:
+            self.weights |= {x: x.detail for x in called_with(node) if x.kind == "weight"}
+            self.in_torch.append(node)
+            self.actions.append(self._torch_action(node, tracer.guessed.get(node)))
+
+    def _torch_action(self, node: Node, guessed: Sequence[Size] | None) -> _Action:
+        assert node.call
+        function, fill = node.call.function, _filler(self.sizes, (node.call.args, node.call.kwargs))
+        binds, fixed = _binder(guessed or ())
+        stage = max(map(self.sizes.stage, guessed or ()), default=0)
+        fits = self.sizes.checker(self.conditions[stage]) if binds else None
+
+        def run(values: _Values, symbols: list[int]) -> bool:
+            args, kwargs = fill(values, symbols)
+            value = values[node] = self.effects[node] if self.effects and node in self.effects else function(*args, **kwargs)
+            if node.kind == "check":
+                return bool(value == node.detail)
+            if guessed is None:
+                return True
+            shape = value.shape
+            if len(shape) != len(guessed) or any(shape[d] != size for d, size in fixed):
+                return False
+            for d, number in binds:
+                symbols[number] = shape[d]
+            return fits is None or fits(symbols)
+
+        return run
+
+    def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
+        """The result's tensors, and the symbols' values. None if a condition fails; nothing has then changed."""
+        symbols, values = [0] * self.symbol_count, self.weights.copy()
+        for (node, binds), tensor in zip(self.inputs, arguments.tensors, strict=True):
+            shape, values[node] = tensor.shape, tensor
+            for d, number in binds:
+                symbols[number] = shape[d]
+        for number, count in zip(self.counts, arguments.counts, strict=True):
+            symbols[number] = count
+        if not (self.fits_arguments(symbols) and self.guard.holds()) or arguments.need_gradients(self.all_weights):
+            return None
+        if any(op.definition is not old for op, old in self.operators) or any(w.shape != shape or w.dtype != dtype for w, shape, dtype in self.shapes):
+            return None
+        parts, filled = arguments.parts, _Filled(values, symbols)
+        for part, function, fill, bound in self.reads:
+            found = function(parts[part], *filled[fill])
+            if len(found) != len(bound):
+                return None
+            for value, (node, binds) in zip(found, bound, strict=False):
+                if node is None:
+                    symbols[binds] = value
+                else:
+                    values[node] = tensor = value[0]
+                    shape = tensor.shape
+                    for d, number in binds:
+                        symbols[number] = shape[d]
+        if not self.fits_state(symbols):
+            return None
+        for action in self.actions:
+            if not action(values, symbols):
+                return None
+        for node in self.copied:
+            values[node] = values[node].clone()
+        return [values[node] for node in self.results], symbols
+
+    def finish(self, arguments: Arguments, tensors: list[Tensor], symbols: list[int]) -> Any:
+        """Changes the stateful arguments as the call would have, and gives its result."""
+        filled = _Filled({}, symbols)
+        for part, function, fill in self.commits:
+            function(arguments.parts[part], *filled[fill])
+        for table, after in zip(arguments.tables, self.tables, strict=True):
+            table.update(after)
+        return self.template.fill(tensors, self.result_sizes(symbols), arguments)
+
+
+class _Filled(dict[Any, Any]):
+    """Every layer of a cache asks for the same."""
+
+    def __init__(self, values: _Values, symbols: list[int]) -> None:
+        self.given = values, symbols
+
+    def __missing__(self, fill: Any) -> Any:
+        self[fill] = fill(*self.given)
+        return self[fill]
+
+
+def _forget(nodes: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
+    for node in nodes:
+        values.pop(node, None)
+    return True
+
+
+def _run_program(program: Program, inputs: Sequence[Node], exported: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
+    results = program([values[node] if node.kind == "state" else values[node].contiguous() for node in inputs], symbols)
+    values.update(zip(exported, results or (), strict=False))
+    return results is not None

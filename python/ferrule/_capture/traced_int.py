@@ -1,0 +1,126 @@
+"""The integer that traced code gets for a size which may vary."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ferrule._capture.sizes import Size, Sizes
+from ferrule._torch import private
+
+
+def _size_of(value: Any, sizes: Sizes) -> Size | None:
+    if type(value) is TracedInt:
+        return value.size if value.sizes is sizes else int(value)
+    return int(value) if type(value) in (int, bool) else None
+
+
+def _binary(exact: Callable[[Sizes, Size, Size], Any] | None, plain: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """A method and its reflection. With anything but an integer or a tensor, the size is fixed."""
+
+    def method(self: TracedInt, other: Any, reflected: bool = False) -> Any:
+        size = _size_of(other, self.sizes)
+        if isinstance(other, torch.Tensor):
+            return NotImplemented
+        if size is None and plain in (operator.eq, operator.ne) and not isinstance(other, float):
+            return NotImplemented
+        if size is None or exact is None:
+            other = other if size is None else int(other)
+            return plain(other, int(self)) if reflected else plain(int(self), other)
+        return traced(self.sizes, exact(self.sizes, *((size, self.size) if reflected else (self.size, size))))
+
+    return method, lambda self, other: method(self, other, True)
+
+
+class TracedInt(torch.SymInt):
+    """Arithmetic builds sizes, and whatever needs a plain value makes it a condition. It is a SymInt so that
+    PyTorch's argument parser lets it through to the tracer."""
+
+    def __init__(self, sizes: Sizes, size: Size) -> None:
+        self.sizes, self.size = sizes, size
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that code which asks `isinstance(n, int)` goes the way it would with no tracer."""
+        return int
+
+    @property
+    def node(self) -> Any:
+        return private.constant_node(int(self))
+
+    @property
+    def example(self) -> int:
+        return self.sizes.example(self.size)
+
+    def __int__(self) -> int:
+        return self.sizes.fix(self.size)
+
+    __index__ = __trunc__ = __floor__ = __ceil__ = __int__
+
+    def __round__(self, ndigits: Any = None) -> Any:
+        return round(int(self), ndigits)
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    __sym_float__ = __float__  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __bool__(self) -> bool:
+        return not self.sizes.equal(self.size, 0)
+
+    def __repr__(self) -> str:
+        return str(int(self))
+
+    def __format__(self, form: str) -> str:
+        """Checks write their messages before they know whether they need them, so this fixes nothing."""
+        return format(self.example, form)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return int, (int(self),)
+
+    def __deepcopy__(self, memo: Any) -> TracedInt:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(int, name):
+            raise AttributeError(name)
+        return getattr(int(self), name)
+
+    def __neg__(self) -> Any:
+        return traced(self.sizes, -self.size)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    __add__, __radd__ = _binary(lambda _, a, b: a + b, operator.add)
+    __sub__, __rsub__ = _binary(lambda _, a, b: a - b, operator.sub)
+    __mul__, __rmul__ = _binary(lambda _, a, b: a * b, operator.mul)
+    __floordiv__, __rfloordiv__ = _binary(lambda s, a, b: s.apply("floordiv", a, b), operator.floordiv)
+    __mod__, __rmod__ = _binary(lambda s, a, b: a - b * s.apply("floordiv", a, b), operator.mod)
+    __truediv__, __rtruediv__ = _binary(None, operator.truediv)
+    __pow__, __rpow__ = _binary(None, operator.pow)
+    __and__, __rand__ = _binary(None, operator.and_)
+    __or__, __ror__ = _binary(None, operator.or_)
+    __lshift__, __rlshift__ = _binary(None, operator.lshift)
+    __rshift__, __rrshift__ = _binary(None, operator.rshift)
+    __divmod__, __rdivmod__ = _binary(None, divmod)
+    __sym_min__ = _binary(lambda s, a, b: s.apply("min", a, b), min)[0]
+    __sym_max__ = _binary(lambda s, a, b: s.apply("max", a, b), max)[0]
+    __eq__ = _binary(Sizes.equal, operator.eq)[0]
+    __ne__ = _binary(lambda s, a, b: not s.equal(a, b), operator.ne)[0]
+    __ge__, __le__ = _binary(Sizes.at_least, operator.ge)
+    __lt__, __gt__ = _binary(lambda s, a, b: not s.at_least(a, b), operator.lt)
+
+
+def traced(sizes: Sizes, size: Size) -> Any:
+    size = sizes.simplify(size)
+    return size if isinstance(size, int) else TracedInt(sizes, size)
