@@ -65,7 +65,7 @@ docs: install
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
 	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
-	    onnx onnxruntime peft
+	    onnx onnxruntime openvino peft
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
 	$(BUILD)/peers/bin/ferrule bench build

@@ -6,22 +6,19 @@ import copy
 import functools
 import gc
 import importlib
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
 
 import ferrule
-from ferrule.models.generation import Clock
 from ferrule.models.summary import held_bytes
-from ferrule_bench import llama_cpp_peer, model_costs
-from ferrule_bench.timing import Limits, Request, print_table, settle
+from ferrule_bench import decoders, encoders, llama_cpp_peer, model_costs
+from ferrule_bench.generating import Speed, decode_speed, filled_cache, prefill_speed, take_turns
+from ferrule_bench.timing import Request, print_table
 
 _SIZES = (
     "vocab_size",
@@ -43,9 +40,6 @@ _TARGETS = {
 }
 _CACHES = {"float32": "float32", "int8": "float16"}  # the second is llama.cpp's default
 _ALLOWED_ERROR = {"float32": 0.01, "int8": 0.15}  # llama.cpp's flash attention rounds to float16
-_GREEDY = {"do_sample": False, "pad_token_id": 0}
-
-Speed = Callable[[], float]
 
 
 class Contenders(NamedTuple):
@@ -59,47 +53,6 @@ def config_of(shape: str) -> Any:
     return transformers.LlamaConfig(
         **sizes, max_position_embeddings=8192, tie_word_embeddings=True, eos_token_id=None
     )
-
-
-def filled_cache(config: Any, length: int, batch: int = 1) -> Any:
-    cache: Any = transformers.DynamicCache(config=config)
-    for layer in cache.layers:
-        layer.update(*torch.randn(2, batch, config.num_key_value_heads, length, config.head_dim))
-    return cache
-
-
-def decode_speed(model: Any, cache: Any, count: int, batch: int = 1, **options: Any) -> float:
-    """From the first new token to the last."""
-    tokens, clock = torch.ones(batch, cache.get_seq_length() + 1, dtype=torch.long), Clock()
-    model.generate(
-        tokens,
-        attention_mask=tokens,
-        cache=cache,
-        max_new_tokens=count + 1,
-        stopping_criteria=[clock],
-        **_GREEDY,
-        **options,
-    )
-    cache.crop(-count - 1)
-    return batch * count / (clock.times[-1] - clock.times[1])
-
-
-def prefill_speed(model: Any, tokens: Tensor) -> float:
-    start = time.perf_counter()
-    model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=1, **_GREEDY)
-    return tokens.numel() / (time.perf_counter() - start)
-
-
-def _take_turns(speeds: Mapping[Any, Speed], turns: int) -> tuple[dict[Any, float], Limits]:
-    limits = Limits()
-    measured: dict[Any, list[float]] = {name: [] for name in speeds}
-    for _ in range(turns):
-        for name, speed in speeds.items():
-            settle()
-            measured[name].append(speed())
-        settle()
-        limits.sample()
-    return {name: statistics.median(values) for name, values in measured.items()}, limits
 
 
 @torch.no_grad()
@@ -162,7 +115,7 @@ def _decode(shape: str, c: Contenders, length: int, turns: int) -> list[dict[str
         if length == _CONTEXTS[0]:
             peer.fill(length)
         speeds[key] = functools.partial(peer.decode_speed, length, count // 2)
-    medians, limits = _take_turns(speeds, turns)
+    medians, limits = take_turns(speeds, turns)
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * length
     return _rows(
         shape,
@@ -183,7 +136,7 @@ def _prefill(shape: str, c: Contenders, turns: int) -> list[dict[str, Any]]:
     speeds |= {
         key: functools.partial(peer.prefill_speed, tokens[0].tolist()) for key, peer in c.theirs.items()
     }
-    medians, limits = _take_turns(speeds, turns)
+    medians, limits = take_turns(speeds, turns)
     products = (
         sum(p.numel() for p in c.stock.model.layers.parameters())
         + config.num_hidden_layers * config.hidden_size * _PROMPT
@@ -251,7 +204,7 @@ def _adapters(turns: int) -> dict[str, Any]:
         name: functools.partial(decode_speed, model, filled_cache(config, 128, 8), 6, 8, adapter_names=names)
         for name, model in models.items()
     }
-    medians, _ = _take_turns(speeds, turns)
+    medians, _ = take_turns(speeds, turns)
     print_table(
         ["135M, float32, context 128", "Ferrule", "peft", "over peft (target)"],
         [
@@ -267,12 +220,13 @@ def _adapters(turns: int) -> dict[str, Any]:
 
 
 def run(request: Request) -> dict[str, Any]:
-    """`--op` takes a shape, adapters, memory or perplexity."""
-    parts = (*SHAPES, "adapters", "memory", "perplexity")
+    """`--op` takes a shape, decoders, encoders, seq2seq, start, adapters, memory or perplexity."""
+    parts = (*SHAPES, "decoders", "encoders", "seq2seq", "start", "adapters", "memory", "perplexity")
     wanted = request.only or [part for part in parts if not (request.quick and part == "1.2B")]
     if unknown := set(wanted) - set(parts):
         raise ValueError(f"--op must be one of {', '.join(parts)}; got {unknown.pop()}")
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     rows, turns = [], 3 if request.quick else 7
     for shape in [shape for shape in SHAPES if shape in wanted]:
@@ -286,6 +240,10 @@ def run(request: Request) -> dict[str, Any]:
     if rows:
         _print(rows)
     others: dict[str, Callable[[], Any]] = {
+        "decoders": lambda: decoders.decode(turns, request.quick),
+        "encoders": lambda: encoders.forward(turns, request.quick),
+        "seq2seq": lambda: encoders.end_to_end(turns),
+        "start": lambda: decoders.start(config_of("135M")),
         "adapters": lambda: _adapters(turns),
         "memory": lambda: model_costs.memory(config_of("135M")),
         "perplexity": lambda: model_costs.perplexity(request.quick),

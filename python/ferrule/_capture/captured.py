@@ -169,6 +169,8 @@ class Captured:
             problem = "" if outcome and all(_agree(*pair, tolerance) for pair in zip(outcome[0], wanted, strict=True)) else "gave another result"
         except RuntimeError as error:
             problem = f"raised {error}"
+        if problem and not watcher.holds():  # another thread, or a finalizer, has just changed something
+            return again(f"{watcher.difference()} changed")
         if problem:
             warnings.warn(f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.", stacklevel=1)
             self._fail(arguments.key, problem, _MOST_FAILURES)

@@ -44,6 +44,7 @@ def _formula(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callabl
 
 
 def _plain(name: str, order: int, f: _Terms, *operands: Any) -> Node:
+    require(name != "minimum" or [*map(type, operands)] == [Node, Node])  # `min` has other forms
     return f.last(name, *operands[::order])
 
 
@@ -55,7 +56,7 @@ for _names, _name, _order in [
     ("__rdiv__ __rtruediv__", "div", -1),
     ("__rpow__", "pow", -1),
     ("maximum", "maximum", 1),
-    ("minimum", "minimum", 1),
+    ("minimum min", "minimum", 1),
     ("gt __gt__", "gt", 1),
     ("ge __ge__", "ge", 1),
     ("lt __lt__", "gt", -1),

@@ -167,6 +167,22 @@ class Graph:
         dims[dim] = length
         return self.view(x, dims, "narrow", dim, start, step)
 
+    def overwrite(self, whole: Node, part: Node, value: Node) -> Node:
+        """`whole`, with `value` in place of its slice `part`."""
+        while part is not whole:
+            require(part.kind == "view" and part.detail[0] == "narrow" and part.detail[3] == 1)
+            outer, (_, dim, start, _) = part.operands[0], part.detail
+            end = start + part.dims[dim]
+            spans = [self.sizes.dims(span) for span in ((0, start), (end, outer.dims[dim] - end))]
+            before, after = ([self._piece(outer, dim, *span)] * (span[1] != 0) for span in spans)
+            part, value = outer, self.cat([*before, value, *after], dim, whole.dtype)
+        return value
+
+    def _piece(self, x: Node, dim: int, start: Size, length: Size) -> Node:
+        """`narrow`, for what will not be written."""
+        is_first = x.kind == "cat" and x.detail == dim and (start, length) == (0, self.dims(x.operands[0])[dim])
+        return x.operands[0] if is_first else self.narrow(x, dim, start, length)
+
     def formula(self, name: str, operands: Sequence[Any], dtype: torch.dtype, dims: Dims | None = None) -> Node:
         """Float32 cannot hold every integer, so arithmetic whose result is one stays in PyTorch."""
         nodes = [operand for operand in operands if type(operand) is Node]

@@ -5,15 +5,19 @@ globals that it names, and its closure."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import contextvars
 import copyreg
 import functools
+import gc
 import logging
 import operator
+import os
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -61,6 +65,32 @@ def _hooks(table: dict[int, Any]) -> list[Any]:
     return [(h.func, h.args, {k: tuple(v) if type(v) is list else v for k, v in h.keywords.items()}) if type(h) is functools.partial else h for h in table.values()]
 
 
+class _Same:
+    """Equal only to its own tensor, whose value may change later."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.tensor
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _snapshot(table: Any) -> Any:
+    """Comparing two larger tensors raises."""
+
+    def item(value: Any) -> Any:
+        with private.without_torch_function():
+            return _Same(value) if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+    if isinstance(table, dict | types.MappingProxyType):
+        return {key: item(value) if isinstance(value, torch.Tensor) else value for key, value in table.items()}
+    if isinstance(table, list):
+        return [*map(item, table)]
+    return table.copy() if isinstance(table, set | collections.deque) else table
+
+
 class Guard:
     def __init__(self, module: nn.Module | None) -> None:
         self.live: list[Any] = []
@@ -71,11 +101,14 @@ class Guard:
         self.names: list[str] = []
         self.values: list[Any] = []
         self.cells: list[tuple[types.CellType, Any]] = []
+        self.probes: list[Callable[[], Any]] = []  # of state that is in no table
+        self.answers: list[Any] = []
         self.obstacle: str | None = None
         self.checked: Any = None
         self._visited: dict[Any, Any] = {}
         self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
         self._ran: set[types.CodeType] = set()
+        self._variables: list[contextvars.ContextVar[Any]] = []
         self._root = module
         if private.every_module_is_hooked():
             raise Unfit("every module has a hook")
@@ -91,10 +124,11 @@ class Guard:
         try:
             holds = (
                 not any(self.empty)
-                and self.live == self.copies
+                and self.copies == self.live
                 and all(map(operator.is_, map(dict.get, self.namespaces, self.names), self.values))
                 and all(_hooks(table) == before for table, before in self.hooks)
                 and all(cell.cell_contents is before for cell, before in self.cells)
+                and self.answers == [probe() for probe in self.probes]
             )
         except (RuntimeError, ValueError):  # two different tensors or arrays were compared
             return False
@@ -106,7 +140,7 @@ class Guard:
         for table, before in zip(self.live, self.copies, strict=True):
             if isinstance(before, dict):
                 for key in table.keys() | before.keys():
-                    if table.get(key, _MISSING) is not before.get(key, _MISSING):
+                    if table.get(key, _MISSING) is not getattr(old := before.get(key, _MISSING), "tensor", old):
                         return f"`{key}`"
         changed = (name for space, name, value in zip(self.namespaces, self.names, self.values, strict=True) if space.get(name) is not value)
         return next((f"`{name}`" for name in changed), "a list, a table or a closure")
@@ -121,7 +155,12 @@ class Guard:
             self.empty.append(table)
         elif len(table) <= _MOST_ITEMS:
             self.live.append(table)
-            self.copies.append(table.copy())
+            self.copies.append(_snapshot(table))
+
+    def _probe(self, probe: Callable[[], Any]) -> Any:
+        self.probes.append(probe)
+        self.answers.append(_snapshot(answer := probe()))
+        return answer
 
     def _module(self, module: nn.Module) -> None:
         own, (children, *tensors) = vars(module), private.module_tables(module)
@@ -159,11 +198,19 @@ class Guard:
                 inner, depth = [*value.__bases__, *(v for k, v in vars(value).items() if type(k) is str and (k == "__call__" or not k.startswith("__")))], max(depth, 1) - 1
         elif kind in (functools.partial, types.MethodType, property, staticmethod, classmethod):
             inner = [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]
-        elif isinstance(value, dict | list | set | tuple):
-            if kind.__module__ in ("builtins", "collections") and len(value) <= _MOST_ITEMS:
-                inner = list(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, dict | list | set | tuple | collections.deque):
+            if len(value) <= _MOST_ITEMS:
+                inner = [*(dict.values(value) if isinstance(value, dict) else value), kind, getattr(value, "__dict__", None)]
                 if not isinstance(value, tuple):
                     self._table(value)
+        elif kind is contextvars.ContextVar:
+            self._variables.append(value)
+        elif isinstance(value, threading.local):
+            inner = [*self._probe(functools.partial(vars, value)).values()]
+        elif hasattr(kind, "tobytes") and len(value.tobytes()) <= 8 * _MOST_ITEMS:  # such as NumPy's arrays
+            self._probe(value.tobytes)
+        elif slots := not _is_trusted(kind.__module__) and copyreg._slotnames(kind):  # type: ignore[attr-defined]
+            inner = [kind, getattr(value, "__dict__", None), *self._probe(lambda: [getattr(value, name, None) for name in slots])]
         elif not isinstance(value, types.ModuleType | logging.Logger | torch.Tensor) and type(getattr(value, "__dict__", None)) is dict:
             if kind is types.SimpleNamespace or not _is_trusted(kind.__module__):
                 self._table(vars(value))
@@ -196,6 +243,8 @@ class Guard:
     def _observe(self, frame: types.FrameType, event: str, value: Any) -> None:
         if event == "call":
             code = frame.f_code
+            if code is _READ_ENVIRONMENT and self._is_new(name := frame.f_locals["key"], None):
+                self._probe(functools.partial(os.environ.get, name))
             if code not in self._ran:
                 self._ran.add(code)
                 if not _is_trusted(frame.f_globals.get("__name__") or ""):
@@ -208,21 +257,27 @@ class Guard:
         elif event == "c_call":
             owner = value.__self__
             home = value.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-            is_pure = home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE
+            is_pure = home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE or value.__name__ in vars(object)
             if not is_pure and not isinstance(owner, dict | list | tuple | set | str | type | torch.Tensor):
                 self.obstacle = self.obstacle or f"it calls {home}.{value.__name__}"
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
+        collects = gc.isenabled()
+        gc.disable()  # a collection would run others' code
         sys.setprofile(self._observe)
         try:
             yield
         finally:
             sys.setprofile(None)
+            (gc.enable if collects else gc.disable)()
+            for variable in self._variables:  # only now, since the call may set one for a while
+                self._probe(functools.partial(variable.get, None))
             self._visited.clear()
             self._functions.clear()
 
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _PURE_HOMES = set(_PURE.split())
 _TABLE_READERS = {f.__code__ for f in (nn.ModuleDict.__getitem__, nn.ModuleDict.values, nn.ModuleDict.items)}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ferrule._capture.graph import Graph, Node, leaves
+from ferrule._capture.sizes import Dims, Polynomial
 
 _IN_C = {"view", "formula", "cat", "step", "result", "assign"}
 GIVEN = {"input", "state", "weight"}
@@ -27,7 +29,8 @@ def _operands(node: Node) -> Iterator[Node]:
     return (value for value in node.operands if type(value) is Node)
 
 
-def partition(graph: Graph, results: Sequence[Node]) -> list[Turn]:
+def partition(graph: Graph, results: Sequence[Node], guessed: Mapping[Node, Dims]) -> list[Turn]:
+    """`guessed` has the nodes that bind symbols."""
     for_torch: set[Node] = set()  # what PyTorch's nodes read
     for_c: set[Node] = set()
     in_c: dict[Node, bool] = {}
@@ -35,14 +38,24 @@ def partition(graph: Graph, results: Sequence[Node]) -> list[Turn]:
         if node.kind in GIVEN or not (node.is_effect or node in for_c or node in for_torch or node in results):
             continue
         # What PyTorch needs before the first program, it makes itself. So it does a view that only it reads.
-        is_torchs = node.call and (node in for_torch or node in results) and (not node.is_late or (node.kind == "view" and node not in for_c and node not in results))
-        in_c[node] = node.kind in _IN_C and not is_torchs
+        is_view, is_result = node.kind == "view", node in results
+        is_early = not node.is_late and (node in for_torch or (is_result and is_view))
+        is_only_torchs = is_view and node in for_torch and node not in for_c and not is_result
+        in_c[node] = node.kind in _IN_C and not (node.call and (is_early or is_only_torchs))
         (for_c if in_c[node] else for_torch).update(_operands(node) if in_c[node] else called_with(node))
     live = [node for node in graph.nodes if node in in_c]
     first: dict[Node, None] = {}
+    unbound = math.inf  # the first stage whose symbols come after a program
     for node in live:
-        if not in_c[node] and not node.is_late and all(x in first or x.kind in GIVEN for x in called_with(node)):
+        if in_c[node]:
+            continue
+        assert node.call
+        sizes = [size for size in leaves((node.call.args, node.call.kwargs)) if type(size) is Polynomial]
+        is_ready = all(graph.sizes.stage(size) < unbound for size in (*sizes, *guessed.get(node, ())))
+        if is_ready and not node.is_late and all(x in first or x.kind in GIVEN for x in called_with(node)):
             first[node] = None
+        else:
+            unbound = min([unbound, *(graph.sizes.stage(n) for n in guessed.get(node, ()) if type(n) is Polynomial)])
     runs = [(False, list(first))] * bool(first)
     runs += [(where, list(nodes)) for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)]
     turns, needed = [], set(results)

@@ -78,7 +78,7 @@ class Replay:
         self.weights: _Values = {}
         self.actions: list[_Action] = []
         self.effects: _Values | None = None  # what they gave in the trace, while the first run is compared with it
-        turns = partition(tracer.graph, self.results)
+        turns = partition(tracer.graph, self.results, tracer.guessed)
         kept = set(self.results)
         spent = []
         for turn in reversed(turns):

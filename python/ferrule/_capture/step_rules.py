@@ -97,7 +97,9 @@ def _topk(g: Graph, dtype: Any, input: Node, k: int, dim: int = -1, largest: boo
 
 
 @rule("max")
-def _max(g: Graph, dtype: Any, input: Node, dim: int, keepdim: bool = False) -> list[Node]:
+def _max(g: Graph, dtype: Any, input: Node, dim: Any, keepdim: bool = False) -> list[Node]:
+    if type(dim) is Node:
+        return [g.formula("maximum", [input, dim], dtype)]
     dim = g.axis(input, dim)
     results = _topk(g, dtype, input, 1, dim)
     return results if keepdim else [g.reshape(x, x.dims[:dim] + x.dims[dim + 1 :]) for x in results]

@@ -176,7 +176,7 @@ class Tracer(TorchFunctionMode):
             return self.node_of(value)
         if type(value) is TracedInt:
             return self.sizes.simplify(value.size) if value.sizes is self.sizes else int(value)
-        if not isinstance(value, _PLAIN):
+        if not isinstance(value, _PLAIN) and not any(value is kind for kind in (bool, int, float)):
             raise Unfit(f"it passes a {type(value).__name__} to PyTorch")
         return value
 
@@ -212,6 +212,9 @@ class Tracer(TorchFunctionMode):
             raise Abandon(f"it uses a {type(part).__name__} that is not an argument")
         return self.parts[id(part)]
 
+    def _known_at_start(self, value: Any) -> Any:
+        return self.sizes.fix(value) if type(value) is Polynomial and self.sizes.stage(value) > ARGUMENTS else value
+
     def read(self, part: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Each run starts with this call too. It gives counts, and pairs of a tensor that may be written and the
         order of its dimensions in memory."""
@@ -222,9 +225,7 @@ class Tracer(TorchFunctionMode):
                 self.sizes.symbol(value, STATE) if type(value) is int else self.add_input(value[0], "state", STATE, order=value[1])
                 for value in values
             ]
-            recorded = map_leaves(self.symbolic, arguments)
-        if any(self.sizes.stage(size) > ARGUMENTS for size in leaves(recorded) if type(size) is Polynomial):
-            self.give_up("its cache grows by a size that is not known at the start")
+            recorded = map_leaves(self._known_at_start, map_leaves(self.symbolic, arguments))
         self.reads.append(Access(index, function, recorded, bound))
         return [traced(self.sizes, b) if type(v) is int else v[0] for v, b in zip(values, bound, strict=True)]  # type: ignore[arg-type]
 
@@ -312,9 +313,11 @@ class Tracer(TorchFunctionMode):
         if op is not None:
             self._record_step(op, call, op.definition.signature.bind(args, kwargs), made, writes_state)
         elif written:
-            if writes_state or any(t is not args[0] for t in written):
+            is_first = any(t is args[0] for t in written) and "out" not in kwargs
+            if writes_state or not is_first or len({*map(private.storage_of, written)}) > 1:
                 raise Unfit(f"{name} writes an argument that is not its first")
             self._record_values(call, nodes, [args[0]], functools.partial(_on_a_copy, call.function))
+            self._write_through(args[0], call.args[0])
         elif made:
             if len(made) != sum(1 for _ in leaves(result)):
                 raise Unfit(f"{name} gives more than tensors")
@@ -327,6 +330,14 @@ class Tracer(TorchFunctionMode):
             check = self._torch_node(call, (), None, "check")
             check.detail, check.is_effect = result, True
         return result
+
+    def _write_through(self, view: Tensor, before: Node) -> None:
+        """Where it is a plain slice, its base gets a new value too. Any other alias can no longer be read."""
+        base = private.view_base(view)
+        seen = self.seen.get(id(base))
+        if base is not None and seen and seen.tensor() is base and seen.version == private.version(base) - 1:
+            with contextlib.suppress(Unsupported):
+                self.remember(base, self.graph.overwrite(seen.node, before, self.node_of(view)))
 
     def _torch_node(self, call: Call, dims: Dims, dtype: Any, kind: str = "torch") -> Node:
         node = self.graph.add(kind, dims, dtype)

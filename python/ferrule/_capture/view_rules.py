@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._capture.graph import Graph, Node, OnlyDims, is_size, require
+from ferrule._capture.graph import FLOATS, Graph, Node, OnlyDims, is_size, require
 from ferrule._capture.rules import RULES, rule
 from ferrule._capture.sizes import Dims, Size, product
 
@@ -160,6 +160,21 @@ def _index(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
             x = unsqueeze(g, dtype, x, dim) if part is None else _slice(g, x, dim, part)
             dim += 1
     return x
+
+
+@rule("copy_")
+def _copy(g: Graph, dtype: Any, x: Node, src: Node, non_blocking: bool = False) -> Node:
+    require(src.dtype == dtype or dtype in FLOATS)
+    value = src if src.dtype == dtype else g.formula("cast", [src], dtype)
+    # A new node, since the two tensors do not share memory.
+    return g.view(g.expand(value, x.dims), x.dims, "reshape")
+
+
+@rule("__setitem__")
+def _set_slice(g: Graph, dtype: Any, x: Node, index: Any, value: Node) -> Node:
+    part = _index(g, dtype, x, index)
+    require(x.is_late or value.is_late)
+    return g.overwrite(x, part, _copy(g, dtype, part, value))
 
 
 @rule("split split_with_sizes")

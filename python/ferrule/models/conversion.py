@@ -163,8 +163,7 @@ def _copy_configs(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(module.config, copies)
 
 
-def _replace_attention(model: Any, storage: torch.dtype | None) -> None:
-    attention.choose(model)
+def _adopt_caches(model: Any, storage: torch.dtype | None) -> None:
     for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
         depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
         before = functools.partial(_before_forward, storage, depth)
@@ -189,7 +188,8 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     weights, storage = (_CHOICES.get(name or "") for name in (settings.weights, settings.kv_cache))
     altered = sharding is not None or weights not in (None, _dtype_of(model))
     kept, models = adapters.adapter_modules(model), _outermost_models(model)
-    served = [part for part in models if not hasattr(part, "ferrule_settings") and attention.can_serve(part)]
+    new = [part for part in models if not hasattr(part, "ferrule_settings")]
+    served = list(filter(attention.can_serve, new))
     _copy_configs(model)
     if sharding:
         sharding.cut()
@@ -201,7 +201,9 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     _release_originals(model)
     forward.install(model, kept)
     for part in served:
-        _replace_attention(part, storage)
+        attention.choose(part)
+    for part in new:
+        _adopt_caches(part, storage)
     model.register_state_dict_post_hook(_tie_in_state)
     reason = "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"
     for part in model.modules() if altered else ():

@@ -1,0 +1,364 @@
+"""Any module's own code as a program, against the same module in PyTorch."""
+
+import collections
+import concurrent.futures
+import contextvars
+import copy
+import dataclasses
+import math
+import os
+import signal
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import ferrule
+from model_support import is_whole, with_operators
+from support import python, raises
+
+pytestmark = pytest.mark.filterwarnings("error:Ferrule")
+
+
+class Function(nn.Module):
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def both(module):
+    return module.eval().requires_grad_(False), ferrule.accelerate(copy.deepcopy(module))
+
+
+def assert_agree(stock, fast, *args):
+    torch.testing.assert_close(fast(*copy.deepcopy(args)), stock(*args), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+class PeakNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(width))
+
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.abs().amax(-1, keepdim=True) + 0.1) * (1 + self.gain)
+
+
+class NovelBlock(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads, self.norm = heads, PeakNorm(width)
+        self.mix, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 70), nn.Linear(70, width, bias=False)
+
+    def forward(self, x):
+        q, k, v = self.mix(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2)) / math.sqrt(2)
+        wide = self.up(self.norm(x))
+        return x + self.down(wide + torch.sin(wide) ** 2 * torch.sigmoid(-wide))
+
+
+def novel(depth=3, width=48):
+    return nn.Sequential(nn.Embedding(50, width), *(NovelBlock(width, 4) for _ in range(depth)), nn.Linear(width, 50))
+
+
+def test_a_new_architecture_runs_wholly_in_c_at_any_size(tier):
+    stock, fast = both(novel())
+    assert_agree(stock, fast, torch.randint(50, (2, 9)))
+    first = fast.forward.captured.latest
+    for shape in ((1, 1), (3, 70), (1, 2)):
+        assert_agree(stock, fast, torch.randint(50, shape))
+    assert is_whole(fast) and fast.forward.captured.latest is first and not first.in_torch
+    assert "sin(" in ferrule.describe(fast, listing=True)
+
+
+def test_a_step_that_fails_names_its_operator_and_the_next_call_works():
+    stock, fast = both(novel())
+    assert_agree(stock, fast, torch.randint(50, (2, 9)))
+    with raises("take_rows: 0 <= ids < N"):
+        fast(torch.full((2, 9), 50))
+    assert_agree(stock, fast, torch.randint(50, (2, 9)))
+
+
+def test_threads_share_a_program():
+    stock, fast = both(novel())
+    inputs = [torch.randint(50, (1 + i % 3, 2 + 7 * i)) for i in range(24)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(fast, inputs))
+    torch.testing.assert_close(results, list(map(stock, inputs)), rtol=1e-4, atol=1e-4)
+    assert_agree(stock, fast, inputs[1])
+    assert is_whole(fast)
+
+
+def test_ctrl_c_stops_a_program_between_steps():
+    def repeat(self, x):
+        for _ in range(400):
+            x = torch.tanh(self.layer(x))
+        return x
+
+    fast = ferrule.accelerate(Function(repeat, layer=nn.Linear(512, 512)))
+    fast(torch.randn(2, 512))
+    assert is_whole(fast)
+    with ferrule.profile() as profile, pytest.raises(KeyboardInterrupt):
+
+        def interrupt():
+            while not profile.rows:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt).start()
+        fast(torch.randn(4096, 512))
+    assert 0 < sum(row.calls for row in profile.rows) < 400
+
+
+def test_memory_is_linear_in_the_prompt_and_does_not_grow_with_depth():
+    script = """
+import resource, torch, transformers, ferrule
+config = transformers.MistralConfig(
+    vocab_size=9, hidden_size=64, intermediate_size=64, num_hidden_layers=12, num_attention_heads=2,
+    num_key_value_heads=2, sliding_window=8)
+model, tokens = ferrule.accelerate(transformers.MistralModel(config)), torch.ones(1, 1 << 15, dtype=torch.long)
+model(tokens[:, :20], use_cache=False)
+before = resource.getrusage(0).ru_maxrss
+hidden = model(tokens, use_cache=False).last_hidden_state
+print((resource.getrusage(0).ru_maxrss - before) * 1024 / hidden.nbytes)
+"""
+    # Live at once: the residual, the queries, keys and values, two of them rotated, and attention's result.
+    assert 1 < float(python(script).stdout) < 12
+
+
+def test_what_has_no_rule_runs_in_pytorch_between_two_programs():
+    stock, fast = both(Function(lambda m, x: m.b(m.a(x).sort(-1).values), a=nn.Linear(8, 9), b=nn.Linear(9, 3)))
+    for rows in (4, 5, 1):
+        assert_agree(stock, fast, torch.randn(rows, 8))
+    assert "2 programs" in ferrule.describe(fast) and "1 sort" in ferrule.describe(fast)
+
+
+def test_a_users_operator_is_a_step(zoo):
+    def call(self, x):
+        y = self.layer(x)
+        ferrule.ops.lora_add_(x, self.down, self.up, torch.zeros(x.shape[0], dtype=torch.long), y)
+        return zoo.mul(y, y) + 1
+
+    stock, fast = both(Function(call, layer=nn.Linear(8, 5), down=torch.randn(1, 2, 8), up=torch.randn(1, 5, 2)))
+    for rows in (4, 7):
+        assert_agree(stock, fast, torch.randn(rows, 8))
+    assert is_whole(fast) and "::mul(" in ferrule.describe(fast, listing=True)
+
+
+def count_calls(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def keep_the_last(self, x):
+    self.history.append(x * 2)
+    return sum(self.history)
+
+
+def update_a_buffer(self, x):
+    return self.total.add_(x.sum()) + x
+
+
+def write_through_a_view(self, x):
+    y = x * 2
+    y[:, 0] = 7
+    y[..., 1:].mul_(3)
+    return y
+
+
+def write_what_a_view_shows(self, x):
+    y = x * 2
+    row = y[0]
+    y += 1
+    return row + 0
+
+
+def fill_in_slices(self, x):
+    y, z = x.new_empty(x.shape[0] + 1, 8), self.layer(x)
+    y[1:, :6].copy_(z)
+    y[1:, 6:] = z[:, :1]
+    y[:1] = z[:1, :1]
+    y[1:] += z[:, :1]
+    z += 1
+    return y, z
+
+
+def write_the_argument(self, x):
+    return x.relu_() + 1, x
+
+
+AWKWARD = [
+    count_calls,
+    keep_the_last,
+    update_a_buffer,
+    write_through_a_view,
+    write_what_a_view_shows,
+    fill_in_slices,
+    write_the_argument,
+    lambda self, x: x + 1 if x.sum() > 0 else x - 1,
+    lambda self, x: x * self.layer(x).sum().item(),
+    lambda self, x: x * x.shape[0] ** -0.5,
+    lambda self, x: x[:3] if len(x) % 2 else x[-2:],
+    lambda self, x: torch.stack([x[i] * i for i in range(x.size(0))]),
+    lambda self, x: self.layer(x)[x[:, 0] > 0] * 2,
+    lambda self, x: torch.from_numpy(x.numpy() * 2) + x,
+    lambda self, x: x @ self.layer.weight.T,
+    lambda self, x: (x * 1e8).long() + 1,
+    lambda self, x: x.double() / 3,
+    lambda self, x: {"rows": x.shape[0] + 1, "both": [x * 2, x.sum(0)]},
+    lambda self, x: (y := self.layer(x).sort(0).values) + torch.arange(y.shape[0]).flip(0)[:, None],
+    lambda self, x: x + torch.rand(6),
+]
+
+
+@pytest.mark.parametrize("function", AWKWARD, ids=lambda function: function.__name__)
+def test_code_that_a_trace_could_get_wrong(function):
+    stock, fast = both(Function(function, calls=0, history=[], total=torch.zeros(6), layer=nn.Linear(6, 6)))
+    for seed, rows in enumerate([4] * 8 if function is keep_the_last else [4, 4, 4, 5, 1, 2, 4, 9, 4, 4]):
+        x, results = torch.randn(rows, 6), []
+        for model in (fast, stock):
+            torch.manual_seed(seed)
+            results.append(model(x.clone()))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+FACTOR = 2.0
+
+
+def test_all_that_the_code_read_is_guarded(monkeypatch):
+    options, shift = {"power": [2]}, 1.0
+
+    def call(self, x):
+        return functional.silu(self.layer(x)) ** options["power"][0] * FACTOR * self.gain + shift
+
+    (stock, fast), x = both(Function(call, layer=nn.Linear(4, 4), gain=torch.randn(4))), torch.randn(3, 4)
+
+    def set_shift(value):
+        nonlocal shift
+        shift = value
+
+    for change in (
+        lambda model: monkeypatch.setitem(globals(), "FACTOR", 5.0),
+        lambda model: options["power"].__setitem__(0, 3),
+        lambda model: set_shift(4.0),
+        lambda model: model.gain.mul_(2),
+        lambda model: setattr(model.gain, "data", torch.full((1,), 3.0)),
+        lambda model: setattr(model, "gain", 0.5),
+        lambda model: monkeypatch.setattr(functional, "silu", torch.tanh),
+    ):
+        before = fast(x)
+        assert is_whole(fast)
+        change(stock), change(fast)
+        assert_agree(stock, fast, x)
+        assert not torch.allclose(before, fast(x))
+
+
+class AttributeDict(dict):
+    __getattr__ = dict.get
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: AttributeDict(gain=2), lambda s: s.gain, lambda s: s.update(gain=3)),
+        (lambda: Slotted(2), lambda s: s.gain, lambda s: setattr(s, "gain", 3)),
+        (lambda: numpy.full(2, 2.0), lambda s: float(s[0]), lambda s: s.fill(3)),
+        (lambda: collections.deque([2]), lambda s: s[-1], lambda s: s.append(3)),
+        (lambda: contextvars.ContextVar("gain"), lambda s: s.get(2), lambda s: s.set(3)),
+        (threading.local, lambda s: getattr(s, "gain", 2), lambda s: setattr(s, "gain", 3)),
+        (lambda: None, lambda s: int(os.environ.get("GAIN", "2")), lambda s: os.environ.update(GAIN="3")),
+    ],
+    ids=["dict", "slots", "array", "deque", "context", "thread", "environment"],
+)
+def test_state_of_other_kinds_is_guarded(make, read, change, monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
+    fast, x = ferrule.accelerate(Function(lambda self, x: x * read(self.state), state=make())), torch.randn(3)
+    assert torch.equal(fast(x), x * 2) and is_whole(fast)
+    change(fast.state)
+    assert torch.equal(fast(x), x * 3)
+
+
+def test_a_scalar_that_is_replaced_by_an_equal_one():
+    fast, x = ferrule.accelerate(Function(lambda self, x: x * self.gain, gain=torch.tensor(2.0))), torch.randn(3)
+    fast(x)
+    fast.gain = torch.tensor(2.0)
+    fast(x)
+    fast.gain.add_(1)
+    assert torch.equal(fast(x), x * 3) and is_whole(fast)
+
+
+STEPS = [
+    lambda x, n: x.transpose(0, -1),
+    lambda x, n: x[..., n % 2 :: 2] if x.shape[-1] > 1 else x,
+    lambda x, n: x[-1 - n :],
+    lambda x, n: x.flatten(0, 1) if x.ndim > 1 else x[None],
+    lambda x, n: x.unsqueeze(n % x.ndim).repeat_interleave(2, n % x.ndim) if x.ndim < 5 else x,
+    lambda x, n: torch.cat([x, -x], n % x.ndim),
+    lambda x, n: torch.stack([x, x * 2], -1).sum(-1),
+    lambda x, n: x - x.mean(n % x.ndim, keepdim=True),
+    lambda x, n: x.softmax(n % x.ndim),
+    lambda x, n: x.amax(n % x.ndim) if x.ndim > 1 else x,
+    lambda x, n: functional.layer_norm(x, x.shape[-1:], eps=0.1),
+    lambda x, n: functional.gelu(x, approximate="tanh" if n % 2 else "none"),
+    lambda x, n: functional.pad(x, (n, 1), value=0.5),
+    lambda x, n: torch.where(x > 0.123, x, 0.123 + (x - 0.123) / 3),
+    lambda x, n: x.clone().mul_(n - 1.5).add_(x),
+    lambda x, n: (y := x.clone(), y[..., n:].mul_(2), y[:1].copy_(x[-1:]))[0],
+    lambda x, n: (y := x * 1, y.__setitem__(slice(n, None), x[:1]))[0],
+    lambda x, n: x.cumsum(n % x.ndim),
+    lambda x, n: x.topk(1, n % x.ndim).values + x,
+    lambda x, n: torch.tanh(x @ x.mT / 9) if x.ndim > 1 else x,
+    lambda x, n: x + x[:1].expand_as(x),
+    lambda x, n: x.contiguous().view(x.shape[0], -1).clamp(-1, n),
+]
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3), st.booleans()), min_size=1, max_size=7),
+    st.lists(st.tuples(*[st.integers(1, 5)] * 2, st.sampled_from([1, 4, 19])), min_size=3, max_size=3),
+)
+def test_random_functions_at_random_sizes(steps, shapes):
+    def call(self, x):
+        results = [x := torch.sin(x)]
+        for step, n, is_kept in steps:
+            results += [x := step(x, n)] * is_kept
+        return *results, x
+
+    stock, fast = both(Function(call))
+    for shape in shapes:
+        assert_agree(stock, fast, torch.randn(shape))
+        assert "program" in ferrule.describe(fast)
+
+
+def test_the_backend_of_torch_compile():
+    model = novel().eval()
+    compiled = torch.compile(model, backend="ferrule", dynamic=True, fullgraph=True)
+    with torch.no_grad():
+        for shape in ((2, 9), (3, 5), (4, 30)):
+            tokens = torch.randint(50, shape)
+            got, used = with_operators(compiled, tokens)
+            torch.testing.assert_close(got, model(tokens), rtol=1e-4, atol=1e-4)
+            assert used >= {"ferrule::attention", "ferrule::evaluate_", "ferrule::matmul"}
+    got, used = with_operators(compiled, tokens)
+    gradients = (torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (got, model(tokens)))
+    torch.testing.assert_close(*gradients)
+    assert not used
