@@ -86,6 +86,12 @@ versions:
 sweep: install
 	FERRULE_TEST_SWEEP=1 OMP_NUM_THREADS=1 python -m pytest tests/models/test_architectures.py --numprocesses $(JOBS)
 
+# Published models, accelerated against stock. It downloads 4 GB, and needs 16 GB of memory.
+.PHONY: checkpoints
+checkpoints: install
+	python -m pip install --quiet sentence-transformers
+	FERRULE_TEST_CHECKPOINTS=1 python -m pytest tests/models/test_checkpoints.py
+
 # The CUDA path with no GPU: a build of PyTorch for CUDA, such as RELEASE=2.13.0, over a stand-in for the runtime.
 .PHONY: stand-in
 stand-in: install

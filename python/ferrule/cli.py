@@ -257,6 +257,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.run(options)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
     except tools.BuildError as error:
         print(error, file=sys.stderr)
     except (OSError, ValueError, RuntimeError, ImportError) as error:

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import signal
 import weakref
 
 import pytest
@@ -330,6 +331,11 @@ def test_the_generate_command(checkpoint, capsys):
     )
     assert main([*command, "--weights", "int8"]) == 0 and "PackedLinear of int8" in capsys.readouterr().err
     assert main([*command, "--prompt", ""]) == 1 and "needs a prompt" in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_the_command_quietly(checkpoint, monkeypatch):
+    monkeypatch.setattr(hf.LlamaForCausalLM, "forward", lambda *args, **kwargs: signal.raise_signal(signal.SIGINT))
+    assert main(["generate", str(checkpoint[0]), "--prompt", "w5"]) == 130
 
 
 def test_a_model_whose_attention_cannot_be_replaced_keeps_its_own():

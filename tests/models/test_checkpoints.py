@@ -1,0 +1,63 @@
+"""Published checkpoints, accelerated against stock. `make checkpoints` downloads and runs them."""
+
+import copy
+import os
+
+import pytest
+import torch
+import transformers as hf
+
+import ferrule
+from model_support import GREEDY, is_whole
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("FERRULE_TEST_CHECKPOINTS"), reason="downloads models"),
+    pytest.mark.filterwarnings("error:Ferrule"),
+]
+TEXTS = ["The tide comes in twice a day because", "Translate to German: where is the nearest station, please?"]
+
+
+@torch.no_grad()
+def assert_like_stock(stock, run):
+    wanted = run(stock)
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    for _ in range(2):
+        torch.testing.assert_close(run(fast), wanted, rtol=0, atol=2e-3)
+    return fast
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", hf.AutoModelForCausalLM),
+        ("google/flan-t5-small", hf.AutoModelForSeq2SeqLM),
+    ],
+)
+def test_generation(name, kind):
+    batch = hf.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    stock = kind.from_pretrained(name, dtype=torch.float32)
+    assert is_whole(assert_like_stock(stock, lambda model: model.generate(**batch, max_new_tokens=16, **GREEDY).logits))
+
+
+def test_a_sentence_transformer():
+    stock = pytest.importorskip("sentence_transformers").SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    assert is_whole(assert_like_stock(stock, lambda model: model.encode(TEXTS, convert_to_tensor=True)))
+
+
+@pytest.mark.parametrize("options", [{}, {"return_token_timestamps": True}], ids=str)
+def test_whisper(options):
+    stock, sound = hf.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny"), torch.randn(1, 80, 3000) / 3
+
+    def run(model):
+        output = model.generate(sound, language="en", max_new_tokens=12, return_dict_in_generate=True, output_logits=True, **options)
+        return output["sequences"], output["logits"]
+
+    fast = assert_like_stock(stock, run)
+    fast.generate(sound, language="en", max_new_tokens=4)
+    assert is_whole(fast) and is_whole(fast.model.encoder) and "attention  replaced" in ferrule.describe(fast)
+
+
+def test_vit():
+    stock, pixels = hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), torch.randn(1, 3, 224, 224)
+    assert is_whole(assert_like_stock(stock, lambda model: model(pixels).logits))
