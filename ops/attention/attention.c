@@ -3,7 +3,7 @@
 
 #include "problem.h"
 
-enum { MOST_DECODE_ROWS = 2 * FR_LANES, PRODUCTS_PER_WORKER = 1 << 15 };
+enum { MOST_DECODE_ROWS = 2 * FR_LANES, NARROW_HEAD = 32, PRODUCTS_PER_WORKER = 1 << 15 };
 
 /* The arguments that the operators share, and that decide which keys are attended. */
 typedef struct limits {
@@ -36,7 +36,8 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
         products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
     }
     int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
-    bool decodes = p->queries * p->group <= MOST_DECODE_ROWS;
+    /* Narrow heads leave decoding's sums across lanes too little arithmetic to hide behind. */
+    const bool decodes = p->queries * p->group <= (p->width <= NARROW_HEAD ? fr_min(MOST_DECODE_ROWS, 15) : MOST_DECODE_ROWS);
     return (decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before);
 }
 

@@ -84,12 +84,12 @@ class Room:
 
     def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
         """`attended` is false for the rows that are padding."""
-        rows = rows.transpose(1, 2)
+        rows = (rows if self.dtype == torch.int8 else rows.to(self.dtype)).transpose(1, 2)
         if half == 0 and self.key_offsets is not None:
             if position == 0:
                 ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
             rows = rows - self.key_offsets[:, None]
-        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
+        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows]
         for value, part in zip(new, self.parts(half), strict=True):
             ops.update_cache(value, part, position)
 
