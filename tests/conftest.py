@@ -1,5 +1,4 @@
 import itertools
-import itertools
 import os
 
 import pytest
@@ -64,10 +63,14 @@ def threads():
 def pytest_terminal_summary(terminalreporter):
     """For `make sweep`."""
     reports = terminalreporter.getreports("passed") if os.environ.get("FERRULE_TEST_SWEEP") else []
-    swept = sorted(value for report in reports for key, value in report.user_properties if key == "architecture")
+    swept = sorted(
+        value for report in reports for key, value in report.user_properties if key == "architecture"
+    )
     for name, obstacles in swept:
         if obstacles:
             terminalreporter.line(f"{name}: {'; '.join(obstacles)}")
     for kind, group in itertools.groupby(swept, lambda row: row[0].partition("-")[0]):
         whole = [not obstacles for _, obstacles in group]
-        terminalreporter.line(f"{kind}: {len(whole)} give stock's logits, and {sum(whole)} of them run as one program")
+        terminalreporter.line(
+            f"{kind}: {len(whole)} give stock's logits, and {sum(whole)} of them run as one program"
+        )

@@ -39,7 +39,9 @@ def _bytes_a_token(model: Any, cache: Any) -> float:
     total: float = held_bytes(model) + sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     for module in model.modules():
         if isinstance(module, PackedExperts):
-            total -= held_bytes(module) * (1 - model.config.num_experts_per_tok / model.config.num_local_experts)
+            total -= held_bytes(module) * (
+                1 - model.config.num_experts_per_tok / model.config.num_local_experts
+            )
         elif isinstance(module, torch.nn.Embedding):
             is_tied = isinstance(module, Packed) and module.packed is model.get_output_embeddings().packed
             total -= 0 if is_tied else held_bytes(module)
@@ -50,7 +52,10 @@ def _bytes_a_token(model: Any, cache: Any) -> float:
 def _rows(name: str, turns: int) -> list[dict[str, Any]]:
     config, tokens = _CONFIGS[name](eos_token_id=None), torch.arange(1, 9)[None]
     stock = hf.AutoModelForCausalLM.from_config(config).eval()
-    ours = {"float32": ferrule.accelerate(copy.deepcopy(stock)), "int8": ferrule.accelerate(copy.deepcopy(stock), "int8")}
+    ours = {
+        "float32": ferrule.accelerate(copy.deepcopy(stock)),
+        "int8": ferrule.accelerate(copy.deepcopy(stock), "int8"),
+    }
     wanted = stock(tokens).logits
     for weights, model in ours.items():
         error = (model(tokens).logits - wanted).norm() / wanted.norm()
@@ -61,7 +66,10 @@ def _rows(name: str, turns: int) -> list[dict[str, Any]]:
     for cache in caches.values():
         for layer in cache.layers:
             getattr(layer, "activate_past_recording", bool)()
-    speeds = {key: functools.partial(decode_speed, model, caches[key], 4 if key == "stock" else 16) for key, model in models.items()}
+    speeds = {
+        key: functools.partial(decode_speed, model, caches[key], 4 if key == "stock" else 16)
+        for key, model in models.items()
+    }
     medians, limits = take_turns(speeds, turns)
     return [
         {"model": name, "weights": key, "Ferrule": medians[key], "transformers": medians["stock"]}
@@ -76,8 +84,23 @@ def decode(turns: int, quick: bool) -> list[dict[str, Any]]:
         rows += _rows(name, turns)
         gc.collect()
     print_table(
-        [f"decode, context {_CONTEXT}", "weights", "Ferrule", "transformers, float32", "of limit (target 75%)"],
-        [[r["model"], r["weights"], f"{r['Ferrule']:.1f}", f"{r['transformers']:.1f}", f"{r['Ferrule'] / r['limit']:.0%}"] for r in rows],
+        [
+            f"decode, context {_CONTEXT}",
+            "weights",
+            "Ferrule",
+            "transformers, float32",
+            "of limit (target 75%)",
+        ],
+        [
+            [
+                r["model"],
+                r["weights"],
+                f"{r['Ferrule']:.1f}",
+                f"{r['transformers']:.1f}",
+                f"{r['Ferrule'] / r['limit']:.0%}",
+            ]
+            for r in rows
+        ],
     )
     return rows
 
@@ -86,7 +109,11 @@ def start(config: Any) -> dict[str, float]:
     """What tracing adds to the first calls of a process."""
     model, tokens, times = hf.AutoModelForCausalLM.from_config(config), torch.arange(1, 17)[None], {}
     generate = lambda: model.generate(tokens, max_new_tokens=1, **GREEDY)  # noqa: E731
-    for name, work in {"accelerate": lambda: ferrule.accelerate(model), "first token": generate, "again": generate}.items():
+    for name, work in {
+        "accelerate": lambda: ferrule.accelerate(model),
+        "first token": generate,
+        "again": generate,
+    }.items():
         begun = time.perf_counter()
         work()
         times[name] = time.perf_counter() - begun

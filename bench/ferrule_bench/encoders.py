@@ -50,7 +50,9 @@ def _openvino(path: Path, x: Any) -> Callable[[], Any]:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # it then sends none
     options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     options |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
-    request = importlib.import_module("openvino").Core().compile_model(path, "CPU", options).create_infer_request()
+    request = (
+        importlib.import_module("openvino").Core().compile_model(path, "CPU", options).create_infer_request()
+    )
     return lambda: request.infer([x])[0]
 
 
@@ -73,7 +75,9 @@ def _peers(stock: _Hidden, x: Tensor) -> dict[str, Callable[[], Any]]:
 
 def _medians(calls: dict[str, Callable[[], Any]], turns: int) -> dict[str, float]:
     counts = {name: max(1, int(0.1 / min(seconds(call) for _ in range(3)))) for name, call in calls.items()}
-    return take_turns({name: functools.partial(seconds, call, counts[name]) for name, call in calls.items()}, turns)[0]
+    return take_turns(
+        {name: functools.partial(seconds, call, counts[name]) for name, call in calls.items()}, turns
+    )[0]
 
 
 @torch.no_grad()
@@ -103,19 +107,31 @@ def end_to_end(turns: int) -> list[dict[str, Any]]:
         decoder_start_token_id=0,
     )  # fmt: skip
     work: dict[str, tuple[Any, Tensor]] = {
-        "Whisper-tiny, 30 s": (hf.WhisperForConditionalGeneration(hf.WhisperConfig()), torch.randn(1, 80, 3000)),
+        "Whisper-tiny, 30 s": (
+            hf.WhisperForConditionalGeneration(hf.WhisperConfig()),
+            torch.randn(1, 80, 3000),
+        ),
         "flan-t5-small, 64 tokens": (hf.T5ForConditionalGeneration(t5), torch.randint(2, 1000, (1, 64))),
     }
     rows: list[dict[str, Any]] = []
     for name, (stock, x) in work.items():
         models = {"Ferrule": ferrule.accelerate(copy.deepcopy(stock)), "transformers": stock.eval()}
         calls: dict[str, Any] = {
-            key: functools.partial(model.generate, x, min_new_tokens=48, max_new_tokens=48, **GREEDY) for key, model in models.items()
+            key: functools.partial(model.generate, x, min_new_tokens=48, max_new_tokens=48, **GREEDY)
+            for key, model in models.items()
         }
         torch.testing.assert_close(*(call() for call in calls.values()))
         rows.append({"work": name} | _medians(calls, turns))
     print_table(
         ["seconds for 48 new tokens", "Ferrule", "transformers", "over transformers (target 2x)"],
-        [[r["work"], f"{r['Ferrule']:.3f}", f"{r['transformers']:.3f}", f"{r['transformers'] / r['Ferrule']:.2f}x"] for r in rows],
+        [
+            [
+                r["work"],
+                f"{r['Ferrule']:.3f}",
+                f"{r['transformers']:.3f}",
+                f"{r['transformers'] / r['Ferrule']:.2f}x",
+            ]
+            for r in rows
+        ],
     )
     return rows

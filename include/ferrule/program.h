@@ -43,8 +43,8 @@ typedef struct fr_lifetime {
     int64_t first, last;
 } fr_lifetime;
 
-/* The buffers are the inputs, then the results, then the intermediates in the order of their first steps. Each
- * is the whole of the view that has its number. */
+/* The buffers are the inputs, then the results, then the intermediates in the order of their first steps.
+ * Each is the whole of the view that has its number. */
 typedef struct fr_program {
     int64_t term_count, list_size, step_count;
     int64_t number_count, input_count, result_count, intermediate_count;

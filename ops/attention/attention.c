@@ -37,7 +37,8 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
     }
     int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
     /* Narrow heads leave decoding's sums across lanes too little arithmetic to hide behind. */
-    const bool decodes = p->queries * p->group <= (p->width <= NARROW_HEAD ? fr_min(MOST_DECODE_ROWS, 15) : MOST_DECODE_ROWS);
+    const bool decodes =
+        p->queries * p->group <= (p->width <= NARROW_HEAD ? fr_min(MOST_DECODE_ROWS, 15) : MOST_DECODE_ROWS);
     return (decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before);
 }
 
@@ -56,7 +57,11 @@ fr_status attention_cpu(fr_context *ctx, const ferrule_attention_args *a) {
 }
 
 fr_status sink_attention_cpu(fr_context *ctx, const ferrule_sink_attention_args *a) {
-    problem p = {.query.values = &a->query, .key.values = &a->key, .value.values = &a->value, .sinks = &a->sinks, PROBLEM_OF(a)};
+    problem p = {.query.values = &a->query,
+                 .key.values = &a->key,
+                 .value.values = &a->value,
+                 .sinks = &a->sinks,
+                 PROBLEM_OF(a)};
     return attend(ctx, &p, LIMITS_OF(a, a->cross), (preamble){NULL, NULL});
 }
 

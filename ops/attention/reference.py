@@ -64,7 +64,9 @@ def attention(
     return torch.einsum("bhsl,blhd->bshd", weights, v).to(query.dtype)
 
 
-def sink_attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, *args: Any, **options: Any) -> Tensor:
+def sink_attention(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, *args: Any, **options: Any
+) -> Tensor:
     return attention(query, key, value, *args, **options, sinks=sinks)
 
 

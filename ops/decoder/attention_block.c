@@ -72,9 +72,9 @@ static fr_status attend_to_floats(fr_context *ctx, const attention_plan *plan, c
     return ferrule_cached_attention_out_call(
         ctx, HEADS(plan, plan->qkv, FR_FLOAT32, a->D, 0, a->heads),
         HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads, a->Hkv),
-        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &a->key_cache, &a->value_cache, a->start_pos,
-        mask, true, GIVEN(a, scale), GIVEN(a, window), NULL, fr_present(&a->starts) ? &a->starts : NULL, NULL,
-        out);
+        HEADS(plan, plan->qkv, FR_FLOAT32, a->D, a->heads + a->Hkv, a->Hkv), &a->key_cache, &a->value_cache,
+        a->start_pos, mask, true, GIVEN(a, scale), GIVEN(a, window), NULL,
+        fr_present(&a->starts) ? &a->starts : NULL, NULL, out);
 }
 
 /* For each token and head. */
@@ -202,9 +202,7 @@ fr_status run_attention(fr_context *ctx, const attention_plan *plan) {
     run_projection(ctx, &plan->in, tokens, rows_of(&a->x), (rows){0}, (rows){plan->qkv, FR_FLOAT32});
     fr_parallel_for(ctx, tokens, 16384 / (plan->all_heads * a->D), rotate_tokens, (void *)plan);
 
-    view mask = {a->mask,
-                 {a->B, 1, 1, a->L},
-                 {fr_present(&a->mask) ? a->mask.strides[0] : 0, 0, 0, 1}},
+    view mask = {a->mask, {a->B, 1, 1, a->L}, {fr_present(&a->mask) ? a->mask.strides[0] : 0, 0, 0, 1}},
          result = heads_of(plan, attended.data, FR_FLOAT32, a->heads, a->D, 0, a->heads);
     FR_TRY((a->C == FR_INT8 ? attend_to_integers : attend_to_floats)(
         ctx, plan, fr_present(&a->mask) ? seen(&mask) : NULL, seen(&result)));

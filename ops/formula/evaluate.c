@@ -18,9 +18,13 @@ typedef struct job {
     float *scratch;
 } job;
 
-static bool is_float(fr_dtype dtype) { return dtype == FR_FLOAT32 || dtype == FR_BFLOAT16 || dtype == FR_FLOAT16; }
+static bool is_float(fr_dtype dtype) {
+    return dtype == FR_FLOAT32 || dtype == FR_BFLOAT16 || dtype == FR_FLOAT16;
+}
 
-static bool is_readable(fr_dtype dtype) { return dtype <= FR_INT64 || is_float(dtype) || dtype == FR_FLOAT64; }
+static bool is_readable(fr_dtype dtype) {
+    return dtype <= FR_INT64 || is_float(dtype) || dtype == FR_FLOAT64;
+}
 
 static float load_one(const void *data, int64_t index, fr_dtype dtype) {
     switch (dtype) {
@@ -41,7 +45,9 @@ typedef struct patch {
     int64_t rows, columns, down, across; /* the last two are strides */
 } patch;
 
-static bool is_in_place(patch p) { return p.dtype == FR_FLOAT32 && p.across == 1 && p.columns % FR_LANES == 0; }
+static bool is_in_place(patch p) {
+    return p.dtype == FR_FLOAT32 && p.across == 1 && p.columns % FR_LANES == 0;
+}
 
 static lines read_patch(patch p, float *buffer) {
     if (is_in_place(p)) return (lines){(const float *)p.data, p.down, false};
@@ -70,7 +76,8 @@ static void write_patch(patch p, lines result) {
         else if (p.dtype == FR_BOOL)
             for (int64_t d = 0; d < p.columns; d++) to[d * p.across] = (char)(from[d * !result.uniform] != 0);
         else
-            for (int64_t d = 0; d < p.columns; d++) fr_store_float(to, d * p.across, p.dtype, from[d * !result.uniform]);
+            for (int64_t d = 0; d < p.columns; d++)
+                fr_store_float(to, d * p.across, p.dtype, from[d * !result.uniform]);
     }
 }
 
@@ -94,8 +101,8 @@ static void evaluate_blocks(void *data, int64_t begin, int64_t end, int worker) 
             if (i < j->inputs) inputs[i] = read_patch(p, buffers + i * j->block_size);
         }
         float *direct = is_in_place(p) && !j->one_column ? (float *)p.data : NULL;
-        const lines result =
-            run_formula(&j->f, inputs, p.rows, p.columns, buffers + j->inputs * j->block_size, direct, p.down);
+        const lines result = run_formula(&j->f, inputs, p.rows, p.columns,
+                                         buffers + j->inputs * j->block_size, direct, p.down);
         if (j->one_column) p.columns = 1;
         if (!direct) write_patch(p, result);
     }
@@ -107,7 +114,8 @@ static void add_dimension(job *j, int64_t size, int from, bool may_merge) {
         merges = j->strides[i][j->rank - 1] == size * j->tensors[i]->strides[from];
     j->sizes[j->rank - merges] = merges ? j->sizes[j->rank - 1] * size : size;
     j->rank += !merges;
-    for (int i = 0; i <= j->inputs; i++) j->strides[i][j->rank - 1] = size > 1 ? j->tensors[i]->strides[from] : 0;
+    for (int i = 0; i <= j->inputs; i++)
+        j->strides[i][j->rank - 1] = size > 1 ? j->tensors[i]->strides[from] : 0;
 }
 
 /* In the order of out's memory, and merged where every operand allows it. */
@@ -130,7 +138,8 @@ fr_status evaluate_cpu(fr_context *ctx, const ferrule_evaluate__args *a) {
     job j;
     FR_TRY(parse_formula(ctx, "formula", a->formula, a->inputs.size, &j.f));
     if (j.f.rotates && a->Width % 2)
-        return fr_fail(ctx, "formula rotates, so rows must have an even width, got %lld", (long long)a->Width);
+        return fr_fail(ctx, "formula rotates, so rows must have an even width, got %lld",
+                       (long long)a->Width);
     j.inputs = (int)a->inputs.size;
     for (int i = 0; i < j.inputs; i++) {
         j.tensors[i] = &a->inputs.data[i];

@@ -138,14 +138,15 @@ static void rotate_half(const step *s) {
         float *to = s->out + row * s->pitch;
         if (s->width % FR_LANES) fr_vstore(to + s->width / FR_LANES * FR_LANES, fr_vsplat(0));
         for (int64_t d = 0, left = half; left > 0; d += FR_LANES, left -= FR_LANES) {
-            fr_vstore_some(to, d, FR_FLOAT32, left, -fr_vload_some(from, (half + d) * moves, FR_FLOAT32, left));
+            fr_vstore_some(to, d, FR_FLOAT32, left,
+                           -fr_vload_some(from, (half + d) * moves, FR_FLOAT32, left));
             fr_vstore_some(to, half + d, FR_FLOAT32, left, fr_vload_some(from, d * moves, FR_FLOAT32, left));
         }
     }
 }
 
-lines run_formula(const bytecode *f, const lines *inputs, int64_t count, int64_t width, float *work, float *out,
-                  int64_t out_pitch) {
+lines run_formula(const bytecode *f, const lines *inputs, int64_t count, int64_t width, float *work,
+                  float *out, int64_t out_pitch) {
     const int64_t padded = fr_round_up(width, FR_LANES);
     lines values[MOST_INSTRUCTIONS];
     for (int i = 0; i <= f->result; i++) {
@@ -161,7 +162,13 @@ lines run_formula(const bytecode *f, const lines *inputs, int64_t count, int64_t
             continue;
         }
         const int last = in->operand_count - 1;
-        step s = {values[in->operands[0]], values[in->operands[last > 0]], values[in->operands[last]], slot, 0, 1, width};
+        step s = {values[in->operands[0]],
+                  values[in->operands[last > 0]],
+                  values[in->operands[last]],
+                  slot,
+                  0,
+                  1,
+                  width};
         const bool reduces = in->operation >= OP_SUM && in->operation <= OP_AMAX;
         const bool uniform = reduces || (in->operation < OP_SUM && s.a.uniform && s.b.uniform && s.c.uniform);
         if (s.a.pitch || s.b.pitch || s.c.pitch) s.count = count, s.pitch = uniform ? FR_LANES : padded;

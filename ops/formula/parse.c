@@ -85,7 +85,8 @@ static uint8_t read_sum(parser *p);
 
 static uint8_t read_call(parser *p, size_t length) {
     instruction call = {.operation = OP_ADD};
-    while (FUNCTIONS[call.operation].length != length || memcmp(FUNCTIONS[call.operation].name, p->at, length) != 0)
+    while (FUNCTIONS[call.operation].length != length ||
+           memcmp(FUNCTIONS[call.operation].name, p->at, length) != 0)
         if (++call.operation == sizeof FUNCTIONS / sizeof *FUNCTIONS)
             return refuse(p, "an input, a number or a known function");
     p->at += length;

@@ -38,7 +38,8 @@ static void run_expert(void *data, int64_t index, int64_t unused, int worker) {
     worker_state *w = &j->workers[worker];
     const int64_t bytes = a->K * fr_dtype_size(a->T);
     for (int64_t row = 0; row < it.count; row++)
-        memcpy(w->gathered + row * bytes, fr_at(&a->x, fr_offset(&a->x, 2, j->choices[it.first + row])), (size_t)bytes);
+        memcpy(w->gathered + row * bytes, fr_at(&a->x, fr_offset(&a->x, 2, j->choices[it.first + row])),
+               (size_t)bytes);
     w->weight.data = fr_at(&a->weights, it.expert * a->weights.strides[0]);
     if (fr_present(&a->biases)) w->bias.data = fr_at(&a->biases, it.expert * a->out_features);
     run_projection(j->ctx, &w->p, it.count, (rows){w->gathered, a->T}, (rows){0},
@@ -54,12 +55,14 @@ static void write_tokens(void *data, int64_t begin, int64_t end, int worker) {
     for (int64_t token = begin; token < end; token++) {
         const int64_t first = token * a->Slots, last = first + a->Slots;
         for (int64_t choice = first; !sums && choice < last; choice++)
-            narrow_row(j->products + j->places[choice] * width, width, 1, fr_at(&a->out, choice * width), a->T);
+            narrow_row(j->products + j->places[choice] * width, width, 1, fr_at(&a->out, choice * width),
+                       a->T);
         for (int64_t d = 0; sums && d < width; d += FR_LANES) {
             fr_vf sum = {0};
             for (int64_t choice = first; choice < last; choice++)
-                sum = fr_vfma(fr_vload_some(j->products, j->places[choice] * width + d, FR_FLOAT32, width - d),
-                              fr_vsplat(fr_load_float(a->routing.data, choice, a->routing.dtype)), sum);
+                sum =
+                    fr_vfma(fr_vload_some(j->products, j->places[choice] * width + d, FR_FLOAT32, width - d),
+                            fr_vsplat(fr_load_float(a->routing.data, choice, a->routing.dtype)), sum);
             fr_vstore_some(a->out.data, token * width + d, a->T, width - d, sum);
         }
     }
@@ -95,12 +98,16 @@ fr_status grouped_linear_cpu(fr_context *ctx, const ferrule_grouped_linear_args 
     for (int64_t i = 0; i < items; i++) most = fr_max(most, j.items[i].count);
 
     /* With too few items to share, each is shared itself. */
-    int workers = workers_for(ctx, (double)count * (double)a->K * (double)a->out_features, PRODUCTS_PER_WORKER);
+    int workers =
+        workers_for(ctx, (double)count * (double)a->K * (double)a->out_features, PRODUCTS_PER_WORKER);
     if (items < ITEMS_TO_SHARE * (int64_t)workers) workers = 1;
     j.workers = fr_scratch(ctx, workers, sizeof *j.workers);
     if (!j.workers) return FR_ERROR;
     for (worker_state *w = j.workers; w < j.workers + workers; w++) {
-        *w = (worker_state){{.inputs = a->K, .matrices = {{&w->weight, &w->bias, a->out_features}}, .of_many = true, .serial = workers > 1},
+        *w = (worker_state){{.inputs = a->K,
+                             .matrices = {{&w->weight, &w->bias, a->out_features}},
+                             .of_many = true,
+                             .serial = workers > 1},
                             {.dtype = a->W, .rank = 3, .sizes = a->weights.sizes + 1},
                             {.dtype = a->biases.dtype},
                             fr_scratch(ctx, most, a->K * fr_dtype_size(a->T))};

@@ -23,7 +23,8 @@ typedef struct job {
     worker_state *workers;
 } job;
 
-FR_INLINE void dot_columns(fr_dtype dtype, const job *j, const void *x, const void *b, void *out, int64_t begin, int64_t end) {
+FR_INLINE void dot_columns(fr_dtype dtype, const job *j, const void *x, const void *b, void *out,
+                           int64_t begin, int64_t end) {
     const int64_t depth = j->a->K, apart = fr_ceil_div(end - begin, STREAMS);
     for (int64_t first = begin; first < begin + apart; first++) {
         int64_t columns[STREAMS];
@@ -34,21 +35,26 @@ FR_INLINE void dot_columns(fr_dtype dtype, const job *j, const void *x, const vo
                 const fr_vf v = fr_vload_some(x, row * depth + k, dtype, depth - k);
                 FR_UNROLL
                 for (int i = 0; i < STREAMS; i++)
-                    sums[i] = fr_vfma(v, fr_vload_some(b, columns[i] * j->across + k, dtype, depth - k), sums[i]);
+                    sums[i] =
+                        fr_vfma(v, fr_vload_some(b, columns[i] * j->across + k, dtype, depth - k), sums[i]);
             }
-            for (int i = 0; i < STREAMS; i++) fr_store_float(out, row * j->a->N + columns[i], dtype, fr_vsum(sums[i]));
+            for (int i = 0; i < STREAMS; i++)
+                fr_store_float(out, row * j->a->N + columns[i], dtype, fr_vsum(sums[i]));
         }
     }
 }
 
 /* Columns [first, first + FR_LANES) of b, of which those from `end` on are zero. */
-FR_INLINE void pack_columns(fr_dtype dtype, const job *j, const void *b, int64_t first, int64_t end, float *to) {
+FR_INLINE void pack_columns(fr_dtype dtype, const job *j, const void *b, int64_t first, int64_t end,
+                            float *to) {
     const int64_t depth = j->a->K;
     for (int64_t k = 0; j->down == 1 && k < depth; k += FR_LANES) {
         fr_vf square[FR_LANES];
         FR_UNROLL
         for (int lane = 0; lane < FR_LANES; lane++)
-            square[lane] = first + lane < end ? fr_vload_some(b, (first + lane) * j->across + k, dtype, depth - k) : fr_vsplat(0);
+            square[lane] = first + lane < end
+                               ? fr_vload_some(b, (first + lane) * j->across + k, dtype, depth - k)
+                               : fr_vsplat(0);
         fr_vtranspose(square);
         for (int64_t i = 0; i < fr_min(FR_LANES, depth - k); i++) fr_vstore(to + (k + i) * PANEL, square[i]);
     }
@@ -65,7 +71,8 @@ static void multiply_slab(void *data, int64_t index, int64_t unused, int worker)
     (void)unused;
     const job *j = data;
     const ferrule_matmul_args *a = j->a;
-    const int64_t batch = index / j->slabs, begin = index % j->slabs * j->slab_columns, end = fr_min(begin + j->slab_columns, a->N);
+    const int64_t batch = index / j->slabs, begin = index % j->slabs * j->slab_columns,
+                  end = fr_min(begin + j->slab_columns, a->N);
     void *x = fr_at(&a->a, batch * a->M * a->K), *out = fr_at(&a->out, batch * a->M * a->N);
     const void *b = fr_at(&a->b, fr_offset(&a->b, a->b.rank - 2, batch));
     if (!j->workers) {
@@ -76,7 +83,8 @@ static void multiply_slab(void *data, int64_t index, int64_t unused, int worker)
     w->p.matrices->outputs = w->p.outputs = end - begin;
     w->p.panels = fr_ceil_div(end - begin, PANEL);
     for (int64_t column = 0; column < w->p.panels * PANEL; column += FR_LANES)
-        WITH_FLOAT(a->T, pack_columns, j, b, begin + column, end, (float *)panel_of(&w->slab, column / PANEL) + column % PANEL);
+        WITH_FLOAT(a->T, pack_columns, j, b, begin + column, end,
+                   (float *)panel_of(&w->slab, column / PANEL) + column % PANEL);
     run_projection(j->ctx, &w->p, a->M, (rows){x, a->T}, (rows){0}, rows_after((rows){out, a->T}, begin));
 }
 
@@ -95,8 +103,14 @@ fr_status matmul_cpu(fr_context *ctx, const ferrule_matmul_args *a) {
         if (!j.workers) return FR_ERROR;
     }
     for (worker_state *w = j.workers; w && w < j.workers + workers; w++) {
-        *w = (worker_state){{.inputs = a->K, .matrices = {{&w->slab, &w->no_bias, j.slab_columns}}, .serial = true, .pitch = a->N},
-                            {.data = fr_scratch(ctx, j.slab_columns, a->K * 4), .dtype = FR_FLOAT32, .rank = 3, .sizes = w->sizes},
+        *w = (worker_state){{.inputs = a->K,
+                             .matrices = {{&w->slab, &w->no_bias, j.slab_columns}},
+                             .serial = true,
+                             .pitch = a->N},
+                            {.data = fr_scratch(ctx, j.slab_columns, a->K * 4),
+                             .dtype = FR_FLOAT32,
+                             .rank = 3,
+                             .sizes = w->sizes},
                             {0},
                             {j.slab_columns / PANEL, a->K, PANEL}};
         if (!w->slab.data) return FR_ERROR;

@@ -109,8 +109,8 @@ static void add_panel(const projection *p, int64_t panel, block *b) {
     const column c = column_of(p, panel), up = {c.matrix + 1, c.first, c.place};
     for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES)
         b->vectors[b->vector_count++] =
-            (outputs){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0),
-                       b->panels * PANEL + lane, c.place + lane, c.matrix->outputs - c.first - lane};
+            (outputs){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0), b->panels * PANEL + lane,
+                      c.place + lane, c.matrix->outputs - c.first - lane};
     b->weights[b->panels++] = panel_of(c.matrix->packed, c.first / PANEL);
     if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
 }
@@ -131,8 +131,8 @@ FR_INLINE void write_sums(bool plain, const pass *s, const block *b, int64_t fir
 }
 
 /* The block's columns of a tensor, which lie far apart, side by side. */
-static lines gather_columns(const block *b, const fr_tensor *from, int64_t first, int64_t pitch, int64_t count,
-                            float *to) {
+static lines gather_columns(const block *b, const fr_tensor *from, int64_t first, int64_t pitch,
+                            int64_t count, float *to) {
     const int64_t width = b->vector_count * FR_LANES;
     for (int64_t row = 0; row < count; row++)
         for (int64_t i = 0; i < b->vector_count; i++)
@@ -159,7 +159,8 @@ static void run_epilogue(const pass *s, const block *b, int64_t first_row, const
     for (int64_t i = 0; i < p->epilogue.vectors.size; i++, work += size)
         *next++ = gather_columns(b, &p->epilogue.vectors.data[i], 0, 0, 1, work);
     for (int64_t i = 0; i < p->epilogue.matrices.size; i++, work += size)
-        *next++ = gather_columns(b, &p->epilogue.matrices.data[i], s->first_row + first_row, p->outputs, t->rows, work);
+        *next++ = gather_columns(b, &p->epilogue.matrices.data[i], s->first_row + first_row, p->outputs,
+                                 t->rows, work);
     const lines result = run_formula(p->epilogue.formula, inputs, t->rows, width, work, NULL, 0);
     for (int64_t i = 0; i < b->vector_count; i++) {
         const float *from = result.data + (result.uniform ? 0 : i * FR_LANES);
@@ -266,19 +267,27 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
 }
 
 static fr_status plan_stages(fr_context *ctx, projection *p) {
-    static const bytecode swiglu = {
-        .count = 4, .result = 3, .slots = 2,
-        .code = {{OP_INPUT, 0, {0}, 0, 0}, {OP_SILU, 1, {0}, 0, 0}, {OP_INPUT, 0, {1}, 0, 0}, {OP_MUL, 2, {1, 2}, 1, 0}}};
+    static const bytecode swiglu = {.count = 4,
+                                    .result = 3,
+                                    .slots = 2,
+                                    .code = {{OP_INPUT, 0, {0}, 0, 0},
+                                             {OP_SILU, 1, {0}, 0, 0},
+                                             {OP_INPUT, 0, {1}, 0, 0},
+                                             {OP_MUL, 2, {1, 2}, 1, 0}}};
     if (p->gated && !p->epilogue.formula) p->epilogue.formula = &swiglu;
     const stage *before = &p->prologue, *after = &p->epilogue;
     p->lines_size = line_length(p) * (before->formula ? 2 + before->formula->slots : 1);
     if (after->formula)
-        p->lines_size = fr_max(p->lines_size, (2 + after->vectors.size + after->matrices.size + after->formula->slots) * TILE_ROWS * SUMS_PITCH);
-    p->lines = fr_scratch(ctx, p->workers * p->lines_size + before->vectors.size * line_length(p), sizeof(float));
+        p->lines_size =
+            fr_max(p->lines_size, (2 + after->vectors.size + after->matrices.size + after->formula->slots) *
+                                      TILE_ROWS * SUMS_PITCH);
+    p->lines =
+        fr_scratch(ctx, p->workers * p->lines_size + before->vectors.size * line_length(p), sizeof(float));
     if (!p->lines) return FR_ERROR;
     for (int64_t i = 0; i < before->vectors.size; i++)
-        p->prologue_inputs[1 + i] = as_floats(before->vectors.data[i].data, before->vectors.data[i].dtype, p->inputs,
-                                              p->lines + p->workers * p->lines_size + i * line_length(p));
+        p->prologue_inputs[1 + i] =
+            as_floats(before->vectors.data[i].data, before->vectors.data[i].dtype, p->inputs,
+                      p->lines + p->workers * p->lines_size + i * line_length(p));
     return FR_OK;
 }
 
@@ -292,8 +301,9 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     if (!p->pitch) p->pitch = p->outputs;
     if (count == 0 || p->panels == 0) return FR_OK;
     count = fr_min(count, MOST_ROWS);
-    p->workers = p->serial ? 1 :
-        workers_for(ctx, (double)count * (double)p->inputs * (double)p->panels * PANEL, PRODUCTS_PER_WORKER);
+    p->workers = p->serial ? 1
+                           : workers_for(ctx, (double)count * (double)p->inputs * (double)p->panels * PANEL,
+                                         PRODUCTS_PER_WORKER);
     p->words =
         fr_scratch(ctx, count * fr_ceil_div(p->inputs, span_inputs(p->dtype)), span_words(p->dtype) * 4);
     p->sums = p->words ? fr_scratch(ctx, p->workers * count, SUMS_PITCH * sizeof(float)) : NULL;

@@ -26,7 +26,8 @@ typedef struct matrix {
     int64_t outputs;
 } matrix;
 
-/* A formula at one end of a projection. Its inputs are the row or the products, `vectors`, then `matrices`. */
+/* A formula at one end of a projection. Its inputs are the row or the products, `vectors`, then `matrices`.
+ */
 typedef struct stage {
     const bytecode *formula; /* may be NULL */
     fr_tensors vectors, matrices;
@@ -38,9 +39,9 @@ typedef struct projection {
     float eps;
     stage prologue, epilogue;
     matrix matrices[MOST_MATRICES]; /* of one dtype; their outputs lie end to end */
-    bool gated;    /* or else there are two, which the epilogue combines; by default as silu(first) * second */
-    bool of_many;  /* as in a decoder: other weights will push these out of the cache */
-    bool serial;   /* it runs within a task, and must not fork */
+    bool gated;   /* or else there are two, which the epilogue combines; by default as silu(first) * second */
+    bool of_many; /* as in a decoder: other weights will push these out of the cache */
+    bool serial;  /* it runs within a task, and must not fork */
     int64_t pitch; /* of the result's rows, if that is not their width */
 
     /* From plan_projection. */

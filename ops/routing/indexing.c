@@ -4,13 +4,16 @@
 
 enum { ELEMENTS_PER_WORKER = 1 << 14 };
 
-static const char *row_of(const fr_tensor *t, int64_t row) { return fr_at(t, fr_offset(t, t->rank - 1, row)); }
+static const char *row_of(const fr_tensor *t, int64_t row) {
+    return fr_at(t, fr_offset(t, t->rank - 1, row));
+}
 
 static void take_rows(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const ferrule_take_rows_args *a = data;
     for (int64_t i = begin; i < end; i++)
-        memcpy(fr_at(&a->out, i * a->D), row_of(&a->table, fr_index_at(&a->ids, i)), (size_t)(a->D * fr_dtype_size(a->T)));
+        memcpy(fr_at(&a->out, i * a->D), row_of(&a->table, fr_index_at(&a->ids, i)),
+               (size_t)(a->D * fr_dtype_size(a->T)));
 }
 
 fr_status take_rows_cpu(fr_context *ctx, const ferrule_take_rows_args *a) {
@@ -30,7 +33,8 @@ static void take_along(void *data, int64_t begin, int64_t end, int worker) {
 }
 
 fr_status take_along_rows_cpu(fr_context *ctx, const ferrule_take_along_rows_args *a) {
-    if (a->K > 0) fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / a->K, take_along, (void *)a);
+    if (a->K > 0)
+        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / a->K, take_along, (void *)a);
     return FR_OK;
 }
 
@@ -46,6 +50,8 @@ static void put_along(void *data, int64_t begin, int64_t end, int worker) {
 }
 
 fr_status put_along_rows_cpu(fr_context *ctx, const ferrule_put_along_rows_args *a) {
-    if (a->N > 0) fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / (a->N + a->K), put_along, (void *)a);
+    if (a->N > 0)
+        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / (a->N + a->K), put_along,
+                        (void *)a);
     return FR_OK;
 }

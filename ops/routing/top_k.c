@@ -25,7 +25,8 @@ static void choose(void *data, int64_t begin, int64_t end, int worker) {
             if (at < a->k) best[at] = value, indices[at] = i;
             kept += kept < a->k;
         }
-        for (int64_t i = 0; i < kept; i++) memcpy(fr_at(&a->values, row * a->k + i), x + indices[i] * size, (size_t)size);
+        for (int64_t i = 0; i < kept; i++)
+            memcpy(fr_at(&a->values, row * a->k + i), x + indices[i] * size, (size_t)size);
     }
 }
 

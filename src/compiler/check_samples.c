@@ -97,7 +97,10 @@ static const char *read_ranges(compiler *c, const op *o) {
                 error(c, name->where, "`%s` is not an argument or dimension%s", name->text,
                       suggest_symbol(c, o, name->text, ""));
             else
-                PUSH(c->memory, pairs, pair(c->memory, named->field, named->type == TEXT ? read_texts(c, value) : two_numbers(c, value, "a range", true)));
+                PUSH(c->memory, pairs,
+                     pair(c->memory, named->field,
+                          named->type == TEXT ? read_texts(c, value)
+                                              : two_numbers(c, value, "a range", true)));
         }
     }
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));

@@ -124,7 +124,8 @@ static fr_status begin(frame *f, const fr_value *in, int count, bool with_data) 
     return choose_device(f);
 }
 
-fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places, fr_value *out) {
+fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places,
+                    fr_value *out) {
     frame f;
     open_frame(&f, ctx, op);
     f.places = places;

@@ -62,7 +62,8 @@ int thread_count(fr_context *ctx);
 void parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data);
 void parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data);
 
-/* team.c. Calls `lead` on this thread, with a host whose parallel loops go to threads that are already waiting. */
+/* team.c. Calls `lead` on this thread, with a host whose parallel loops go to threads that are already
+ * waiting. */
 void with_team(const fr_host *host, void (*lead)(const fr_host *host, void *data), void *data);
 
 /* copy.c. `from` broadcasts to the sizes of `to`. */

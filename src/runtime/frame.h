@@ -21,7 +21,7 @@ typedef struct frame {
     fr_value *in; /* a copy of the arguments, since an out may be resized */
     fr_value *out;
     const fr_tensor *places; /* where the caller would have each result, or NULL */
-    char *args; /* the kernel's struct */
+    char *args;              /* the kernel's struct */
     operand *operands;
     int64_t operand_count, last_viewed;
     struct owner *index; /* of the context's tensors by handle, if it has many */
@@ -44,7 +44,8 @@ size_t field_size(const char *type);
 fr_tensors tensors_in(const fr_value *value, const char *type);
 
 /* call.c: fr_call, with each result in its place if that has the layout which the contract gives it. */
-fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places, fr_value *out);
+fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places,
+                    fr_value *out);
 
 /* arguments.c: fills the kernel's struct and lists the operands. */
 fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data);

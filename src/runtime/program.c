@@ -27,7 +27,8 @@ static fr_status compute_terms(run *r, const int64_t *numbers) {
     fr_context *ctx = &r->caller->base;
     for (int64_t i = 0; i < p->term_count; i++) {
         const fr_term t = p->terms[i];
-        const int64_t a = t.kind >= FR_TERM_ADD ? r->terms[t.a] : t.a, b = t.kind >= FR_TERM_ADD ? r->terms[t.b] : 0;
+        const int64_t a = t.kind >= FR_TERM_ADD ? r->terms[t.a] : t.a,
+                      b = t.kind >= FR_TERM_ADD ? r->terms[t.b] : 0;
         switch (t.kind) {
         case FR_TERM_NUMBER: r->terms[i] = a; break;
         case FR_TERM_GIVEN: r->terms[i] = numbers[a]; break;
@@ -47,7 +48,8 @@ static fr_status compute_terms(run *r, const int64_t *numbers) {
 static int64_t describe_view(const run *r, int64_t number, fr_tensor *t) {
     const fr_program_view *v = &r->program->views[number];
     const int64_t *sizes = r->lists + v->geometry + 1;
-    *t = (fr_tensor){NULL, (fr_dtype)v->dtype, (int32_t)v->rank, sizes, sizes + v->rank, {FR_DEVICE_CPU, -1}, NULL};
+    *t = (fr_tensor){NULL, (fr_dtype)v->dtype, (int32_t)v->rank, sizes, sizes + v->rank, {FR_DEVICE_CPU, -1},
+                     NULL};
     for (int64_t i = 0; i < 2 * v->rank; i++)
         if (sizes[i] < 0) return -1;
     return span_bytes(t);
@@ -71,19 +73,22 @@ static fr_status take_input(run *r, int64_t number, fr_tensor given) {
     const int64_t bytes = describe_view(r, number, &wanted);
     give_address(&given);
     r->buffers[number] = (buffer){given.data, given.handle, bytes};
-    if (given.dtype == wanted.dtype && given.device.type == FR_DEVICE_CPU && same_ints(fr_shape(&given), fr_shape(&wanted)) &&
-        (bytes == 0 || same_strides(&given, &wanted)))
+    if (given.dtype == wanted.dtype && given.device.type == FR_DEVICE_CPU &&
+        same_ints(fr_shape(&given), fr_shape(&wanted)) && (bytes == 0 || same_strides(&given, &wanted)))
         return FR_OK;
     char first[256], second[256];
-    fr_fail(&r->caller->base, "a program's input %lld must be %s on the CPU, with the strides that it was made for; got %s",
-            (long long)number, show_tensor(first, sizeof first, &wanted), show_tensor(second, sizeof second, &given));
+    fr_fail(&r->caller->base,
+            "a program's input %lld must be %s on the CPU, with the strides that it was made for; got %s",
+            (long long)number, show_tensor(first, sizeof first, &wanted),
+            show_tensor(second, sizeof second, &given));
     return fr_classify(&r->caller->base, FR_FAILURE_PATTERN, NULL);
 }
 
 static fr_status size_buffer(run *r, int64_t number, fr_tensor *t) {
     r->buffers[number] = (buffer){.bytes = describe_view(r, number, t)};
     if (r->buffers[number].bytes >= 0 && r->buffers[number].bytes < INT64_MAX >> 20) return FR_OK;
-    return fr_fail(&r->caller->base, "a program's buffer %lld has a negative size, or is too large", (long long)number);
+    return fr_fail(&r->caller->base, "a program's buffer %lld has a negative size, or is too large",
+                   (long long)number);
 }
 
 /* Each intermediate takes the lowest gap that it fits, among those that are alive when it begins. */
@@ -107,7 +112,8 @@ static fr_status lay_out_arena(run *r) {
         size = fr_max(size, offsets[i] + bytes);
     }
     char *memory = fr_scratch(&r->caller->base, size, 1);
-    for (int64_t i = 0; memory && i < p->intermediate_count; i++) r->buffers[first + i].data = memory + offsets[i];
+    for (int64_t i = 0; memory && i < p->intermediate_count; i++)
+        r->buffers[first + i].data = memory + offsets[i];
     return memory ? FR_OK : FR_ERROR;
 }
 
@@ -120,7 +126,8 @@ static fr_status resolve(const run *r, context *step, const char *type, fr_value
     if (!is_tensor_list(type)) return FR_OK;
     const fr_ints views = value->ints;
     fr_tensor *list = take(step, views.size, sizeof *list);
-    for (int64_t i = 0; list && i < views.size; i++) FR_TRY(find_view(r, &step->base, views.data[i], &list[i]));
+    for (int64_t i = 0; list && i < views.size; i++)
+        FR_TRY(find_view(r, &step->base, views.data[i], &list[i]));
     value->tensors = (fr_tensors){list, views.size};
     return list ? FR_OK : FR_ERROR;
 }
@@ -136,7 +143,8 @@ static fr_status run_step(const run *r, context *step, const fr_program_step *s)
     for (int i = 0; i < op->result_count; i++) FR_TRY(find_view(r, &step->base, s->results[i], &places[i]));
     FR_TRY(call_into(&step->base, op, in, op->argument_count, places, out));
     for (int i = 0; i < op->result_count; i++)
-        if (s->results[i] >= 0 && out[i].tensor.data != places[i].data) FR_TRY(fr_copy(&step->base, &places[i], &out[i].tensor));
+        if (s->results[i] >= 0 && out[i].tensor.data != places[i].data)
+            FR_TRY(fr_copy(&step->base, &places[i], &out[i].tensor));
     return FR_OK;
 }
 
@@ -162,8 +170,8 @@ static void run_steps(const fr_host *host, void *data) {
     }
 }
 
-fr_status fr_run_program(fr_context *ctx, const fr_program *p, const int64_t *numbers, const fr_tensor *inputs,
-                         fr_tensor *results) {
+fr_status fr_run_program(fr_context *ctx, const fr_program *p, const int64_t *numbers,
+                         const fr_tensor *inputs, fr_tensor *results) {
     run r = {.caller = context_of(ctx), .program = p};
     r.terms = take(r.caller, p->term_count + p->list_size, sizeof *r.terms);
     r.buffers = take(r.caller, p->input_count + p->result_count + p->intermediate_count, sizeof *r.buffers);

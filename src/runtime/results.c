@@ -65,7 +65,8 @@ fr_status allocate_results(frame *f) {
         if (!(result->flags & FR_PARAM_DESCRIBED) || result->argument >= 0) continue;
         fr_tensor *t = field_of(f, result);
         const fr_tensor *place = f->places ? &f->places[i] : NULL;
-        if (place && place->dtype == t->dtype && same_ints(fr_shape(place), fr_shape(t)) && same_strides(place, t))
+        if (place && place->dtype == t->dtype && same_ints(fr_shape(place), fr_shape(t)) &&
+            same_strides(place, t))
             t->data = place->data;
         else
             FR_TRY(allocate_tensor(&f->context, t));

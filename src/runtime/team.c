@@ -1,7 +1,7 @@
 /* Keeps the host's threads for the length of a program, so that a parallel loop costs no fork.
  *
- * The leader posts a loop, and any thread claims its parts. Nobody waits for a thread, only for a part that was
- * claimed, so it works on a host that runs its workers one after another. */
+ * The leader posts a loop, and any thread claims its parts. Nobody waits for a thread, only for a part that
+ * was claimed, so it works on a host that runs its workers one after another. */
 #include "context.h"
 
 #include <pthread.h>
@@ -97,7 +97,8 @@ void with_team(const fr_host *host, void (*lead)(const fr_host *host, void *data
     __builtin_memcpy(&t.host, host, host->size < sizeof t.host ? host->size : sizeof t.host);
     t.host.size = sizeof t.host;
     t.host.threads = team_size, t.host.parallel = share;
-    t.host.will_write = NULL; /* announcing each cache at each step would cost a hundredth of a small model's time */
+    t.host.will_write =
+        NULL; /* announcing each cache at each step would cost a hundredth of a small model's time */
     if (t.size > 1) host->parallel(t.size, join, &t);
     if (!atomic_exchange(&t.led, true)) take_the_lead(&t);
 }

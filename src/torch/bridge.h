@@ -56,7 +56,8 @@ extern const boxed_kernel trampolines[SLOT_COUNT];
 
 /* dispatch.c */
 extern const fr_host *host_in_use;
-typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out);
+typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value *in, int count,
+                               fr_value *out);
 /* Unboxes, calls and boxes, or raises. */
 void run_boxed(boxed *stack, const fr_host *host, const fr_op *op, op_caller caller);
 void run_slot(boxed *stack, int slot);
@@ -107,7 +108,8 @@ FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocator, int64_t by
 FR_EXPORT int64_t fr_torch_guard(int byte);
 
 /* PyTorch's ABI cannot turn a handle into a Python object or back, but an operator call does both. These
- * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int, and for ns::run. */
+ * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int, and for
+ * ns::run. */
 FR_EXPORT fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns);
 FR_EXPORT void fr_torch_release(void *handle);
 

@@ -53,7 +53,8 @@ void run_boxed(boxed *stack, const fr_host *host, const fr_op *op, op_caller cal
 }
 
 void run_slot(boxed *stack, int slot) {
-    run_boxed(stack, wrap_host ? wrap_host(host_in_use) : host_in_use, atomic_load_explicit(&slots[slot], memory_order_acquire), call_op);
+    run_boxed(stack, wrap_host ? wrap_host(host_in_use) : host_in_use,
+              atomic_load_explicit(&slots[slot], memory_order_acquire), call_op);
 }
 
 const fr_host *fr_torch_host(void) { return &torch_host; }
@@ -95,7 +96,8 @@ static void lend(boxed *stack, uint64_t arguments,
 
 fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns) {
     const char *key = "CompositeExplicitAutograd";
-    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key) && register_kernel(ctx, run_program, ns, "run", key)
+    return register_kernel(ctx, borrow, ns, "borrow", key) && register_kernel(ctx, lend, ns, "lend", key) &&
+                   register_kernel(ctx, run_program, ns, "run", key)
                ? FR_OK
                : FR_ERROR;
 }

@@ -1,9 +1,11 @@
 /* Runs a program for Python, as the operator run(int program, Tensor[] inputs, int[] numbers) -> Tensor[]. */
 #include "bridge.h"
 
-static const fr_param ARGUMENTS[] = {{.name = "program", .type = "i"}, {.name = "inputs", .type = "[T"}, {.name = "numbers", .type = "[i"}};
+static const fr_param ARGUMENTS[] = {
+    {.name = "program", .type = "i"}, {.name = "inputs", .type = "[T"}, {.name = "numbers", .type = "[i"}};
 static const fr_param RESULTS[] = {{.name = "results", .type = "[T", .argument = -1}};
-static const fr_op RUN = {.label = "a program", .arguments = ARGUMENTS, .results = RESULTS, .argument_count = 3, .result_count = 1};
+static const fr_op RUN = {
+    .label = "a program", .arguments = ARGUMENTS, .results = RESULTS, .argument_count = 3, .result_count = 1};
 
 /* A weight is read again for each run, since its tensor may have been given other memory. One that no longer
  * fits the program gives no results, which the caller takes as a sign to capture again. */
@@ -13,7 +15,8 @@ static fr_status run(fr_context *ctx, const fr_op *op, const fr_value *in, int c
     const fr_program *p = &held->program;
     const fr_tensors given = in[1].tensors;
     if (given.size + held->weight_count != p->input_count || in[2].ints.size != p->number_count)
-        return fr_fail(ctx, "a program takes %lld tensors and %lld numbers", (long long)(p->input_count - held->weight_count), (long long)p->number_count);
+        return fr_fail(ctx, "a program takes %lld tensors and %lld numbers",
+                       (long long)(p->input_count - held->weight_count), (long long)p->number_count);
     fr_tensor *inputs = fr_scratch(ctx, p->input_count + p->result_count, sizeof *inputs);
     if (!inputs) return FR_ERROR;
     fr_tensor *results = inputs + p->input_count;

@@ -18,7 +18,7 @@
     X(void, PyErr_Fetch, (void **type, void **value, void **traceback))                                      \
     X(void, PyErr_Restore, (void *type, void *value, void *traceback))                                       \
     X(int, PyErr_ExceptionMatches, (void *type))                                                             \
-    X(int, PyErr_CheckSignals, (void)) \
+    X(int, PyErr_CheckSignals, (void))                                                                       \
     X(void, PyErr_Clear, (void))                                                                             \
     X(void, PyErr_SetInterrupt, (void))
 

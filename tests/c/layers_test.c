@@ -10,10 +10,12 @@ enum { CASES = 120, EXPERTS = 3, PANEL = 16, MOST_PAIRS = 40 };
 static void test_formula(trial *t) {
     const fr_dtype dtype = float_dtype(t->seed % 3);
     const int64_t count = PICK(1, 3, 40), half = t->seed % 17 ? 1 + t->seed / 3 : 700, width = 2 * half;
-    const array *x = allocate(t, dtype, FR_INTS(count, width), 0), *gain = floats(t, FR_FLOAT32, FR_INTS(width));
+    const array *x = allocate(t, dtype, FR_INTS(count, width), 0),
+                *gain = floats(t, FR_FLOAT32, FR_INTS(width));
     const array *given = floats(t, dtype, FR_INTS(count, width));
     const fr_tensor inputs[] = {given->t, gain->t};
-    if (!RAN(t, evaluate_, &x->t, (fr_tensors){inputs, 2}, "t0 = x0 - mean(x0); tanh(t0) * x1 + rotate_half(x0) + amax(x0)", NULL))
+    if (!RAN(t, evaluate_, &x->t, (fr_tensors){inputs, 2},
+             "t0 = x0 - mean(x0); tanh(t0) * x1 + rotate_half(x0) + amax(x0)", NULL))
         return;
     for (int64_t row = 0; row < count; row++) {
         double mean = 0, largest = -INFINITY;
@@ -21,7 +23,8 @@ static void test_formula(trial *t) {
             mean += was(given, row, d) / (double)width, largest = fmax(largest, was(given, row, d));
         for (int64_t d = 0; d < width; d++) {
             const double turned = d < half ? -was(given, row, d + half) : was(given, row, d - half);
-            compare(t, dtype, row, d, now(x, row, d), tanh(was(given, row, d) - mean) * was(gain, 0, d) + turned + largest, 8);
+            compare(t, dtype, row, d, now(x, row, d),
+                    tanh(was(given, row, d) - mean) * was(gain, 0, d) + turned + largest, 8);
         }
     }
 }
@@ -39,7 +42,8 @@ static void test_matmul(trial *t) {
     fr_tensor transposed = b->t, out;
     transposed.sizes = FR_INTS(k, n).data, transposed.strides = FR_INTS(1, b->pitch).data;
     if (!RAN(t, matmul, &a->t, &transposed, &out)) return;
-    for (int64_t i = 0; i < m * n; i++) compare(t, dtype, i / n, i % n, element(&out, i), dot(a, i / n, b, i % n), (double)k);
+    for (int64_t i = 0; i < m * n; i++)
+        compare(t, dtype, i / n, i % n, element(&out, i), dot(a, i / n, b, i % n), (double)k);
 }
 
 static void test_project(trial *t) {
@@ -50,27 +54,36 @@ static void test_project(trial *t) {
     fr_tensor packed[2], out;
     for (int i = 0; i < 2; i++)
         if (!RAN(t, pack_weight, &weights[i]->t, NULL, &packed[i])) return;
-    if (!RAN(t, project, &x->t, packed, n, NULL, packed + 1, n, NULL, NULL, 0, NULL, true, "2 * x0", (fr_tensors){0}, "relu(x0) - x1 + x2", (fr_tensors){0}, (fr_tensors){&residual->t, 1}, dtype, &out))
+    if (!RAN(t, project, &x->t, packed, n, NULL, packed + 1, n, NULL, NULL, 0, NULL, true, "2 * x0",
+             (fr_tensors){0}, "relu(x0) - x1 + x2", (fr_tensors){0}, (fr_tensors){&residual->t, 1}, dtype,
+             &out))
         return;
     for (int64_t i = 0, row = 0; i < m * n; i++, row = i / n)
-        compare(t, dtype, row, i % n, element(&out, i), 2 * (fmax(dot(x, row, weights[0], i % n), 0) - dot(x, row, weights[1], i % n)) + was(residual, row, i % n), 4 * (double)k);
+        compare(t, dtype, row, i % n, element(&out, i),
+                2 * (fmax(dot(x, row, weights[0], i % n), 0) - dot(x, row, weights[1], i % n)) +
+                    was(residual, row, i % n),
+                4 * (double)k);
 }
 
 static void test_experts(trial *t) {
     const fr_dtype dtype = float_dtype(t->seed % 3);
-    const int64_t tokens = PICK(1, 4, 20), slots = PICK(1, 2), k = PICK(5, 32), n = 1 + t->seed / 2, panels = fr_ceil_div(n, PANEL);
-    const array *x = floats(t, dtype, FR_INTS(tokens, 1, k)), *routing = floats(t, FR_FLOAT32, FR_INTS(tokens, slots));
+    const int64_t tokens = PICK(1, 4, 20), slots = PICK(1, 2), k = PICK(5, 32), n = 1 + t->seed / 2,
+                  panels = fr_ceil_div(n, PANEL);
+    const array *x = floats(t, dtype, FR_INTS(tokens, 1, k)),
+                *routing = floats(t, FR_FLOAT32, FR_INTS(tokens, slots));
     const array *weights = floats(t, FR_FLOAT32, FR_INTS(EXPERTS * panels * PANEL, k));
     int64_t chosen[MOST_PAIRS];
     for (int64_t i = 0; i < tokens * slots; i++) chosen[i] = random_below(EXPERTS);
     fr_tensor packed, out;
     if (!RAN(t, pack_weight, &weights->t, NULL, &packed)) return;
-    if (!RAN(t, grouped_linear, &x->t, &TENSOR(packed.data, FR_FLOAT32, EXPERTS, panels, k, PANEL), n, &TENSOR(chosen, FR_INT64, tokens, slots), NULL, &routing->t, &out))
+    if (!RAN(t, grouped_linear, &x->t, &TENSOR(packed.data, FR_FLOAT32, EXPERTS, panels, k, PANEL), n,
+             &TENSOR(chosen, FR_INT64, tokens, slots), NULL, &routing->t, &out))
         return;
     for (int64_t i = 0, token = 0; i < tokens * n; i++, token = i / n) {
         double sum = 0;
         for (int64_t slot = 0; slot < slots; slot++)
-            sum += was(routing, token, slot) * dot(x, token, weights, chosen[token * slots + slot] * panels * PANEL + i % n);
+            sum += was(routing, token, slot) *
+                   dot(x, token, weights, chosen[token * slots + slot] * panels * PANEL + i % n);
         compare(t, dtype, token, i % n, element(&out, i), sum, (double)(slots * k));
     }
 }

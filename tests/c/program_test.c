@@ -10,7 +10,11 @@
 enum { ADDS = 9, WIDEST = 1000 };
 enum { ZERO, ONE, WIDTH, ITEMS, NONE_FAILS };
 
-static const fr_term TERMS[] = {{FR_TERM_NUMBER, 0, 0}, {FR_TERM_NUMBER, 1, 0}, {FR_TERM_GIVEN, 0, 0}, {FR_TERM_MUL, WIDTH, WIDTH}, {FR_TERM_NUMBER, -1, 0}};
+static const fr_term TERMS[] = {{FR_TERM_NUMBER, 0, 0},
+                                {FR_TERM_NUMBER, 1, 0},
+                                {FR_TERM_GIVEN, 0, 0},
+                                {FR_TERM_MUL, WIDTH, WIDTH},
+                                {FR_TERM_NUMBER, -1, 0}};
 static const int64_t LISTS[] = {ZERO, WIDTH, ONE, /* and a view that starts too late */ ONE, WIDTH, ONE};
 
 /* Doubles a vector ADDS times, through a chain of intermediates, and then runs a parallel loop. */
@@ -24,7 +28,8 @@ typedef struct chain {
 } chain;
 
 static void make_chain(chain *c) {
-    *c = (chain){.program = {COUNT(TERMS), COUNT(LISTS), ADDS + 1, 1, 1, 1, ADDS - 1, TERMS, LISTS, c->views, c->steps, c->lifetimes}};
+    *c = (chain){.program = {COUNT(TERMS), COUNT(LISTS), ADDS + 1, 1, 1, 1, ADDS - 1, TERMS, LISTS, c->views,
+                             c->steps, c->lifetimes}};
     for (int i = 0; i <= ADDS; i++) c->views[i] = (fr_program_view){i, FR_FLOAT32, 1, 0};
     c->views[ADDS + 1] = (fr_program_view){0, FR_FLOAT32, 1, 3};
     for (int i = 0; i < ADDS; i++) {
@@ -43,7 +48,8 @@ static fr_status run_chain(fr_context *ctx, const chain *c, int64_t width, int64
     static float x[WIDEST];
     static const int64_t stride = 1;
     for (int i = 0; i < WIDEST; i++) x[i] = (float)i;
-    fr_tensor input = {.data = x, .dtype = FR_FLOAT32, .rank = 1, .sizes = &given_width, .strides = &stride}, result;
+    fr_tensor input = {.data = x, .dtype = FR_FLOAT32, .rank = 1, .sizes = &given_width, .strides = &stride},
+              result;
     FR_TRY(fr_run_program(ctx, &c->program, &width, &input, &result));
     bool right = result.sizes[0] == width;
     for (int64_t i = 0; right && i < width; i++) right = ((float *)result.data)[i] == (float)(i << ADDS);

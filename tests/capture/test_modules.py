@@ -1,10 +1,12 @@
 """Any module's own code as a program, against the same module in PyTorch."""
 
+import argparse
 import collections
 import concurrent.futures
 import contextvars
 import copy
 import dataclasses
+import itertools
 import math
 import os
 import signal
@@ -71,7 +73,9 @@ class NovelBlock(nn.Module):
 
 
 def novel(depth=3, width=48):
-    return nn.Sequential(nn.Embedding(50, width), *(NovelBlock(width, 4) for _ in range(depth)), nn.Linear(width, 50))
+    return nn.Sequential(
+        nn.Embedding(50, width), *(NovelBlock(width, 4) for _ in range(depth)), nn.Linear(width, 50)
+    )
 
 
 def test_a_new_architecture_runs_wholly_in_c_at_any_size(tier):
@@ -84,10 +88,10 @@ def test_a_new_architecture_runs_wholly_in_c_at_any_size(tier):
     assert "sin(" in ferrule.describe(fast, listing=True)
 
 
-def test_a_step_that_fails_names_its_operator_and_the_next_call_works():
+def test_a_bad_input_raises_the_modules_own_error_and_the_next_call_works():
     stock, fast = both(novel())
     assert_agree(stock, fast, torch.randint(50, (2, 9)))
-    with raises("take_rows: 0 <= ids < N"):
+    with raises("index out of range", IndexError):
         fast(torch.full((2, 9), 50))
     assert_agree(stock, fast, torch.randint(50, (2, 9)))
 
@@ -140,7 +144,9 @@ print((resource.getrusage(0).ru_maxrss - before) * 1024 / hidden.nbytes)
 
 
 def test_what_has_no_rule_runs_in_pytorch_between_two_programs():
-    stock, fast = both(Function(lambda m, x: m.b(m.a(x).sort(-1).values), a=nn.Linear(8, 9), b=nn.Linear(9, 3)))
+    stock, fast = both(
+        Function(lambda m, x: m.b(m.a(x).sort(-1).values), a=nn.Linear(8, 9), b=nn.Linear(9, 3))
+    )
     for rows in (4, 5, 1):
         assert_agree(stock, fast, torch.randn(rows, 8))
     assert "2 programs" in ferrule.describe(fast) and "1 sort" in ferrule.describe(fast)
@@ -152,7 +158,9 @@ def test_a_users_operator_is_a_step(zoo):
         ferrule.ops.lora_add_(x, self.down, self.up, torch.zeros(x.shape[0], dtype=torch.long), y)
         return zoo.mul(y, y) + 1
 
-    stock, fast = both(Function(call, layer=nn.Linear(8, 5), down=torch.randn(1, 2, 8), up=torch.randn(1, 5, 2)))
+    stock, fast = both(
+        Function(call, layer=nn.Linear(8, 5), down=torch.randn(1, 2, 8), up=torch.randn(1, 5, 2))
+    )
     for rows in (4, 7):
         assert_agree(stock, fast, torch.randn(rows, 8))
     assert is_whole(fast) and "::mul(" in ferrule.describe(fast, listing=True)
@@ -200,6 +208,18 @@ def write_the_argument(self, x):
     return x.relu_() + 1, x
 
 
+def keep_a_size(self, x):
+    if x.shape[0] > self.calls:
+        self.calls, self.history = x.shape[0], {"shape": x.shape}
+    return x / self.calls + torch.zeros(self.history["shape"])[:1]
+
+
+def write_a_reshape(self, x):
+    y = self.layer(x)[:, :3]
+    y.flatten().view_as(y)[0] = 3
+    return y * 1
+
+
 AWKWARD = [
     count_calls,
     keep_the_last,
@@ -208,6 +228,14 @@ AWKWARD = [
     write_what_a_view_shows,
     fill_in_slices,
     write_the_argument,
+    keep_a_size,
+    write_a_reshape,
+    lambda self, x: x + numpy.random.rand(),
+    lambda self, x: x * {"4": 2, "5": 3}.get(f"{x.shape[0]}", 7),
+    lambda self, x: x.bfloat16().mul(90).floor() + (x.bfloat16() * 0 + 0.1 > 0.1),
+    lambda self, x: (
+        functional.batch_norm(torch.cat([x, x * 2]), self.total, self.total + 1, training=True) + self.total
+    ),
     lambda self, x: x + 1 if x.sum() > 0 else x - 1,
     lambda self, x: x * self.layer(x).sum().item(),
     lambda self, x: x * x.shape[0] ** -0.5,
@@ -225,14 +253,73 @@ AWKWARD = [
 
 
 @pytest.mark.parametrize("function", AWKWARD, ids=lambda function: function.__name__)
-def test_code_that_a_trace_could_get_wrong(function):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_code_that_a_trace_could_get_wrong(function, mode):
     stock, fast = both(Function(function, calls=0, history=[], total=torch.zeros(6), layer=nn.Linear(6, 6)))
     for seed, rows in enumerate([4] * 8 if function is keep_the_last else [4, 4, 4, 5, 1, 2, 4, 9, 4, 4]):
         x, results = torch.randn(rows, 6), []
         for model in (fast, stock):
             torch.manual_seed(seed)
-            results.append(model(x.clone()))
+            numpy.random.seed(seed)
+            with mode():
+                results.append(model(x.clone()))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: (x.clone(), x[:, :3].clone(), x.t().contiguous(), x[1:], x),
+        lambda self, x: (
+            self.layer.bias.clone(),
+            self.layer.bias.expand(x.shape[0], -1).contiguous(),
+            self.layer.bias,
+        ),
+        lambda self, x: (z := self.layer(x), z.clone(), z[0], torch.ones(3)),
+    ],
+)
+def test_results_share_the_memory_that_they_share_in_pytorch(function):
+    def sharing(model, x):
+        results = model(x)
+        storages = [t.untyped_storage().data_ptr() for t in (x, model.layer.bias, *results, *model(x))]
+        return [storages.index(storage) for storage in storages], [t.is_contiguous() for t in results]
+
+    stock, fast = both(Function(function, layer=nn.Linear(6, 6)))
+    for rows in (4, 5):
+        assert sharing(fast, torch.randn(rows, 6)) == sharing(stock, torch.randn(rows, 6))
+        assert "1 program" in ferrule.describe(fast)
+
+
+def test_a_call_that_raises_has_its_effects_once():
+    def call(self, x):
+        self.calls += 1
+        if self.writes:
+            x += 1
+        raise KeyError
+
+    for writes in (False, True):
+        fast, x = ferrule.accelerate(Function(call, calls=0, writes=writes)), torch.zeros(1)
+        with pytest.raises(KeyError):
+            fast(x)
+        assert (fast.calls, x.item()) == (1, writes)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_modules_in_a_dict_are_guarded(count):
+    parts = nn.ModuleDict({f"p{i}": nn.LeakyReLU() for i in range(count)})
+    fast, x = (
+        ferrule.accelerate(Function(lambda self, x: self.parts.p0(self.parts["p1"](x)), parts=parts)),
+        -torch.ones(2),
+    )
+    fast(x)
+    for name, slope, wanted in (("p0", 2, -0.02), ("p1", 3, -6)):
+        fast.parts[name].negative_slope = slope
+        assert fast(x).tolist() == pytest.approx([wanted] * 2) and is_whole(fast)
+
+
+def test_an_iterator_is_not_frozen():
+    fast = ferrule.accelerate(Function(lambda self, x: x + next(self.counter), counter=itertools.count()))
+    assert [fast(torch.zeros(1)).item() for _ in range(4)] == [0, 1, 2, 3]
 
 
 FACTOR = 2.0
@@ -279,6 +366,8 @@ class Slotted:
     ("make", "read", "change"),
     [
         (lambda: AttributeDict(gain=2), lambda s: s.gain, lambda s: s.update(gain=3)),
+        (lambda: argparse.Namespace(gain=2), lambda s: s.gain, lambda s: setattr(s, "gain", 3)),
+        (lambda: [[[[[[2] * 5000]]]]], lambda s: s[0][0][0][0][0][-1], lambda s: s[0][0][0][0][0].append(3)),
         (lambda: Slotted(2), lambda s: s.gain, lambda s: setattr(s, "gain", 3)),
         (lambda: numpy.full(2, 2.0), lambda s: float(s[0]), lambda s: s.fill(3)),
         (lambda: collections.deque([2]), lambda s: s[-1], lambda s: s.append(3)),
@@ -286,7 +375,7 @@ class Slotted:
         (threading.local, lambda s: getattr(s, "gain", 2), lambda s: setattr(s, "gain", 3)),
         (lambda: None, lambda s: int(os.environ.get("GAIN", "2")), lambda s: os.environ.update(GAIN="3")),
     ],
-    ids=["dict", "slots", "array", "deque", "context", "thread", "environment"],
+    ids=["dict", "namespace", "deep and long", "slots", "array", "deque", "context", "thread", "environment"],
 )
 def test_state_of_other_kinds_is_guarded(make, read, change, monkeypatch):
     monkeypatch.setenv("GAIN", "2")
@@ -297,7 +386,10 @@ def test_state_of_other_kinds_is_guarded(make, read, change, monkeypatch):
 
 
 def test_a_scalar_that_is_replaced_by_an_equal_one():
-    fast, x = ferrule.accelerate(Function(lambda self, x: x * self.gain, gain=torch.tensor(2.0))), torch.randn(3)
+    fast, x = (
+        ferrule.accelerate(Function(lambda self, x: x * self.gain, gain=torch.tensor(2.0))),
+        torch.randn(3),
+    )
     fast(x)
     fast.gain = torch.tensor(2.0)
     fast(x)
@@ -359,6 +451,8 @@ def test_the_backend_of_torch_compile():
             torch.testing.assert_close(got, model(tokens), rtol=1e-4, atol=1e-4)
             assert used >= {"ferrule::attention", "ferrule::evaluate_", "ferrule::matmul"}
     got, used = with_operators(compiled, tokens)
-    gradients = (torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (got, model(tokens)))
+    gradients = (
+        torch.autograd.grad(y.square().sum(), list(model.parameters())) for y in (got, model(tokens))
+    )
     torch.testing.assert_close(*gradients)
     assert not used

@@ -31,7 +31,9 @@ CONFIGS = {
     "gemma2": lambda **more: hf.Gemma2Config(
         **SIZES | more, head_dim=16, sliding_window=6, attn_logit_softcapping=0.5
     ),
-    "granitemoe": lambda **more: hf.GraniteMoeConfig(**SIZES | {"intermediate_size": 40} | more, num_local_experts=5, num_experts_per_tok=2),
+    "granitemoe": lambda **more: hf.GraniteMoeConfig(
+        **SIZES | {"intermediate_size": 40} | more, num_local_experts=5, num_experts_per_tok=2
+    ),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=97,
         n_embd=64,

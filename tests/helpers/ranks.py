@@ -22,7 +22,9 @@ for name, more, share in [
     stock = stock_model(name, **more)
     fast = ferrule.accelerate(copy.deepcopy(stock), tensor_parallel=True)
     used = assert_same_generation(stock, fast, *left_padded())[1]
-    assert "ferrule::project" in used and "ForCausalLM: 5 programs" in ferrule.describe(fast), ferrule.describe(fast)
+    assert "ferrule::project" in used and "ForCausalLM: 5 programs" in ferrule.describe(fast), (
+        ferrule.describe(fast)
+    )
     assert "ferrule::get_masked_input_and_mask" in used
     assert held_bytes(fast) < share * held_bytes(stock)
     tokens = prompt(2)

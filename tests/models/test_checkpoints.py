@@ -14,7 +14,10 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("FERRULE_TEST_CHECKPOINTS"), reason="downloads models"),
     pytest.mark.filterwarnings("error:Ferrule"),
 ]
-TEXTS = ["The tide comes in twice a day because", "Translate to German: where is the nearest station, please?"]
+TEXTS = [
+    "The tide comes in twice a day because",
+    "Translate to German: where is the nearest station, please?",
+]
 
 
 @torch.no_grad()
@@ -35,22 +38,38 @@ def assert_like_stock(stock, run):
     ],
 )
 def test_generation(name, kind):
-    batch = hf.AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    batch = hf.AutoTokenizer.from_pretrained(name)(
+        TEXTS, padding=True, padding_side="left", return_tensors="pt"
+    )
     stock = kind.from_pretrained(name, dtype=torch.float32)
-    assert is_whole(assert_like_stock(stock, lambda model: model.generate(**batch, max_new_tokens=16, **GREEDY).logits))
+    assert is_whole(
+        assert_like_stock(stock, lambda model: model.generate(**batch, max_new_tokens=16, **GREEDY).logits)
+    )
 
 
 def test_a_sentence_transformer():
-    stock = pytest.importorskip("sentence_transformers").SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    stock = pytest.importorskip("sentence_transformers").SentenceTransformer(
+        "sentence-transformers/all-MiniLM-L6-v2"
+    )
     assert is_whole(assert_like_stock(stock, lambda model: model.encode(TEXTS, convert_to_tensor=True)))
 
 
 @pytest.mark.parametrize("options", [{}, {"return_token_timestamps": True}], ids=str)
 def test_whisper(options):
-    stock, sound = hf.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny"), torch.randn(1, 80, 3000) / 3
+    stock, sound = (
+        hf.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny"),
+        torch.randn(1, 80, 3000) / 3,
+    )
 
     def run(model):
-        output = model.generate(sound, language="en", max_new_tokens=12, return_dict_in_generate=True, output_logits=True, **options)
+        output = model.generate(
+            sound,
+            language="en",
+            max_new_tokens=12,
+            return_dict_in_generate=True,
+            output_logits=True,
+            **options,
+        )
         return output["sequences"], output["logits"]
 
     fast = assert_like_stock(stock, run)
@@ -59,5 +78,8 @@ def test_whisper(options):
 
 
 def test_vit():
-    stock, pixels = hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), torch.randn(1, 3, 224, 224)
+    stock, pixels = (
+        hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
+        torch.randn(1, 3, 224, 224),
+    )
     assert is_whole(assert_like_stock(stock, lambda model: model(pixels).logits))

@@ -14,9 +14,9 @@ from ferrule.cli import main
 from ferrule.models.summary import held_bytes
 from model_support import (
     CONFIGS,
+    assert_generates_as_programs,
     assert_logits,
     assert_same_generation,
-    assert_generates_as_programs,
     is_whole,
     left_padded,
     pair,
@@ -334,7 +334,9 @@ def test_the_generate_command(checkpoint, capsys):
 
 
 def test_ctrl_c_ends_the_command_quietly(checkpoint, monkeypatch):
-    monkeypatch.setattr(hf.LlamaForCausalLM, "forward", lambda *args, **kwargs: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(
+        hf.LlamaForCausalLM, "forward", lambda *args, **kwargs: signal.raise_signal(signal.SIGINT)
+    )
     assert main(["generate", str(checkpoint[0]), "--prompt", "w5"]) == 130
 
 

@@ -11,7 +11,17 @@ from transformers.models.llama import modeling_llama as llama
 import ferrule
 from architectures import small_model
 from ferrule.models.summary import held_bytes
-from model_support import assert_generates_as_programs, assert_logits, assert_same_generation, is_whole, left_padded, pair, prompt, stock_model, with_operators
+from model_support import (
+    assert_generates_as_programs,
+    assert_logits,
+    assert_same_generation,
+    is_whole,
+    left_padded,
+    pair,
+    prompt,
+    stock_model,
+    with_operators,
+)
 
 pytestmark = pytest.mark.filterwarnings("error:Ferrule")
 
@@ -28,7 +38,16 @@ def halved(function):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        *((kind, "forward") for kind in (llama.LlamaMLP, llama.LlamaAttention, llama.LlamaRMSNorm, torch.nn.Linear, torch.nn.Embedding)),
+        *(
+            (kind, "forward")
+            for kind in (
+                llama.LlamaMLP,
+                llama.LlamaAttention,
+                llama.LlamaRMSNorm,
+                torch.nn.Linear,
+                torch.nn.Embedding,
+            )
+        ),
         (llama, "apply_rotary_pos_emb"),
         (llama, "rotate_half"),
     ],
@@ -93,7 +112,9 @@ def test_a_call_that_fails_midway_leaves_the_caches_length():
     assert_logits(fast(tokens[:, 7:], past_key_values=cache).logits, stock(tokens).logits[:, 7:])
 
 
-@pytest.mark.parametrize("name", ["causal-gemma3_text", "causal-granitemoe", "causal-gpt_oss", "causal-nemotron_h"])
+@pytest.mark.parametrize(
+    "name", ["causal-gemma3_text", "causal-granitemoe", "causal-gpt_oss", "causal-nemotron_h"]
+)
 @pytest.mark.filterwarnings("error:accelerate")
 def test_scaled_embeddings_and_experts_become_int8(name):
     stock, tokens = small_model(name), prompt(2)
@@ -112,7 +133,12 @@ def test_weights_that_cannot_be_packed_are_told():
 
 def test_the_gradient_of_the_inputs_through_experts():
     embedded = torch.randn(1, 5, 64, requires_grad=True)
-    assert_logits(*(torch.autograd.grad(model(inputs_embeds=embedded).logits.sum(), embedded) for model in pair("granitemoe")))
+    assert_logits(
+        *(
+            torch.autograd.grad(model(inputs_embeds=embedded).logits.sum(), embedded)
+            for model in pair("granitemoe")
+        )
+    )
 
 
 def test_only_the_adapters_in_use_are_run():
@@ -127,7 +153,9 @@ def test_only_the_adapters_in_use_are_run():
 
 @pytest.mark.filterwarnings("ignore:Unsupported layer")
 def test_adapters_of_parameters():
-    config = peft.LoraConfig(init_lora_weights=False, target_modules=[], target_parameters=["experts.down_proj", "q_proj.weight"])
+    config = peft.LoraConfig(
+        init_lora_weights=False, target_modules=[], target_parameters=["experts.down_proj", "q_proj.weight"]
+    )
     stock, tokens = peft.get_peft_model(stock_model("granitemoe"), config).eval(), prompt()
     fast = ferrule.accelerate(copy.deepcopy(stock))
     for _ in range(3):
@@ -145,7 +173,9 @@ def test_describe_names_layers_that_pytorch_quantised():
 def test_attention_is_ours_again_after_a_generate_that_turned_to_eager(monkeypatch):
     stock, fast = pair()
     with monkeypatch.context() as patches:  # as Whisper does for word timestamps
-        patches.setattr(type(fast), "generate", lambda model: setattr(model.config, "_attn_implementation", "eager"))
+        patches.setattr(
+            type(fast), "generate", lambda model: setattr(model.config, "_attn_implementation", "eager")
+        )
         fast.generate()
     assert "ferrule::attention" in assert_generates_as_programs(stock, fast, prompt())[1]
 

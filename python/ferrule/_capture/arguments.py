@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ferrule._capture.graph import Unfit
+from ferrule._capture.sizes import Size
 from ferrule._capture.traced_int import TracedInt
 from ferrule._torch import private
 
@@ -36,7 +37,9 @@ class Arguments:
         self.counts: list[int] = []
         self.objects: list[Any] = []  # the stateful ones, which a result may hold
         self.parts: list[Any] = []
-        self.tables: list[dict[Any, Any]] = []  # plain dicts in them, which end each run as they ended the trace
+        self.tables: list[
+            dict[Any, Any]
+        ] = []  # plain dicts in them, which end each run as they ended the trace
         self.holders: list[Any] = []  # other dicts and lists in them, which a program leaves alone
         self.places: dict[int, int] = {}
         self.form = self.add(args), self.add(kwargs), torch.get_default_dtype()
@@ -63,7 +66,11 @@ class Arguments:
             self.holders.append(value)
         if depth < _MOST_DEPTH and isinstance(value, tuple | list):
             return kind, *[self.add(item, depth + 1) for item in value]
-        if depth < _MOST_DEPTH and isinstance(value, dict) and (kind is dict or dataclasses.is_dataclass(value)):
+        if (
+            depth < _MOST_DEPTH
+            and isinstance(value, dict)
+            and (kind is dict or dataclasses.is_dataclass(value))
+        ):
             return kind, *[(name, self.add(item, depth + 1)) for name, item in value.items()]
         raise Unfit(f"an argument is a {kind.__name__}")
 
@@ -87,12 +94,16 @@ class Template:
 
     def __init__(self, result: Any, arguments: Arguments) -> None:
         self.tensors: list[Tensor] = []
-        self.sizes: list[TracedInt] = []
+        self.sizes: list[Size] = []
         self.shared: list[Any] = []
-        self.holes: dict[int, tuple[int, int]] = {id(value): (2, i) for i, value in enumerate(arguments.objects)}
+        self.holes: dict[int, tuple[int, int]] = {
+            id(value): (2, i) for i, value in enumerate(arguments.objects)
+        }
         self.holes |= {id(value): (3, i) for i, value in enumerate(arguments.parts)}
         stream = io.BytesIO()
-        pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: self._hole(value)})(stream)
+        pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: self._hole(value)})(
+            stream
+        )
         try:
             pickler.dump(result)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
@@ -114,7 +125,7 @@ class Template:
             else:
                 return None
             self.holes[id(value)] = kind, len(places)
-            places.append(value)
+            places.append(value.size if kind == 1 else value)
         return self.holes[id(value)]
 
     def fill(self, tensors: Sequence[Tensor], sizes: Sequence[int], arguments: Arguments) -> Any:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import gc
 import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +20,12 @@ from ferrule._capture import guard, tracer
 from ferrule._capture.arguments import Arguments, Count, Template
 from ferrule._capture.graph import Unfit, Unsupported, map_leaves
 from ferrule._capture.guard import Guard
+from ferrule._capture.record import ARGUMENTS
 from ferrule._capture.replay import Replay
-from ferrule._capture.traced_int import traced
-from ferrule._capture.tracer import ARGUMENTS, Abandon, Tracer
+from ferrule._capture.store import Shelf
+from ferrule._capture.traced_int import settle, traced
+from ferrule._capture.tracer import Abandon, Tracer
+from ferrule._runtime.abi import lib
 from ferrule._torch import private
 
 MOST_REPLAYS = 16
@@ -42,6 +48,18 @@ def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     return bool((got - wanted).where(counted, 0).norm() <= tolerance * wanted.where(counted, 0).norm() + 1e-6)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A collection would run others' code within the trace, and find little."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 @dataclasses.dataclass
 class _Failure:
     reason: str
@@ -61,7 +79,13 @@ class Captured:
     def __reduce__(self) -> Any:
         return Captured, ()
 
-    def __call__(self, module: nn.Module | None, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self,
+        module: nn.Module | None,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
         """`module` has all the state that `function` reads, other than its arguments and globals."""
         if tracer.current():
             return function(*args, **kwargs)
@@ -70,18 +94,25 @@ class Captured:
                 raise Unfit("autocast, a mode or a transform is on")
             arguments = Arguments(args, kwargs)
             for replay in self.replays.get(arguments.key, ()):
-                outcome = replay.run(arguments)
+                try:
+                    outcome = replay.run(arguments)
+                except RuntimeError as error:
+                    if replay.has_effects or lib.fr_has_hooks():
+                        raise
+                    # So that a bad input, such as an index, raises what the module's callers expect.
+                    raise Unfit(f"its program raised {error}") from None
                 if outcome:
                     self._used(arguments.key, replay)
                     return replay.finish(arguments, *outcome)
             if arguments.need_gradients([*module.parameters()] if module and torch.is_grad_enabled() else []):
                 raise Unfit("it needs gradients")
-            watcher = self._start_trace(module, arguments.key)
+            self._wait_for_turn(arguments.key)
         except Unfit as reason:
             self._note(str(reason))
         else:
             try:
-                return self._trace(watcher, function, arguments, args, kwargs)
+                with _without_collections():
+                    return self._load_or_trace(module, function, arguments, args, kwargs)
             finally:
                 guard.doubt()
                 self.lock.release()
@@ -106,10 +137,13 @@ class Captured:
     def _used(self, key: Hashable, replay: Replay) -> None:
         if self.latest is not replay:
             self.latest = replay
-            self.replays[key] = [replay, *(other for other in self.replays.get(key, ()) if other is not replay)]
+            self.replays[key] = [
+                replay,
+                *(other for other in self.replays.get(key, ()) if other is not replay),
+            ]
         self.traces = max(self.traces - 0.02, 0)
 
-    def _start_trace(self, module: nn.Module | None, key: Hashable) -> Guard:
+    def _wait_for_turn(self, key: Hashable) -> None:
         failure = self.failures.get(key)
         if failure and failure.wait > 0:
             failure.wait -= 1
@@ -121,19 +155,57 @@ class Captured:
             raise Unfit("a profiler is on, or another thread is tracing it")
         self.traces += 1
         self.wait = int(min(2 ** min(self.traces - _FREE_TRACES, 20), _LONGEST_WAIT))
-        try:
-            return Guard(module)
-        except Unfit as reason:
-            self._fail(key, str(reason))
-            self.lock.release()
-            raise
 
-    def _trace(self, watcher: Guard, function: Callable[..., Any], arguments: Arguments, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        trace, undo = Tracer(arguments.parts), arguments.undoer()
-        inputs = [trace.add_input(t, "input", ARGUMENTS, range(t.ndim * (type(t) is nn.Parameter))) for t in arguments.tensors]
+    def _keep(self, key: Hashable, replay: Replay) -> None:
+        self.failures.pop(key, None)
+        self._used(key, replay)
+        del self.replays[key][MOST_REPLAYS // 2 :]
+        while sum(map(len, self.replays.values())) > MOST_REPLAYS:
+            del self.replays[next(other for other in self.replays if other != key)]
+
+    def _load_or_trace(
+        self,
+        module: nn.Module | None,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        kinds = dict.fromkeys(map(type, arguments.objects + arguments.parts))
+        try:
+            shelf = Shelf(functools.partial(Guard, module, kinds), arguments.key)
+        except Unfit as reason:
+            self._fail(arguments.key, str(reason))
+            return function(*args, **kwargs)
+        for record, watcher in shelf.records():
+            replay = Replay(record, watcher)
+            if outcome := replay.run(arguments):
+                self._keep(arguments.key, replay)
+                return replay.finish(arguments, *outcome)
+        return self._trace(shelf, function, arguments, args, kwargs)
+
+    def _trace(
+        self,
+        shelf: Shelf,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        trace, watcher, undo = Tracer(arguments.parts), shelf.guard, arguments.undoer()
+        inputs = [
+            trace.add_input(t, "input", ARGUMENTS, range(t.ndim * (type(t) is nn.Parameter)))
+            for t in arguments.tensors
+        ]
         counts = [trace.sizes.symbol(count, ARGUMENTS) for count in arguments.counts]
         symbols = iter(counts)
-        given = map_leaves(lambda v: traced(trace.sizes, next(symbols)) if type(v) is Count else v, (args, kwargs)) if counts else (args, kwargs)
+        given = (
+            map_leaves(
+                lambda v: traced(trace.sizes, next(symbols)) if type(v) is Count else v, (args, kwargs)
+            )
+            if counts
+            else (args, kwargs)
+        )
 
         def again(reason: str) -> Any:
             """From the start, with no tracer. The cache's length has not changed."""
@@ -141,50 +213,84 @@ class Captured:
             undo()
             return function(*args, **kwargs)
 
+        def as_traced(reason: str) -> Any:
+            self._fail(arguments.key, reason)
+            for access in trace.commits:
+                access.function(arguments.parts[access.part], *map_leaves(trace.example, access.arguments))
+            return result
+
+        failure = ""
         try:
             with trace.recording(), watcher.observing():
                 result = function(*given[0], **given[1])
-            template = Template(result, arguments)
-        except (Abandon, Exception) as error:  # if the fault is the call's own, it comes again
-            _log.debug("the trace failed", exc_info=not isinstance(error, Abandon | Unfit))
-            failure = str(error) if isinstance(error, Abandon | Unfit) else f"tracing raised {error!r}"
-        else:
-            failure = ""
+        except BaseException as error:  # if the fault is the call's own, it comes again
+            failure = str(error) if isinstance(error, Abandon) else f"tracing raised {error!r}"
+            if trace.wrote_outside or not isinstance(error, Abandon | Exception):
+                settle(trace.sizes)
+                self._fail(arguments.key, failure, _MOST_FAILURES * trace.wrote_outside)
+                if isinstance(error, Abandon):
+                    raise RuntimeError(
+                        f"the call could not be traced, since {failure}; a second call will run its own code"
+                    ) from None
+                raise
+        del given
         if failure:
+            settle(trace.sizes)
+            watcher.restore()
+            torch.set_rng_state(trace.random_state)
             return again(failure)
-        wanted, sizes = template.tensors, [size.example for size in template.sizes]
-        after = [table.copy() for table in arguments.tables]
+        try:
+            template = Template(result, arguments)
+        except Unfit as reason:
+            settle(trace.sizes)
+            return as_traced(str(reason))
+        wanted, after = template.tensors, [table.copy() for table in arguments.tables]
+        if template.sizes:
+            result = template.fill(wanted, [*map(trace.sizes.example, template.sizes)], arguments)
+        settle(trace.sizes)
         try:
             self._check(trace, watcher, template, arguments, Arguments(args, kwargs))
-            replay = Replay(trace, watcher, template, inputs, counts, after)
+            record = trace.record(inputs, counts, after, template)
+            replay = Replay(record, watcher)
         except (Unfit, Unsupported) as reason:
-            self._fail(arguments.key, str(reason))
-            for access in trace.commits:
-                access.function(arguments.parts[access.part], *map_leaves(trace.example, access.arguments))
-            return template.fill(wanted, sizes, arguments) if sizes else result
-        del result
-        tolerance = 0.2 if any(node.dtype in (torch.bfloat16, torch.float16) or node.kind == "state" and node.dtype == torch.int8 for node in trace.graph.nodes) else 0.01
+            return as_traced(str(reason))
+        tolerance = (
+            0.2
+            if any(
+                node.dtype in (torch.bfloat16, torch.float16)
+                or (node.kind == "state" and node.dtype == torch.int8)
+                for node in trace.graph.nodes
+            )
+            else 0.01
+        )
         try:
             outcome = replay.run(arguments)
-            problem = "" if outcome and all(_agree(*pair, tolerance) for pair in zip(outcome[0], wanted, strict=True)) else "gave another result"
+            problem = (
+                ""
+                if outcome and all(_agree(*pair, tolerance) for pair in zip(outcome[0], wanted, strict=True))
+                else "gave another result"
+            )
         except RuntimeError as error:
             problem = f"raised {error}"
         if problem and not watcher.holds():  # another thread, or a finalizer, has just changed something
             return again(f"{watcher.difference()} changed")
         if problem:
-            warnings.warn(f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.", stacklevel=1)
+            warnings.warn(
+                f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.",
+                stacklevel=1,
+            )
             self._fail(arguments.key, problem, _MOST_FAILURES)
             return again(f"its program {problem}")
         assert outcome
+        if not replay.has_effects:  # ranks must not differ in whether they trace
+            shelf.save(record)
         replay.effects = None
-        self.failures.pop(arguments.key, None)
-        self._used(arguments.key, replay)
-        del self.replays[arguments.key][MOST_REPLAYS // 2 :]
-        while sum(map(len, self.replays.values())) > MOST_REPLAYS:
-            del self.replays[next(key for key in self.replays if key != arguments.key)]
+        self._keep(arguments.key, replay)
         return replay.finish(arguments, *outcome)
 
-    def _check(self, trace: Tracer, watcher: Guard, template: Template, arguments: Arguments, again: Arguments) -> None:
+    def _check(
+        self, trace: Tracer, watcher: Guard, template: Template, arguments: Arguments, again: Arguments
+    ) -> None:
         """Raises Unfit unless replaying the trace would do all that the call did."""
         if watcher.obstacle:
             raise Unfit(watcher.obstacle)

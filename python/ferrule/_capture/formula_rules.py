@@ -25,14 +25,24 @@ class _Terms:
         return self.g.formula(name, operands, self.dtype)
 
     def __getattr__(self, name: str) -> Callable[..., Node]:
-        return lambda *operands: self.g.formula(name, operands, torch.float32 if self.dtype in FLOATS else self.dtype)
+        return lambda *operands: self.g.formula(
+            name, operands, torch.float32 if self.dtype in FLOATS else self.dtype
+        )
 
 
 def _formula(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
     """The function gets terms and then the arguments. In-place forms get the same rule."""
 
     def register(function: Callable[..., Node]) -> Callable[..., Node]:
-        def apply(g: Graph, dtype: torch.dtype, /, *args: Any, inplace: bool = False, out: None = None, **kwargs: Any) -> Node:
+        def apply(
+            g: Graph,
+            dtype: torch.dtype,
+            /,
+            *args: Any,
+            inplace: bool = False,
+            out: None = None,
+            **kwargs: Any,
+        ) -> Node:
             require(out is None)
             return function(_Terms(g, dtype), *args, **kwargs)
 
@@ -48,7 +58,24 @@ def _plain(name: str, order: int, f: _Terms, *operands: Any) -> Node:
     return f.last(name, *operands[::order])
 
 
-for _name in "neg abs sqrt rsqrt exp expm1 log log1p sin cos tanh erf floor sigmoid relu silu".split():
+for _name in [
+    "neg",
+    "abs",
+    "sqrt",
+    "rsqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "floor",
+    "sigmoid",
+    "relu",
+    "silu",
+]:
     _formula(f"{_name} __{_name}__")(lambda f, input, name=_name: f.last(name, input))
 for _names, _name, _order in [
     ("mul multiply __mul__ __rmul__", "mul", 1),
@@ -122,7 +149,9 @@ _formula("where", torch)(lambda f, test, a, b: f.last("where", test, a, b))
 _formula("where", torch.Tensor)(lambda f, a, test, b: f.last("where", test, a, b))
 _formula("masked_fill")(lambda f, input, mask, value: f.last("where", mask, value, input))
 _formula("gelu")(lambda f, x, approximate="none": f.last("gelu" if approximate == "none" else "gelu_tanh", x))
-_formula("leaky_relu")(lambda f, x, negative_slope=0.01: f.last("where", f.gt(x, 0), x, f.mul(x, negative_slope)))
+_formula("leaky_relu")(
+    lambda f, x, negative_slope=0.01: f.last("where", f.gt(x, 0), x, f.mul(x, negative_slope))
+)
 _formula("elu")(lambda f, x, alpha=1.0: f.last("where", f.gt(x, 0), x, f.mul(f.expm1(x), alpha)))
 _formula("logsigmoid")(lambda f, x: f.last("sub", f.minimum(x, 0), f.log1p(f.exp(f.neg(f.abs(x))))))
 _formula("mish")(lambda f, x: f.last("mul", x, f.tanh(f.log1p(f.exp(x)))))
@@ -145,17 +174,31 @@ def _softplus(f: _Terms, x: Node, beta: float = 1.0, threshold: float = 20.0) ->
 def _cast(g: Graph, dtype: torch.dtype, x: Node, /, *args: Any, **options: Any) -> Node:
     if x.dtype == dtype:
         return x
-    return g.formula("eq", [g.formula("eq", [x, 0], dtype), 0], dtype) if dtype == torch.bool else g.formula("cast", [x], dtype)
+    return (
+        g.formula("eq", [g.formula("eq", [x, 0], dtype), 0], dtype)
+        if dtype == torch.bool
+        else g.formula("cast", [x], dtype)
+    )
 
 
 def _filled(g: Graph, dtype: torch.dtype, dims: Dims, value: Any) -> Node:
     require(all(g.sizes.at_least(size, 0) for size in dims))
-    return g.formula("cast", [bool(value) if dtype == torch.bool and type(value) in (int, float) else value], dtype, dims)
+    return g.formula(
+        "cast", [bool(value) if dtype == torch.bool and type(value) in (int, float) else value], dtype, dims
+    )
 
 
 for _name, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):
-    rule(_name)(lambda g, dtype, /, *sizes, size=None, _value=_value, **_: _filled(g, dtype, listed(sizes or (size,)), _value))
-    rule(f"new_{_name}")(lambda g, dtype, x, /, *sizes, size=None, _value=_value, **_: _filled(g, dtype, listed(sizes or (size,)), _value))
+    rule(_name)(
+        lambda g, dtype, /, *sizes, size=None, _value=_value, **_: _filled(
+            g, dtype, listed(sizes or (size,)), _value
+        )
+    )
+    rule(f"new_{_name}")(
+        lambda g, dtype, x, /, *sizes, size=None, _value=_value, **_: _filled(
+            g, dtype, listed(sizes or (size,)), _value
+        )
+    )
     rule(f"{_name}_like")(lambda g, dtype, x, /, _value=_value, **_: _filled(g, dtype, x.dims, _value))
 rule("full")(lambda g, dtype, /, size, fill_value, **_: _filled(g, dtype, listed((size,)), fill_value))
 rule("new_full")(lambda g, dtype, x, /, size, fill_value, **_: _filled(g, dtype, listed((size,)), fill_value))
@@ -179,9 +222,21 @@ def _along(g: Graph, x: Node, dim: Any, function: Callable[[Node], Node], keepdi
     return g.reshape(result, reduced)
 
 
-def _reduce(name: str, f: _Terms, input: Node, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
+def _reduce(
+    name: str,
+    f: _Terms,
+    input: Node,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+    axis: Any = None,
+    keepdims: bool = False,
+) -> Node:
     require(dtype in (None, input.dtype, torch.float32))
-    return _along(f.g, input, axis if dim is None else dim, functools.partial(f.last, name), keepdim or keepdims)
+    return _along(
+        f.g, input, axis if dim is None else dim, functools.partial(f.last, name), keepdim or keepdims
+    )
 
 
 for _name in ("sum", "mean", "amax"):
@@ -189,17 +244,23 @@ for _name in ("sum", "mean", "amax"):
 
 
 @_formula("var")
-def _var(f: _Terms, x: Node, dim: Any, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Node:
+def _var(
+    f: _Terms, x: Node, dim: Any, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+) -> Node:
     def variance(rows: Node) -> Node:
         centred, count = f.sub(rows, f.mean(rows)), f.g.sizes.fix(rows.dims[-1])
-        return f.last("div", f.sum(f.mul(centred, centred)), count - (unbiased if correction is None else correction))
+        return f.last(
+            "div", f.sum(f.mul(centred, centred)), count - (unbiased if correction is None else correction)
+        )
 
     require(type(dim) is not bool)
     return _along(f.g, x, dim, variance, keepdim)
 
 
 @_formula("norm", torch, torch.Tensor)
-def _norm(f: _Terms, input: Node, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Node:
+def _norm(
+    f: _Terms, input: Node, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Node:
     require(p in (1, 2, "fro") and dtype in (None, input.dtype))
     if p == 1:
         return _along(f.g, input, dim, lambda rows: f.last("sum", f.abs(rows)), keepdim)
@@ -232,7 +293,15 @@ def _log_softmax(f: _Terms, input: Node, dim: int, dtype: Any = None, _stackleve
 
 
 @_formula("layer_norm", functional)
-def _layer_norm(f: _Terms, input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, centres: bool = True) -> Node:
+def _layer_norm(
+    f: _Terms,
+    input: Node,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    centres: bool = True,
+) -> Node:
     g, count = f.g, len(normalized_shape)
     require(input.dtype in FLOATS and all(map(g.sizes.equal, input.dims[-count:], normalized_shape)))
     rows = g.reshape(input, (*input.dims[:-count], product(normalized_shape)))
@@ -245,4 +314,6 @@ def _layer_norm(f: _Terms, input: Node, normalized_shape: Any, weight: Any = Non
 @_formula("rms_norm", functional, torch)
 def _rms_norm(f: _Terms, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
     require(eps is not None or input.dtype == torch.float32)
-    return _layer_norm(f, input, normalized_shape, weight, None, torch.finfo(input.dtype).eps if eps is None else eps, False)
+    return _layer_norm(
+        f, input, normalized_shape, weight, None, torch.finfo(input.dtype).eps if eps is None else eps, False
+    )

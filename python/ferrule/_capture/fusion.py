@@ -31,7 +31,9 @@ class Formula:
 
     def inputs(self) -> list[Node]:
         own = set(self.nodes)
-        return list({o: None for node in self.nodes[::-1] for o in node.operands if type(o) is Node and o not in own})
+        return list(
+            {o: None for node in self.nodes[::-1] for o in node.operands if type(o) is Node and o not in own}
+        )
 
     def take(self, node: Node) -> bool:
         more = sum(type(operand) is Node for operand in node.operands) - bool(self.nodes)
@@ -63,7 +65,10 @@ class Formula:
             name, operands = node.detail, node.operands
             if name in _INFIX:
                 sign, tightness = _INFIX[name]
-                written[node] = f"{term(operands[0], tightness)} {sign} {term(operands[1], tightness + 1)}", tightness
+                written[node] = (
+                    f"{term(operands[0], tightness)} {sign} {term(operands[1], tightness + 1)}",
+                    tightness,
+                )
             elif name == "cast" and (node is self.root or node.dtype not in FLOATS[1:]):
                 written[node] = term(operands[0], 3), 3
             else:
@@ -98,7 +103,9 @@ def linear_of(product: Node) -> Sequence[Any] | None:
         return None
     values = product.operands[0].detail[1]
     is_plain = values[4] is None and values[6] is None and values[2] > 0
-    return values if is_plain and all(v is None or v.kind == "weight" for v in (values[1], values[3])) else None
+    return (
+        values if is_plain and all(v is None or v.kind == "weight" for v in (values[1], values[3])) else None
+    )
 
 
 def _kind(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -107,7 +114,8 @@ def _kind(values: Sequence[Any]) -> tuple[Any, ...]:
 
 def _are_vectors(nodes: Sequence[Node], width: Size) -> bool:
     return len({node.dtype for node in nodes}) <= 1 and all(
-        node.dtype in FLOATS and node.dims[-1:] == (width,) and all(size == 1 for size in node.dims[:-1]) for node in nodes
+        node.dtype in FLOATS and node.dims[-1:] == (width,) and all(size == 1 for size in node.dims[:-1])
+        for node in nodes
     )
 
 
@@ -115,7 +123,9 @@ class Fusion:
     """`formulas` and `projections` are by the node at which each runs. They make the nodes in `absorbed`."""
 
     def __init__(self, nodes: Sequence[Node], exported: Collection[Node]) -> None:
-        self.users: dict[Node, list[Node | None]] = collections.defaultdict(list, {node: [None] for node in exported})
+        self.users: dict[Node, list[Node | None]] = collections.defaultdict(
+            list, {node: [None] for node in exported}
+        )
         for node in nodes:
             for operand in node.operands:
                 if type(operand) is Node:
@@ -147,7 +157,11 @@ class Fusion:
 
     def _products_in(self, formula: Formula) -> tuple[list[Node], list[Node]]:
         """One product that only this formula uses, or two that gate each other; and the results that they are of."""
-        own = [x for x in formula.inputs() if x in self.own and x.dims == formula.root.dims and self._only_user(x) is formula]
+        own = [
+            x
+            for x in formula.inputs()
+            if x in self.own and x.dims == formula.root.dims and self._only_user(x) is formula
+        ]
         whole = [x for x in own if linear_of(x)]
         if whole:
             kind = _kind(linear_of(whole[-1]) or ())
@@ -156,15 +170,28 @@ class Fusion:
         width = formula.root.dims[-1] if formula.root.dims else 0
         for x in own:
             source = x.operands[0] if x.kind == "view" else x
-            if source in self.own and linear_of(source) and type(width) is int and width % PANEL == 0 and source.dims[-1] == 2 * width:
-                halves = [h for start in (0, width) for h in own if h.operands == (source,) and h.detail == ("narrow", len(x.dims) - 1, start, 1)]
+            if (
+                source in self.own
+                and linear_of(source)
+                and type(width) is int
+                and width % PANEL == 0
+                and source.dims[-1] == 2 * width
+            ):
+                halves = [
+                    h
+                    for start in (0, width)
+                    for h in own
+                    if h.operands == (source,) and h.detail == ("narrow", len(x.dims) - 1, start, 1)
+                ]
                 if len(halves) == len(self.users[source]) == 2:
                     return halves, [source]
         return [], []
 
     def _join_epilogues(self) -> None:
         for root, formula in list(self.formulas.items()):
-            products, results = self._products_in(formula) if formula.width is None and root.dtype in FLOATS else ([], [])
+            products, results = (
+                self._products_in(formula) if formula.width is None and root.dtype in FLOATS else ([], [])
+            )
             others = [x for x in formula.inputs() if x not in products] if products else []
             residuals = [x for x in others if x.dims == root.dims and x.dtype in FLOATS]
             vectors = [x for x in others if x not in residuals]
@@ -194,5 +221,9 @@ class Fusion:
                 rows = [node for node in formula.inputs() if node.dims == x.dims and node.dtype in FLOATS][:1]
                 vectors = [node for node in formula.inputs() if node not in rows]
                 if rows and _are_vectors(vectors, x.dims[-1]):
-                    projection.x, projection.prologue, projection.input_vectors = rows[0], self.formulas.pop(x), vectors
+                    projection.x, projection.prologue, projection.input_vectors = (
+                        rows[0],
+                        self.formulas.pop(x),
+                        vectors,
+                    )
                     self.absorbed.add(x)

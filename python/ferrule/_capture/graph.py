@@ -12,7 +12,17 @@ from ferrule._capture.sizes import Dims, Polynomial, Size, Sizes, exact_quotient
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ROW_FUNCTIONS = {"sum", "mean", "amax", "rotate_half", "rotate_pairs"}
 REDUCTIONS = {"sum", "mean", "amax"}
-_READABLE = {*FLOATS, torch.float64, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_STEPPED = {"gt", "ge", "eq", "floor"}
+_READABLE = {
+    *FLOATS,
+    torch.float64,
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+}
 _MOST_RANK = 30
 
 
@@ -49,7 +59,9 @@ class Node:
 
     __slots__ = ("call", "detail", "dims", "dtype", "is_effect", "is_late", "kind", "operands")
 
-    def __init__(self, kind: str, dims: Dims, dtype: Any, operands: Sequence[Any] = (), detail: Any = None) -> None:
+    def __init__(
+        self, kind: str, dims: Dims, dtype: Any, operands: Sequence[Any] = (), detail: Any = None
+    ) -> None:
         self.kind, self.dims, self.dtype, self.operands, self.detail = kind, dims, dtype, operands, detail
         self.call: Call | None = None  # None for a part of a call
         self.is_effect = False  # it runs whether or not anything reads it
@@ -68,7 +80,9 @@ def leaves(value: Any) -> Iterator[Any]:
         for item in value:
             yield from leaves(item)
     elif isinstance(value, dict | slice):
-        yield from leaves([*value.values()] if isinstance(value, dict) else (value.start, value.stop, value.step))
+        yield from leaves(
+            [*value.values()] if isinstance(value, dict) else (value.start, value.stop, value.step)
+        )
     else:
         yield value
 
@@ -100,7 +114,9 @@ class Graph:
         self.sizes = Sizes()
         self.nodes: list[Node] = []
 
-    def add(self, kind: str, dims: Sequence[Size], dtype: Any, operands: Sequence[Any] = (), detail: Any = None) -> Node:
+    def add(
+        self, kind: str, dims: Sequence[Size], dtype: Any, operands: Sequence[Any] = (), detail: Any = None
+    ) -> Node:
         require(len(dims) <= _MOST_RANK)
         self.nodes.append(Node(kind, tuple(dims), dtype, operands, detail))
         return self.nodes[-1]
@@ -145,7 +161,11 @@ class Graph:
         if tuple(dims) == x.dims:
             return x
         pairs = self._rotated(x, True)
-        return self.formula("rotate_pairs", [pairs], x.dtype) if pairs and pairs.dims == tuple(dims) else self.view(x, dims, "reshape")
+        return (
+            self.formula("rotate_pairs", [pairs], x.dtype)
+            if pairs and pairs.dims == tuple(dims)
+            else self.view(x, dims, "reshape")
+        )
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         order = [self.axis(x, dim) for dim in order]
@@ -180,25 +200,46 @@ class Graph:
 
     def _piece(self, x: Node, dim: int, start: Size, length: Size) -> Node:
         """`narrow`, for what will not be written."""
-        is_first = x.kind == "cat" and x.detail == dim and (start, length) == (0, self.dims(x.operands[0])[dim])
+        is_first = (
+            x.kind == "cat" and x.detail == dim and (start, length) == (0, self.dims(x.operands[0])[dim])
+        )
         return x.operands[0] if is_first else self.narrow(x, dim, start, length)
 
-    def formula(self, name: str, operands: Sequence[Any], dtype: torch.dtype, dims: Dims | None = None) -> Node:
+    def formula(
+        self, name: str, operands: Sequence[Any], dtype: torch.dtype, dims: Dims | None = None
+    ) -> Node:
         """Float32 cannot hold every integer, so arithmetic whose result is one stays in PyTorch."""
         nodes = [operand for operand in operands if type(operand) is Node]
         dims = self.broadcast(*(node.dims for node in nodes)) if dims is None else dims
-        fits = all(o.dtype in _READABLE if type(o) is Node else type(o) in (int, float, bool) for o in operands)
-        if not (fits and (dtype in FLOATS or dtype == torch.bool)) or (dtype == torch.bool and name != "where" and any(
-            node.dtype not in (*FLOATS, torch.bool) for node in nodes
-        )):
+        fits = all(
+            o.dtype in _READABLE if type(o) is Node else type(o) in (int, float, bool) for o in operands
+        )
+        if not (fits and (dtype in FLOATS or dtype == torch.bool)) or (
+            dtype == torch.bool
+            and name != "where"
+            and any(node.dtype not in (*FLOATS, torch.bool) for node in nodes)
+        ):
             raise OnlyDims(dims)
+        narrow = [node.dtype for node in nodes if node.dtype in FLOATS[1:]]
+        if narrow and name in _STEPPED:  # here a rounding can change the result by much more than itself
+            operands = [self._rounded(operand, narrow[0]) for operand in operands]
         return self.add("formula", (*dims[:-1], 1) if name in REDUCTIONS else dims, dtype, operands, name)
+
+    def _rounded(self, x: Any, dtype: torch.dtype) -> Any:
+        if type(x) is not Node:
+            return torch.tensor(x, dtype=dtype).item()
+        return self.formula("cast", [x], x.dtype) if x.dtype in FLOATS[1:] else x
 
     def cat(self, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
         parts = [part for part in parts if part.dims != (0,)]
         dim, first = self.axis(parts[0], dim), parts[0].dims
         for part in parts:
-            require(all(d == dim or self.sizes.equal(a, b) for d, (a, b) in enumerate(zip(first, part.dims, strict=True))))
+            require(
+                all(
+                    d == dim or self.sizes.equal(a, b)
+                    for d, (a, b) in enumerate(zip(first, part.dims, strict=True))
+                )
+            )
         parts = [part if part.dtype == dtype else self.formula("cast", [part], dtype) for part in parts]
         total: Size = 0
         for part in parts:
@@ -213,7 +254,12 @@ class Graph:
             return None
         negated, first = joined.operands
         if in_pairs:
-            if not all(part.kind == "view" and part.dims == (*part.operands[0].dims, 1) and part.detail == ("reshape",) for part in joined.operands):
+            if not all(
+                part.kind == "view"
+                and part.dims == (*part.operands[0].dims, 1)
+                and part.detail == ("reshape",)
+                for part in joined.operands
+            ):
                 return None
             negated, first = negated.operands[0], first.operands[0]
         if (negated.kind, negated.detail, first.kind) != ("formula", "neg", "view") or not first.dims:

@@ -10,14 +10,13 @@ import contextlib
 import contextvars
 import copyreg
 import functools
-import gc
 import logging
 import operator
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,13 +26,25 @@ from torch.utils.hooks import RemovableHandle
 from ferrule._capture.graph import Unfit
 from ferrule._torch import private
 
-_MOST_ITEMS, _MOST_DEPTH = 4096, 4
+_MOST_ITEMS, _MOST_DEPTH, _MANY_CHILDREN = 1 << 18, 16, 16
 _ATOMS = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, nn.Parameter, torch.Tensor}
 # The homes of C functions that neither see nor change the world outside their arguments.
 _PURE = "builtins torch math cmath sys _operator _functools _collections _contextvars _thread _abc _weakref _typing "
 _PURE += "itertools collections re _sre unicodedata types _warnings _bisect _heapq enum functools"
 _IMPURE = {print, input, open, exec}
 _FERRULE = ("ferrule._", "ferrule.ops", "_ferrule_")
+_CONTAINERS = (dict, list, set, tuple, collections.deque)
+_MACHINERY = {
+    "logging",
+    "typing",
+    "functools",
+    "contextlib",
+    "weakref",
+    "_weakrefset",
+    "os",
+    "inspect",
+    "_io",
+}
 _MISSING = object()
 
 # Names of hooks that only pass values along, which a model's library may add.
@@ -56,13 +67,39 @@ def doubt() -> None:
     _local.period = getattr(_local, "period", None) and object()
 
 
-def _is_trusted(home: str) -> bool:
+def is_trusted(home: str) -> bool:
     return home.partition(".")[0] in sys.stdlib_module_names or home.startswith(_FERRULE)
+
+
+def has_state(kind: type) -> bool:
+    """Whether the attributes of its objects can change a call's result."""
+    return not kind.__module__.startswith(_FERRULE) and kind.__module__.partition(".")[0] not in _MACHINERY
+
+
+def _is_unseen(value: Any) -> bool:
+    """Whether a use of it can change it, with no event that a profiler sees."""
+    kind = type(value)
+    is_iterator = hasattr(kind, "__next__") and kind.__flags__ & _IMMUTABLE and has_state(kind)
+    return bool(
+        is_iterator or kind.__module__.startswith("numpy.random") or "cython_function" in kind.__name__
+    )
 
 
 def _hooks(table: dict[int, Any]) -> list[Any]:
     """By what they do, since PEFT makes the same hooks anew for each call."""
-    return [(h.func, h.args, {k: tuple(v) if type(v) is list else v for k, v in h.keywords.items()}) if type(h) is functools.partial else h for h in table.values()]
+    return [
+        (h.func, h.args, {k: tuple(v) if type(v) is list else v for k, v in h.keywords.items()})
+        if type(h) is functools.partial
+        else h
+        for h in table.values()
+    ]
+
+
+Place = tuple[str, str, int]
+
+
+def place_of(code: types.CodeType) -> Place:
+    return code.co_filename, code.co_name, code.co_firstlineno
 
 
 class _Same:
@@ -77,6 +114,16 @@ class _Same:
     __hash__ = None  # type: ignore[assignment]
 
 
+def _original(value: Any) -> Any:
+    return value.tensor if type(value) is _Same else value
+
+
+def _are_same(table: dict[Any, Any], before: dict[Any, Any]) -> bool:
+    return len(table) == len(before) and all(
+        dict.get(table, key, _MISSING) is _original(old) for key, old in before.items()
+    )
+
+
 def _snapshot(table: Any) -> Any:
     """Comparing two larger tensors raises."""
 
@@ -85,17 +132,22 @@ def _snapshot(table: Any) -> Any:
             return _Same(value) if isinstance(value, torch.Tensor) and value.numel() == 1 else value
 
     if isinstance(table, dict | types.MappingProxyType):
-        return {key: item(value) if isinstance(value, torch.Tensor) else value for key, value in table.items()}
+        return {
+            key: item(value) if isinstance(value, torch.Tensor) else value for key, value in table.items()
+        }
     if isinstance(table, list):
         return [*map(item, table)]
     return table.copy() if isinstance(table, set | collections.deque) else table
 
 
 class Guard:
-    def __init__(self, module: nn.Module | None) -> None:
+    def __init__(self, module: nn.Module | None, kinds: Iterable[type]) -> None:
+        """`kinds` are the classes of the arguments that have methods."""
         self.live: list[Any] = []
         self.copies: list[Any] = []
         self.empty: list[Any] = []
+        self.modules: list[nn.Module] = []
+        self.kinds: list[type] = []
         self.hooks: list[tuple[dict[int, Any], list[Any]]] = []
         self.namespaces: list[Any] = []  # of which only these names matter
         self.names: list[str] = []
@@ -106,14 +158,21 @@ class Guard:
         self.obstacle: str | None = None
         self.checked: Any = None
         self._visited: dict[Any, Any] = {}
-        self._functions: dict[types.CodeType, list[types.FunctionType]] = {}
-        self._ran: set[types.CodeType] = set()
+        self._functions: dict[Place, list[types.FunctionType]] = {}
+        self._codes: set[types.CodeType] = set()
+        self._dicts: dict[int, int] = {}  # where each is in the list
+        self._dict_list: list[nn.ModuleDict] = []
+        self.ran: set[Place] = set()
+        self.log: (
+            dict[tuple[Any, ...], None] | None
+        ) = {}  # what the call added, if another process could add it too
         self._variables: list[contextvars.ContextVar[Any]] = []
         self._root = module
         if private.every_module_is_hooked():
             raise Unfit("every module has a hook")
         self.watch(module)
-        self.watch(torch.Tensor)
+        for kind in (torch.Tensor, *kinds):
+            self.watch(kind)
         if self.obstacle:
             raise Unfit(self.obstacle)
 
@@ -125,6 +184,7 @@ class Guard:
             holds = (
                 not any(self.empty)
                 and self.copies == self.live
+                and self.kinds == [*map(type, self.modules)]
                 and all(map(operator.is_, map(dict.get, self.namespaces, self.names), self.values))
                 and all(_hooks(table) == before for table, before in self.hooks)
                 and all(cell.cell_contents is before for cell, before in self.cells)
@@ -140,10 +200,25 @@ class Guard:
         for table, before in zip(self.live, self.copies, strict=True):
             if isinstance(before, dict):
                 for key in table.keys() | before.keys():
-                    if table.get(key, _MISSING) is not getattr(old := before.get(key, _MISSING), "tensor", old):
+                    if table.get(key, _MISSING) is not _original(before.get(key, _MISSING)):
                         return f"`{key}`"
-        changed = (name for space, name, value in zip(self.namespaces, self.names, self.values, strict=True) if space.get(name) is not value)
+        changed = (
+            name
+            for space, name, value in zip(self.namespaces, self.names, self.values, strict=True)
+            if space.get(name) is not value
+        )
         return next((f"`{name}`" for name in changed), "a list, a table or a closure")
+
+    def restore(self) -> None:
+        """Undoes a call's changes to the dicts and lists, so that it can start again."""
+        for table in self.empty:
+            getattr(table, "clear", bool)()
+        for table, before in zip(self.live, self.copies, strict=True):
+            if type(table) is list:
+                table[:] = map(_original, before)
+            elif isinstance(table, dict) and not _are_same(table, before):
+                table.clear()
+                table.update({key: _original(value) for key, value in before.items()})
 
     def _is_new(self, key: Any, value: Any) -> bool:
         is_new = key not in self._visited
@@ -153,7 +228,7 @@ class Guard:
     def _table(self, table: Any) -> None:
         if not table:
             self.empty.append(table)
-        elif len(table) <= _MOST_ITEMS:
+        else:
             self.live.append(table)
             self.copies.append(_snapshot(table))
 
@@ -172,47 +247,87 @@ class Guard:
                     self.obstacle = f"a {type(module).__name__} in it has a hook"
             (self.hooks.append((table, _hooks(table))) if table else self.empty.append(table))
         self.watch(type(module))
-        for name in own.keys() - private.MODULE_ATTRIBUTES:
-            self.watch(own[name], 1)
+        for name, value in own.items():
+            if name not in private.MODULE_ATTRIBUTES:
+                self.watch(value, 1)
+        self.modules.append(module)
+        self.kinds.append(type(module))
+        is_lazy = type(module) is nn.ModuleDict and len(children) >= _MANY_CHILDREN
+        if is_lazy:
+            self._dicts[id(module)] = len(self._dict_list)
+            self._dict_list.append(module)
         # A table may hold many adapters. Those that are looked up are seen then.
-        for child in () if type(module) is nn.ModuleDict else children.values():
+        for child in () if is_lazy else children.values():
             self.watch(child)
 
     def watch(self, value: Any, depth: int = 0) -> None:
         kind = type(value)
-        if kind in _ATOMS or depth > _MOST_DEPTH or not self._is_new(id(value), value):
+        if kind in _ATOMS or not self._is_new(id(value), value):
             return
         inner: Any = ()
-        if isinstance(value, nn.Module):
+        if depth > _MOST_DEPTH or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
+            self.obstacle = (
+                self.obstacle or f"it holds a {kind.__name__} that is too large or too deep to watch"
+            )
+        elif _is_unseen(value):
+            self.obstacle = self.obstacle or f"it uses a {kind.__module__}.{kind.__name__}"
+        elif isinstance(value, nn.Module):
             self._module(value)
         elif kind is types.FunctionType:
-            self._functions.setdefault(value.__code__, []).append(value)
-            if value.__code__ in self._ran:
+            self._functions.setdefault(place_of(value.__code__), []).append(value)
+            if place_of(value.__code__) in self.ran:
                 self._closure(value)
             inner = [vars(value).get("__wrapped__")]
             depth -= 1
         elif isinstance(value, type):
-            if not _is_trusted(value.__module__) and not value.__flags__ & _IMMUTABLE:
+            if not is_trusted(value.__module__) and not value.__flags__ & _IMMUTABLE:
                 copyreg._slotnames(value)  # type: ignore[attr-defined]  # or a first pickle would change the class
                 self._table(vars(value))
-                inner, depth = [*value.__bases__, *(v for k, v in vars(value).items() if type(k) is str and (k == "__call__" or not k.startswith("__")))], max(depth, 1) - 1
-        elif kind in (functools.partial, types.MethodType, property, staticmethod, classmethod):
-            inner = [getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__", "fget")]
-        elif isinstance(value, dict | list | set | tuple | collections.deque):
-            if len(value) <= _MOST_ITEMS:
-                inner = [*(dict.values(value) if isinstance(value, dict) else value), kind, getattr(value, "__dict__", None)]
-                if not isinstance(value, tuple):
-                    self._table(value)
+                inner, depth = (
+                    [
+                        *value.__bases__,
+                        *(
+                            v
+                            for k, v in vars(value).items()
+                            if type(k) is str and (k == "__call__" or not k.startswith("__"))
+                        ),
+                    ],
+                    max(depth, 1) - 1,
+                )
+        elif kind in (
+            functools.partial,
+            types.MethodType,
+            types.BuiltinMethodType,
+            property,
+            staticmethod,
+            classmethod,
+        ):
+            inner = [
+                getattr(value, name, None)
+                for name in ("func", "args", "keywords", "__func__", "__self__", "fget")
+            ]
+        elif isinstance(value, _CONTAINERS):
+            items = dict.values(value) if isinstance(value, dict) else () if isinstance(value, set) else value
+            inner = [*items, kind, getattr(value, "__dict__", None)]
+            if not isinstance(value, tuple):
+                self._table(value)
         elif kind is contextvars.ContextVar:
             self._variables.append(value)
         elif isinstance(value, threading.local):
             inner = [*self._probe(functools.partial(vars, value)).values()]
-        elif hasattr(kind, "tobytes") and len(value.tobytes()) <= 8 * _MOST_ITEMS:  # such as NumPy's arrays
+        elif hasattr(kind, "tobytes"):  # such as NumPy's arrays
             self._probe(value.tobytes)
-        elif slots := not _is_trusted(kind.__module__) and copyreg._slotnames(kind):  # type: ignore[attr-defined]
-            inner = [kind, getattr(value, "__dict__", None), *self._probe(lambda: [getattr(value, name, None) for name in slots])]
-        elif not isinstance(value, types.ModuleType | logging.Logger | torch.Tensor) and type(getattr(value, "__dict__", None)) is dict:
-            if kind is types.SimpleNamespace or not _is_trusted(kind.__module__):
+        elif slots := not is_trusted(kind.__module__) and copyreg._slotnames(kind):  # type: ignore[attr-defined]
+            inner = [
+                kind,
+                getattr(value, "__dict__", None),
+                *self._probe(lambda: [getattr(value, name, None) for name in slots]),
+            ]
+        elif (
+            not isinstance(value, types.ModuleType | logging.Logger | torch.Tensor)
+            and type(getattr(value, "__dict__", None)) is dict
+        ):
+            if has_state(kind):
                 self._table(vars(value))
                 inner = [kind, *vars(value).values()]
             else:
@@ -237,47 +352,94 @@ class Guard:
                 self.names.append(name)
                 self.values.append(value)
                 self.watch(value, 1)
-            if isinstance(value, types.ModuleType) and not _is_trusted(value.__name__) and self._is_new((id(value), names), value):
+            if (
+                isinstance(value, types.ModuleType)
+                and not is_trusted(value.__name__)
+                and self._is_new((id(value), names), value)
+            ):
                 self._globals(vars(value), names)
+
+    def _function(self, namespace: dict[str, Any], place: Place, names: tuple[str, ...]) -> None:
+        self._globals(namespace, names)
+        if place not in self.ran:
+            self.ran.add(place)
+            for function in self._functions.get(place, [])[:]:
+                self._closure(function)
+
+    def _note(self, *entry: Any) -> None:
+        if not self._is_new(entry, None):
+            return
+        if self.log is not None:
+            self.log[entry] = None
+        kind, name, *more = entry
+        if kind == "environment":
+            self._probe(functools.partial(os.environ.get, name))
+        elif kind == "function":
+            self._function(vars(sys.modules[name]), *more)
+        else:
+            for key, module in private.module_tables(self._dict_list[name])[0].items():
+                self.watch(module if more[0] in (None, key) else None)
+
+    def repeat(self, log: Iterable[tuple[Any, ...]]) -> None:
+        """In place of observing the call. Raises LookupError if the log is of another module."""
+        for entry in log:
+            self._note(*entry)
+        self._end()
+
+    def _end(self) -> None:
+        for variable in self._variables:  # only now, since the call may set one for a while
+            self._probe(functools.partial(variable.get, None))
+        self._visited.clear()
+        self._functions.clear()
 
     def _observe(self, frame: types.FrameType, event: str, value: Any) -> None:
         if event == "call":
             code = frame.f_code
-            if code is _READ_ENVIRONMENT and self._is_new(name := frame.f_locals["key"], None):
-                self._probe(functools.partial(os.environ.get, name))
-            if code not in self._ran:
-                self._ran.add(code)
-                if not _is_trusted(frame.f_globals.get("__name__") or ""):
-                    self._globals(frame.f_globals, code.co_names)
-                    for function in self._functions.get(code, [])[:]:
-                        self._closure(function)
+            if code is _READ_ENVIRONMENT:
+                self._note("environment", frame.f_locals["key"])
+            if code not in self._codes:
+                self._codes.add(code)
+                home = frame.f_globals.get("__name__") or ""
+                if is_trusted(home) or home.startswith("namedtuple_"):
+                    return
+                if getattr(sys.modules.get(home), "__dict__", None) is frame.f_globals:
+                    self._note("function", home, place_of(code), code.co_names)
+                else:
+                    self.log = None
+                    self._function(frame.f_globals, place_of(code), code.co_names)
         elif event == "return":
-            if frame.f_code in _TABLE_READERS:
-                self.watch(value if isinstance(value, nn.Module) else [*private.module_tables(frame.f_locals["self"])[0].values()])
+            if frame.f_code in _TABLE_READERS and (table := id(frame.f_locals["self"])) in self._dicts:
+                self._note("modules", self._dicts[table], frame.f_locals.get(_TABLE_READERS[frame.f_code]))
         elif event == "c_call":
             owner = value.__self__
             home = value.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-            is_pure = home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE or value.__name__ in vars(object)
-            if not is_pure and not isinstance(owner, dict | list | tuple | set | str | type | torch.Tensor):
+            is_pure = (
+                home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE
+            ) or value.__name__ in vars(object)
+            if (not is_pure or isinstance(owner, torch.Generator)) and not isinstance(
+                owner, dict | list | tuple | set | str | type | torch.Tensor
+            ):
                 self.obstacle = self.obstacle or f"it calls {home}.{value.__name__}"
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        collects = gc.isenabled()
-        gc.disable()  # a collection would run others' code
         sys.setprofile(self._observe)
         try:
             yield
         finally:
             sys.setprofile(None)
-            (gc.enable if collects else gc.disable)()
-            for variable in self._variables:  # only now, since the call may set one for a while
-                self._probe(functools.partial(variable.get, None))
-            self._visited.clear()
-            self._functions.clear()
+            self._end()
 
 
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _PURE_HOMES = set(_PURE.split())
-_TABLE_READERS = {f.__code__ for f in (nn.ModuleDict.__getitem__, nn.ModuleDict.values, nn.ModuleDict.items)}
+# With the argument that names the one module that is read, if any.
+_TABLE_READERS = {
+    getattr(nn.ModuleDict, name).__code__: argument
+    for name, argument in [
+        ("__getitem__", "key"),
+        ("__getattr__", "name"),
+        *((name, "") for name in ("values", "items", "named_children", "named_modules")),
+    ]
+}

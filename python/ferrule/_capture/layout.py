@@ -38,17 +38,26 @@ class Layout(NamedTuple):
         return buffer.whole
 
     def is_contiguous(self) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(self.dims, self.strides, dense_strides(self.dims), strict=True))
+        return all(
+            n == 1 or a == b
+            for n, a, b in zip(self.dims, self.strides, dense_strides(self.dims), strict=True)
+        )
 
     def is_whole(self) -> bool:
-        return self.offset == 0 and self.is_contiguous() and product(self.dims) == product(self.buffer.whole.dims)
+        return (
+            self.offset == 0
+            and self.is_contiguous()
+            and product(self.dims) == product(self.buffer.whole.dims)
+        )
 
     def permute(self, dims: Dims, order: Sequence[int]) -> Layout:
         return Layout(self.buffer, self.dtype, dims, tuple(self.strides[d] for d in order), self.offset)
 
     def expand(self, dims: Dims) -> Layout:
         kept = zip(self.dims, dims[len(dims) - len(self.dims) :], self.strides, strict=True)
-        strides = (0,) * (len(dims) - len(self.dims)) + tuple(0 if old == 1 != new else s for old, new, s in kept)
+        strides = (0,) * (len(dims) - len(self.dims)) + tuple(
+            0 if old == 1 != new else s for old, new, s in kept
+        )
         return Layout(self.buffer, self.dtype, dims, strides, self.offset)
 
     def narrow(self, dims: Dims, dim: int, start: Size, step: int = 1) -> Layout:
@@ -57,7 +66,9 @@ class Layout(NamedTuple):
 
     def reshape(self, dims: Dims) -> Layout | None:
         """None if it takes a copy."""
-        runs: list[tuple[Size, Size]] = []  # the size and stride of each evenly spaced run, the innermost first
+        runs: list[
+            tuple[Size, Size]
+        ] = []  # the size and stride of each evenly spaced run, the innermost first
         for size, stride in zip(self.dims[::-1], self.strides[::-1], strict=True):
             if size != 1 and runs and stride == runs[-1][0] * runs[-1][1]:
                 runs[-1] = runs[-1][0] * size, runs[-1][1]

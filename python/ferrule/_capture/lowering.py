@@ -42,8 +42,14 @@ class Lowering:
         if node not in self.layouts:
             is_weight = node.kind == "weight"
             (self.weights if is_weight else self.inputs).append(node)
-            strides = node.detail.stride() if is_weight else dense_strides(node.dims, node.detail if node.kind == "state" else None)
-            self.layouts[node] = Layout.of_new("weight" if is_weight else "input", node.dtype, node.dims, strides)
+            strides = (
+                node.detail.stride()
+                if is_weight
+                else dense_strides(node.dims, node.detail if node.kind == "state" else None)
+            )
+            self.layouts[node] = Layout.of_new(
+                "weight" if is_weight else "input", node.dtype, node.dims, strides
+            )
         return self.layouts[node]
 
     def _step(self, op: Operator, arguments: Sequence[Any], results: Sequence[Layout] = ()) -> None:
@@ -72,7 +78,12 @@ class Lowering:
 
     def _is_movement(self, node: Node | None) -> bool:
         """Whether it only reorders the dimensions of something that has no other use."""
-        return node is not None and node.kind == "view" and node.detail[0] == "permute" and len(self.fusion.users[node.operands[0]]) == 1
+        return (
+            node is not None
+            and node.kind == "view"
+            and node.detail[0] == "permute"
+            and len(self.fusion.users[node.operands[0]]) == 1
+        )
 
     def _awaits_its_place(self, node: Node) -> bool:
         """A formula or a join that is only copied somewhere is computed there."""
@@ -83,14 +94,21 @@ class Lowering:
             return False
         while len(users := self.fusion.users[node]) == 1 and users[0] and self._is_movement(users[0]):
             node = users[0]
-        return len(users) == 1 and users[0] is not None and (users[0].kind == "cat" or (users[0].kind == "assign" and users[0].operands[1] is node))
+        return (
+            len(users) == 1
+            and users[0] is not None
+            and (users[0].kind == "cat" or (users[0].kind == "assign" and users[0].operands[1] is node))
+        )
 
     def _write(self, node: Node, place: Layout) -> None:
         if node in self.layouts or node not in self.fusion.own:
             self._step(builtin("assign_"), [place, self.layout(node)])
         elif node.kind == "view":
             order = node.detail[1]
-            self._write(node.operands[0], place.permute(node.operands[0].dims, [order.index(d) for d in range(len(order))]))
+            self._write(
+                node.operands[0],
+                place.permute(node.operands[0].dims, [order.index(d) for d in range(len(order))]),
+            )
         elif node.kind == "cat":
             start: Size = 0
             for part in node.operands:
@@ -110,7 +128,11 @@ class Lowering:
     def _lower(self, node: Node) -> None:
         if node.kind == "view":
             x, (method, *arguments) = self.layout(node.operands[0]), map_leaves(self._simplified, node.detail)
-            self.layouts[node] = self._reshape(x, node.dims) if method == "reshape" else getattr(x, method)(node.dims, *arguments)
+            self.layouts[node] = (
+                self._reshape(x, node.dims)
+                if method == "reshape"
+                else getattr(x, method)(node.dims, *arguments)
+            )
         elif node.kind == "assign":
             self._write(node.operands[1], self.layout(node.operands[0]))
         elif node.kind == "step":
@@ -126,7 +148,11 @@ class Lowering:
         """Whether nothing else will read its memory."""
         while len(self.fusion.users[node]) == 1 and node.kind == "view" and node in self.fusion.own:
             node = node.operands[0]
-        return len(self.fusion.users[node]) == 1 and self.layouts[node].buffer.role == "intermediate" and self.layouts[node].is_whole()
+        return (
+            len(self.fusion.users[node]) == 1
+            and self.layouts[node].buffer.role == "intermediate"
+            and self.layouts[node].is_whole()
+        )
 
     def _call(self, call: Node) -> None:
         op, values = call.detail
@@ -134,11 +160,17 @@ class Lowering:
         for index, (param, value) in enumerate(zip(op.definition.signature.arguments, values, strict=True)):
 
             def lowered(item: Any, layout: int = param.layout) -> Any:
-                return self._laid_out(self.layout(item), layout) if type(item) is Node else self._simplified(item)
+                return (
+                    self._laid_out(self.layout(item), layout)
+                    if type(item) is Node
+                    else self._simplified(item)
+                )
 
             if param.written and value is not None:
                 x = self.layout(value)
-                x = self.written[call, -1 - index] = x if x.is_contiguous() and self._is_spent(value) else self._copy(x)
+                x = self.written[call, -1 - index] = (
+                    x if x.is_contiguous() and self._is_spent(value) else self._copy(x)
+                )
                 arguments.append(x)
             else:
                 arguments.append(map_leaves(lowered, value))
@@ -146,12 +178,16 @@ class Lowering:
         places: list[Any] = [None] * len(op.definition.signature.results)
         for index, result in results.items():
             if index >= 0:
-                places[index] = self.written[call, index] = Layout.of_new("intermediate", result.dtype, result.dims)
+                places[index] = self.written[call, index] = Layout.of_new(
+                    "intermediate", result.dtype, result.dims
+                )
         self._step(op, arguments, places)
 
     def _matrix(self, product: Node) -> list[Any]:
         """The weight, width and bias of a linear layer's result, or of a half of one."""
-        _, weight, width, bias, *_ = linear_of(product.operands[0] if product.kind == "view" else product) or ()
+        _, weight, width, bias, *_ = (
+            linear_of(product.operands[0] if product.kind == "view" else product) or ()
+        )
         weight, bias = self.layout(weight), bias and self.layout(bias)
         if product.kind == "view":
             start, width = self.sizes.example(product.detail[2]), product.dims[-1]
@@ -164,8 +200,12 @@ class Lowering:
             return [self._laid_out(self._reshape(self.layout(x), x.dims[-1:])) for x in nodes]
 
         widths = [self.sizes.example(product.dims[-1]) for product in p.products]
-        matrices = [part for product in p.products for part in self._matrix(product)] + [None, 0, None] * (3 - len(widths))
-        out = Layout.of_new("intermediate", node.dtype, (*node.dims[:-1], widths[0] if p.epilogue else sum(widths)))
+        matrices = [part for product in p.products for part in self._matrix(product)] + [None, 0, None] * (
+            3 - len(widths)
+        )
+        out = Layout.of_new(
+            "intermediate", node.dtype, (*node.dims[:-1], widths[0] if p.epilogue else sum(widths))
+        )
         arguments = [
             self._laid_out(self.layout(p.x)),
             *matrices,

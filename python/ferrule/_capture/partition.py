@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ferrule._capture.graph import Graph, Node, leaves
-from ferrule._capture.sizes import Dims, Polynomial
+from ferrule._capture.graph import Node, leaves
+from ferrule._capture.record import Record
+from ferrule._capture.sizes import Polynomial
 
 _IN_C = {"view", "formula", "cat", "step", "result", "assign"}
 GIVEN = {"input", "state", "weight"}
@@ -29,18 +30,24 @@ def _operands(node: Node) -> Iterator[Node]:
     return (value for value in node.operands if type(value) is Node)
 
 
-def partition(graph: Graph, results: Sequence[Node], guessed: Mapping[Node, Dims]) -> list[Turn]:
-    """`guessed` has the nodes that bind symbols."""
-    for_torch: set[Node] = set()  # what PyTorch's nodes read
+def partition(record: Record) -> list[Turn]:
+    graph, results, guessed = record.graph, record.results, record.guessed
+    # What PyTorch's nodes read, and the results that must be views.
+    for_torch = {
+        node
+        for node, is_alias in zip(results, record.aliases, strict=True)
+        if is_alias and node.kind == "view"
+    }
     for_c: set[Node] = set()
     in_c: dict[Node, bool] = {}
     for node in reversed(graph.nodes):
-        if node.kind in GIVEN or not (node.is_effect or node in for_c or node in for_torch or node in results):
+        if node.kind in GIVEN or not (
+            node.is_effect or node in for_c or node in for_torch or node in results
+        ):
             continue
         # What PyTorch needs before the first program, it makes itself. So it does a view that only it reads.
-        is_view, is_result = node.kind == "view", node in results
-        is_early = not node.is_late and (node in for_torch or (is_result and is_view))
-        is_only_torchs = is_view and node in for_torch and node not in for_c and not is_result
+        is_early = not node.is_late and node in for_torch
+        is_only_torchs = node.kind == "view" and node in for_torch and node not in for_c
         in_c[node] = node.kind in _IN_C and not (node.call and (is_early or is_only_torchs))
         (for_c if in_c[node] else for_torch).update(_operands(node) if in_c[node] else called_with(node))
     live = [node for node in graph.nodes if node in in_c]
@@ -55,9 +62,14 @@ def partition(graph: Graph, results: Sequence[Node], guessed: Mapping[Node, Dims
         if is_ready and not node.is_late and all(x in first or x.kind in GIVEN for x in called_with(node)):
             first[node] = None
         else:
-            unbound = min([unbound, *(graph.sizes.stage(n) for n in guessed.get(node, ()) if type(n) is Polynomial)])
+            unbound = min(
+                [unbound, *(graph.sizes.stage(n) for n in guessed.get(node, ()) if type(n) is Polynomial)]
+            )
     runs = [(False, list(first))] * bool(first)
-    runs += [(where, list(nodes)) for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)]
+    runs += [
+        (where, list(nodes))
+        for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)
+    ]
     turns, needed = [], set(results)
     for where, nodes in reversed(runs):
         turns.append(Turn(where, nodes, [node for node in nodes if node in needed]))

@@ -18,7 +18,9 @@ from ferrule._runtime import abi
 from ferrule._torch import bridge
 from ferrule._torch.encoding import Encoder, dtype_number
 
-_TERMS = {name: number for number, name in enumerate(["number", "given", "add", "mul", "floordiv", "min", "max"])}
+_TERMS = {
+    name: number for number, name in enumerate(["number", "given", "add", "mul", "floordiv", "min", "max"])
+}
 _TWO_WORDS = struct.Struct(f"qq{c.sizeof(abi.Value) - 16}x")
 _ABSENT = bytes(abi.Value(absent=True))
 
@@ -81,7 +83,12 @@ class _Assembler:
     def view(self, x: Layout | None) -> int:
         if x is None:
             return -1
-        self.views += self.buffers[x.buffer], dtype_number(x.dtype), len(x.dims), self.place((x.offset, *x.dims, *x.strides))
+        self.views += (
+            self.buffers[x.buffer],
+            dtype_number(x.dtype),
+            len(x.dims),
+            self.place((x.offset, *x.dims, *x.strides)),
+        )
         return len(self.views) // 4 - 1
 
     def keep(self, data: Any) -> int:
@@ -107,8 +114,15 @@ class _Assembler:
     def step(self, step: Step) -> list[int]:
         definition = step.op.definition
         self.encoder.alive.append(definition)
-        arguments = b"".join(self.argument(p.code, v) for p, v in zip(definition.signature.arguments, step.arguments, strict=True))
-        return [c.addressof(definition.native), self.keep(arguments), self.keep([*map(self.view, step.results)])]
+        arguments = b"".join(
+            self.argument(p.code, v)
+            for p, v in zip(definition.signature.arguments, step.arguments, strict=True)
+        )
+        return [
+            c.addressof(definition.native),
+            self.keep(arguments),
+            self.keep([*map(self.view, step.results)]),
+        ]
 
 
 class Program:
@@ -128,7 +142,15 @@ class Program:
         steps = [word for step in self.steps for word in a.step(step)]
         handles = [bridge.lend(weight) for weight in self.weights]
         weakref.finalize(self, _release, handles).atexit = False
-        counts = len(a.terms), len(a.lists), len(self.steps), len(a.symbols), len(inputs), len(lowering.results), len(intermediates)
+        counts = (
+            len(a.terms),
+            len(a.lists),
+            len(self.steps),
+            len(a.symbols),
+            len(inputs),
+            len(lowering.results),
+            len(intermediates),
+        )
         lifetimes = [step for buffer in intermediates for step in (buffer.first, buffer.last)]
         tables = [[word for term in a.terms for word in term], a.lists, a.views, steps, lifetimes]
         self._address = a.keep([*counts, *map(a.keep, tables), len(handles), a.keep(handles)])
@@ -144,12 +166,17 @@ class Program:
         return results if len(results) == self._result_count else None
 
     def __str__(self) -> str:
-        names = {buffer: f"{buffer.role[0] if buffer.role != 'intermediate' else 'v'}{i}" for i, buffer in enumerate(self.buffers)}
+        names = {
+            buffer: f"{buffer.role[0] if buffer.role != 'intermediate' else 'v'}{i}"
+            for i, buffer in enumerate(self.buffers)
+        }
 
         def shown(value: Any) -> str:
             if type(value) is Layout:
                 whole = value.buffer.whole
-                return names[value.buffer] + "[...]" * (value.offset != 0 or len({product(value.dims), product(whole.dims)}) > 1)
+                return names[value.buffer] + "[...]" * (
+                    value.offset != 0 or len({product(value.dims), product(whole.dims)}) > 1
+                )
             if type(value) in (list, tuple):
                 return f"[{', '.join(map(shown, value))}]"
             return self.sizes.text(value) if type(value) is Polynomial else repr(value)
@@ -163,5 +190,7 @@ class Program:
                 if value is not None and value not in ([], "x0", 0)
             ]
             targets = ", ".join("_" if x is None else shown(x) for x in results)
-            lines.append(f"{targets}{' = ' * bool(results)}{op.name.removeprefix('ferrule::')}({', '.join(given)})")
+            lines.append(
+                f"{targets}{' = ' * bool(results)}{op.name.removeprefix('ferrule::')}({', '.join(given)})"
+            )
         return "\n".join(lines)

@@ -7,16 +7,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ferrule._capture.arguments import Arguments, Template
+from ferrule._capture.arguments import Arguments
 from ferrule._capture.graph import Node, Unfit, leaves, map_leaves
 from ferrule._capture.guard import Guard
 from ferrule._capture.lowering import Lowering
 from ferrule._capture.partition import Turn, called_with, partition
 from ferrule._capture.program import Program
+from ferrule._capture.record import ARGUMENTS, STATE, Record
 from ferrule._capture.sizes import Polynomial, Size, Sizes, number_of
-from ferrule._capture.tracer import ARGUMENTS, STATE, Tracer
 
 _Values = dict[Node, Any]
 _Action = Callable[[_Values, list[int]], bool]
@@ -37,9 +38,19 @@ def _filler(sizes: Sizes, template: Any) -> Callable[[_Values, list[int]], Any]:
 
     def fill(values: _Values, symbols: list[int]) -> Any:
         known = dict(zip(varying, evaluate(symbols), strict=True))
-        return map_leaves(lambda v: values[v] if type(v) is Node else known[v] if type(v) is Polynomial else v, template)
+        return map_leaves(
+            lambda v: values[v] if type(v) is Node else known[v] if type(v) is Polynomial else v, template
+        )
 
     return fill
+
+
+def _finisher(copies: bool, is_dense: bool) -> Callable[[Tensor], Tensor]:
+    if copies:
+        return functools.partial(
+            Tensor.clone, memory_format=torch.contiguous_format if is_dense else torch.preserve_format
+        )
+    return Tensor.contiguous if is_dense else lambda tensor: tensor
 
 
 def function_name(node: Node) -> str:
@@ -51,49 +62,84 @@ def function_name(node: Node) -> str:
 
 
 class Replay:
-    def __init__(self, tracer: Tracer, guard: Guard, template: Template, inputs: Sequence[Node], counts: Sequence[Size], tables: Sequence[Any]) -> None:
-        self.guard, self.template, self.tables = guard, template, tables
-        self.sizes = sizes = tracer.sizes
-        self.results = [tracer.node_of(tensor) for tensor in template.tensors]
-        self.result_sizes = sizes.evaluator([tracer.symbolic(size) for size in template.sizes])
-        template.tensors, template.sizes = [], []
-        self.operators = [(op, op.definition) for op in tracer.operators]
-        self.symbol_count, self.counts = len(sizes.atoms), list(map(number_of, counts))
-        self.inputs = [(node, _binder(tracer.first_dims[node])[0]) for node in inputs]
+    def __init__(self, record: Record, guard: Guard) -> None:
+        self.guard, self.template, self.tables, self.results = (
+            guard,
+            record.template,
+            record.tables,
+            record.results,
+        )
+        self.sizes = sizes = record.graph.sizes
+        self.result_sizes = sizes.evaluator(record.result_sizes)
+        self.operators = [(op, op.definition) for op in record.operators]
+        self.symbol_count, self.counts = len(sizes.atoms), list(map(number_of, record.counts))
+        self.inputs = [(node, _binder(record.first_dims[node])[0]) for node in record.inputs]
         fillers = functools.cache(lambda arguments: _filler(sizes, arguments))
         self.reads = [
-            (r.part, r.function, fillers(r.arguments), [(b, _binder(tracer.first_dims[b])[0]) if type(b) is Node else (None, number_of(b)) for b in r.bound])
-            for r in tracer.reads
+            (
+                r.part,
+                r.function,
+                fillers(r.arguments),
+                [
+                    (b, _binder(record.first_dims[b])[0]) if type(b) is Node else (None, number_of(b))
+                    for b in r.bound
+                ],
+            )
+            for r in record.reads
         ]
-        self.commits = [(c.part, c.function, fillers(c.arguments)) for c in tracer.commits]
+        self.commits = [(c.part, c.function, fillers(c.arguments)) for c in record.commits]
         self.conditions = collections.defaultdict(list)
         for condition in sizes.conditions:
             self.conditions[sizes.stage(condition[0])].append(condition)
         self.fits_arguments, self.fits_state = (sizes.checker(self.conditions[s]) for s in (ARGUMENTS, STATE))
 
-        for node in tracer.graph.nodes:
-            tracer.graph.dims(node)
+        for node in record.graph.nodes:
+            record.graph.dims(node)
         self.programs: list[Program] = []
         self.in_torch: list[Node] = []
         self.weights: _Values = {}
         self.actions: list[_Action] = []
-        self.effects: _Values | None = None  # what they gave in the trace, while the first run is compared with it
-        turns = partition(tracer.graph, self.results, tracer.guessed)
+        self.effects: _Values | None = (
+            None  # what they gave in the trace, while the first run is compared with it
+        )
+        turns = partition(record)
         kept = set(self.results)
         spent = []
         for turn in reversed(turns):
-            used = {x for node in turn.nodes for x in (node.operands if turn.in_c else called_with(node)) if type(x) is Node}
+            used = {
+                x
+                for node in turn.nodes
+                for x in (node.operands if turn.in_c else called_with(node))
+                if type(x) is Node
+            }
             spent.append(list(used - kept))
             kept |= used
         for turn, done in zip(turns, spent[::-1], strict=True):
-            self._add_turn(turn, tracer)
+            self._add_turn(turn, record)
             if turn is not turns[-1] and len(turns) > 2:
                 self.actions.append(functools.partial(_forget, done))
         self.weights |= {node: node.detail for node in self.results if node.kind == "weight"}
-        self.copied = [node for node in self.results if node.root() in tracer.folded]
-        self.all_weights = [*self.weights.values(), *(w for program in self.programs for w in program.weights)]
-        self.shapes = [(w, w.shape, w.dtype) for w in self.weights.values()]
-        effects = [i for i, node in enumerate(self.in_torch) if node.kind == "torch" and node.detail is not None]
+        fresh = {node for turn in turns if turn.in_c for node in turn.exported}
+        # In the graph, a copy is the same node as its original.
+        self.finishers = [
+            _finisher(not is_alias and (node not in fresh or node in self.results[:i]), is_dense)
+            for i, (node, is_alias, is_dense) in enumerate(
+                zip(self.results, record.aliases, record.dense, strict=True)
+            )
+        ]
+        self.all_weights = [
+            *self.weights.values(),
+            *(w for program in self.programs for w in program.weights),
+        ]
+        checked = {id(w) for program in self.programs for w in program.weights}
+        weights = [
+            node.detail for node in record.graph.nodes if node.kind == "weight" and node not in record.folded
+        ]
+        self.shapes = [(w, w.shape, w.dtype) for w in weights if id(w) not in checked]
+        effects = [
+            i for i, node in enumerate(self.in_torch) if node.kind == "torch" and node.detail is not None
+        ]
+        self.has_effects = bool(effects)
         if effects:
             self.effects = {self.in_torch[i]: self.in_torch[i].detail for i in effects}
             later = self.in_torch[effects[0] :]
@@ -102,16 +148,18 @@ class Replay:
             for node in self.effects:
                 node.detail = None
 
-    def _add_turn(self, turn: Turn, tracer: Tracer) -> None:
+    def _add_turn(self, turn: Turn, record: Record) -> None:
         if turn.in_c:
             lowering = Lowering(self.sizes, turn.nodes, turn.exported)
             self.programs.append(Program(lowering))
-            self.actions.append(functools.partial(_run_program, self.programs[-1], lowering.inputs, turn.exported))
+            self.actions.append(
+                functools.partial(_run_program, self.programs[-1], lowering.inputs, turn.exported)
+            )
             return
         for node in turn.nodes:
             self.weights |= {x: x.detail for x in called_with(node) if x.kind == "weight"}
             self.in_torch.append(node)
-            self.actions.append(self._torch_action(node, tracer.guessed.get(node)))
+            self.actions.append(self._torch_action(node, record.guessed.get(node)))
 
     def _torch_action(self, node: Node, guessed: Sequence[Size] | None) -> _Action:
         assert node.call
@@ -122,7 +170,9 @@ class Replay:
 
         def run(values: _Values, symbols: list[int]) -> bool:
             args, kwargs = fill(values, symbols)
-            value = values[node] = self.effects[node] if self.effects and node in self.effects else function(*args, **kwargs)
+            value = values[node] = (
+                self.effects[node] if self.effects and node in self.effects else function(*args, **kwargs)
+            )
             if node.kind == "check":
                 return bool(value == node.detail)
             if guessed is None:
@@ -145,9 +195,13 @@ class Replay:
                 symbols[number] = shape[d]
         for number, count in zip(self.counts, arguments.counts, strict=True):
             symbols[number] = count
-        if not (self.fits_arguments(symbols) and self.guard.holds()) or arguments.need_gradients(self.all_weights):
+        if not (self.fits_arguments(symbols) and self.guard.holds()) or arguments.need_gradients(
+            self.all_weights
+        ):
             return None
-        if any(op.definition is not old for op, old in self.operators) or any(w.shape != shape or w.dtype != dtype for w, shape, dtype in self.shapes):
+        if any(op.definition is not old for op, old in self.operators) or any(
+            w.shape != shape or w.dtype != dtype for w, shape, dtype in self.shapes
+        ):
             return None
         parts, filled = arguments.parts, _Filled(values, symbols)
         for part, function, fill, bound in self.reads:
@@ -167,9 +221,9 @@ class Replay:
         for action in self.actions:
             if not action(values, symbols):
                 return None
-        for node in self.copied:
-            values[node] = values[node].clone()
-        return [values[node] for node in self.results], symbols
+        return [
+            finish(values[node]) for node, finish in zip(self.results, self.finishers, strict=True)
+        ], symbols
 
     def finish(self, arguments: Arguments, tensors: list[Tensor], symbols: list[int]) -> Any:
         """Changes the stateful arguments as the call would have, and gives its result."""
@@ -198,7 +252,11 @@ def _forget(nodes: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
     return True
 
 
-def _run_program(program: Program, inputs: Sequence[Node], exported: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
-    results = program([values[node] if node.kind == "state" else values[node].contiguous() for node in inputs], symbols)
+def _run_program(
+    program: Program, inputs: Sequence[Node], exported: Sequence[Node], values: _Values, symbols: list[int]
+) -> bool:
+    results = program(
+        [values[node] if node.kind == "state" else values[node].contiguous() for node in inputs], symbols
+    )
     values.update(zip(exported, results or (), strict=False))
     return results is not None

@@ -104,6 +104,7 @@ class Sizes:
         self.atoms: list[Atom] = []
         self.conditions: dict[tuple[Size, str], None] = {}  # each holds against 0
         self.known: dict[int, Size] = {}  # symbols that a condition made equal to earlier ones
+        self.given_out: list[Any] = []  # weak references to the TracedInts of these sizes
         self._functions: dict[tuple[str, Size, Size], Size] = {}
         self._simplified: dict[Polynomial, Size] = {}
 
@@ -205,16 +206,25 @@ class Sizes:
 
         def name(number: int) -> str:
             atom = self.atoms[number]
-            return f"{atom.function}({', '.join(map(self.text, atom.operands))})" if atom.function else f"s[{number}]"
+            return (
+                f"{atom.function}({', '.join(map(self.text, atom.operands))})"
+                if atom.function
+                else f"s[{number}]"
+            )
 
-        parts = [[str(factor)] * (factor != 1 or not atoms) + [*map(name, atoms)] for atoms, factor in terms_of(size)]
+        parts = [
+            [str(factor)] * (factor != 1 or not atoms) + [*map(name, atoms)]
+            for atoms, factor in terms_of(size)
+        ]
         return " + ".join(map("*".join, parts))
 
     def evaluator(self, sizes: Sequence[Size]) -> Callable[[list[int]], Any]:
         return _function(f"({''.join(self.text(size) + ', ' for size in sizes)})")
 
     def checker(self, conditions: Iterable[tuple[Size, str]]) -> Callable[[list[int]], Any]:
-        return _function(" and ".join(f"{self.text(size)} {relation} 0" for size, relation in conditions) or "True")
+        return _function(
+            " and ".join(f"{self.text(size)} {relation} 0" for size, relation in conditions) or "True"
+        )
 
 
 def _function(expression: str) -> Callable[[list[int]], Any]:

@@ -24,7 +24,9 @@ def builtin(name: str) -> Operator:
     return operator_named(f"ferrule::{name}")
 
 
-def step(g: Graph, op: Operator, values: Sequence[Any], results: Sequence[tuple[Dims, Any]]) -> tuple[Node, list[Node]]:
+def step(
+    g: Graph, op: Operator, values: Sequence[Any], results: Sequence[tuple[Dims, Any]]
+) -> tuple[Node, list[Node]]:
     """`results` are the sizes and dtype of each."""
     call = g.add("step", (), None, [value for value in leaves(values) if type(value) is Node], (op, values))
     return call, [g.add("result", dims, dtype, (call,), index) for index, (dims, dtype) in enumerate(results)]
@@ -35,14 +37,20 @@ def _call(g: Graph, name: str, dims: Dims, dtype: Any, *args: Any, **kwargs: Any
     return step(g, op, op.definition.signature.bind(args, kwargs), [(dims, dtype)])[1][0]
 
 
-def _packed_linear(g: Graph, dtype: Any, x: Node, weight: Node, out_features: int, *args: Any, **kwargs: Any) -> Node:
+def _packed_linear(
+    g: Graph, dtype: Any, x: Node, weight: Node, out_features: int, *args: Any, **kwargs: Any
+) -> Node:
     """By far the commonest step, so its sizes are not asked of the contract."""
     require(type(out_features) is int)
     return _call(g, "linear", (*x.dims[:-1], out_features), dtype, x, weight, out_features, *args, **kwargs)
 
 
 def _update_cache(g: Graph, dtype: Any, value: Node, cache: Node, start_pos: Any) -> Node:
-    require(cache.root().kind == "state" and g.sizes.at_least(start_pos, 0) and g.sizes.at_least(cache.dims[1], start_pos + value.dims[1]))
+    require(
+        cache.root().kind == "state"
+        and g.sizes.at_least(start_pos, 0)
+        and g.sizes.at_least(cache.dims[1], start_pos + value.dims[1])
+    )
     rows = g.narrow(cache, 1, start_pos, value.dims[1])
     require(all(map(g.sizes.equal, rows.dims, value.dims)))
     write = g.add("assign", (), None, (rows, value))
@@ -64,7 +72,9 @@ def _matmul(g: Graph, dtype: Any, a: Node, b: Node) -> Node:
     if len(b.dims) == 2:
         rows = g.reshape(a, (product(a.dims[:-1]), a.dims[-1]))
         return g.reshape(_call(g, "matmul", (rows.dims[0], dims[-1]), dtype, rows, b), dims)
-    return _call(g, "matmul", dims, dtype, g.expand(a, (*batch, *a.dims[-2:])), g.expand(b, (*batch, *b.dims[-2:])))
+    return _call(
+        g, "matmul", dims, dtype, g.expand(a, (*batch, *a.dims[-2:])), g.expand(b, (*batch, *b.dims[-2:]))
+    )
 
 
 @rule("linear", (functional,))
@@ -75,20 +85,26 @@ def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None =
 
 
 @rule("addmm baddbmm")
-def _addmm(g: Graph, dtype: Any, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1) -> Node:
+def _addmm(
+    g: Graph, dtype: Any, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
+) -> Node:
     terms = [(_matmul(g, dtype, batch1, batch2), alpha), (input, beta)]
     scaled = [x if factor == 1 else g.formula("mul", [x, factor], torch.float32) for x, factor in terms]
     return g.formula("add" if beta != 0 else "cast", scaled[: 1 + (beta != 0)], dtype)
 
 
 @rule("embedding", (functional,))
-def _embedding(g: Graph, dtype: Any, input: Node, weight: Node, *, max_norm: Any = None, **for_training: Any) -> Node:
+def _embedding(
+    g: Graph, dtype: Any, input: Node, weight: Node, *, max_norm: Any = None, **for_training: Any
+) -> Node:
     require(max_norm is None and len(weight.dims) == 2)
     return _call(g, "take_rows", (*input.dims, weight.dims[1]), dtype, weight, input)
 
 
 @rule("topk")
-def _topk(g: Graph, dtype: Any, input: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
+def _topk(
+    g: Graph, dtype: Any, input: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Node]:
     require(type(k) is int and k <= _MOST_CHOSEN and largest and input.dtype in FLOATS)
     rows = g.swap(input, dim, -1)
     dims = (*rows.dims[:-1], k)
@@ -125,7 +141,9 @@ def _gather(g: Graph, dtype: Any, input: Node, dim: int, index: Node) -> Node:
 
 
 @rule("scatter scatter_")
-def _scatter(g: Graph, dtype: Any, input: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
+def _scatter(
+    g: Graph, dtype: Any, input: Node, dim: int, index: Node, src: Any = None, value: Any = None
+) -> Node:
     rows, indices = _rows_beside(g, input, dim, index)
     if type(src) is Node:
         require(all(map(g.sizes.equal, src.dims, index.dims)))
@@ -137,11 +155,33 @@ def _scatter(g: Graph, dtype: Any, input: Node, dim: int, index: Node, src: Any 
 
 
 @rule("scaled_dot_product_attention", (functional,))
-def _attention(g: Graph, dtype: Any, query: Node, key: Node, value: Node, attn_mask: Node | None = None, dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False) -> Node:
+def _attention(
+    g: Graph,
+    dtype: Any,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Node:
     equal, rank = g.sizes.equal, len(query.dims)
-    require(dtype in FLOATS and not dropout_p and rank in (3, 4) and rank == len(key.dims) == len(value.dims) and type(scale) in (float, int, type(None)))
+    require(
+        dtype in FLOATS
+        and not dropout_p
+        and rank in (3, 4)
+        and rank == len(key.dims) == len(value.dims)
+        and type(scale) in (float, int, type(None))
+    )
     q, k, v = (g.swap(x if rank == 4 else unsqueeze(g, dtype, x, 0), 1, 2) for x in (query, key, value))
-    require(all(map(equal, k.dims, v.dims)) and equal(q.dims[0], k.dims[0]) and (enable_gqa or equal(q.dims[2], k.dims[2])))
+    require(
+        all(map(equal, k.dims, v.dims))
+        and equal(q.dims[0], k.dims[0])
+        and (enable_gqa or equal(q.dims[2], k.dims[2]))
+    )
     require(not is_causal or g.sizes.at_least(k.dims[1], q.dims[1]))
     mask = attn_mask and g.expand(attn_mask, (q.dims[0], q.dims[2], q.dims[1], k.dims[1]))
     result = _call(g, "attention", q.dims, dtype, q, k, v, 0, mask, is_causal, scale, cross=not is_causal)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import operator
+import sys
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +15,9 @@ import torch
 from ferrule._capture.sizes import Size, Sizes
 from ferrule._torch import private
 
+# For each library, the names of its functions that take a condition and a message.
+eager_checks: dict[str, set[str]] = {"torch": {"_check", "_assert"}}
+
 
 def _size_of(value: Any, sizes: Sizes) -> Size | None:
     if type(value) is TracedInt:
@@ -18,7 +25,9 @@ def _size_of(value: Any, sizes: Sizes) -> Size | None:
     return int(value) if type(value) in (int, bool) else None
 
 
-def _binary(exact: Callable[[Sizes, Size, Size], Any] | None, plain: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def _binary(
+    exact: Callable[[Sizes, Size, Size], Any] | None, plain: Callable[[Any, Any], Any]
+) -> tuple[Any, Any]:
     """A method and its reflection. With anything but an integer or a tensor, the size is fixed."""
 
     def method(self: TracedInt, other: Any, reflected: bool = False) -> Any:
@@ -41,6 +50,7 @@ class TracedInt(torch.SymInt):
 
     def __init__(self, sizes: Sizes, size: Size) -> None:
         self.sizes, self.size = sizes, size
+        sizes.given_out.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -78,8 +88,11 @@ class TracedInt(torch.SymInt):
         return str(int(self))
 
     def __format__(self, form: str) -> str:
-        """Checks write their messages before they know whether they need them, so this fixes nothing."""
-        return format(self.example, form)
+        """A library's checks write their messages before they know whether they need them. That fixes nothing."""
+        caller = sys._getframe(1)
+        home = caller.f_globals.get("__name__", "").partition(".")[0]
+        is_message = not eager_checks.get(home, set()).isdisjoint(caller.f_code.co_names)
+        return format(self.example if is_message else int(self), form)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return int, (int(self),)
@@ -94,6 +107,9 @@ class TracedInt(torch.SymInt):
 
     def __neg__(self) -> Any:
         return traced(self.sizes, -self.size)
+
+    def __invert__(self) -> Any:
+        return -self - 1
 
     def __pos__(self) -> Any:
         return self
@@ -110,6 +126,7 @@ class TracedInt(torch.SymInt):
     __pow__, __rpow__ = _binary(None, operator.pow)
     __and__, __rand__ = _binary(None, operator.and_)
     __or__, __ror__ = _binary(None, operator.or_)
+    __xor__, __rxor__ = _binary(None, operator.xor)
     __lshift__, __rlshift__ = _binary(None, operator.lshift)
     __rshift__, __rrshift__ = _binary(None, operator.rshift)
     __divmod__, __rdivmod__ = _binary(None, divmod)
@@ -124,3 +141,42 @@ class TracedInt(torch.SymInt):
 def traced(sizes: Sizes, size: Size) -> Any:
     size = sizes.simplify(size)
     return size if isinstance(size, int) else TracedInt(sizes, size)
+
+
+def settle(sizes: Sizes) -> None:
+    """Puts a plain integer wherever the traced code has kept one of these, which only the tracer understands."""
+    if any(reference() is not None for reference in sizes.given_out):
+        gc.collect(1)
+        _replace([(kept, int(kept)) for reference in sizes.given_out if (kept := reference()) is not None])
+    sizes.given_out.clear()
+
+
+def _replace(pairs: list[tuple[Any, Any]]) -> None:
+    """Everywhere. A tuple is replaced in its turn."""
+    new, own = {id(old): value for old, value in pairs}, {id(pair) for pair in pairs}
+    olds = tuple(old for old, _ in pairs)
+    tuples = []
+    for holder in gc.get_referrers(*olds) if olds else ():
+        if holder is olds or id(holder) in own:
+            continue
+        if isinstance(holder, tuple):
+            tuples.append(
+                (
+                    holder,
+                    getattr(type(holder), "_make", type(holder))(
+                        [new.get(id(item), item) for item in holder]
+                    ),
+                )
+            )
+        elif isinstance(holder, list):
+            holder[:] = [new.get(id(item), item) for item in holder]
+        elif isinstance(holder, types.CellType):
+            holder.cell_contents = new[id(holder.cell_contents)]
+        elif isinstance(
+            table := holder if isinstance(holder, dict) else getattr(holder, "__dict__", None), dict
+        ):
+            items = [(new.get(id(key), key), new.get(id(value), value)) for key, value in table.items()]
+            table.clear()
+            table.update(items)
+    if tuples:
+        _replace(tuples)

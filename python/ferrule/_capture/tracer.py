@@ -14,42 +14,72 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ferrule._capture import formula_rules, step_rules  # noqa: F401  (they fill RULES)
-from ferrule._capture.graph import Call, Graph, Node, OnlyDims, Unfit, Unsupported, leaves, map_leaves, require
+from ferrule._capture.arguments import Template
+from ferrule._capture.graph import (
+    Call,
+    Graph,
+    Node,
+    OnlyDims,
+    Unfit,
+    Unsupported,
+    leaves,
+    map_leaves,
+    require,
+)
+from ferrule._capture.record import ARGUMENTS, STATE, Access, Record
 from ferrule._capture.rules import RULES
-from ferrule._capture.sizes import Dims, Polynomial, product
+from ferrule._capture.sizes import Dims, Polynomial, Size, product
 from ferrule._capture.traced_int import TracedInt, traced
+from ferrule._capture.writes import uncounted_writes
 from ferrule._runtime import abi
 from ferrule._torch import private
 from ferrule._torch.operator import COMPOSITE, Operator
 from ferrule._torch.registry import defined_operator
 from ferrule._torch.signature import tensors
 
-# When a symbol is bound. Those of results that PyTorch makes come after, in the order of their nodes.
-ARGUMENTS, STATE = 0, 1
-
-_FACTS = {"dim", "ndimension", "is_floating_point", "is_complex", "is_contiguous", "element_size", "get_device"}
+_FACTS = {
+    "dim",
+    "ndimension",
+    "is_floating_point",
+    "is_complex",
+    "is_contiguous",
+    "element_size",
+    "get_device",
+}
 _FACTS |= {"is_inference", "is_conj", "is_neg", "is_signed", "type", "result_type", "__hash__"}
-_RAW = {"stride", "storage_offset", "data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__"}
+_RAW = {
+    "stride",
+    "storage_offset",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "numpy",
+    "__array__",
+    "__dlpack__",
+}
 _RAW |= {"as_strided", "as_strided_", "set_", "resize_", "__set__", "__repr__", "__format__", "__deepcopy__"}
-_PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
 _local = threading.local()
 
 
 class Abandon(BaseException):
     """The call cannot go on under the tracer, and must start again without it."""
-
-
-class Access(NamedTuple):
-    """A function of one part of a stateful argument, and of some sizes. `bound` stands for what it gives."""
-
-    part: int
-    function: Callable[..., Any]
-    arguments: Sequence[Any]
-    bound: Sequence[Any] = ()
 
 
 class _Seen(NamedTuple):
@@ -83,6 +113,14 @@ def stride(tensor: Tensor, dim: int) -> int:
         return tensor.stride(dim)
 
 
+def _storages(found: Sequence[Tensor]) -> set[int]:
+    return {
+        private.storage_of(t)
+        for t in found
+        if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
+    }
+
+
 def _on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     function(x := x.clone(), *args, **kwargs)
     return x
@@ -91,7 +129,10 @@ def _on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs:
 def _on_copies(op: Operator, *values: Any) -> list[Tensor]:
     """The results of a declared operator, and then the new values of what it writes."""
     signature = op.definition.signature
-    pairs = [(p, value.clone() if p.written and value is not None else value) for p, value in zip(signature.arguments, values, strict=True)]
+    pairs = [
+        (p, value.clone() if p.written and value is not None else value)
+        for p, value in zip(signature.arguments, values, strict=True)
+    ]
     results = signature.unpack(op.call_public(*(value for _, value in pairs)))
     return [*results, *(value for p, value in pairs if p.written and value is not None)]
 
@@ -102,6 +143,9 @@ class Tracer(TorchFunctionMode):
         self.graph, self.parts = Graph(), {id(part): index for index, part in enumerate(parts)}
         self.sizes = self.graph.sizes
         self.obstacle: str | None = None
+        self.in_inference_mode, self.random_state = torch.is_inference_mode_enabled(), torch.get_rng_state()
+        self.inside: set[int] = set()  # the storages that the call made, and those of its states
+        self.wrote_outside = False  # so the call cannot start again
         self.reads: list[Access] = []
         self.commits: list[Access] = []
         self.notes: dict[Any, Any] = {}  # for the traced code's own use
@@ -111,8 +155,8 @@ class Tracer(TorchFunctionMode):
         self.outside: dict[int, Tensor | None] = {}  # storages that outlive the call
         self.weights: list[tuple[Node, weakref.ref[Tensor]]] = []
         self.folded: set[Node] = set()
-        self.first_dims: dict[Node, Dims] = {}  # of the inputs, before conditions tied their symbols to others
-        self.guessed: dict[Node, Dims] = {}  # likewise, of the results whose sizes no rule knows
+        self.first_dims: dict[Node, Dims] = {}
+        self.guessed: dict[Node, Dims] = {}
 
     def give_up(self, reason: str) -> None:
         """The call goes on, unrecorded."""
@@ -120,7 +164,6 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        random_state = torch.get_rng_state()
         _local.tracer = self
         try:
             # Inference tensors would not count their writes.
@@ -128,7 +171,8 @@ class Tracer(TorchFunctionMode):
                 yield
         finally:
             _local.tracer = None
-        if not torch.equal(random_state, torch.get_rng_state()):
+            self.notes.clear()
+        if not torch.equal(self.random_state, torch.get_rng_state()):
             self.give_up("it draws random numbers")
 
     @contextlib.contextmanager
@@ -147,13 +191,18 @@ class Tracer(TorchFunctionMode):
 
     def remember(self, tensor: Tensor, node: Node) -> None:
         is_watched = node.root().kind != "state" and not tensor.is_inference()
-        self.seen[id(tensor)] = _Seen(weakref.ref(tensor), node, private.version(tensor) if is_watched else None)
+        self.seen[id(tensor)] = _Seen(
+            weakref.ref(tensor), node, private.version(tensor) if is_watched else None
+        )
 
-    def add_input(self, tensor: Tensor, kind: str, stage: int, static: Sequence[int] = (), order: Any = None) -> Node:
+    def add_input(
+        self, tensor: Tensor, kind: str, stage: int, static: Sequence[int] = (), order: Any = None
+    ) -> Node:
         dims = [n if d in static else self.sizes.symbol(n, stage) for d, n in enumerate(tensor.shape)]
         node = self.graph.add(kind, dims, tensor.dtype, detail=order)
         self.first_dims[node] = node.dims
         self.outside[private.storage_of(tensor)] = tensor
+        self.inside |= _storages([tensor] * (kind == "state"))
         self.remember(tensor, node)
         return node
 
@@ -163,7 +212,14 @@ class Tracer(TorchFunctionMode):
             if seen.version is not None and seen.version != private.version(tensor):
                 raise Unfit("it reads a tensor that it has written through a view")
             return seen.node
-        if not private.is_real(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        if (
+            not private.is_real(tensor)
+            or tensor.layout != torch.strided
+            or tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
             raise Unfit(f"it uses an unusual tensor, of type {type(tensor).__name__}")
         node = self.graph.add("weight", tensor.shape, tensor.dtype)
         self.weights.append((node, weakref.ref(tensor)))
@@ -185,7 +241,6 @@ class Tracer(TorchFunctionMode):
 
     def finish(self, results: Sequence[Tensor]) -> None:
         """Raises Unfit unless the record is all that the call did."""
-        self.notes.clear()
         for node, reference in self.weights:
             node.detail = reference()
             if node.detail is None:
@@ -195,11 +250,22 @@ class Tracer(TorchFunctionMode):
         kept = {id(tensor) for result in results for tensor in (result, private.view_base(result))}
 
         def has_escaped() -> bool:
-            alive = (seen.node for key, seen in self.seen.items() if key not in kept and seen.tensor() is not None)
+            alive = (
+                seen.node for key, seen in self.seen.items() if key not in kept and seen.tensor() is not None
+            )
             return any(node.kind not in ("input", "state", "weight") for node in alive)
 
         if has_escaped() and (gc.collect(1), has_escaped())[1]:
             raise Unfit("it keeps a tensor that it does not return")
+
+    def record(self, inputs: list[Node], counts: list[Size], tables: list[Any], template: Template) -> Record:
+        results, sizes = [*map(self.node_of, template.tensors)], [*map(self.sizes.simplify, template.sizes)]
+        storages = [*map(private.storage_of, template.tensors)]
+        aliases = [storage in self.outside or storages.count(storage) > 1 for storage in storages]
+        dense = [tensor.is_contiguous() for tensor in template.tensors]
+        template.tensors, template.sizes = [], []
+        found = self.first_dims, self.guessed, self.folded, self.operators, self.reads, self.commits
+        return Record(self.graph, inputs, counts, *found, tables, template, results, sizes, aliases, dense)
 
     def annotate(self, tensor: Tensor, note: Any) -> None:
         with self.unrecorded():
@@ -213,7 +279,11 @@ class Tracer(TorchFunctionMode):
         return self.parts[id(part)]
 
     def _known_at_start(self, value: Any) -> Any:
-        return self.sizes.fix(value) if type(value) is Polynomial and self.sizes.stage(value) > ARGUMENTS else value
+        return (
+            self.sizes.fix(value)
+            if type(value) is Polynomial and self.sizes.stage(value) > ARGUMENTS
+            else value
+        )
 
     def read(self, part: Any, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Each run starts with this call too. It gives counts, and pairs of a tensor that may be written and the
@@ -222,7 +292,9 @@ class Tracer(TorchFunctionMode):
         with self.unrecorded():
             values = function(part, *_examples(arguments))
             bound = [
-                self.sizes.symbol(value, STATE) if type(value) is int else self.add_input(value[0], "state", STATE, order=value[1])
+                self.sizes.symbol(value, STATE)
+                if type(value) is int
+                else self.add_input(value[0], "state", STATE, order=value[1])
                 for value in values
             ]
             recorded = map_leaves(self._known_at_start, map_leaves(self.symbolic, arguments))
@@ -233,12 +305,18 @@ class Tracer(TorchFunctionMode):
         """This call is made once a run has succeeded, so that one which fails leaves the state as it was."""
         self.commits.append(Access(self._part(part), function, map_leaves(self.symbolic, arguments)))
 
-    def opaque(self, function: Callable[..., Tensor], dims: Sequence[Any], *args: Any, is_effect: bool = False) -> Tensor:
+    def opaque(
+        self, function: Callable[..., Tensor], dims: Sequence[Any], *args: Any, is_effect: bool = False
+    ) -> Tensor:
         """Records a call of a function, which gives a new tensor of these sizes, and not what it does."""
         with self.unrecorded():
             result = function(*_examples(args))
             try:
-                node = self._torch_node(Call(function, map_leaves(self.symbolic, args), {}), map_leaves(self.symbolic, tuple(dims)), result.dtype)
+                node = self._torch_node(
+                    Call(function, map_leaves(self.symbolic, args), {}),
+                    map_leaves(self.symbolic, tuple(dims)),
+                    result.dtype,
+                )
                 node.is_effect, node.is_late = is_effect, node.is_late or is_effect
                 node.detail = result if is_effect else None
                 self.remember(result := result.clone() if is_effect else result, node)
@@ -269,15 +347,21 @@ class Tracer(TorchFunctionMode):
             raise Abandon(f"PyTorch's {name} has been replaced")
         given = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         versions = list(map(private.version, given))
+        uncounted = uncounted_writes(func, name, given, args, kwargs)
+        if uncounted:
+            self.give_up("it writes an argument, a parameter or a buffer")
         if not self.obstacle:
             try:
                 call = Call(func, map_leaves(self.symbolic, args), map_leaves(self.symbolic, kwargs))
             except (Unfit, Unsupported) as reason:
                 self.give_up(str(reason) or "a tensor has too many dimensions")
-        result = func(*_examples(args), **_examples(kwargs))
+        with torch.inference_mode() if self.obstacle and self.in_inference_mode else contextlib.nullcontext():
+            result = func(*_examples(args), **_examples(kwargs))
+        written = [t for t, version in zip(given, versions, strict=True) if private.version(t) != version]
+        self.wrote_outside |= not self.inside >= _storages(written + uncounted)
+        self.inside |= _storages(tensors(result)) - _storages(given)
         if self.obstacle:
             return result
-        written = [t for t, version in zip(given, versions, strict=True) if private.version(t) != version]
         try:
             return self._record(name, call, args, kwargs, written, result)
         except (Unfit, Unsupported) as reason:
@@ -287,13 +371,17 @@ class Tracer(TorchFunctionMode):
     def _sizes_read(self, name: str, call: Call) -> Any:
         dims = self.graph.dims(call.args[0])
         if name in ("numel", "nelement", "nbytes"):
-            return traced(self.sizes, product(dims) * (call.args[0].dtype.itemsize if name == "nbytes" else 1))
+            return traced(
+                self.sizes, product(dims) * (call.args[0].dtype.itemsize if name == "nbytes" else 1)
+            )
         dim = 0 if name == "__len__" else call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
         if dim is not None:
             return self.sizes.fix(dims[0]) if name == "__len__" else traced(self.sizes, dims[dim])
         return torch.Size([traced(self.sizes, size) for size in dims])
 
-    def _record(self, name: str, call: Call, args: Any, kwargs: Any, written: list[Tensor], result: Any) -> Any:
+    def _record(
+        self, name: str, call: Call, args: Any, kwargs: Any, written: list[Tensor], result: Any
+    ) -> Any:
         if name in ("shape", "size", "numel", "nelement", "nbytes", "__len__"):
             return self._sizes_read(name, call)
         if name in _RAW:
@@ -308,7 +396,12 @@ class Tracer(TorchFunctionMode):
         made = tensors(result)
         self.elements += sum(tensor.numel() for tensor in made)
         op = _declared(call.function)
-        if op is None and type(call.function) in (private.OpOverload, private.OpOverloadPacket) and not made and not written:
+        if (
+            op is None
+            and type(call.function) in (private.OpOverload, private.OpOverloadPacket)
+            and not made
+            and not written
+        ):
             raise Unfit(f"{call.function} may have an effect of its own")
         if op is not None:
             self._record_step(op, call, op.definition.signature.bind(args, kwargs), made, writes_state)
@@ -325,7 +418,9 @@ class Tracer(TorchFunctionMode):
             if name == "data":  # whose writes the original does not count
                 self.outside.setdefault(private.storage_of(result), None)
         elif nodes and not self.folded.issuperset(nodes):
-            if not isinstance(result, bool | int | float | list) or (type(result) is not bool and any(node.is_late for node in nodes)):
+            if not isinstance(result, bool | int | float | list) or (
+                type(result) is not bool and any(node.is_late for node in nodes)
+            ):
                 raise Unfit(f"its code depends on the values of its results, through {name}")
             check = self._torch_node(call, (), None, "check")
             check.detail, check.is_effect = result, True
@@ -333,6 +428,9 @@ class Tracer(TorchFunctionMode):
 
     def _write_through(self, view: Tensor, before: Node) -> None:
         """Where it is a plain slice, its base gets a new value too. Any other alias can no longer be read."""
+        if before.kind == "view":  # whether a reshape copies depends on which sizes are 1
+            for size in self.graph.dims(before.root()):
+                self.sizes.equal(size, 1)
         base = private.view_base(view)
         seen = self.seen.get(id(base))
         if base is not None and seen and seen.tensor() is base and seen.version == private.version(base) - 1:
@@ -342,7 +440,9 @@ class Tracer(TorchFunctionMode):
     def _torch_node(self, call: Call, dims: Dims, dtype: Any, kind: str = "torch") -> Node:
         node = self.graph.add(kind, dims, dtype)
         node.call = call
-        node.is_late = any(type(value) is Node and value.is_late for value in leaves((call.args, call.kwargs)))
+        node.is_late = any(
+            type(value) is Node and value.is_late for value in leaves((call.args, call.kwargs))
+        )
         return node
 
     def _by_rule(self, call: Call, results: Sequence[Tensor]) -> list[Node] | Dims | None:
@@ -355,10 +455,18 @@ class Tracer(TorchFunctionMode):
             found = rule(self.graph, results[0].dtype if results else None, *call.args, **call.kwargs)
         except OnlyDims as known:
             return known.dims if len(results) == 1 and self._fits(known.dims, results[0]) else None
-        except (Unsupported, TypeError, AttributeError, ValueError, IndexError):  # a form that it does not take
+        except (
+            Unsupported,
+            TypeError,
+            AttributeError,
+            ValueError,
+            IndexError,
+        ):  # a form that it does not take
             return None
         nodes = found if isinstance(found, list) else [found]
-        fits = len(nodes) == len(results) and all(n.dtype == t.dtype and self._fits(n.dims, t) for n, t in zip(nodes, results, strict=True))
+        fits = len(nodes) == len(results) and all(
+            n.dtype == t.dtype and self._fits(n.dims, t) for n, t in zip(nodes, results, strict=True)
+        )
         return nodes if fits or not results else None
 
     def _fits(self, dims: Dims, tensor: Tensor) -> bool:
@@ -366,7 +474,11 @@ class Tracer(TorchFunctionMode):
 
     def _guessed(self, call: Call, source: Call, result: Tensor) -> Node:
         """Each run checks its sizes. One is taken to be fixed if only fixed sizes in `source` have its value."""
-        given = [size for value in leaves((source.args, source.kwargs)) for size in (self.graph.dims(value) if type(value) is Node else [value])]
+        given = [
+            size
+            for value in leaves((source.args, source.kwargs))
+            for size in (self.graph.dims(value) if type(value) is Node else [value])
+        ]
         varying = {self.sizes.example(size) for size in given if type(size) is Polynomial}
         fixed = {size for size in given if type(size) is int} - varying
         stage = STATE + 1 + len(self.graph.nodes)
@@ -375,12 +487,18 @@ class Tracer(TorchFunctionMode):
         node.is_effect, self.guessed[node] = dims != result.shape, dims  # others may need its symbols
         return node
 
-    def _record_values(self, call: Call, operands: list[Node], result: Any, function: Callable[..., Any]) -> None:
+    def _record_values(
+        self, call: Call, operands: list[Node], result: Any, function: Callable[..., Any]
+    ) -> None:
         results, first = tensors(result), len(self.graph.nodes)
         is_single = isinstance(result, Tensor) or function is not call.function
-        if self.folded.issuperset(operands) and not any(type(v) is Polynomial for v in leaves((call.args, call.kwargs))):
+        if self.folded.issuperset(operands) and not any(
+            type(v) is Polynomial for v in leaves((call.args, call.kwargs))
+        ):
             for tensor in results:
-                self.folded.add(node := self.graph.add("weight", tensor.shape, tensor.dtype, detail=tensor.clone()))
+                self.folded.add(
+                    node := self.graph.add("weight", tensor.shape, tensor.dtype, detail=tensor.clone())
+                )
                 self.remember(tensor, node)
             return
         found = self._by_rule(call, results)
@@ -392,7 +510,11 @@ class Tracer(TorchFunctionMode):
             elif not is_single:
                 self._attach(call, found, first)
         elif is_single:
-            found = [self._guessed(call, call, results[0]) if found is None else self._torch_node(call, found, results[0].dtype)]
+            found = [
+                self._guessed(call, call, results[0])
+                if found is None
+                else self._torch_node(call, found, results[0].dtype)
+            ]
         else:
             found = self._items(call, results)
         for tensor, node in zip(results, found, strict=True):
@@ -412,12 +534,26 @@ class Tracer(TorchFunctionMode):
         count.detail, count.is_effect = len(results), True
         return [self._guessed(Call(operator.getitem, (whole, i), {}), call, t) for i, t in enumerate(results)]
 
-    def _described(self, op: Operator, values: list[Any], results: Sequence[Tensor]) -> list[tuple[Dims, Any]]:
+    def _described(
+        self, op: Operator, values: list[Any], results: Sequence[Tensor]
+    ) -> list[tuple[Dims, Any]]:
         """The results' sizes, from the contract, whose Python is traced like any other."""
         definition = op.definition
-        require(definition.has_contract and not definition.native.flags & abi.DATA_DEPENDENT and {"CPU", COMPOSITE} & {*definition.backends})
-        require(all(p.described and p.argument < 0 for p in definition.signature.results) and all(t.is_cpu and t.is_contiguous() for t in results))
-        require(all(p.code.lstrip("?[") in "Tifbsd" and "[[" not in p.code and p.code != "[?i" for p in definition.signature.arguments))
+        require(
+            definition.has_contract
+            and not definition.native.flags & abi.DATA_DEPENDENT
+            and {"CPU", COMPOSITE} & {*definition.backends}
+        )
+        require(
+            all(p.described and p.argument < 0 for p in definition.signature.results)
+            and all(t.is_cpu and t.is_contiguous() for t in results)
+        )
+        require(
+            all(
+                p.code.lstrip("?[") in "Tifbsd" and "[[" not in p.code and p.code != "[?i"
+                for p in definition.signature.arguments
+            )
+        )
         if not results:
             return []
         assert definition.describe
@@ -428,7 +564,9 @@ class Tracer(TorchFunctionMode):
             raise Unsupported
         return [(self.node_of(shape).dims, t.dtype) for shape, t in zip(described, results, strict=True)]
 
-    def _record_step(self, op: Operator, call: Call, given: list[Any], results: list[Tensor], writes_state: bool) -> None:
+    def _record_step(
+        self, op: Operator, call: Call, given: list[Any], results: list[Tensor], writes_state: bool
+    ) -> None:
         self.operators.add(op)
         signature, first = op.definition.signature, len(self.graph.nodes)
         if "nondeterministic_seeded" in op.definition.tags:
@@ -441,7 +579,11 @@ class Tracer(TorchFunctionMode):
             return
         values = signature.bind(call.args, call.kwargs)
         written = [i for i, p in enumerate(signature.arguments) if p.written and given[i] is not None]
-        if writes_state or any(signature.arguments[i].code not in ("T", "?T") for i in written) or len(results) != len(signature.results):
+        if (
+            writes_state
+            or any(signature.arguments[i].code not in ("T", "?T") for i in written)
+            or len(results) != len(signature.results)
+        ):
             raise Unfit(f"{op.name} writes a list or a cache, or gives more than tensors")
         changed = [given[i] for i in written]
         if not results and not changed:
@@ -451,7 +593,9 @@ class Tracer(TorchFunctionMode):
             for tensor, i in zip(changed, written, strict=True):
                 self.remember(tensor, values[i])
             whole, nodes = step_rules.step(self.graph, op, values, self._described(op, given, results))
-            nodes += [self.graph.add("result", values[i].dims, values[i].dtype, (whole,), -1 - i) for i in written]
+            nodes += [
+                self.graph.add("result", values[i].dims, values[i].dtype, (whole,), -1 - i) for i in written
+            ]
             self._attach(call, nodes, first)
         except Unsupported:
             nodes = self._items(call, [*results, *changed])
@@ -460,8 +604,11 @@ class Tracer(TorchFunctionMode):
 
 
 # A program may lay a tensor out otherwise than PyTorch did.
-_PORTABLE: dict[Any, Any] = {Tensor.view_as: Tensor.reshape_as}
-_PORTABLE[Tensor.view] = lambda x, *sizes, **named: x.view(*sizes, **named) if x.is_contiguous() else x.contiguous().view(*sizes, **named)
+def _view(x: Tensor, /, *sizes: Any, **named: Any) -> Tensor:
+    return x.contiguous().view(*sizes, **named)
+
+
+_PORTABLE: dict[Any, Any] = {Tensor.view_as: Tensor.reshape_as, Tensor.view: _view}
 
 
 def _example(value: Any) -> Any:
@@ -473,6 +620,9 @@ def _examples(values: Any) -> Any:
 
 
 def _declared(function: Any) -> Operator | None:
-    if type(function) is private.OpOverloadPacket and function.overloads() in (["default"], ["default", "out"]):
+    if type(function) is private.OpOverloadPacket and function.overloads() in (
+        ["default"],
+        ["default", "out"],
+    ):
         function = function.default
     return defined_operator(function.name()) if type(function) is private.OpOverload else None

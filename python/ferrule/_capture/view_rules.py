@@ -25,7 +25,9 @@ def _same(g: Graph, dtype: Any, x: Node, **options: Any) -> Node:
 
 
 @rule("dropout", (torch.nn.functional,))
-def _dropout(g: Graph, dtype: Any, x: Node, p: float = 0.5, training: bool = True, inplace: bool = False) -> Node:
+def _dropout(
+    g: Graph, dtype: Any, x: Node, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Node:
     require(not training or p == 0)
     return x
 
@@ -61,7 +63,9 @@ def unsqueeze(g: Graph, dtype: Any, x: Node, dim: int) -> Node:
 @rule("squeeze")
 def squeeze(g: Graph, dtype: Any, x: Node, dim: Any = None) -> Node:
     chosen = range(len(x.dims)) if dim is None else [g.axis(x, d) for d in listed((dim,))]
-    return g.reshape(x, [size for d, size in enumerate(x.dims) if d not in chosen or not g.sizes.equal(size, 1)])
+    return g.reshape(
+        x, [size for d, size in enumerate(x.dims) if d not in chosen or not g.sizes.equal(size, 1)]
+    )
 
 
 @rule("permute")
@@ -136,7 +140,11 @@ def _narrow(g: Graph, dtype: Any, x: Node, dim: int, start: Size, length: Size) 
     require(is_size(start) and is_size(length))
     dim = g.axis(x, dim)
     start = start if g.sizes.at_least(start, 0) else start + x.dims[dim]
-    require(g.sizes.at_least(start, 0) and g.sizes.at_least(length, 0) and g.sizes.at_least(x.dims[dim], start + length))
+    require(
+        g.sizes.at_least(start, 0)
+        and g.sizes.at_least(length, 0)
+        and g.sizes.at_least(x.dims[dim], start + length)
+    )
     return g.narrow(x, dim, start, length)
 
 
@@ -231,7 +239,9 @@ def _pad(g: Graph, dtype: Any, x: Node, pad: Any, mode: str = "constant", value:
 
 @rule("arange")
 def _arange(g: Graph, _: Any, *limits: Size, **options: Any) -> Node:
-    require(0 < len(limits) < 3 and all(map(is_size, limits)) and not options.keys() & {"start", "end", "step"})
+    require(
+        0 < len(limits) < 3 and all(map(is_size, limits)) and not options.keys() & {"start", "end", "step"}
+    )
     count = limits[-1] - (limits[0] if len(limits) > 1 else 0)
     require(g.sizes.at_least(count, 0))
     raise OnlyDims((count,))

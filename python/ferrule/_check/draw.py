@@ -148,7 +148,12 @@ class Drawer:
         choices = self.entry["names"][name]["choices"]
         if code == "d":
             return rng.choice(choices or _ANY_DTYPE)
-        fixed = {"b": (False, True), "s": span or choices or ["text"], "D": [torch.device("cpu")], "e": [None]}
+        fixed = {
+            "b": (False, True),
+            "s": span or choices or ["text"],
+            "D": [torch.device("cpu")],
+            "e": [None],
+        }
         return self.size(name) if code == "i" else rng.choice(fixed[code])
 
     def sizes_of(self, key: str, form: dict[str, Any]) -> list[int]:

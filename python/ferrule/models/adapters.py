@@ -84,7 +84,9 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
         m for m in model.modules() if isinstance(m, _peft_class("peft.tuners.tuners_utils.BaseTunerLayer"))
     ]
     own = {module for tuner in tuners for module in {*tuner.modules()} - {*tuner.base_layer.modules()}}
-    return own | {t.base_layer for t in tuners if isinstance(t, _peft_class("peft.tuners.lora.layer.ParamWrapper"))}
+    return own | {
+        t.base_layer for t in tuners if isinstance(t, _peft_class("peft.tuners.lora.layer.ParamWrapper"))
+    }
 
 
 def replace_layers(model: nn.Module) -> None:

@@ -37,7 +37,7 @@ class Int8Rows(NamedTuple):
 
 
 def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
-    counted = rows == rows  # noqa: PLR0124  (false for NaN)
+    counted = rows == rows
     counted = counted if attended is None else counted & attended[..., None, None]
     mean = rows.where(counted, 0).sum(1, keepdim=True) / counted.float().sum(1, keepdim=True)
     return mean.where(mean.abs() < torch.inf, 0)
@@ -80,7 +80,12 @@ class Room:
         rows = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
         if self.zero_points is None or self.scales is None or self.key_offsets is None:
             return rows
-        return [*rows, (self.zero_points, (0, 1, 3, 2)), (self.scales, (0, 1, 3, 2)), (self.key_offsets, (0, 1, 2))]
+        return [
+            *rows,
+            (self.zero_points, (0, 1, 3, 2)),
+            (self.scales, (0, 1, 3, 2)),
+            (self.key_offsets, (0, 1, 2)),
+        ]
 
     def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
         """`attended` is false for the rows that are padding."""
@@ -264,7 +269,9 @@ class PreallocatedLayer(DynamicLayer):
             trace.commit(self, PreallocatedLayer._grow, count)
         else:
             self._grow(count)
-        keys, values = (room.read(half, length - visible, length + count, key_states.dtype) for half in range(2))
+        keys, values = (
+            room.read(half, length - visible, length + count, key_states.dtype) for half in range(2)
+        )
         return keys, values
 
     def visible_rows(self, length: int) -> int:
@@ -386,7 +393,9 @@ def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
     arguments.holders += [vars(cache), layers]
     arguments.parts += layers
     key: list[Hashable] = [
-        (name, value if isinstance(value, type) else arguments.add(value)) for name, value in vars(cache).items() if name != "layers"
+        (name, value if isinstance(value, type) else arguments.add(value))
+        for name, value in vars(cache).items()
+        if name != "layers"
     ]
     for layer in layers:
         kind = type(layer)
@@ -405,4 +414,6 @@ def _two_caches_key(cache: EncoderDecoderCache, arguments: Arguments) -> Hashabl
     return arguments.add({name: value for name, value in vars(cache).items() if name != "is_updated"})
 
 
-STATEFUL.update({DynamicCache: _cache_key, PreallocatedCache: _cache_key, EncoderDecoderCache: _two_caches_key})
+STATEFUL.update(
+    {DynamicCache: _cache_key, PreallocatedCache: _cache_key, EncoderDecoderCache: _two_caches_key}
+)

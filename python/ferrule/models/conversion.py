@@ -69,7 +69,11 @@ def _would_make_a_cache(model: Any, given: dict[str, Any]) -> bool:
         return False
     config = model.config
     wanted = getattr(config, "use_cache", False) if given.get("use_cache") is None else given["use_cache"]
-    is_decoder = getattr(config, "is_decoder", True) and not config.is_encoder_decoder and "encoder_hidden_states" not in given
+    is_decoder = (
+        getattr(config, "is_decoder", True)
+        and not config.is_encoder_decoder
+        and "encoder_hidden_states" not in given
+    )
     return bool(wanted and is_decoder) and KEYWORD in inspect.signature(model.forward).parameters
 
 
@@ -137,7 +141,9 @@ def _check(model: Any, settings: Settings) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError(f"accelerate: the model must be Python code, but {name or 'it'} is TorchScript")
         if getattr(module, "ferrule_settings", settings) != settings:
-            raise ValueError(f"accelerate: {name} already has {module.ferrule_settings}; load it again to get {settings}")
+            raise ValueError(
+                f"accelerate: {name} already has {module.ferrule_settings}; load it again to get {settings}"
+            )
     models = _outermost_models(model)
     if settings.kv_cache and not (models and all(map(attention.can_serve, models))):
         raise ValueError(
@@ -205,7 +211,9 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
     for part in new:
         _adopt_caches(part, storage)
     model.register_state_dict_post_hook(_tie_in_state)
-    reason = "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"
+    reason = (
+        "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"
+    )
     for part in model.modules() if altered else ():
         if isinstance(part, PreTrainedModel):
             vars(part)["save_pretrained"] = functools.partial(_refuse_saving, reason)

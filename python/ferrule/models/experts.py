@@ -33,7 +33,10 @@ class PackedExperts(nn.Module):
 
     def unpack(self, name: str) -> Tensor:
         outputs, inputs = self.widths(name)
-        rows = [ops.embedding(torch.arange(outputs), one, outputs, inputs, self.weight_dtype) for one in self.packed(name)]
+        rows = [
+            ops.embedding(torch.arange(outputs), one, outputs, inputs, self.weight_dtype)
+            for one in self.packed(name)
+        ]
         return torch.stack([matrix.T for matrix in rows] if self.is_transposed else rows)
 
     def project(self, name: str, x: Tensor, experts: Tensor, routing: Tensor | None = None) -> Tensor:
@@ -59,10 +62,14 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     experts: Any = module
     (first, second), (tokens, slots) = experts.shapes, top_k_index.shape
     rows = experts.project(first, hidden_states[:, None], top_k_index).flatten(0, 1)
-    rows = (experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)).unflatten(0, (tokens, slots))
+    rows = (experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)).unflatten(
+        0, (tokens, slots)
+    )
     if not getattr(experts, "has_post_expert_norm", False):
         return experts.project(second, rows, top_k_index, top_k_weights)[:, 0]
-    rows = experts._apply_post_expert_norm(experts.project(second, rows, top_k_index).flatten(0, 1), top_k_index.flatten())
+    rows = experts._apply_post_expert_norm(
+        experts.project(second, rows, top_k_index).flatten(0, 1), top_k_index.flatten()
+    )
     return (rows.unflatten(0, (tokens, slots)) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -99,9 +106,22 @@ def _weights_of(module: Any) -> dict[str, Tensor]:
     """Empty unless it is a layer of experts that leaves its arithmetic to the interface."""
     if not _dispatches(type(module).forward) or module.config._experts_implementation not in _SAME_RESULT:
         return {}
-    names, own = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"), private.module_tables(module)[1]
-    fits = all(type(own.get(name)) is nn.Parameter and own[name].ndim == 3 and own[name].numel() and own[name].dtype in FLOATS for name in names)
-    return {name: own[name] for name in names} if fits and not getattr(module, "_is_expert_parallel", False) else {}
+    names, own = (
+        ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
+        private.module_tables(module)[1],
+    )
+    fits = all(
+        type(own.get(name)) is nn.Parameter
+        and own[name].ndim == 3
+        and own[name].numel()
+        and own[name].dtype in FLOATS
+        for name in names
+    )
+    return (
+        {name: own[name] for name in names}
+        if fits and not getattr(module, "_is_expert_parallel", False)
+        else {}
+    )
 
 
 def pack_experts(modules: Iterable[Any], dtype: torch.dtype | None) -> None:
@@ -110,7 +130,9 @@ def pack_experts(modules: Iterable[Any], dtype: torch.dtype | None) -> None:
         if not weights:
             continue
         for name, weight in weights.items():
-            module.register_buffer(f"packed_{name}", _packed(weight, module.is_transposed, dtype), persistent=False)
+            module.register_buffer(
+                f"packed_{name}", _packed(weight, module.is_transposed, dtype), persistent=False
+            )
             private.module_tables(module)[1][name] = nn.Parameter(weight.new_empty(0), False)
         vars(module).update(shapes={name: w.shape for name, w in weights.items()}, weight_dtype=weight.dtype)
         module.__class__ = derived_class(PackedExperts, type(module))

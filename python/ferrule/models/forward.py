@@ -10,12 +10,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ferrule._capture import guard
+from ferrule._capture import fingerprint, guard, traced_int
 from ferrule._capture.captured import Captured
 from ferrule.models.method import Method
 
 # Transformers leaves the first behind, idle, once a call has asked for hidden states. The second is PEFT's.
 guard.harmless_hooks |= {"output_capturing_hook", "_adapter_names_pre_forward_hook", "_before_forward"}
+traced_int.eager_checks["transformers"] = {"torch_compilable_check", "_check"}
+fingerprint.random_names.add("_original_object_hash")
 
 
 class CapturedForward(Method):
@@ -39,7 +41,12 @@ def _has_code(module: nn.Module) -> bool:
 
 def install(model: nn.Module, left_out: Collection[nn.Module]) -> None:
     """On the whole, on each model in it, and on each repeated block and its larger parts."""
-    blocks = [block for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential) for block in m.children()]
+    blocks = [
+        block
+        for m in model.modules()
+        if isinstance(m, nn.ModuleList | nn.Sequential)
+        for block in m.children()
+    ]
     blocks += [part for block in blocks for part in block.children()]
     chosen = [model, *(module for module in model.modules() if isinstance(module, PreTrainedModel))]
     for module in chosen + [block for block in blocks if any(True for _ in block.children())]:

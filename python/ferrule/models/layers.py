@@ -16,7 +16,6 @@ from ferrule._torch.builtin import ops
 from ferrule.models.method import own_method
 from ferrule.models.weight_view import WeightView, refuse_write
 
-
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _OWN = {kind: own_method(kind, "forward") for kind in (nn.Linear, Conv1D, nn.Embedding)}
 
@@ -106,7 +105,11 @@ def _packed_class(module: nn.Module) -> type | None:
         return None if is_patched(kind) else _PACKED[kind]
     if kind.__bases__ != (nn.Embedding,) or is_patched(nn.Embedding):
         return None
-    return derived_class(kind, PackedEmbedding) if "super" in getattr(getattr(kind.forward, "__code__", None), "co_names", ()) else None
+    return (
+        derived_class(kind, PackedEmbedding)
+        if "super" in getattr(getattr(kind.forward, "__code__", None), "co_names", ())
+        else None
+    )
 
 
 def _save_weight(layer: Packed, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -139,7 +142,9 @@ def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
     )
 
 
-def pack_layers(modules: Iterable[nn.Module], dtype: torch.dtype | None, tokens: Collection[nn.Module]) -> None:
+def pack_layers(
+    modules: Iterable[nn.Module], dtype: torch.dtype | None, tokens: Collection[nn.Module]
+) -> None:
     """A tied weight is packed once, or not at all. An embedding that no linear layer shares gains nothing
     from packing but a smaller dtype, so of those only `tokens` is packed."""
     owners: dict[int, list[tuple[nn.Module, str]]] = collections.defaultdict(list)

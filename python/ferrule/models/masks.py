@@ -26,7 +26,11 @@ class Causal(NamedTuple):
 
 
 def _closed_over(function: Any, like: Any) -> Any:
-    return function.__closure__[0].cell_contents if getattr(function, "__code__", None) is like.__code__ else None
+    return (
+        function.__closure__[0].cell_contents
+        if getattr(function, "__code__", None) is like.__code__
+        else None
+    )
 
 
 def _window(function: Any) -> int | None:
@@ -45,7 +49,9 @@ def _starts(flags: Tensor) -> Tensor:
     return flags.shape[1] - flags.sum(1)
 
 
-def _traced_causal(trace: tracer.Tracer, batch: Any, count: Any, length: Any, window: Any, flags: Any) -> Tensor:
+def _traced_causal(
+    trace: tracer.Tracer, batch: Any, count: Any, length: Any, window: Any, flags: Any
+) -> Tensor:
     mask = trace.opaque(_dense_causal, (batch, 1, count, length), batch, count, length, window, flags)
     if flags is None:
         causal = Causal(length, window)
@@ -66,7 +72,9 @@ def make_mask(**arguments: Any) -> Tensor | None:
     dense = functools.partial(sdpa_mask, **arguments | {"allow_is_causal_skip": False})
     if not isinstance(offset, int) or not isinstance(first, int):
         return dense()
-    if padding is not None and (torch.compiler.is_compiling() or padding.shape[0] != batch or padding.shape[-1] < first + length):
+    if padding is not None and (
+        torch.compiler.is_compiling() or padding.shape[0] != batch or padding.shape[-1] < first + length
+    ):
         return dense()
     is_plain = function is causal_mask_function and arguments.get("allow_is_causal_skip", True)
     is_open = function is bidirectional_mask_function and arguments.get("allow_is_bidirectional_skip")

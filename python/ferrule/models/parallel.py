@@ -12,7 +12,6 @@ from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
 from ferrule.models.layers import PackedEmbedding, PackedLinear
 
-
 # Those whose layers are known to have the parts that `Sharding` cuts.
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
@@ -111,7 +110,10 @@ class Sharding:
 
     def __init__(self, model: Any, group: Any) -> None:
         kind = type(getattr(model, "base_model", None))
-        known = [(f"transformers.models.{home}.modeling_{home}", f"{name}Model") for home, name in _FAMILIES.items()]
+        known = [
+            (f"transformers.models.{home}.modeling_{home}", f"{name}Model")
+            for home, name in _FAMILIES.items()
+        ]
         if (kind.__module__, kind.__name__) not in known:
             raise ValueError(
                 f"accelerate: tensor_parallel needs one of {', '.join(_FAMILIES.values())}, got {type(model).__name__}"

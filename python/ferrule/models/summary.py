@@ -22,7 +22,9 @@ def module_of(model: Any, caller: str) -> nn.Module:
     pipeline = getattr(sys.modules.get("transformers.pipelines"), "Pipeline", ())
     module = model.model if isinstance(model, pipeline) else model
     if not isinstance(module, nn.Module):
-        raise TypeError(f"{caller}: model must be a torch.nn.Module or a pipeline, got {type(model).__name__}")
+        raise TypeError(
+            f"{caller}: model must be a torch.nn.Module or a pipeline, got {type(model).__name__}"
+        )
     return module
 
 
@@ -34,7 +36,9 @@ def held_bytes(model: nn.Module) -> int:
 def packed_count(model: nn.Module, exclude_embeddings: bool = False) -> int:
     layers = [module for module in model.modules() if isinstance(module, Packed)]
     sizes = {id(layer.packed): layer.outputs * layer.inputs for layer in layers}
-    left_out = {id(layer.packed) for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)}
+    left_out = {
+        id(layer.packed) for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)
+    }
     experts = [s.numel() for m in model.modules() if isinstance(m, PackedExperts) for s in m.shapes.values()]
     return sum(sizes[key] for key in sizes.keys() - left_out) + sum(experts)
 
@@ -107,9 +111,17 @@ def describe(model: Any, listing: bool = False) -> str:
     share = unpacked / max(unpacked + packed_count(inner), 1)
     facts = [
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
-        ("attention", f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}" if ours else "the model's own"),
+        (
+            "attention",
+            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}"
+            if ours
+            else "the model's own",
+        ),
         ("replaced", _counted(replaced) or "no layer"),
-        ("kept", f"{_counted(kept)}, with {share:.1%} of the parameters" if kept else "no layer with weights"),
+        (
+            "kept",
+            f"{_counted(kept)}, with {share:.1%} of the parameters" if kept else "no layer with weights",
+        ),
         ("weights", f"{held_bytes(inner) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel),
     ]
     programs = [p for _, latest in calls if listing and isinstance(latest, Replay) for p in latest.programs]

@@ -1,0 +1,41 @@
+"""All that a finished trace says about its call. It can be pickled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ferrule._capture.arguments import Template
+from ferrule._capture.graph import Graph, Node
+from ferrule._capture.sizes import Dims, Size
+from ferrule._torch.operator import Operator
+
+# When a symbol is bound. Those of results that PyTorch makes come after, in the order of their nodes.
+ARGUMENTS, STATE = 0, 1
+
+
+class Access(NamedTuple):
+    """A function of one part of a stateful argument, and of some sizes. `bound` stands for what it gives."""
+
+    part: int
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+    bound: Sequence[Any] = ()
+
+
+class Record(NamedTuple):
+    graph: Graph
+    inputs: list[Node]
+    counts: list[Size]
+    first_dims: dict[Node, Dims]  # of the inputs, before conditions tied their symbols to others
+    guessed: dict[Node, Dims]  # likewise, of the results whose sizes no rule knows
+    folded: set[Node]  # the weights that the call made from constants
+    operators: set[Operator]
+    reads: list[Access]
+    commits: list[Access]
+    tables: list[dict[Any, Any]]  # of the arguments, as the call left them
+    template: Template
+    results: list[Node]
+    result_sizes: list[Size]
+    aliases: list[bool]  # whether each result shared memory with another, or with what outlives the call
+    dense: list[bool]  # and whether it was contiguous
