@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-import time
+import multiprocessing
+import os
+import statistics
+import tempfile
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from ferrule.models.experts import PackedExperts
 from ferrule.models.layers import Packed
 from ferrule.models.summary import held_bytes
 from ferrule_bench.generating import GREEDY, decode_speed, filled_cache, take_turns
-from ferrule_bench.timing import print_table
+from ferrule_bench.timing import print_table, seconds
 
 _CONTEXT = 128
 _CONFIGS: dict[str, Any] = {
@@ -105,17 +108,26 @@ def decode(turns: int, quick: bool) -> list[dict[str, Any]]:
     return rows
 
 
-def start(config: Any) -> dict[str, float]:
-    """What tracing adds to the first calls of a process."""
-    model, tokens, times = hf.AutoModelForCausalLM.from_config(config), torch.arange(1, 17)[None], {}
-    generate = lambda: model.generate(tokens, max_new_tokens=1, **GREEDY)  # noqa: E731
-    for name, work in {
-        "accelerate": lambda: ferrule.accelerate(model),
-        "first token": generate,
-        "again": generate,
-    }.items():
-        begun = time.perf_counter()
-        work()
-        times[name] = time.perf_counter() - begun
-    print_table(["135M, 16 tokens", *times], [["seconds", *(f"{value:.2f}" for value in times.values())]])
-    return times
+def _start_alone(config: Any, folder: str) -> list[float]:
+    os.environ["FERRULE_CACHE_DIR"] = folder
+    model, tokens = ferrule.accelerate(hf.AutoModelForCausalLM.from_config(config)), torch.arange(1, 17)[None]
+    return [seconds(functools.partial(model.generate, tokens, max_new_tokens=1, **GREEDY)) for _ in range(3)]
+
+
+def start(config: Any) -> list[list[float]]:
+    """What tracing adds to a process's first call."""
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(4):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                rows.append(pool.apply(_start_alone, (config, folder)))
+    first, *later = (times[0] - min(times) for times in rows)
+    print_table(
+        [
+            "135M: seconds that the first token takes longer",
+            "with no stored trace (target 3)",
+            "with one (target 0.3)",
+        ],
+        [["", f"{first:.2f}", f"{statistics.median(later):.2f}"]],
+    )
+    return rows

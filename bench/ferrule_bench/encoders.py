@@ -1,4 +1,4 @@
-"""Encoders against ONNX Runtime and OpenVINO, and encoder-decoders against transformers. Weights are random."""
+"""Encoders against ONNX Runtime and OpenVINO, and encoder-decoders against transformers."""
 
 from __future__ import annotations
 
@@ -102,8 +102,8 @@ def forward(turns: int, quick: bool) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def end_to_end(turns: int) -> list[dict[str, Any]]:
-    t5 = hf.T5Config(
-        d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu", tie_word_embeddings=False,
+    t5: Any = hf.AutoConfig.for_model(
+        "t5", d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu", tie_word_embeddings=False,
         decoder_start_token_id=0,
     )  # fmt: skip
     work: dict[str, tuple[Any, Tensor]] = {

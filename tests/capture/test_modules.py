@@ -229,6 +229,8 @@ AWKWARD = [
     fill_in_slices,
     write_the_argument,
     keep_a_size,
+    lambda self, x: setattr(self.total, "data", self.total.data + 1) or x + self.total,
+    lambda self, x: x * (1 + torch.is_inference_mode_enabled()),
     write_a_reshape,
     lambda self, x: x + numpy.random.rand(),
     lambda self, x: x * {"4": 2, "5": 3}.get(f"{x.shape[0]}", 7),

@@ -22,7 +22,7 @@ from support import raises
 
 def test_the_cache_is_written_in_place_and_grows():
     stock, fast = pair()
-    got, used = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
+    got, _ = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
     layer = got.past_key_values.layers[0]
     assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
     address = layer.keys.data_ptr()

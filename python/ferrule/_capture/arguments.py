@@ -20,8 +20,8 @@ from ferrule._torch import private
 _CONSTANTS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _MOST_DEPTH = 8
 
-# For each type of argument that a call may change: a function that adds its parts and tables to the Arguments,
-# and gives all else that the call could see of it. Its parts' own code must tell the tracer what they do.
+# For each type of argument that a call may change: a function that adds its parts and tables to the
+# Arguments, and gives all else that the call could see of it. Its parts must tell the tracer what they do.
 STATEFUL: dict[type, Callable[[Any, Arguments], Hashable]] = {}
 
 
@@ -45,7 +45,7 @@ class Arguments:
         self.form = self.add(args), self.add(kwargs), torch.get_default_dtype()
         self.key = self.form, *[tuple(table.items()) for table in self.tables]
 
-    def add(self, value: Any, depth: int = 0) -> Hashable:
+    def add(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
         if kind in _CONSTANTS:
             return kind, repr(value) if kind is float else value

@@ -18,13 +18,14 @@ from torch import Tensor, nn
 
 from ferrule._capture import guard, tracer
 from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Unfit, Unsupported, map_leaves
+from ferrule._capture.graph import Abandon, Unfit, Unsupported, map_leaves
 from ferrule._capture.guard import Guard
 from ferrule._capture.record import ARGUMENTS
+from ferrule._capture.recorder import Recorder
 from ferrule._capture.replay import Replay
 from ferrule._capture.store import Shelf
 from ferrule._capture.traced_int import settle, traced
-from ferrule._capture.tracer import Abandon, Tracer
+from ferrule._capture.tracer import Tracer
 from ferrule._runtime.abi import lib
 from ferrule._torch import private
 
@@ -41,7 +42,7 @@ def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
     if got.is_complex():
-        return _agree(*(torch.view_as_real(t.resolve_conj()) for t in (got, wanted)), tolerance)
+        got, wanted = (torch.view_as_real(t.resolve_conj()) for t in (got, wanted))
     got, wanted = got.float(), wanted.float()
     # PyTorch lets a NaN that a mask hides spread.
     counted = wanted.isfinite() & (wanted.abs() < 1e18)
@@ -127,7 +128,7 @@ class Captured:
         self.latest = reason
 
     def _fail(self, key: Hashable, reason: str, weight: int = 1) -> None:
-        """A first failure may be only a module that sets itself up. Each later one is tried again more rarely."""
+        """A first failure may be only a module that sets itself up. After each later one it waits longer."""
         self._note(reason)
         count = min(self.failures.pop(key, _Failure("", 0, 0)).count + weight, _MOST_FAILURES)
         self.failures[key] = _Failure(reason, count, 0 if count == 1 else 8**count)
@@ -192,7 +193,7 @@ class Captured:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        trace, watcher, undo = Tracer(arguments.parts), shelf.guard, arguments.undoer()
+        trace, watcher, undo = Recorder(arguments.parts), shelf.guard, arguments.undoer()
         inputs = [
             trace.add_input(t, "input", ARGUMENTS, range(t.ndim * (type(t) is nn.Parameter)))
             for t in arguments.tensors

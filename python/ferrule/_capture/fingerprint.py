@@ -1,4 +1,4 @@
-"""A guard's state by value, which another process can compare with its own. What has no known value is refused."""
+"""A guard's state by value, for another process to compare. What has no known value is refused."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule._capture.guard import Guard, has_state, is_trusted, place_of
+from ferrule._capture.guard import LIBRARIES, Guard, has_state, is_trusted, place_of
 from ferrule._torch import private
 
 _ATOMS = {
@@ -42,8 +42,8 @@ _DESCRIPTORS = (
     types.MemberDescriptorType,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
-    type(collections.namedtuple("Pair", "a").a),
-)  # type: ignore[attr-defined]
+    type(vars(collections.namedtuple("Pair", "a"))["a"]),
+)
 _WRAPPED = ("func", "args", "keywords", "__func__", "__self__", "fget")
 _WRAPPERS = (
     functools.partial,
@@ -53,8 +53,6 @@ _WRAPPERS = (
     classmethod,
     functools.cached_property,
 )
-# What these remember, as in functools.cache, is taken to follow from their versions.
-LIBRARIES = ("torch", "transformers", "peft", "huggingface_hub", "ferrule")
 _UNREAD = private.MODULE_ATTRIBUTES - {"training", "_parameters", "_buffers", "_modules"}
 _MOST_DEPTH = 60
 
@@ -163,7 +161,7 @@ class Fingerprint:
             return value.__module__, value.__name__, None if value.__module__ else value.__self__
         if isinstance(value, (*_DESCRIPTORS, logging.Logger, contextvars.ContextVar)):
             return ()
-        if hasattr(kind, "cache_info"):
+        if hasattr(kind, "cache_info"):  # what a library remembers follows from its version
             return (value.__wrapped__,) if _is_librarys(value.__module__) else self._refuse(value)
         if kind is types.SimpleNamespace or (
             has_state(kind)

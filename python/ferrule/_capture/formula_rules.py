@@ -209,7 +209,7 @@ def _along(g: Graph, x: Node, dim: Any, function: Callable[[Node], Node], keepdi
     """Applies a function of rows along one dimension, or several that end x."""
     if x.dtype not in FLOATS or dim is None:
         raise Unsupported
-    dims = sorted(g.axis(x, d) for d in listed((dim,)))  # type: ignore[arg-type]
+    dims = sorted(g.axis(x, d) for d in listed((dim,)))
     first = dims[0]
     require(len(dims) == 1 or dims == list(range(first, len(x.dims))))
     rows = g.reshape(x, (*x.dims[:first], product(x.dims[first:]))) if len(dims) > 1 else g.swap(x, first, -1)

@@ -156,7 +156,7 @@ class Fusion:
                 self.formula_of[node] = formula
 
     def _products_in(self, formula: Formula) -> tuple[list[Node], list[Node]]:
-        """One product that only this formula uses, or two that gate each other; and the results that they are of."""
+        """One product that only this formula uses, or two that gate each other; and their whole results."""
         own = [
             x
             for x in formula.inputs()

@@ -30,6 +30,10 @@ class Unfit(Exception):
     """Why a call cannot be a program."""
 
 
+class Abandon(BaseException):
+    """The call cannot go on under the tracer, and must start again without it."""
+
+
 class Unsupported(Exception):
     """A rule does not know this form of a call, which then stays in PyTorch."""
 
@@ -125,7 +129,7 @@ class Graph:
         x.dims = self.sizes.dims(x.dims)
         return x.dims
 
-    def axis(self, x: Node, dim: int, more: int = 0) -> int:
+    def axis(self, x: Node, dim: Any, more: int = 0) -> int:
         require(type(dim) is int and len(x.dims) + more)
         return dim % (len(x.dims) + more)
 

@@ -23,15 +23,18 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ferrule._capture.graph import Unfit
+from ferrule._capture.graph import Abandon, Unfit
 from ferrule._torch import private
 
 _MOST_ITEMS, _MOST_DEPTH, _MANY_CHILDREN = 1 << 18, 16, 16
 _ATOMS = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, nn.Parameter, torch.Tensor}
 # The homes of C functions that neither see nor change the world outside their arguments.
-_PURE = "builtins torch math cmath sys _operator _functools _collections _contextvars _thread _abc _weakref _typing "
+_PURE = "builtins torch math cmath sys _operator _functools _collections _contextvars _thread "
+_PURE += "_abc _weakref _typing "
 _PURE += "itertools collections re _sre unicodedata types _warnings _bisect _heapq enum functools"
 _IMPURE = {print, input, open, exec}
+LIBRARIES = ("torch", "transformers", "peft", "huggingface_hub", "ferrule")
+_MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)  # which differ under the tracer
 _FERRULE = ("ferrule._", "ferrule.ops", "_ferrule_")
 _CONTAINERS = (dict, list, set, tuple, collections.deque)
 _MACHINERY = {
@@ -161,7 +164,7 @@ class Guard:
         self._functions: dict[Place, list[types.FunctionType]] = {}
         self._codes: set[types.CodeType] = set()
         self._dicts: dict[int, int] = {}  # where each is in the list
-        self._dict_list: list[nn.ModuleDict] = []
+        self._dict_list: list[nn.Module] = []
         self.ran: set[Place] = set()
         self.log: (
             dict[tuple[Any, ...], None] | None
@@ -241,11 +244,14 @@ class Guard:
         own, (children, *tensors) = vars(module), private.module_tables(module)
         for table in (own, children, *tensors):
             self._table(table)
-        for table in private.forward_hooks(module) if module is not self._root else ():
-            for hook in table.values():
+        for hooks in private.forward_hooks(module) if module is not self._root else ():
+            for hook in hooks.values():
                 if getattr(getattr(hook, "func", hook), "__name__", None) not in harmless_hooks:
                     self.obstacle = f"a {type(module).__name__} in it has a hook"
-            (self.hooks.append((table, _hooks(table))) if table else self.empty.append(table))
+            if hooks:
+                self.hooks.append((hooks, _hooks(hooks)))
+            else:
+                self.empty.append(hooks)
         self.watch(type(module))
         for name, value in own.items():
             if name not in private.MODULE_ATTRIBUTES:
@@ -411,6 +417,8 @@ class Guard:
             if frame.f_code in _TABLE_READERS and (table := id(frame.f_locals["self"])) in self._dicts:
                 self._note("modules", self._dicts[table], frame.f_locals.get(_TABLE_READERS[frame.f_code]))
         elif event == "c_call":
+            if value in _MODES and (frame.f_globals.get("__name__") or "").partition(".")[0] not in LIBRARIES:
+                raise Abandon(f"it calls torch.{value.__name__}")
             owner = value.__self__
             home = value.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
             is_pure = (

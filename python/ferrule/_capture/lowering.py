@@ -190,7 +190,7 @@ class Lowering:
         )
         weight, bias = self.layout(weight), bias and self.layout(bias)
         if product.kind == "view":
-            start, width = self.sizes.example(product.detail[2]), product.dims[-1]
+            start, width = map(self.sizes.example, (product.detail[2], product.dims[-1]))
             weight = weight.narrow((width // PANEL, *weight.dims[1:]), 0, start // PANEL)
             bias = bias and bias.narrow((width,), 0, start)
         return [weight, width, bias]

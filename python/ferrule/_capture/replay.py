@@ -75,7 +75,7 @@ class Replay:
         self.symbol_count, self.counts = len(sizes.atoms), list(map(number_of, record.counts))
         self.inputs = [(node, _binder(record.first_dims[node])[0]) for node in record.inputs]
         fillers = functools.cache(lambda arguments: _filler(sizes, arguments))
-        self.reads = [
+        self.reads: list[tuple[int, Any, Any, list[Any]]] = [
             (
                 r.part,
                 r.function,
@@ -187,7 +187,7 @@ class Replay:
         return run
 
     def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
-        """The result's tensors, and the symbols' values. None if a condition fails; nothing has then changed."""
+        """The result's tensors, and the symbols' values. None, with nothing changed, if a condition fails."""
         symbols, values = [0] * self.symbol_count, self.weights.copy()
         for (node, binds), tensor in zip(self.inputs, arguments.tensors, strict=True):
             shape, values[node] = tensor.shape, tensor

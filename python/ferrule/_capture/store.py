@@ -1,4 +1,4 @@
-"""Records on disk. One is used only by a process whose guard holds the same values as the one that traced it."""
+"""Records on disk. A process uses one only if its guard holds the same values as when it was traced."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from ferrule._build.cache import cache_folder
-from ferrule._capture.fingerprint import LIBRARIES, Fingerprint, Opaque
-from ferrule._capture.guard import Guard
+from ferrule._capture.fingerprint import Fingerprint, Opaque
+from ferrule._capture.guard import LIBRARIES, Guard
 from ferrule._capture.record import Record
 from ferrule._torch import private
 from ferrule._torch.operator import Operator

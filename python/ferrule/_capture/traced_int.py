@@ -76,7 +76,7 @@ class TracedInt(torch.SymInt):
     def __float__(self) -> float:
         return float(int(self))
 
-    __sym_float__ = __float__  # type: ignore[assignment]
+    __sym_float__ = __float__
 
     def __hash__(self) -> int:
         return hash(int(self))
@@ -88,7 +88,7 @@ class TracedInt(torch.SymInt):
         return str(int(self))
 
     def __format__(self, form: str) -> str:
-        """A library's checks write their messages before they know whether they need them. That fixes nothing."""
+        """A library's checks write their messages before they know that they fail. That fixes nothing."""
         caller = sys._getframe(1)
         home = caller.f_globals.get("__name__", "").partition(".")[0]
         is_message = not eager_checks.get(home, set()).isdisjoint(caller.f_code.co_names)
@@ -144,7 +144,7 @@ def traced(sizes: Sizes, size: Size) -> Any:
 
 
 def settle(sizes: Sizes) -> None:
-    """Puts a plain integer wherever the traced code has kept one of these, which only the tracer understands."""
+    """Puts a plain integer wherever the traced code has kept one of these. Only the tracer knows them."""
     if any(reference() is not None for reference in sizes.given_out):
         gc.collect(1)
         _replace([(kept, int(kept)) for reference in sizes.given_out if (kept := reference()) is not None])

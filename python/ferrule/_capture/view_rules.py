@@ -70,7 +70,7 @@ def squeeze(g: Graph, dtype: Any, x: Node, dim: Any = None) -> Node:
 
 @rule("permute")
 def _permute(g: Graph, dtype: Any, x: Node, *order: Any, dims: Any = None) -> Node:
-    return g.permute(x, [g.axis(x, d) for d in listed(order or (dims,))])  # type: ignore[arg-type]
+    return g.permute(x, [g.axis(x, d) for d in listed(order or (dims,))])
 
 
 @rule("transpose swapaxes swapdims")

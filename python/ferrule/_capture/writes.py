@@ -20,6 +20,8 @@ def uncounted_writes(
     """Of a norm's running statistics, and of inference tensors, which PyTorch writes before it refuses to."""
     if name in ("batch_norm", "instance_norm") and (kwargs.get("training") or kwargs.get("use_input_stats")):
         return tensors([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")])
+    if name == "__set__":  # such as of `data`
+        return tensors(args[:1])
     if not any(tensor.is_inference() for tensor in given):
         return []
     if type(function) is private.OpOverload:

@@ -27,10 +27,10 @@ _HARMLESS |= {f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for sid
 
 
 @functools.cache
-def _options(kind: type) -> set[str] | None:
+def _options(kind: Any) -> set[str] | None:
     """Those that this class passes to its attention by name. None if its source cannot be read."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))  # type: ignore[attr-defined]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))
     except (OSError, TypeError, SyntaxError):
         return None
     calls = [
@@ -39,7 +39,7 @@ def _options(kind: type) -> set[str] | None:
     return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg}
 
 
-def _unknown_options(kind: type) -> set[str] | None:
+def _unknown_options(kind: Any) -> set[str] | None:
     options = _options(kind)
     return options and options - _HONOURED - _HARMLESS
 
@@ -124,10 +124,11 @@ def attend(
 
 
 def can_serve(model: torch.nn.Module) -> bool:
-    """Models that only run eagerly do not say truly which layers are causal, and may read their sinks there."""
+    """Models that only run eagerly do not say truly which layers are causal, and may add sinks there."""
+    module: Any
     for module in model.modules():
         has_sinks = any("sink" in name for name, _ in module.named_parameters(recurse=False))
-        if has_sinks and "s_aux" not in (_options(type(module)) or ()):
+        if has_sinks and "s_aux" not in (_options(module.__class__) or ()):
             return False
     if any(map(_unknown_options, {type(module) for module in model.modules()})):
         return False

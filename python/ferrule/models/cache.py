@@ -19,7 +19,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ferrule._capture import tracer
 from ferrule._capture.arguments import STATEFUL, Arguments
-from ferrule._capture.graph import Unfit
+from ferrule._capture.graph import Abandon, Unfit
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 
@@ -77,7 +77,7 @@ class Room:
 
     def state(self) -> list[tuple[Tensor, tuple[int, ...]]]:
         """Each tensor, with the order of its dimensions in memory."""
-        rows = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
+        rows: list[tuple[Tensor, tuple[int, ...]]] = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
         if self.zero_points is None or self.scales is None or self.key_offsets is None:
             return rows
         return [
@@ -124,7 +124,7 @@ class PreallocatedLayer(DynamicLayer):
     """`keys` and `values` show the rows in use of a room, which grows by half when it fills. Tensors that
     are assigned to them move into a new room at the next write.
 
-    Under a trace, all that it gives comes from `trace.read`, and its length changes only by `trace.commit`."""
+    Under a trace, all that it gives comes from `trace.read`, and it grows only by `trace.commit`."""
 
     room: Room | None = None
     length = 0  # rows in use
@@ -184,7 +184,7 @@ class PreallocatedLayer(DynamicLayer):
 
     def _refuse_trace(self) -> None:
         if tracer.current():
-            raise tracer.Abandon("it rearranges its cache")
+            raise Abandon("it rearranges its cache")
 
     def assign(self, keys: Tensor | None, values: Tensor | None) -> None:
         self._refuse_trace()
@@ -255,7 +255,7 @@ class PreallocatedLayer(DynamicLayer):
         trace = tracer.current()
         if trace:
             if trace.notes.get(("extent", id(self)), _Extent(0, 0, 0)).is_updated:
-                raise tracer.Abandon("it updates a layer of its cache twice")
+                raise Abandon("it updates a layer of its cache twice")
             extent = self._traced(trace, PreallocatedLayer._reserved, *wanted)
             trace.notes["extent", id(self)] = extent._replace(length=extent.length + count, is_updated=True)
         else:
@@ -376,7 +376,7 @@ def adopt(cache: Any, storage: torch.dtype | None, layers: int, attention_mask: 
     for layer in cache.layers:
         if not (type(layer) is PreallocatedLayer and layer.storage is storage):
             _adopt_layer(layer, storage)
-        if storage is torch.int8:
+        if storage is torch.int8 and isinstance(layer, PreallocatedLayer):
             layer.attention_mask = attention_mask if getattr(attention_mask, "ndim", 0) == 2 else None
 
 

@@ -134,8 +134,8 @@ def _check(model: Any, settings: Settings) -> None:
             )
     if _dtype_of(model) not in layers.FLOATS or not all(parameter.is_cpu for parameter in model.parameters()):
         raise ValueError(
-            f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {_dtype_of(model)} on "
-            f"{' and '.join(sorted({str(parameter.device) for parameter in model.parameters()}))}"
+            f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {_dtype_of(model)} "
+            f"on {' and '.join(sorted({str(parameter.device) for parameter in model.parameters()}))}"
         )
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -184,7 +184,8 @@ def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
     share = left / max(left + packed_count(model), 1)
     if share > _MOST_UNPACKED:
         warnings.warn(
-            f"accelerate: {share:.0%} of the weights could not be made {weights}; ferrule.describe names their layers",
+            f"accelerate: {share:.0%} of the weights could not be made {weights}; "
+            "ferrule.describe names their layers",
             stacklevel=4,
         )
 

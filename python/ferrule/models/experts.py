@@ -1,4 +1,4 @@
-"""The experts implementation named "ferrule": packed weights, of which a token reads only its own experts'."""
+"""The experts implementation named "ferrule": packed weights, of which a token reads only a few."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class PackedExperts(nn.Module):
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     if not isinstance(module, PackedExperts) or private.needs_grad((hidden_states, top_k_weights), {}):
-        own = next(f for kind in type(module).__mro__ if _dispatches(f := vars(kind).get("forward")))
+        own: Any = next(f for kind in type(module).__mro__ if _dispatches(f := vars(kind).get("forward")))
         return own.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
     experts: Any = module
     (first, second), (tokens, slots) = experts.shapes, top_k_index.shape
@@ -135,7 +135,7 @@ def pack_experts(modules: Iterable[Any], dtype: torch.dtype | None) -> None:
             )
             private.module_tables(module)[1][name] = nn.Parameter(weight.new_empty(0), False)
         vars(module).update(shapes={name: w.shape for name, w in weights.items()}, weight_dtype=weight.dtype)
-        module.__class__ = derived_class(PackedExperts, type(module))
+        module.__class__ = derived_class(PackedExperts, module.__class__)
         module.config._experts_implementation = NAME
         module.register_state_dict_post_hook(_save_weights)
         module.register_load_state_dict_pre_hook(_load_weights)

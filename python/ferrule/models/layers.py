@@ -100,7 +100,7 @@ _PACKED: dict[type, type[Packed]] = {
 
 def _packed_class(module: nn.Module) -> type | None:
     """An embedding's subclass keeps its own `forward`, if that looks its rows up through `super`."""
-    kind = type(module)
+    kind: Any = type(module)
     if kind in _PACKED:
         return None if is_patched(kind) else _PACKED[kind]
     if kind.__bases__ != (nn.Embedding,) or is_patched(nn.Embedding):

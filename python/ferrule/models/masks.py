@@ -1,4 +1,4 @@
-"""The mask function named "ferrule". A program gets a window and the padding, and never a dense mask of them."""
+"""The mask function named "ferrule". A program gets a window and the padding, not a dense mask of them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _closed_over(function: Any, like: Any) -> Any:
 
 
 def _window(function: Any) -> int | None:
-    parts = _closed_over(function, _SLIDING) or ()
+    parts: Any = _closed_over(function, _SLIDING) or ()
     window = _closed_over(parts[0], _OVERLAY) if parts[1:] == (causal_mask_function,) else None
     return window if type(window) is int and window > 0 else None
 
@@ -69,7 +69,7 @@ def make_mask(**arguments: Any) -> Tensor | None:
     padding = padding if isinstance(padding, Tensor) else None
     batch, count, length = (arguments[name] for name in ("batch_size", "q_length", "kv_length"))
     function, trace = arguments.get("mask_function", causal_mask_function), tracer.current()
-    dense = functools.partial(sdpa_mask, **arguments | {"allow_is_causal_skip": False})
+    dense = functools.partial(functools.partial(sdpa_mask, **arguments), allow_is_causal_skip=False)
     if not isinstance(offset, int) or not isinstance(first, int):
         return dense()
     if padding is not None and (

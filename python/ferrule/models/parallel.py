@@ -116,7 +116,8 @@ class Sharding:
         ]
         if (kind.__module__, kind.__name__) not in known:
             raise ValueError(
-                f"accelerate: tensor_parallel needs one of {', '.join(_FAMILIES.values())}, got {type(model).__name__}"
+                f"accelerate: tensor_parallel needs one of {', '.join(_FAMILIES.values())}, "
+                f"got {type(model).__name__}"
             )
         if not distributed.is_initialized():
             raise RuntimeError("accelerate: tensor_parallel needs torch.distributed.init_process_group first")
