@@ -71,6 +71,11 @@ def test_attention_that_chooses_blocks_of_keys():
     assert_like_stock("causal-minimax_m3_vl_text", layer_types=["indexed_attention"] * 3, index_n_heads=2)
 
 
+@newest_transformers
+def test_a_model_that_adds_to_its_mask():
+    assert_like_stock("causal-deepseek_v4")
+
+
 def test_a_mask_that_is_broadcast_over_the_keys():
     assert_like_stock("causal-minimax", sliding_window=6)
     q, mask = torch.randn(1, 2, 3, 8), torch.randn(1, 1, 3, 1)

@@ -107,6 +107,8 @@ def _topk(
 ) -> list[Node]:
     require(type(k) is int and k <= _MOST_CHOSEN and largest and input.dtype in FLOATS)
     rows = g.swap(input, dim, -1)
+    # Scores of positions often tie, unlike a router's, and PyTorch breaks ties in a way of its own.
+    require(k == 1 or type(g.dims(rows)[-1]) is int)
     dims = (*rows.dims[:-1], k)
     results = step(g, builtin("top_k"), [rows, k], [(dims, input.dtype), (dims, torch.int64)])[1]
     return [g.swap(result, dim, -1) for result in results]

@@ -15,9 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
 from ferrule.models.cache import Int8Rows
-from ferrule.models.masks import Causal, make_mask
+from ferrule.models.masks import Causal, make_additive_mask, make_mask
 
-NAME = "ferrule"
+NAME, ADDITIVE_NAME = "ferrule", "ferrule_additive"
 
 _HONOURED = {"query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "softcap"}
 _HONOURED |= {"position_bias", "output_attentions", "s_aux"}
@@ -141,15 +141,18 @@ def can_serve(model: torch.nn.Module) -> bool:
 
 def choose(model: Any) -> None:
     """A layer may have a config of its own, and must not keep another attention under this one's masks."""
-    model.set_attn_implementation(NAME)
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    name = NAME if all(part._supports_sdpa for part in parts) else ADDITIVE_NAME
+    model.set_attn_implementation(name)
     for module in model.modules():
         if isinstance(vars(module).get("config"), PretrainedConfig):
-            module.config._attn_implementation = NAME
+            module.config._attn_implementation = name
 
 
 def is_installed(model: Any) -> bool:
-    return model.config._attn_implementation == NAME
+    return model.config._attn_implementation in (NAME, ADDITIVE_NAME)
 
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, make_mask)
+for _name, _make in ((NAME, make_mask), (ADDITIVE_NAME, make_additive_mask)):
+    AttentionInterface.register(_name, attend)
+    AttentionMaskInterface.register(_name, _make)

@@ -87,3 +87,14 @@ def make_mask(**arguments: Any) -> Tensor | None:
     if flags is not None and is_open:
         return flags[:, None, None].expand(batch, 1, count, length)
     return _traced_causal(trace, batch, count, length, window, flags) if trace else dense()
+
+
+def make_additive_mask(**arguments: Any) -> Tensor | None:
+    """For a model that knows only eager attention, and so may compute with its mask."""
+    flags, dtype = make_mask(**arguments | {"allow_is_causal_skip": False}), arguments.get("dtype", torch.float32)
+    if flags is None:
+        return None
+    mask = torch.where(flags, 0.0, torch.finfo(dtype).min).to(dtype)
+    if trace := tracer.current():
+        trace.annotate(mask, tracer.annotation(flags))
+    return mask
