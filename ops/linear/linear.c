@@ -2,6 +2,8 @@
 
 #include "projection.h"
 
+#include <string.h>
+
 fr_status linear_cpu(fr_context *ctx, const ferrule_linear_args *a) {
     projection p = {.inputs = a->K,
                     .norm = &a->norm_weight,
@@ -27,6 +29,8 @@ static bool adds_two_inputs(const bytecode *f) {
            f->code[0].operands[0] + f->code[1].operands[0] == 1;
 }
 
+static bool is_swiglu(const char *formula) { return strcmp(formula, "silu(x0) * x1") == 0; }
+
 fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
     bytecode before, after;
     const int64_t extras = a->output_vectors.size + a->residuals.size;
@@ -47,7 +51,8 @@ fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
     if (fr_present(&a->second)) *++last = (matrix){&a->second, &a->second_bias, a->second_features};
     if (fr_present(&a->third)) *++last = (matrix){&a->third, &a->third_bias, a->third_features};
     const bool adds = adds_two_inputs(&after) && !a->gated && a->output_vectors.size == 0;
-    if (adds || (is_first_input(&after) && !a->gated)) p.epilogue.formula = NULL;
+    /* The commonest epilogues are applied as the sums are stored. */
+    if (a->gated ? is_swiglu(a->epilogue) : adds || is_first_input(&after)) p.epilogue.formula = NULL;
     return project(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x),
                    adds ? rows_of(a->residuals.data) : (rows){0}, rows_of(&a->out));
 }

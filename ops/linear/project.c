@@ -118,11 +118,13 @@ static void add_panel(const projection *p, int64_t panel, block *b) {
 FR_INLINE void write_sums(bool plain, const pass *s, const block *b, int64_t first_row, const tile *t) {
     const int64_t pitch = s->p->pitch, end = (first_row + t->rows) * pitch;
     const rows residual = s->residual, out = s->out;
+    const bool gated = s->p->gated;
     for (const outputs *o = b->vectors; o < b->vectors + b->vector_count; o++) {
         const float *sums = t->sums + o->sum;
         const int64_t count = plain ? FR_LANES : o->count;
         for (int64_t at = first_row * pitch + o->place; at < end; at += pitch, sums += SUMS_PITCH) {
             fr_vf v = fr_vload(sums) + o->bias;
+            if (gated) v = v / (1 + fr_vexp(-v)) * (fr_vload(sums + PANEL) + o->up_bias);
             if (residual.data)
                 v += fr_vload_some(residual.data, at, plain ? FR_FLOAT32 : residual.dtype, count);
             fr_vstore_some(out.data, at, plain ? FR_FLOAT32 : out.dtype, count, v);
@@ -267,14 +269,6 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
 }
 
 static fr_status plan_stages(fr_context *ctx, projection *p) {
-    static const bytecode swiglu = {.count = 4,
-                                    .result = 3,
-                                    .slots = 2,
-                                    .code = {{OP_INPUT, 0, {0}, 0, 0},
-                                             {OP_SILU, 1, {0}, 0, 0},
-                                             {OP_INPUT, 0, {1}, 0, 0},
-                                             {OP_MUL, 2, {1, 2}, 1, 0}}};
-    if (p->gated && !p->epilogue.formula) p->epilogue.formula = &swiglu;
     const stage *before = &p->prologue, *after = &p->epilogue;
     p->lines_size = line_length(p) * (before->formula ? 2 + before->formula->slots : 1);
     if (after->formula)

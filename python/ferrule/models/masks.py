@@ -91,7 +91,10 @@ def make_mask(**arguments: Any) -> Tensor | None:
 
 def make_additive_mask(**arguments: Any) -> Tensor | None:
     """For a model that knows only eager attention, and so may compute with its mask."""
-    flags, dtype = make_mask(**arguments | {"allow_is_causal_skip": False}), arguments.get("dtype", torch.float32)
+    flags, dtype = (
+        make_mask(**arguments | {"allow_is_causal_skip": False}),
+        arguments.get("dtype", torch.float32),
+    )
     if flags is None:
         return None
     mask = torch.where(flags, 0.0, torch.finfo(dtype).min).to(dtype)
