@@ -10,18 +10,17 @@
 #define run_formula FR_TIERED(run_formula)
 
 /* Constant, name and number of operands. Those from SUM on look along the row. */
-#define FORMULA_FUNCTIONS(X)                                                                                 \
-    X(ADD, add, 2)                                                                                           \
-    X(SUB, sub, 2)                                                                                           \
-    X(MUL, mul, 2)                                                                                           \
-    X(DIV, div, 2)                                                                                           \
-    X(NEG, neg, 1) X(ABS, abs, 1) X(MAXIMUM, maximum, 2) X(MINIMUM, minimum, 2) X(GT, gt, 2) X(GE, ge, 2)    \
-        X(EQ, eq, 2) X(WHERE, where, 3) X(SQRT, sqrt, 1) X(RSQRT, rsqrt, 1) X(EXP, exp, 1) X(TANH, tanh, 1)  \
-            X(SIGMOID, sigmoid, 1) X(ERF, erf, 1) X(RELU, relu, 1) X(SILU, silu, 1) X(GELU, gelu, 1)         \
-                X(GELU_TANH, gelu_tanh, 1) X(BFLOAT16, bfloat16, 1) X(FLOAT16, float16, 1) X(LOG, log, 1)    \
-                    X(LOG1P, log1p, 1) X(EXPM1, expm1, 1) X(SIN, sin, 1) X(COS, cos, 1) X(FLOOR, floor, 1)   \
-                        X(POW, pow, 2) X(SUM, sum, 1) X(MEAN, mean, 1) X(AMAX, amax, 1)                      \
-                            X(ROTATE_HALF, rotate_half, 1) X(ROTATE_PAIRS, rotate_pairs, 1)
+/* clang-format off */
+#define FORMULA_FUNCTIONS(X) \
+    X(ADD, add, 2) X(SUB, sub, 2) X(MUL, mul, 2) X(DIV, div, 2) X(NEG, neg, 1) \
+    X(ABS, abs, 1) X(MAXIMUM, maximum, 2) X(MINIMUM, minimum, 2) X(GT, gt, 2) X(GE, ge, 2) \
+    X(EQ, eq, 2) X(WHERE, where, 3) X(SQRT, sqrt, 1) X(RSQRT, rsqrt, 1) X(EXP, exp, 1) \
+    X(TANH, tanh, 1) X(SIGMOID, sigmoid, 1) X(ERF, erf, 1) X(RELU, relu, 1) X(SILU, silu, 1) \
+    X(GELU, gelu, 1) X(GELU_TANH, gelu_tanh, 1) X(BFLOAT16, bfloat16, 1) X(FLOAT16, float16, 1) X(LOG, log, 1) \
+    X(LOG1P, log1p, 1) X(EXPM1, expm1, 1) X(SIN, sin, 1) X(COS, cos, 1) X(FLOOR, floor, 1) \
+    X(POW, pow, 2) X(SUM, sum, 1) X(MEAN, mean, 1) X(AMAX, amax, 1) X(ROTATE_HALF, rotate_half, 1) \
+    X(ROTATE_PAIRS, rotate_pairs, 1)
+/* clang-format on */
 
 typedef enum operation {
     OP_INPUT,

@@ -51,7 +51,8 @@ def test_a_sentence_transformer():
     stock = pytest.importorskip("sentence_transformers").SentenceTransformer(
         "sentence-transformers/all-MiniLM-L6-v2"
     )
-    assert is_whole(assert_like_stock(stock, lambda model: model.encode(TEXTS, convert_to_tensor=True)))
+    fast = assert_like_stock(stock, lambda model: model.encode(TEXTS, convert_to_tensor=True))
+    assert "BertModel: 1 program" in ferrule.describe(fast)
 
 
 @pytest.mark.parametrize("options", [{}, {"return_token_timestamps": True}], ids=str)
