@@ -28,7 +28,7 @@ static bool is_readable(fr_dtype dtype) {
 
 static float load_one(const void *data, int64_t index, fr_dtype dtype) {
     switch (dtype) {
-    case FR_BOOL: return ((const uint8_t *)data)[index] != 0;
+    case FR_BOOL: return ((const uint8_t *)data)[index] ? 1.0f : 0.0f;
     case FR_UINT8: return ((const uint8_t *)data)[index];
     case FR_INT8: return ((const int8_t *)data)[index];
     case FR_INT16: return ((const int16_t *)data)[index];

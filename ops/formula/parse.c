@@ -39,7 +39,11 @@ static char peek(parser *p) {
     return *p->at;
 }
 
-static bool accept(parser *p, char c) { return peek(p) == c && p->at++; }
+static bool accept(parser *p, char c) {
+    const bool found = peek(p) == c;
+    p->at += found;
+    return found;
+}
 
 static uint8_t emit(parser *p, instruction next) {
     if (p->f->count == MOST_INSTRUCTIONS) return refuse(p, "at most 128 terms");
@@ -154,7 +158,7 @@ static bool starts_definition(parser *p) {
 
 /* A result never takes the slot of an operand, which a rotation would still be reading. */
 static void assign_slots(bytecode *f) {
-    uint8_t last_use[MOST_INSTRUCTIONS], busy_until[MOST_INSTRUCTIONS];
+    uint8_t last_use[MOST_INSTRUCTIONS], busy_until[MOST_INSTRUCTIONS] = {0};
     for (int i = 0; i < f->count; i++) {
         last_use[i] = (uint8_t)i;
         for (int j = 0; j < f->code[i].operand_count; j++) last_use[f->code[i].operands[j]] = (uint8_t)i;

@@ -92,9 +92,9 @@ typedef struct outputs {
 } outputs;
 
 typedef struct block {
+    outputs vectors[TILE_PANELS * PANEL_VECTORS];
     int64_t panels, vector_count;
     const char *weights[TILE_PANELS];
-    outputs vectors[TILE_PANELS * PANEL_VECTORS];
     float *work; /* the worker's, for the epilogue */
 } block;
 

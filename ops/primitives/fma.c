@@ -74,6 +74,7 @@ static void fma_run(void *restrict out, const void *a, const void *b, const void
     case FR_BFLOAT16: fma_floats(out, a, b, c, count, FR_BFLOAT16); break;
     case FR_FLOAT16: fma_floats(out, a, b, c, count, FR_FLOAT16); break;
     case FR_FLOAT64: EACH_AS(double, fma(x, y, z)) break;
+    /* NOLINTNEXTLINE(performance-type-promotion-in-math-fn): in double, so that it is rounded once */
     case FR_COMPLEX64: EACH_COMPLEX(float) break;
     case FR_COMPLEX128: EACH_COMPLEX(double) break;
     case FR_INT64: EACH_AS(uint64_t, z + x * y) break;

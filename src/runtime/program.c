@@ -61,9 +61,10 @@ static fr_status find_view(const run *r, fr_context *ctx, int64_t number, fr_ten
     const fr_program_view *v = &r->program->views[number];
     const buffer *b = &r->buffers[v->buffer];
     const int64_t bytes = describe_view(r, number, t), offset = bytes ? r->lists[v->geometry] : 0;
-    if (bytes < 0 || bytes > b->bytes || offset < 0 || offset > (b->bytes - bytes) / fr_dtype_size(t->dtype))
+    const int64_t size = fr_dtype_size(t->dtype);
+    if (size == 0 || bytes < 0 || bytes > b->bytes || offset < 0 || offset > (b->bytes - bytes) / size)
         return fr_fail(ctx, "a program's view %lld does not lie within its buffer", (long long)number);
-    t->data = b->data + offset * fr_dtype_size(t->dtype);
+    t->data = b->data + offset * size;
     t->handle = b->handle;
     return FR_OK;
 }

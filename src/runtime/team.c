@@ -10,6 +10,7 @@
 
 enum { SPINS = 1 << 12, YIELDS = 1 << 12, NAP_NANOSECONDS = 50000, PART_BITS = 16 };
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the counters have cache lines to themselves */
 typedef struct team {
     fr_host host;
     pthread_t caller;

@@ -117,7 +117,7 @@ static void test_each_allocation_may_fail(void) {
 int main(void) {
     fenced_threads = 7;
     const fr_host *hosts[] = {fr_standalone_host(), &fenced_host};
-    for (int i = 0; i < COUNT(hosts); i++) {
+    for (int i = 0; i < 2; i++) {
         fr_context *ctx = fr_context_new(hosts[i]);
         test_sizes(ctx);
         fr_context_free(ctx);
