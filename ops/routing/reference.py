@@ -1,6 +1,14 @@
 """Choosing and indexing in plain PyTorch."""
 
+import torch
 from torch import Tensor
+
+# PyTorch cannot gather or scatter every dtype, but it can these.
+_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+def _bits(x: Tensor) -> Tensor:
+    return x.view(_OF_SIZE[x.element_size()])
 
 
 def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -13,8 +21,8 @@ def take_rows(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def take_along_rows(x: Tensor, indices: Tensor) -> Tensor:
-    return x.gather(-1, indices.long())
+    return _bits(x).gather(-1, indices.long()).view(x.dtype)
 
 
 def put_along_rows(x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
-    return x.scatter(-1, indices.long(), values)
+    return _bits(x).scatter(-1, indices.long(), _bits(values)).view(x.dtype)

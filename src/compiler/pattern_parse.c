@@ -13,7 +13,7 @@ static expr *parse_name(lexer *l, const char *what) {
 
 /* dim = "..." | ["*"] ("_" | expr) | expr "|" "1" | ("_" | expr) "@" NAME */
 static dim parse_dim(lexer *l) {
-    dim d = {.where = l->token.where, .size = {NULL, "_"}, .source = -1};
+    dim d = {.where = l->token.where, .size = {.text = "_"}, .source = -1};
     if (accept(l, "...")) {
         d.is_run = true;
         d.size = (clause){new_expr(l->c->memory, EXPR_NAME, d.where, ELLIPSIS, NULL, NULL), "...", NULL};

@@ -127,17 +127,19 @@ def test_ctrl_c_stops_a_program_between_steps():
     assert 0 < sum(row.calls for row in profile.rows) < 400
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_prompt_and_does_not_grow_with_depth():
     script = """
-import resource, torch, transformers, ferrule
+import re, torch, transformers, ferrule
 config = transformers.MistralConfig(
     vocab_size=9, hidden_size=64, intermediate_size=64, num_hidden_layers=12, num_attention_heads=2,
     num_key_value_heads=2, sliding_window=8)
 model, tokens = ferrule.accelerate(transformers.MistralModel(config)), torch.ones(1, 1 << 15, dtype=torch.long)
 model(tokens[:, :20], use_cache=False)
-before = resource.getrusage(0).ru_maxrss
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+before = peak()
 hidden = model(tokens, use_cache=False).last_hidden_state
-print((resource.getrusage(0).ru_maxrss - before) * 1024 / hidden.nbytes)
+print((peak() - before) * 1024 / hidden.nbytes)
 """
     # Live at once: the residual, the queries, keys and values, two of them rotated, and attention's result.
     assert 1 < float(python(script).stdout) < 12

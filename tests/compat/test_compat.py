@@ -163,7 +163,7 @@ def test_cache_updates():
     ("rest", "words"),
     [
         ((0, 5, torch.zeros(5, 40), 0.0, True), "attn_mask must be None when is_causal"),
-        ((0, 5, torch.zeros(5, 40).half()), "attn_mask must be [S, L] in float32"),
+        ((0, 5, torch.zeros(5, 40).double()), "attn_mask must be [S, L] in float32"),
         ((0, 5, torch.zeros(0, 0)), "mask must have size 5"),
         ((0, 4), "S <= seq_len <= L - start_pos fails (S = 5, seq_len = 4"),
         ((30, 11), "seq_len = 11, L = 40, start_pos = 30"),

@@ -66,6 +66,17 @@ def test_a_patch_is_honoured(owner, name, when, monkeypatch):
     assert is_whole(fast)
 
 
+def test_a_module_is_traced_again_once_its_obstacle_has_gone(monkeypatch):
+    fast, tokens = pair()[1], prompt()
+    with monkeypatch.context() as patches:
+        patches.setattr(llama.LlamaMLP, "forward", lambda self, x: x * x.sum().item())
+        for _ in range(3):
+            fast(tokens)
+        assert "since its code depends on the values of its results, through item" in ferrule.describe(fast)
+    fast(tokens)
+    assert is_whole(fast)
+
+
 def test_layers_that_say_they_are_not_causal():
     (stock, fast), tokens = pair(), prompt()
     stock.set_attn_implementation("sdpa")

@@ -66,6 +66,7 @@ class _Failure:
     reason: str
     count: int
     wait: int  # calls until the next try
+    guard: Guard | None = None  # if it stops holding, the reason may have gone
 
 
 class Captured:
@@ -146,7 +147,7 @@ class Captured:
 
     def _wait_for_turn(self, key: Hashable) -> None:
         failure = self.failures.get(key)
-        if failure and failure.wait > 0:
+        if failure and failure.wait > 0 and (failure.guard is None or failure.guard.holds()):
             failure.wait -= 1
             raise Unfit(failure.reason)
         if self.wait > 0:
@@ -216,6 +217,7 @@ class Captured:
 
         def as_traced(reason: str) -> Any:
             self._fail(arguments.key, reason)
+            self.failures[arguments.key].guard = watcher if watcher.holds() else None
             for access in trace.commits:
                 access.function(arguments.parts[access.part], *map_leaves(trace.example, access.arguments))
             return result

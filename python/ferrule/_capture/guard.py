@@ -202,8 +202,9 @@ class Guard:
         """In a word, for a guard that does not hold."""
         for table, before in zip(self.live, self.copies, strict=True):
             if isinstance(before, dict):
-                for key in table.keys() | before.keys():
-                    if table.get(key, _MISSING) is not _original(before.get(key, _MISSING)):
+                now = dict(table.items())  # a subclass's `get` may differ
+                for key in now.keys() | before.keys():
+                    if now.get(key, _MISSING) is not _original(before.get(key, _MISSING)):
                         return f"`{key}`"
         changed = (
             name
