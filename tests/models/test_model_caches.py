@@ -155,3 +155,11 @@ def test_padding_has_no_effect_on_an_int8_cache(options, mask):
     assert torch.equal(logits(0), logits(torch.randn(64)))
     # Where a mask hides them, a NaN times a weight of 0 is NaN, as in stock.
     assert options or mask[0, 0] or torch.equal(logits(0), logits(torch.nan))
+
+
+def test_cropping_by_a_tensor():
+    (stock, fast), cache, tokens = pair(), hf.DynamicCache(), prompt()
+    fast(tokens, past_key_values=cache)
+    cache.crop(torch.tensor(-4))
+    assert_logits(fast(tokens[:, 7:], past_key_values=cache).logits, stock(tokens).logits[:, 7:])
+    assert is_whole(fast)

@@ -8,6 +8,7 @@ from ferrule.models.parallel import _head_spans
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_single_processs_tokens():
     launch = [
         "-m",

@@ -295,7 +295,7 @@ class PreallocatedLayer(DynamicLayer):
         self._refuse_trace()
         if tokens_to_remove > 0:
             raise ValueError(f"crop: tokens_to_remove must be negative or 0, got {tokens_to_remove}")
-        length = max(self.length + tokens_to_remove, 0)
+        length = max(self.length + int(tokens_to_remove), 0)
         if self.dropped and length < self.visible_rows(self.dropped + length):
             raise RuntimeError(
                 "crop: the window has slid past those rows; call activate_past_recording first"
@@ -325,7 +325,7 @@ class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
     @cumulative_length.setter
     def cumulative_length(self, length: int) -> None:
         self._refuse_trace()
-        self.dropped = length - self.length
+        self.dropped = int(length) - self.length
 
     def visible_rows(self, length: int) -> int:
         return min(length, self.sliding_window - 1)
