@@ -171,6 +171,8 @@ def test_adapters_of_parameters():
     fast = ferrule.accelerate(copy.deepcopy(stock))
     for _ in range(3):
         assert_logits(fast(tokens).logits, stock(tokens).logits)
+    with pytest.raises(RuntimeError, match="must be loaded before"):
+        peft.get_peft_model(pair("granitemoe")[1], config)
 
 
 @pytest.mark.filterwarnings("ignore:torch.ao.quantization", "ignore:torch.quantize_per")

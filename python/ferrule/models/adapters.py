@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ferrule._capture import tracer
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models.layers import is_patched
+from ferrule.models.experts import PackedExperts
+from ferrule.models.layers import Packed, is_patched
 
 
 def _indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
@@ -93,3 +94,14 @@ def replace_layers(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is _peft_class("peft.tuners.lora.Linear") and "forward" not in vars(module):
             vars(module)["forward"] = MixedForward(module)
+
+
+def _refuse_adapting_packed_weights(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Such an adapter writes the weight at each call, which would raise only then."""
+    if isinstance(child, Packed | PackedExperts) and isinstance(
+        parent, _peft_class("peft.tuners.lora.layer.ParamWrapper")
+    ):
+        raise RuntimeError("an adapter with target_parameters must be loaded before ferrule.accelerate")
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_adapting_packed_weights)
