@@ -3,6 +3,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import ferrule
@@ -27,6 +28,7 @@ def heap_growth(function, calls):
     return used[1] - used[0]
 
 
+@pytest.mark.slow
 def test_a_million_calls_leak_nothing(zoo):
     x, strided, out = torch.ones(2, 2), torch.ones(2, 2).T, torch.empty(0)
 

@@ -145,6 +145,7 @@ def test_shared_memory_starts_as_nan_in_every_block(device):
     [(7, "race: offset"), (8, "write out of bounds"), (2, "disagrees with reference")],
     ids=["a missing barrier", "a write past the end", "a wrong shuffle width"],
 )
+@pytest.mark.slow
 def test_the_command_reports_a_fault_and_how_to_repeat_it(tmp_path, plant, finding):
     folder = shutil.copytree(LIBRARY, tmp_path / "planted")
     (folder / "ops.yaml").write_text(

@@ -1,9 +1,12 @@
 import re
 import shlex
 
+import pytest
+
 from support import ROOT, cli, python
 
 
+@pytest.mark.slow
 def test_the_tutorial_works_as_written(tmp_path):
     text = (ROOT / "docs/tutorial.md").read_text()
     (tmp_path / "norm").mkdir()
