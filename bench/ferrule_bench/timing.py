@@ -49,15 +49,16 @@ def seconds(function: Callable[[], object], calls: int = 1) -> float:
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], turns: int, least_seconds: float = 0.01
+    contenders: Mapping[str, Callable[[], object]], turns: int, least_seconds: float = 0.01, between: Callable[[], None] = lambda: None
 ) -> dict[str, float]:
     calls = {
         name: max(1, int(least_seconds / min(seconds(function) for _ in range(2))))
         for name, function in contenders.items()
     }
-    times = [
-        {name: seconds(function, calls[name]) for name, function in contenders.items()} for _ in range(turns)
-    ]
+    times = []
+    for _ in range(turns):
+        times.append({name: seconds(function, calls[name]) for name, function in contenders.items()})
+        between()
     return {name: statistics.median(turn[name] for turn in times) for name in contenders}
 
 

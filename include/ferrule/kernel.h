@@ -67,6 +67,7 @@ typedef struct fr_services {
     /* Since version 2. */
     void *(*device_state)(fr_context *ctx, const fr_state *state);
     const char *(*watch)(fr_context *ctx, fr_report *report); /* gives the operator's label */
+    fr_processor (*processor)(fr_context *ctx);
 } fr_services;
 
 struct fr_context {
@@ -91,6 +92,8 @@ FR_PRINTF(2, 3) static inline fr_status fr_fail(fr_context *ctx, const char *for
 }
 
 static inline int fr_threads(fr_context *ctx) { return ctx->services->threads(ctx); }
+
+static inline fr_processor fr_this_processor(fr_context *ctx) { return ctx->services->processor(ctx); }
 
 /* Equals task(data, 0, count, 0), cut into one range for each of the host's threads. A range has at least
  * `grain` items, so a small count stays on this thread. */

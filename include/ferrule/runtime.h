@@ -74,8 +74,13 @@ FR_EXPORT fr_status fr_check_reports(fr_context *ctx);
 FR_EXPORT const char *fr_tier_name(fr_tier tier);
 FR_EXPORT bool fr_tier_available(fr_tier tier);
 
-/* Fails if FERRULE_CPU_TIER names no tier. */
+/* The names of the tiers that this processor can run, slowest first, and then NULL. An experimental tier has
+ * never run on hardware, and is used only if the cap names it. */
+FR_EXPORT const char *fr_runnable_tier(int index, bool experimental);
+
+/* These fail if FERRULE_CPU_TIER names no tier. The first gives the build that the tier in use runs. */
 FR_EXPORT fr_status fr_current_tier(fr_context *ctx, fr_tier *tier);
+FR_EXPORT fr_status fr_current_tier_name(fr_context *ctx, const char **name);
 
 /* Replaces the cap for every later call in the process. */
 FR_EXPORT fr_status fr_cap_tier(fr_context *ctx, const char *name);

@@ -2,6 +2,8 @@
 #ifndef FERRULE_TIER_H
 #define FERRULE_TIER_H
 
+#include <stdint.h>
+
 /* The numbers are part of the ABI. Within an architecture, a tier includes those before it. */
 typedef enum fr_tier {
     FR_TIER_PORTABLE = 0,
@@ -12,6 +14,29 @@ typedef enum fr_tier {
     FR_TIER_NEON_DOTPROD = 5,
     FR_TIER_END
 } fr_tier;
+
+/* A tier is a set of these. Those that no fr_tier implies have no build of their own: a kernel asks
+ * fr_this_processor, and reaches their instructions through a target attribute or assembly. */
+enum {
+    FR_HAS_AVX2 = 1 << 0,   /* with FMA and F16C */
+    FR_HAS_AVX512 = 1 << 1, /* F, BW, DQ and VL */
+    FR_HAS_AVX512_VNNI = 1 << 2,
+    FR_HAS_AVX_VNNI = 1 << 3,
+    FR_HAS_AVX512_BF16 = 1 << 4,
+    FR_HAS_AMX = 1 << 5, /* for int8 and bfloat16, with the operating system's permission */
+    FR_HAS_NEON = 1 << 6,
+    FR_HAS_DOTPROD = 1 << 7,
+    FR_HAS_I8MM = 1 << 8
+};
+
+typedef enum fr_vendor { FR_VENDOR_OTHER = 0, FR_VENDOR_INTEL = 1, FR_VENDOR_AMD = 2 } fr_vendor;
+
+typedef struct fr_processor {
+    uint32_t features; /* of the tier in use */
+    fr_vendor vendor;
+    int32_t family, model;  /* as /proc/cpuinfo has them on x86 */
+    int64_t cache_bytes[3]; /* for data, from level 1; 0 if unknown */
+} fr_processor;
 
 /* Constant, name and compiler flags. The runtime requires every feature that a tier's flags enable. */
 #define FR_COMMON_TIERS(X, extra) X(FR_TIER_PORTABLE, portable, "", extra)

@@ -90,6 +90,22 @@ FR_INLINE fr_vf fr_vkeep(fr_vf a, int64_t count, float rest) {
     return fr_vselect(fr_viota() < (int32_t)fr_min(count, FR_LANES), a, fr_vsplat(rest));
 }
 
+/* The two int16 halves of each lane. */
+
+typedef uint16_t fr_vhalves __attribute__((vector_size(4 * FR_LANES)));
+
+FR_INLINE fr_vi fr_vadd_halves(fr_vi a, fr_vi b) { return (fr_vi)((fr_vhalves)a + (fr_vhalves)b); }
+
+/* In each half, the sum of the two products of a's unsigned bytes and b's signed ones. It must fit. */
+#ifndef FR_OWN_BYTE_PAIRS
+FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
+    typedef int16_t signed_halves __attribute__((vector_size(4 * FR_LANES)));
+    const fr_vhalves low = (fr_vhalves)((signed_halves)((fr_vhalves)b << 8) >> 8),
+                     high = (fr_vhalves)((signed_halves)b >> 8);
+    return (fr_vi)(((fr_vhalves)a & 255) * low + ((fr_vhalves)a >> 8) * high);
+}
+#endif
+
 /* Hints for hot loops; each returns its argument. */
 
 /* Keeps the compiler from loading a value again for each instruction that uses it. */

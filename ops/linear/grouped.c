@@ -42,6 +42,7 @@ static void run_expert(void *data, int64_t index, int64_t unused, int worker) {
                (size_t)bytes);
     w->weight.data = fr_at(&a->weights, it.expert * a->weights.strides[0]);
     if (fr_present(&a->biases)) w->bias.data = fr_at(&a->biases, it.expert * a->out_features);
+    if (fr_present(&a->input_scales)) w->p.input_scales = fr_at(&a->input_scales, it.expert * a->K);
     run_projection(j->ctx, &w->p, it.count, (rows){w->gathered, a->T}, (rows){0},
                    (rows){j->products + it.first * a->out_features, FR_FLOAT32});
 }
@@ -86,6 +87,9 @@ static int64_t sort_choices(const job *j, int64_t count, int64_t *starts) {
 }
 
 fr_status grouped_linear_cpu(fr_context *ctx, const ferrule_grouped_linear_args *a) {
+    const weight_format *f = find_format(ctx, a->format, a->W);
+    if (!f) return FR_ERROR;
+    FR_TRY(check_packed(ctx, "weights", &a->weights, f, a->K));
     if (fr_numel(&a->out) == 0) return FR_OK;
     const int64_t count = a->Tokens * a->Slots;
     job j = {.ctx = ctx, .a = a, .choices = fr_scratch(ctx, 2 * count + a->E, sizeof(int64_t))};
@@ -105,6 +109,7 @@ fr_status grouped_linear_cpu(fr_context *ctx, const ferrule_grouped_linear_args 
     if (!j.workers) return FR_ERROR;
     for (worker_state *w = j.workers; w < j.workers + workers; w++) {
         *w = (worker_state){{.inputs = a->K,
+ .format = f, .rounds_to_bfloat16 = a->T == FR_BFLOAT16,
                              .matrices = {{&w->weight, &w->bias, a->out_features}},
                              .of_many = true,
                              .serial = workers > 1},

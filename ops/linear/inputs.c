@@ -1,24 +1,40 @@
 /* Turns inputs into the words that the tiles broadcast. */
+#include "rotation.h"
 #include "tiles.h"
 
 #include <string.h>
 
 enum { LARGEST_LEVEL = 127 * 256 }; /* so that a level is two signed bytes */
 
-FR_INLINE void write_group(const float *inputs, int32_t *words) {
+typedef struct rounding {
+    float scale, inverse;
+    int32_t keep; /* a mask, which is 0 if the scale is NaN */
+} rounding;
+
+/* `poison` is NaN where there was a NaN or an infinity. */
+FR_INLINE rounding rounding_of(fr_vf sizes, fr_vf poison, float largest_level) {
+    if (fr_vany(~(poison == 0))) return (rounding){__builtin_nanf(""), 0, 0};
+    const float largest = fr_vlargest(sizes), range = largest > 0x1p-100f ? largest : 0x1p-100f;
+    return (rounding){largest == 0 ? 0 : range / largest_level, largest_level / range, -1};
+}
+
+FR_INLINE rounding rounding_of_group(const float *inputs, float largest_level) {
     fr_vf sizes = {0}, poison = {0};
     FR_UNROLL
     for (int k = 0; k < GROUP; k += FR_LANES) {
         sizes = fr_vmax(sizes, fr_vabs(fr_vload(inputs + k)));
-        poison += fr_vload(inputs + k) * 0.0f; /* NaN for a NaN or an infinity */
+        poison += fr_vload(inputs + k) * 0.0f;
     }
-    const bool finite = !fr_vany(~(poison == 0));
-    const float largest = fr_vlargest(sizes), range = largest > 0x1p-100f ? largest : 0x1p-100f;
-    const float scale = !finite ? __builtin_nanf("") : largest == 0 ? 0 : range / LARGEST_LEVEL;
-    int32_t levels[GROUP] = {0};
-    for (int k = 0; finite && k < GROUP; k += FR_LANES)
-        fr_vstore_int(levels + k, fr_vround(fr_vload(inputs + k) * (LARGEST_LEVEL / range)));
-    memcpy(words + SCALE_WORD, &scale, sizeof scale);
+    return rounding_of(sizes, poison, largest_level);
+}
+
+FR_INLINE fr_vi levels_of(rounding r, fr_vf v) { return fr_vround((fr_vf)((fr_vi)v & r.keep) * r.inverse); }
+
+FR_INLINE void write_group(const float *inputs, int32_t *words) {
+    const rounding r = rounding_of_group(inputs, LARGEST_LEVEL);
+    int32_t levels[GROUP];
+    for (int k = 0; k < GROUP; k += FR_LANES) fr_vstore_int(levels + k, levels_of(r, fr_vload(inputs + k)));
+    memcpy(words + SCALE_WORD, &r.scale, sizeof r.scale);
     int32_t sum = 0;
     for (int k = 0; k < GROUP; k++) sum += levels[k];
 #ifdef FR_BYTE_DOT
@@ -45,12 +61,67 @@ FR_INLINE void write_group(const float *inputs, int32_t *words) {
 #endif
 }
 
-void write_spans(const float *inputs, int64_t count, fr_dtype dtype, int32_t *words, int64_t step) {
-    for (int64_t span = 0; span < count; span++, words += step) {
-        if (dtype == FR_INT8)
-            write_group(inputs + span * GROUP, words);
-        else
-            for (int k = 0; k < STEPS; k += FR_LANES)
-                fr_vstore_int(words + k, fr_vload_int(inputs + span * STEPS + k));
+void write_int16_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+    for (int64_t first = 0; first < count; first += span_inputs, words += step) write_group(inputs + first, words);
+}
+
+void write_floats(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+    for (int64_t first = 0; first < count; first += span_inputs, words += step)
+        EACH (v, STEPS / FR_LANES) fr_vstore_int(words + v * FR_LANES, fr_vload_int(inputs + first + v * FR_LANES));
+}
+
+/* Gives the levels' sums, lane by lane. */
+FR_INLINE fr_vi write_group_bytes(rounding r, const float *inputs, int32_t *words) {
+    fr_vi sums = {0};
+    EACH (v, GROUP / FR_LANES) {
+        const fr_vi levels = levels_of(r, fr_vload(inputs + v * FR_LANES));
+        fr_vstore_i8((int8_t *)words + v * FR_LANES, levels);
+        sums += levels;
+    }
+    return sums;
+}
+
+static void write_rotated_span(const float *inputs, int64_t count, int32_t *words) {
+    _Alignas(64) float rotated[ROTATED_SPAN];
+    fr_vf sizes = {0}, poison = {0};
+    for (int64_t first = 0; first < count; first += ROTATION) {
+        fr_vf v[ROTATION_VECTORS];
+        rotate(inputs + first, v);
+        EACH (i, ROTATION_VECTORS) {
+            const fr_vf pairs = v[i] + fr_vswap(v[i], 1);
+            sizes = fr_vmax(sizes, fr_vmax(fr_vabs(v[i]), fr_vabs(pairs)));
+            poison = fr_vfma(pairs, fr_vsplat(0), poison);
+            fr_vstore(rotated + first + i * FR_LANES, v[i]);
+        }
+    }
+    const rounding r = rounding_of(sizes, poison, INT8_MAX);
+    fr_vi sums[ROTATED_GROUPS > FR_LANES ? ROTATED_GROUPS : FR_LANES] = {{0}};
+    EACH (g, ROTATED_GROUPS)
+        if (g * GROUP < count) sums[g] = write_group_bytes(r, rotated + g * GROUP, words + g * QUADS);
+    float total = 0;
+    FR_UNROLL
+    for (int g = 0; g < ROTATED_GROUPS; g += FR_LANES) {
+        const fr_vi of_groups = fr_vsum_each_int(sums + g);
+        total += fr_vsum(fr_vfrom_int(of_groups));
+        fr_vstore_int(words + GROUP_BIAS_WORD + g, of_groups * -NIBBLE_BIAS & 0xFFFF);
+    }
+    memcpy(words + ROTATED_SCALE_WORD, &r.scale, sizeof r.scale);
+    words[ROTATED_BIAS_WORD] = -LEVEL_BIAS * (int32_t)total;
+}
+
+void write_rotated(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+    for (int64_t first = 0; first < count; first += span_inputs, words += step)
+        write_rotated_span(inputs + first, fr_min(fr_round_up(count - first, ROTATION), ROTATED_SPAN), words);
+}
+
+void write_byte_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+    for (int64_t span = 0; span < count; span += span_inputs, words += step) {
+        int32_t *group = words;
+        for (int64_t first = span; first < fr_min(span + span_inputs, count); first += GROUP, group += AFFINE_WORDS) {
+            const rounding r = rounding_of_group(inputs + first, INT8_MAX);
+            const float sum = fr_vsum(fr_vfrom_int(write_group_bytes(r, inputs + first, group))) * r.scale;
+            memcpy(group + AFFINE_SCALE_WORD, &r.scale, sizeof r.scale);
+            memcpy(group + AFFINE_SUM_WORD, &sum, sizeof sum);
+        }
     }
 }

@@ -22,6 +22,16 @@ fr_status gated_linear_cpu(fr_context *ctx, const ferrule_gated_linear_args *a) 
     return project(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x), (rows){0}, rows_of(&a->out));
 }
 
+fr_status quantized_linear_cpu(fr_context *ctx, const ferrule_quantized_linear_args *a) {
+    projection p = {.inputs = a->K,
+                    .format = find_format(ctx, a->format, FR_UINT8),
+                    .input_scales = a->input_scales.data,
+                    .matrices = {{&a->weight, &a->bias, a->out_features}}};
+    if (!p.format) return FR_ERROR;
+    FR_TRY(check_packed(ctx, "weight", &a->weight, p.format, a->K));
+    return project(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x), (rows){0}, rows_of(&a->out));
+}
+
 /* "x0 + x1" or "x1 + x0", which needs no interpreter. */
 static bool adds_two_inputs(const bytecode *f) {
     return f->count == 3 && f->result == 2 && f->code[2].operation == OP_ADD &&
@@ -42,11 +52,15 @@ fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
         return fr_fail(ctx, "prologue rotates, so x must have an even width, got %lld", (long long)a->K);
     projection p = {
         .inputs = a->K,
+        .format = find_format(ctx, a->format, a->W),
+        .input_scales = a->input_scales.data,
         .prologue = {is_first_input(&before) || a->K == 0 ? NULL : &before, a->input_vectors, {NULL, 0}},
         .epilogue = {&after, a->output_vectors, a->residuals},
         .matrices = {{&a->weight, &a->bias, a->out_features}},
         .gated = a->gated,
         .of_many = true};
+    if (!p.format) return FR_ERROR;
+    FR_TRY(check_packed(ctx, "weight", &a->weight, p.format, a->K));
     matrix *last = p.matrices;
     if (fr_present(&a->second)) *++last = (matrix){&a->second, &a->second_bias, a->second_features};
     if (fr_present(&a->third)) *++last = (matrix){&a->third, &a->third_bias, a->third_features};

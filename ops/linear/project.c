@@ -3,16 +3,15 @@
 #include "../common/work.h"
 #include "norm.h"
 #include "projection.h"
-#include "tiles.h"
 
 #include <math.h>
 #include <string.h>
 
-enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21, CACHED_BYTES = 24 << 20 };
+enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21 };
 
-/* Of each panel, in bytes. Short chunks keep all the streams flowing, and long ones load the sums less often.
- */
-enum { CHUNK_FOR_EACH_TILE = 1 << 10, LONGEST_CHUNK = 24 << 10, AHEAD_OF_ONE_ROW = 384 };
+#ifdef FR_STAND_INS
+extern uint32_t stand_in_features;
+#endif
 
 /* Up to MOST_ROWS rows. */
 typedef struct pass {
@@ -20,6 +19,8 @@ typedef struct pass {
     rows x, residual, out;
     int64_t first_row, count, tile_rows, tiles;
     int64_t spans, chunk_spans;
+    bool is_streamed; /* a panel is one chunk, fetched just ahead of its use */
+    bool expands;
     bool plain; /* the outputs are whole vectors of float32 */
     int64_t row_items, column_items;
 } pass;
@@ -46,12 +47,12 @@ static lines as_floats(const void *row, fr_dtype dtype, int64_t width, float *bu
     return (lines){buffer, 0, false};
 }
 
-static int64_t line_length(const projection *p) { return fr_round_up(p->inputs, GROUP) + GROUP; }
+static int64_t line_length(const projection *p) { return fr_round_up(p->inputs, ROTATION) + ROTATION; }
 
 /* Words lie in the order in which they are read: [chunk][tile][span][row]. */
 static int32_t *words_of(const pass *s, int64_t first_span, int64_t first_row) {
     int64_t spans = fr_min(s->chunk_spans, s->spans - first_span);
-    return s->p->words + (first_span * s->count + first_row * spans) * span_words(s->p->dtype);
+    return s->p->words + (first_span * s->count + first_row * spans) * s->p->kernels.span_words;
 }
 
 static void run_prologue(const projection *p, const void *x, fr_dtype dtype, float *line) {
@@ -66,9 +67,9 @@ static void run_prologue(const projection *p, const void *x, fr_dtype dtype, flo
 static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     const pass *s = data;
     const projection *p = s->p;
-    const int64_t width = span_words(p->dtype), inputs = span_inputs(p->dtype);
+    const int64_t width = p->kernels.span_words, inputs = p->kernels.span_inputs;
     float *line = p->lines + worker * p->lines_size;
-    memset(line + p->inputs, 0, GROUP * sizeof(float));
+    memset(line + p->inputs, 0, ROTATION * sizeof(float));
     for (int64_t row = begin * s->tile_rows; row < fr_min(end * s->tile_rows, s->count); row++) {
         const void *x = (const char *)s->x.data + row * p->inputs * fr_dtype_size(s->x.dtype);
         if (p->prologue.formula)
@@ -77,10 +78,12 @@ static void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
             normalize_row(x, s->x.dtype, p->norm, p->eps, line, FR_FLOAT32);
         else
             widen_row(x, s->x.dtype, p->inputs, line);
+        for (int64_t k = 0; p->input_scales && k < p->inputs; k += FR_LANES)
+            fr_vstore(line + k, fr_vload(line + k) * fr_vload_some(p->input_scales, k, FR_FLOAT32, p->inputs - k));
         const int64_t first_row = row - row % s->tile_rows,
                       step = fr_min(s->tile_rows, s->count - first_row) * width;
         for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
-            write_spans(line + first * inputs, fr_min(s->chunk_spans, s->spans - first), p->dtype,
+            p->kernels.write_spans(line + first * inputs, fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
                         words_of(s, first, first_row) + (row - first_row) * width, step);
     }
 }
@@ -95,7 +98,8 @@ typedef struct block {
     outputs vectors[TILE_PANELS * PANEL_VECTORS];
     int64_t panels, vector_count;
     const char *weights[TILE_PANELS];
-    float *work; /* the worker's, for the epilogue */
+    float *work;    /* the worker's, for the epilogue */
+    char *expanded; /* and for a chunk of each panel */
 } block;
 
 static fr_vf bias_at(column c, int64_t lane) {
@@ -184,27 +188,52 @@ static void write_outputs(const pass *s, const block *b, int64_t first_row, cons
         write_sums(false, s, b, first_row, t);
 }
 
+static int64_t longest_expanded_chunk(const projection *p) {
+    return fr_max(p->tuning->longest_chunk, p->kernels.expanded_bytes);
+}
+
+static void multiply_expanded(const kernels *k, tile t, const char *const expanded[]) {
+    prefetch_share(&t, t.weights);
+    memcpy(t.weights, expanded, (size_t)t.panels * sizeof *expanded);
+    t.ahead = t.pace = 0;
+    k->multiply_expanded(&t);
+}
+
 /* Tiles [begin, end) against one block. Between them they fetch the next chunk, which after a panel's last is
  * the start of the next panel. */
 static void multiply_block(const pass *s, int64_t begin, int64_t end, const block *b, float *sums) {
     const projection *p = s->p;
-    const int64_t bytes = span_bytes(p->dtype), inputs = span_inputs(p->dtype);
-    tile t = {.dtype = p->dtype,
+    const kernels *k = &p->kernels;
+    const int64_t bytes = k->span_bytes, inputs = k->span_inputs;
+    tile t = {.dtype = p->format->dtype,
               .panels = b->panels,
-              .once = s->count == 1 && (p->of_many || p->panels * s->spans * bytes > CACHED_BYTES),
+              .span_inputs = inputs,
+              .span_bytes = bytes,
+              .once = s->count == 1 && p->tuning->fetches_once && (p->of_many || p->panels * s->spans * bytes > p->cached_bytes),
               .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
+    const int64_t panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(t.dtype);
     for (int64_t span = 0; span == 0 || span < s->spans; span += s->chunk_spans) {
         const int64_t spans = fr_min(s->chunk_spans, s->spans - span);
         t.first = span == 0;
         t.inputs = fr_min(spans * inputs, p->inputs - span * inputs);
-        t.ahead = s->count == 1 ? AHEAD_OF_ONE_ROW : s->chunk_spans * bytes;
-        for (int64_t i = 0; i < b->panels; i++) t.weights[i] = b->weights[i] + span * bytes;
+        t.ahead = s->is_streamed ? p->tuning->ahead_of_one_row : fr_min(spans * bytes, panel_bytes - span * bytes);
+        const char *expanded[TILE_PANELS];
+        for (int64_t i = 0; i < b->panels; i++) {
+            t.weights[i] = b->weights[i] + span * bytes;
+            if (!s->expands) continue;
+            char *to = b->expanded + i * longest_expanded_chunk(p);
+            k->expand(t.weights[i], t.inputs, to);
+            expanded[i] = to;
+        }
         for (int64_t index = begin; index < end; index++, t.ahead += spans * t.pace) {
             const int64_t first_row = index * s->tile_rows;
             t.rows = fr_min(s->tile_rows, s->count - first_row);
             t.words = words_of(s, span, first_row);
             t.sums = sums + (s->chunk_spans < s->spans ? (index - begin) * s->tile_rows * SUMS_PITCH : 0);
-            multiply_tile(&t);
+            if (s->expands)
+                multiply_expanded(k, t, expanded);
+            else
+                k->multiply(&t);
             if (span + spans == s->spans) write_outputs(s, b, first_row, &t);
         }
     }
@@ -223,6 +252,7 @@ static void run_item(void *data, int64_t index, int64_t unused, int worker) {
         block b;
         b.panels = b.vector_count = 0;
         b.work = p->lines + worker * p->lines_size;
+        b.expanded = s->expands ? p->expanded + worker * TILE_PANELS * longest_expanded_chunk(p) : NULL;
         for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, &b);
         multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, &b,
                        p->sums + worker * s->count * SUMS_PITCH);
@@ -231,13 +261,17 @@ static void run_item(void *data, int64_t index, int64_t unused, int worker) {
 
 static void plan_pass(pass *s) {
     const projection *p = s->p;
-    s->tile_rows = even_part(s->count, TILE_ROWS);
+    const kernels *k = &p->kernels;
+    s->tile_rows = even_part(s->count, k->tile_rows);
     s->tiles = fr_ceil_div(s->count, s->tile_rows);
-    s->spans = fr_ceil_div(p->inputs, span_inputs(p->dtype));
+    s->spans = fr_ceil_div(p->inputs, k->span_inputs);
     s->plain = s->out.dtype == FR_FLOAT32 && (!s->residual.data || s->residual.dtype == FR_FLOAT32) &&
                p->outputs == (p->panels >> p->gated) * PANEL;
-    const int64_t chunk = fr_min(CHUNK_FOR_EACH_TILE * (s->tiles + (p->dtype == FR_INT8)), LONGEST_CHUNK);
-    s->chunk_spans = fr_max(s->count == 1 ? s->spans : even_part(s->spans, chunk / span_bytes(p->dtype)), 1);
+    s->expands = k->expand && s->count >= k->expand_from;
+    s->is_streamed = !s->expands && (s->count == 1 || (s->tiles == 1 && p->format->quantize));
+    const int64_t chunk = fr_min(p->tuning->chunk_for_each_tile * (s->tiles + (p->format->bits <= 8)), p->tuning->longest_chunk),
+                  most_spans = fr_max(chunk / (s->expands ? k->expanded_bytes : k->span_bytes), 1);
+    s->chunk_spans = fr_max(s->is_streamed ? s->spans : even_part(s->spans, most_spans), 1);
     /* More items than workers make up for a slow core, but each costs a start with nothing prefetched. */
     double products = (double)s->count * (double)p->inputs * (double)p->panels * PANEL;
     int64_t each = p->workers == 1 ? 1 : (int64_t)fmin(products / p->workers / PRODUCTS_PER_ITEM + 1, 16),
@@ -274,7 +308,7 @@ static fr_status plan_stages(fr_context *ctx, projection *p) {
     if (after->formula)
         p->lines_size =
             fr_max(p->lines_size, (2 + after->vectors.size + after->matrices.size + after->formula->slots) *
-                                      TILE_ROWS * SUMS_PITCH);
+                                      p->kernels.tile_rows * SUMS_PITCH);
     p->lines =
         fr_scratch(ctx, p->workers * p->lines_size + before->vectors.size * line_length(p), sizeof(float));
     if (!p->lines) return FR_ERROR;
@@ -286,7 +320,7 @@ static fr_status plan_stages(fr_context *ctx, projection *p) {
 }
 
 fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
-    p->dtype = p->matrices->packed->dtype;
+    if (!p->format) p->format = format_of_dtype(p->matrices->packed->dtype);
     p->outputs = p->panels = 0;
     for (const matrix *m = p->matrices; m < p->matrices + MOST_MATRICES && m->packed; m++) {
         p->outputs = p->gated ? m->outputs : p->outputs + m->outputs;
@@ -298,8 +332,18 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     p->workers = p->serial ? 1
                            : workers_for(ctx, (double)count * (double)p->inputs * (double)p->panels * PANEL,
                                          PRODUCTS_PER_WORKER);
-    p->words =
-        fr_scratch(ctx, count * fr_ceil_div(p->inputs, span_inputs(p->dtype)), span_words(p->dtype) * 4);
+    fr_processor processor = fr_this_processor(ctx);
+#ifdef FR_STAND_INS
+    processor.features = stand_in_features;
+#endif
+    p->tuning = tuning_for(&processor);
+    p->cached_bytes = processor.cache_bytes[2] / 4 * 3;
+    p->kernels = choose_kernels(p->format, processor.features, count, p->rounds_to_bfloat16);
+    if (p->kernels.expand && count >= p->kernels.expand_from) {
+        p->expanded = fr_scratch(ctx, p->workers * TILE_PANELS, longest_expanded_chunk(p));
+        if (!p->expanded) return FR_ERROR;
+    }
+    p->words = fr_scratch(ctx, count * fr_ceil_div(p->inputs, p->kernels.span_inputs), p->kernels.span_words * 4);
     p->sums = p->words ? fr_scratch(ctx, p->workers * count, SUMS_PITCH * sizeof(float)) : NULL;
     return p->sums ? plan_stages(ctx, p) : FR_ERROR;
 }

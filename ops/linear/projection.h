@@ -3,6 +3,8 @@
 #define FERRULE_LINEAR_PROJECTION_H
 
 #include "../formula/formula.h"
+#include "format.h"
+#include "tuning.h"
 
 #define plan_projection FR_TIERED(plan_projection)
 #define run_projection FR_TIERED(run_projection)
@@ -35,10 +37,13 @@ typedef struct stage {
 
 typedef struct projection {
     int64_t inputs;
+    const weight_format *format;      /* NULL for that of the weights' dtype */
+    const float *input_scales; /* may be NULL */
+    bool rounds_to_bfloat16;   /* x is bfloat16, and what the prologue makes of it may be too */
     const fr_tensor *norm; /* may be NULL or absent */
     float eps;
     stage prologue, epilogue;
-    matrix matrices[MOST_MATRICES]; /* of one dtype; their outputs lie end to end */
+    matrix matrices[MOST_MATRICES]; /* of one format; their outputs lie end to end */
     bool gated;   /* or else there are two, which the epilogue combines; by default as silu(first) * second */
     bool of_many; /* as in a decoder: other weights will push these out of the cache */
     bool serial;  /* it runs within a task, and must not fork */
@@ -46,8 +51,11 @@ typedef struct projection {
 
     /* From plan_projection. */
     int64_t outputs, panels;
-    fr_dtype dtype;
+    kernels kernels;
+    const tuning *tuning;
+    int64_t cached_bytes; /* weights beyond this do not stay in the cache */
     int workers;
+    char *expanded; /* for each worker, a chunk of a block */
     int32_t *words;
     float *sums, *lines;
     int64_t lines_size; /* for each worker: a row, and the stages' working memory */
@@ -62,6 +70,7 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
 
 static inline fr_status project(fr_context *ctx, projection *p, int64_t count, rows x, rows residual,
                                 rows out) {
+    p->rounds_to_bfloat16 = x.dtype == FR_BFLOAT16 && !(p->norm && fr_present(p->norm));
     FR_TRY(plan_projection(ctx, p, count));
     run_projection(ctx, p, count, x, residual, out);
     return FR_OK;

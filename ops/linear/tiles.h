@@ -1,8 +1,13 @@
 /* The inner loops of a projection, and the form in which they take their inputs.
  *
- * Inputs are broadcast against panels, a word at a step. A span is 16 steps: 16 floats, or a group of 32
- * integers with their scale and what undoes the weights' bias. Each output sums its inputs in order, whatever
- * the tile. */
+ * Inputs are broadcast against panels, a word at a step. Each output sums its spans in order, whatever the
+ * tile. A span of a row is:
+ *
+ * - for floats, 16 of them;
+ * - for layout 1's int8, 32 integers of 16 bits, their scale, and what undoes the weights' bias;
+ * - for a rotated format, 256 bytes, what undoes the bias of each 4-bit group, their scale, and what undoes the
+ *   bias of 8-bit levels. No pair of neighbours adds up to more than 128, so its products fit 16 bits;
+ * - for an affine format, for each group 32 bytes, their scale and their scaled sum. */
 #ifndef FERRULE_LINEAR_TILES_H
 #define FERRULE_LINEAR_TILES_H
 
@@ -11,43 +16,124 @@
 
 #include <ferrule/tier.h>
 
-#define write_spans FR_TIERED(write_spans)
-#define multiply_tile FR_TIERED(multiply_tile)
+enum { STEPS = 16, SCALE_WORD = STEPS, BIAS_WORD, INTEGER_WORDS };
+enum {
+    GROUP_BIAS_WORD = ROTATED_SPAN / 4,
+    ROTATED_SCALE_WORD = GROUP_BIAS_WORD + ROTATED_GROUPS,
+    ROTATED_BIAS_WORD,
+    ROTATED_WORDS = GROUP_BIAS_WORD + 16
+};
+enum { AFFINE_SCALE_WORD = QUADS, AFFINE_SUM_WORD, AFFINE_WORDS };
 
 enum {
-    STEPS = 16,
-    SCALE_WORD = STEPS,
-    BIAS_WORD = STEPS + 1,
-    INTEGER_WORDS = STEPS + 2,
+    INT8_SPAN_BYTES = QUAD_BYTES + ROTATED_SPAN * PANEL,
+    INT4_SPAN_BYTES = 2 * QUAD_BYTES + ROTATED_GROUPS * NIBBLE_GROUP_BYTES,
+    /* Expanded to a byte for each level: the scale, then each group's multiplier and levels. */
+    INT4_BYTES_SPAN_BYTES = QUAD_BYTES * (1 + ROTATED_GROUPS * (1 + QUADS))
+};
+
+enum {
     PANEL_VECTORS = PANEL / FR_LANES,
     ACCUMULATORS = FR_REGISTERS * 3 / 4,
     TILE_ROWS = ACCUMULATORS / PANEL_VECTORS < 6 ? ACCUMULATORS / PANEL_VECTORS : 6,
+    AMX_TILE_ROWS = 32,
     TILE_PANELS = 4,
+    MOST_VECTORS = TILE_PANELS * PANEL_VECTORS,
     SUMS_PITCH = TILE_PANELS * PANEL
 };
 
-FR_INLINE int64_t span_inputs(fr_dtype dtype) { return dtype == FR_INT8 ? GROUP : STEPS; }
-FR_INLINE int64_t span_words(fr_dtype dtype) { return dtype == FR_INT8 ? INTEGER_WORDS : STEPS; }
-FR_INLINE int64_t span_bytes(fr_dtype dtype) {
-    return dtype == FR_INT8 ? GROUP_BYTES : STEPS * PANEL * fr_vwidth(dtype);
-}
-
-/* Spans of a row, `step` words apart, for weights of `dtype`. */
-void write_spans(const float *inputs, int64_t count, fr_dtype dtype, int32_t *words, int64_t step);
-
 typedef struct tile {
     fr_dtype dtype;
-    int64_t rows, panels, inputs;
+    int64_t rows, panels, inputs, span_inputs, span_bytes;
     const int32_t *words; /* [span][row][word] */
     const char *weights[TILE_PANELS];
     float *sums; /* [row][SUMS_PITCH] */
-    bool once;   /* the weights would be out of the cache before they were read again */
+    bool once;   /* the weights are fetched past the caches */
     bool first;  /* the sums start from zero */
 
     /* While it reads a panel, it prefetches from `ahead` bytes further on, `pace` bytes for each span. */
     int64_t ahead, pace;
 } tile;
 
-void multiply_tile(const tile *t);
+/* Spans of a row, `step` words apart. Zeros follow the inputs, up to a multiple of 64. */
+typedef void span_writer(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step);
+typedef void expander(const char *spans, int64_t inputs, char *to);
+typedef void tile_function(const tile *t);
+
+#define write_floats FR_TIERED(write_floats)
+#define write_int16_groups FR_TIERED(write_int16_groups)
+#define write_rotated FR_TIERED(write_rotated)
+#define write_byte_groups FR_TIERED(write_byte_groups)
+span_writer write_floats, write_int16_groups, write_rotated, write_byte_groups;
+
+#define expand_to_int8 FR_TIERED(expand_to_int8)
+#define expand_to_bytes FR_TIERED(expand_to_bytes)
+expander expand_to_int8, expand_to_bytes;
+
+#define multiply_layout_1 FR_TIERED(multiply_layout_1)
+#define multiply_int8 FR_TIERED(multiply_int8)
+#define multiply_int4 FR_TIERED(multiply_int4)
+#define multiply_int4_bytes FR_TIERED(multiply_int4_bytes)
+#define multiply_affine FR_TIERED(multiply_affine)
+tile_function multiply_layout_1, multiply_int8, multiply_int4, multiply_int4_bytes, multiply_affine;
+
+/* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the instructions,
+ * and `stand_in_features` for the processor's. */
+#if FR_LANES == 8
+#define WITH_AVX_VNNI
+tile_function multiply_int8_avx_vnni, multiply_int4_avx_vnni, multiply_affine_avx_vnni;
+#endif
+
+#if defined(__aarch64__) && defined(FR_BYTE_DOT) && FR_LANES == 4
+#define WITH_I8MM
+tile_function multiply_int8_i8mm;
+#endif
+
+#if FR_LANES == 16 && (defined(FR_STAND_INS) || defined(FR_BYTE_DOT))
+#define WITH_AMX
+#define write_bfloat16_pairs FR_TIERED(write_bfloat16_pairs)
+#define expand_to_pairs FR_TIERED(expand_to_pairs)
+#define multiply_pairs FR_TIERED(multiply_pairs)
+#define multiply_pairs_amx FR_TIERED(multiply_pairs_amx)
+#define multiply_int8_amx FR_TIERED(multiply_int8_amx)
+span_writer write_bfloat16_pairs;
+expander expand_to_pairs;
+tile_function multiply_pairs, multiply_pairs_amx, multiply_int8_amx;
+#endif
+
+#define EACH(i, count)                                                                                       \
+    FR_UNROLL                                                                                                \
+    for (int i = 0; i < (count); i++) /* NOLINT(bugprone-macro-parentheses) */
+#define EACH_SUM                                                                                             \
+    EACH (r, rows)                                                                                           \
+        EACH (v, panels * PANEL_VECTORS)
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
+FR_INLINE float *sum_at(float *sums, int64_t r, int v) { return sums + r * SUMS_PITCH + v * FR_LANES; }
+
+FR_INLINE fr_vf splat_float(const int32_t *word) {
+    float value;
+    __builtin_memcpy(&value, word, sizeof value);
+    return fr_vsplat(value);
+}
+
+/* Vector v of the panels' words at `offset`. */
+FR_INLINE fr_vi load_words(const char *const weights[], int v, int64_t offset) {
+    return fr_vload_int(weights[v / PANEL_VECTORS] + offset + v % PANEL_VECTORS * (int64_t)sizeof(fr_vi));
+}
+
+/* Every kernel of a quantised format adds a span's integer sum so, and they agree to the bit. */
+FR_INLINE void add_scaled(float *total, fr_vi sum, const int32_t *input_scale, fr_vf scale) {
+    fr_vstore(total, fr_vfma(fr_vfrom_int(sum) * splat_float(input_scale), scale, fr_vload(total)));
+}
+
+/* Keeps the compiler from reordering integer sums, which it would do until it ran out of registers. */
+FR_INLINE fr_vi pinned(fr_vi v) { return (fr_vi)fr_vin_register((fr_vf)v); }
+
+/* For a kernel that does no prefetching in its loop. */
+static inline void prefetch_share(const tile *t, const char *const weights[]) {
+    for (int64_t i = 0; i < t->panels; i++)
+        prefetch_bytes(weights[i] + t->ahead, fr_ceil_div(t->inputs, t->span_inputs) * t->pace);
+}
 
 #endif

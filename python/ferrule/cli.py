@@ -241,10 +241,9 @@ def _parser() -> argparse.ArgumentParser:
     generate = command("generate", _generate, "continue a text with an accelerated transformers model")
     generate.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
-    for flag in ("--weights", "--kv-cache"):
-        generate.add_argument(
-            flag, choices=("int8", "bfloat16", "float16"), help="default: the model's dtype"
-        )
+    dtypes = ("int8", "bfloat16", "float16")
+    for flag, choices in (("--weights", ("int4", *dtypes)), ("--kv-cache", dtypes)):
+        generate.add_argument(flag, choices=choices, help="default: the model's dtype")
     generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")
     generate.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
     generate.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")

@@ -120,6 +120,7 @@ static const fr_services services = {
     .infer = fr_infer,
     .device_state = device_state,
     .watch = watch_report,
+    .processor = processor_in_use,
 };
 
 void context_start(context *self, const fr_host *host) {

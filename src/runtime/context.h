@@ -73,6 +73,13 @@ double load_real(const void *element, fr_dtype dtype);
 /* device.c. Replaces a tensor that is not on the CPU with a copy that is, so that `reader` can read it. */
 fr_status copy_to_host(context *self, const char *name, const char *reader, fr_layout layout, fr_tensor *t);
 
+/* processor.c. With every feature that it has. */
+const fr_processor *whole_processor(void);
+bool permit_amx(void);
+
+/* tier.c */
+fr_processor processor_in_use(fr_context *ctx);
+
 /* state.c */
 void *device_state(fr_context *ctx, const fr_state *state);
 void return_state(context *self);

@@ -54,6 +54,11 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+#define FR_OWN_BYTE_PAIRS
+FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
+    return (fr_vi)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+
 #define FR_OWN_ZIP_BF16
 FR_INLINE fr_vi fr_vzip_bf16(fr_vf even, fr_vf odd) {
     __m256i upper = _mm256_blend_epi16(_mm256_srli_epi32((__m256i)even, 16), (__m256i)odd, 0xAA),

@@ -60,6 +60,11 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+#define FR_OWN_BYTE_PAIRS
+FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
+    return (fr_vi)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+
 #ifdef __AVX512VNNI__
 #define FR_BYTE_DOT 1
 #define FR_BYTE_DOT_BIAS 128

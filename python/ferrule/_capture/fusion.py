@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ferrule._capture.graph import FLOATS, ROW_FUNCTIONS, Node
 from ferrule._capture.sizes import Size
@@ -97,19 +97,38 @@ class Projection:
     input_vectors: Sequence[Node] = ()
 
 
-def linear_of(product: Node) -> Sequence[Any] | None:
-    """The arguments of the plain `linear` that gives this node."""
-    if product.kind != "result" or product.operands[0].detail[0] is not builtin("linear"):
+class Linear(NamedTuple):
+    x: Node
+    weight: Node
+    width: int
+    bias: Node | None
+    format: str | None = None
+    input_scales: Node | None = None
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Layers of one kind can share a step."""
+        return self.x, self.weight.dtype, self.format, self.input_scales
+
+
+def linear_of(product: Node) -> Linear | None:
+    """The plain linear layer that gives this node."""
+    op, values = product.operands[0].detail if product.kind == "result" else (None, ())
+    if op is builtin("linear") and values[4] is None and values[6] is None:
+        layer = Linear(*values[:4])
+    elif op is builtin("quantized_linear"):
+        layer = Linear(*values[:3], values[5], *values[3:5])
+    else:
         return None
-    values = product.operands[0].detail[1]
-    is_plain = values[4] is None and values[6] is None and values[2] > 0
-    return (
-        values if is_plain and all(v is None or v.kind == "weight" for v in (values[1], values[3])) else None
-    )
+    held = layer.weight, layer.bias, layer.input_scales
+    return layer if layer.width > 0 and all(node is None or node.kind == "weight" for node in held) else None
 
 
-def _kind(values: Sequence[Any]) -> tuple[Any, ...]:
-    return values[0], values[1].dtype
+def layer_of(product: Node) -> Linear:
+    """The same for a projection's product, which may be a half of the layer's result."""
+    layer = linear_of(product.operands[0] if product.kind == "view" else product)
+    assert layer
+    return layer
 
 
 def _are_vectors(nodes: Sequence[Node], width: Size) -> bool:
@@ -164,8 +183,8 @@ class Fusion:
         ]
         whole = [x for x in own if linear_of(x)]
         if whole:
-            kind = _kind(linear_of(whole[-1]) or ())
-            whole = [x for x in whole if _kind(linear_of(x) or ()) == kind][-2:]
+            kind = layer_of(whole[-1]).kind
+            whole = [x for x in whole if layer_of(x).kind == kind][-2:]
             return whole, whole
         width = formula.root.dims[-1] if formula.root.dims else 0
         for x in own:
@@ -196,22 +215,22 @@ class Fusion:
             residuals = [x for x in others if x.dims == root.dims and x.dtype in FLOATS]
             vectors = [x for x in others if x not in residuals]
             if products and _are_vectors(vectors, root.dims[-1]) and len({x.dtype for x in residuals}) <= 1:
-                x = (linear_of(results[0]) or ())[0]
+                x = layer_of(results[0]).x
                 self.projections[root] = Projection(x, products, self.formulas.pop(root), vectors, residuals)
                 self.absorbed |= {*products, *results, *(result.operands[0] for result in results)}
 
     def _join_siblings(self, nodes: Sequence[Node]) -> None:
         growing: dict[tuple[Any, ...], Projection] = {}
         for node in nodes:
-            values = linear_of(node) if node not in self.absorbed and node.kind == "result" else None
-            if values:
+            layer = linear_of(node) if node not in self.absorbed and node.kind == "result" else None
+            if layer:
                 self.absorbed.add(node.operands[0])
-                projection = growing.get(_kind(values))
+                projection = growing.get(layer.kind)
                 if projection and len(projection.products) < 3:
                     projection.products.append(node)
                     self.absorbed.add(node)
                 else:
-                    growing[_kind(values)] = self.projections[node] = Projection(values[0], [node])
+                    growing[layer.kind] = self.projections[node] = Projection(layer.x, [node])
 
     def _join_prologues(self) -> None:
         for projection in self.projections.values():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ferrule._capture.fusion import PANEL, Formula, Fusion, Projection, linear_of
+from ferrule._capture.fusion import PANEL, Formula, Fusion, Projection, layer_of
 from ferrule._capture.graph import Node, map_leaves
 from ferrule._capture.layout import Layout, dense_strides
 from ferrule._capture.sizes import Polynomial, Size, Sizes
@@ -185,10 +185,8 @@ class Lowering:
 
     def _matrix(self, product: Node) -> list[Any]:
         """The weight, width and bias of a linear layer's result, or of a half of one."""
-        _, weight, width, bias, *_ = (
-            linear_of(product.operands[0] if product.kind == "view" else product) or ()
-        )
-        weight, bias = self.layout(weight), bias and self.layout(bias)
+        layer = layer_of(product)
+        weight, width, bias = self.layout(layer.weight), layer.width, layer.bias and self.layout(layer.bias)
         if product.kind == "view":
             start, width = map(self.sizes.example, (product.detail[2], product.dims[-1]))
             weight = weight.narrow((width // PANEL, *weight.dims[1:]), 0, start // PANEL)
@@ -199,6 +197,7 @@ class Lowering:
         def vectors(nodes: Sequence[Node]) -> list[Layout]:
             return [self._laid_out(self._reshape(self.layout(x), x.dims[-1:])) for x in nodes]
 
+        first = layer_of(p.products[0])
         widths = [self.sizes.example(product.dims[-1]) for product in p.products]
         matrices = [part for product in p.products for part in self._matrix(product)] + [None, 0, None] * (
             3 - len(widths)
@@ -216,6 +215,8 @@ class Lowering:
             vectors(p.output_vectors),
             [self._laid_out(self.layout(x)) for x in p.residuals],
             node.dtype,
+            first.format,
+            first.input_scales and self.layout(first.input_scales),
         ]
         self._step(builtin("project"), arguments, [out])
         self.layouts[node] = out

@@ -38,11 +38,11 @@ def _call(g: Graph, name: str, dims: Dims, dtype: Any, *args: Any, **kwargs: Any
 
 
 def _packed_linear(
-    g: Graph, dtype: Any, x: Node, weight: Node, out_features: int, *args: Any, **kwargs: Any
+    name: str, g: Graph, dtype: Any, x: Node, weight: Node, out_features: int, *args: Any, **kwargs: Any
 ) -> Node:
     """By far the commonest step, so its sizes are not asked of the contract."""
     require(type(out_features) is int)
-    return _call(g, "linear", (*x.dims[:-1], out_features), dtype, x, weight, out_features, *args, **kwargs)
+    return _call(g, name, (*x.dims[:-1], out_features), dtype, x, weight, out_features, *args, **kwargs)
 
 
 def _update_cache(g: Graph, dtype: Any, value: Node, cache: Node, start_pos: Any) -> Node:
@@ -58,7 +58,8 @@ def _update_cache(g: Graph, dtype: Any, value: Node, cache: Node, start_pos: Any
     return write
 
 
-RULES[builtin("linear").public] = _packed_linear
+for _name in ("linear", "quantized_linear"):
+    RULES[builtin(_name).public] = functools.partial(_packed_linear, _name)
 RULES[builtin("update_cache").public] = _update_cache
 
 

@@ -10,16 +10,19 @@ from ferrule._runtime.abi import context, lib
 
 def cpu_tier() -> str:
     """The CPU tier that kernels run on."""
-    tier = c.c_int()
+    name = c.c_char_p()
     with context() as ctx:
-        ctx.check(lib.fr_current_tier(ctx, c.byref(tier)), ValueError)
-    return lib.fr_tier_name(tier).decode()
+        ctx.check(lib.fr_current_tier_name(ctx, c.byref(name)), ValueError)
+    return (name.value or b"").decode()
 
 
-def cpu_tiers() -> list[str]:
-    """The tiers that this processor can run, slowest first."""
-    tiers = itertools.takewhile(lib.fr_tier_name, itertools.count())
-    return [lib.fr_tier_name(tier).decode() for tier in tiers if lib.fr_tier_available(tier)]
+def cpu_tiers(experimental: bool = False) -> list[str]:
+    """The tiers that this processor can run, slowest first.
+
+    experimental: also those that have never run on hardware, which only a cap that names them turns on.
+    """
+    names = (lib.fr_runnable_tier(index, experimental) for index in itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 def set_cpu_tier(cap: str | None) -> None:

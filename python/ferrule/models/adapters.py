@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ferrule._capture import tracer
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models.experts import PackedExperts
-from ferrule.models.layers import Packed, is_patched
+from ferrule.models.layers import is_patched
+from ferrule.models.packed import PackedModule
 
 
 def _indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
@@ -98,7 +98,7 @@ def replace_layers(model: nn.Module) -> None:
 
 def _refuse_adapting_packed_weights(parent: nn.Module, name: str, child: nn.Module) -> None:
     """Such an adapter writes the weight at each call, which would raise only then."""
-    if isinstance(child, Packed | PackedExperts) and isinstance(
+    if isinstance(child, PackedModule) and isinstance(
         parent, _peft_class("peft.tuners.lora.layer.ParamWrapper")
     ):
         raise RuntimeError("an adapter with target_parameters must be loaded before ferrule.accelerate")

@@ -9,7 +9,7 @@ import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,10 +18,12 @@ from transformers import Cache, DynamicCache, PretrainedConfig, PreTrainedModel
 
 from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import adapters, attention, experts, forward, layers, parallel, stepping
+from ferrule.models import adapters, attention, experts, forward, layers, parallel, quantization, stepping
 from ferrule.models.cache import KEYWORD, adopt
+from ferrule.models.calibration import Calibration
+from ferrule.models.packed import FLOATS, Packable
 from ferrule.models.method import Method
-from ferrule.models.summary import describe, module_of, packed_count
+from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
 
 _Model = TypeVar("_Model")
 _MOST_UNPACKED = 0.1
@@ -33,6 +35,12 @@ class Settings(NamedTuple):
     weights: str | None
     kv_cache: str | None
     tensor_parallel: bool
+    activations: str | None = None  # None for 8 bits, where the weights are integers
+
+    @property
+    def bits(self) -> int | None:
+        """Of weights that get a named format."""
+        return None if self.activations else {"int8": 8, "int4": 4}.get(self.weights or "")
 
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
@@ -126,13 +134,32 @@ def _outermost_models(module: nn.Module) -> list[Any]:
     return list({model: None for child in module.children() for model in _outermost_models(child)})
 
 
-def _check(model: Any, settings: Settings) -> None:
-    for name, value in (("weights", settings.weights), ("kv_cache", settings.kv_cache)):
-        if value not in (None, *_CHOICES):
+def _settings(weights: Any, kv_cache: Any, tensor_parallel: Any, activations: Any, calibration: Any) -> Settings:
+    for name, value, choices in (
+        ("weights", weights, (*_CHOICES, "int4")),
+        ("kv_cache", kv_cache, (*_CHOICES,)),
+    ):
+        if value not in (None, *choices):
             raise ValueError(
-                f"accelerate: {name} must be None or one of {', '.join(map(repr, _CHOICES))}; got {value!r}"
+                f"accelerate: {name} must be None or one of {', '.join(map(repr, choices))}; got {value!r}"
             )
-    if _dtype_of(model) not in layers.FLOATS or not all(parameter.is_cpu for parameter in model.parameters()):
+    allowed = (None, *{"int8": ("int8", "int16"), "int4": ("int8",)}.get(weights, ()))
+    if activations not in allowed:
+        raise ValueError(
+            f"accelerate: with weights={weights!r}, activations must be {' or '.join(map(repr, allowed))}; "
+            f"got {activations!r}"
+        )
+    settings = Settings(weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None)
+    if calibration is not None and not (settings.bits and isinstance(calibration, Iterable)):
+        raise ValueError(
+            "accelerate: calibration must be batches, for integer weights with 8-bit activations; "
+            f"got {type(calibration).__name__}, weights={weights!r} and activations={activations!r}"
+        )
+    return settings
+
+
+def _check(model: Any, settings: Settings) -> None:
+    if _dtype_of(model) not in FLOATS or not all(parameter.is_cpu for parameter in model.parameters()):
         raise ValueError(
             f"accelerate: the model must be float32, bfloat16 or float16 on the CPU, got {_dtype_of(model)} "
             f"on {' and '.join(sorted({str(parameter.device) for parameter in model.parameters()}))}"
@@ -180,8 +207,7 @@ def _adopt_caches(model: Any, storage: torch.dtype | None) -> None:
 
 
 def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
-    left = sum(p.numel() for p in model.parameters() if p.ndim > 1)
-    share = left / max(left + packed_count(model), 1)
+    share = unpacked_share(model, least_rank=2)
     if share > _MOST_UNPACKED:
         warnings.warn(
             f"accelerate: {share:.0%} of the weights could not be made {weights}; "
@@ -190,21 +216,40 @@ def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
         )
 
 
-def _convert_model(model: Any, settings: Settings, group: Any) -> None:
+def _heads(model: nn.Module, weights: Iterable[Packable]) -> list[Packable]:
+    modules = [part.get_output_embeddings() for part in _outermost_models(model)]
+    return [weight for weight in weights if any(owner in modules for owner, _ in weight.owners)]
+
+
+def _pack(
+    model: Any, weights: list[Packable], settings: Settings, sharding: parallel.Sharding | None, calibration: Calibration
+) -> None:
+    heads = _heads(model, weights)
+    seen = calibration.observe(model, _outermost_models(model), weights, heads) if settings.bits else {}
+    _copy_configs(model)
+    kept_inputs = sharding.cut() if sharding else {}
+    for weight, inputs in seen.items():
+        inputs.squares = inputs.squares[:, kept_inputs.get(weight.module, slice(None))]
+    if settings.bits:
+        quantization.quantize(weights, settings.bits, heads, seen)
+    for weight in () if settings.bits else weights:
+        weight.pack(_CHOICES.get(settings.weights or "", weight.matrices().dtype))
+    if sharding:
+        sharding.join()
+
+
+def _convert_model(model: Any, settings: Settings, group: Any, calibration: Calibration) -> None:
     sharding = parallel.Sharding(model, group) if settings.tensor_parallel else None
-    weights, storage = (_CHOICES.get(name or "") for name in (settings.weights, settings.kv_cache))
-    altered = sharding is not None or weights not in (None, _dtype_of(model))
+    storage = _CHOICES.get(settings.kv_cache or "")
+    altered = sharding is not None or (
+        settings.weights is not None and _CHOICES.get(settings.weights) != _dtype_of(model)
+    )
     kept, models = adapters.adapter_modules(model), _outermost_models(model)
     new = [part for part in models if not hasattr(part, "ferrule_settings")]
     served = list(filter(attention.can_serve, new))
-    _copy_configs(model)
-    if sharding:
-        sharding.cut()
     free = [module for module in model.modules() if module not in kept]
-    layers.pack_layers(free, weights, _token_tables(model) if altered else [])
-    experts.pack_experts(free, weights)
-    if sharding:
-        sharding.join()
+    weights = layers.packable_layers(free, _token_tables(model) if altered else [])
+    _pack(model, weights + experts.packable_experts(free), settings, sharding, calibration)
     _release_originals(model)
     forward.install(model, kept)
     for part in served:
@@ -229,22 +274,29 @@ def _convert_model(model: Any, settings: Settings, group: Any) -> None:
 
 
 def accelerate(
-    model: _Model, weights: str | None = None, kv_cache: str | None = None, *, tensor_parallel: Any = False
+    model: _Model, weights: str | None = None, kv_cache: str | None = None, *, activations: str | None = None, calibration: Any = None, tensor_parallel: Any = False
 ) -> _Model:
     """Change a module or a pipeline in place to run as programs of Ferrule's operators, and return it.
 
     The model becomes inference-only: its parameters are frozen, and train() raises. `ferrule.describe`
     tells what was replaced.
 
-    weights, kv_cache: "int8", "bfloat16" or "float16"; None keeps the model's dtype.
+    weights: "int4", "int8", "bfloat16" or "float16"; None keeps the model's dtype.
+    kv_cache: the same, but for "int4".
+    activations: integer weights meet "int8" inputs, unless this is "int16", which is for int8 weights.
+    calibration: batches that show what inputs to expect. Each is a text, a tensor, a tuple of arguments or a
+        dict of keywords. By default a model that takes text reads a short one.
     tensor_parallel: True or a process group, to share the model among the ranks of torch.distributed.
     """
     outer = module_of(model, "accelerate")
-    inner, settings = adapters.wrapped_model(outer), Settings(weights, kv_cache, bool(tensor_parallel))
+    inner, settings = adapters.wrapped_model(outer), _settings(weights, kv_cache, tensor_parallel, activations, calibration)
     earlier = vars(inner).get("ferrule_settings")
     if earlier is None:
         _check(inner, settings)
-        _convert_model(inner, settings, tensor_parallel)
+        tokenizer = getattr(model, "tokenizer", None)
+        _convert_model(inner, settings, tensor_parallel, Calibration(calibration, tokenizer, weights == "int4"))
+    elif calibration is not None:
+        raise ValueError(f"accelerate: the model already has {earlier}; load it again to calibrate it")
     elif settings not in (earlier, Settings(None, None, False)):
         raise ValueError(f"accelerate: the model already has {earlier}; load it again to get {settings}")
     adapters.replace_layers(inner)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.method import own_method
-from ferrule.models.weight_view import WeightView, refuse_write
+from ferrule.models.packed import FLOATS, Packable, PackedModule, PackedWeight
+from ferrule.models.weight_view import refuse_write
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _OWN = {kind: own_method(kind, "forward") for kind in (nn.Linear, Conv1D, nn.Embedding)}
 
 
@@ -39,31 +38,34 @@ def derived_class(*bases: type) -> type:
     return type(original.__name__, bases, {"__reduce_ex__": reduce, "__module__": original.__module__})
 
 
-class Packed(nn.Module):
+class Packed(PackedModule):
     packed: Tensor
     outputs: int
     inputs: int
     dtype: torch.dtype  # of the original weight
+    format: str | None = None
+    input_scales: Tensor | None  # only with a format
     transposed = False
 
-    def unpack(self) -> Tensor:
-        rows = ops.embedding(torch.arange(self.outputs), self.packed, self.outputs, self.inputs, self.dtype)
-        return rows.T.contiguous() if self.transposed else rows
+    def packed_names(self) -> Collection[str]:
+        return ("weight",)
+
+    def packed_weight(self, name: str = "weight") -> PackedWeight:
+        scales = self.input_scales if self.format else None
+        return PackedWeight(self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed)
+
+    def hold(self, name: str, weight: PackedWeight) -> None:
+        vars(self).update(outputs=weight.outputs, inputs=weight.inputs, dtype=weight.dtype, format=weight.format)
+        self.register_buffer("packed", weight.data, persistent=False)
+        self.register_buffer("input_scales", weight.input_scales, persistent=False)
 
     @property
     def weight(self) -> Tensor:
-        shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        return WeightView.of_shape(shape, self.dtype, self.unpack)
+        return self.view_of("weight")
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
         refuse_write()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif value is not private.module_tables(self)[1]["weight"]:  # load_state_dict assigns it the marker
-            refuse_write()
 
 
 class _Projection(Packed):
@@ -73,6 +75,8 @@ class _Projection(Packed):
         kind = Conv1D if self.transposed else nn.Linear
         if is_patched(kind):
             return kind.forward(self, input)  # type: ignore[arg-type]
+        if self.format:
+            return ops.quantized_linear(input, self.packed, self.outputs, self.format, self.input_scales, self.bias)
         return ops.linear(input, self.packed, self.outputs, self.bias)
 
 
@@ -88,7 +92,7 @@ class PackedEmbedding(Packed, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if is_patched(nn.Embedding):
             return nn.Embedding.forward(self, input)
-        return ops.embedding(input, self.packed, self.outputs, self.inputs, self.dtype)
+        return self.packed_weight().rows(input)
 
 
 _PACKED: dict[type, type[Packed]] = {
@@ -112,25 +116,6 @@ def _packed_class(module: nn.Module) -> type | None:
     )
 
 
-def _save_weight(layer: Packed, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state[prefix + "weight"] = layer.unpack()
-
-
-def _load_weight(layer: Packed, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    weight, errors = state.get(prefix + "weight"), rest[-1]
-    if weight is None:
-        return
-    state[prefix + "weight"] = private.module_tables(layer)[1]["weight"]
-    if weight.shape != layer.weight.shape:
-        errors.append(f"{prefix}weight must be {list(layer.weight.shape)}, got {list(weight.shape)}")
-    else:
-        layer.packed.copy_(_packed(weight.to(layer.dtype), layer.transposed, layer.packed.dtype))
-
-
-def _packed(weight: Tensor, transposed: bool, dtype: torch.dtype | None) -> Tensor:
-    return ops.pack_weight(weight.detach().T if transposed else weight.detach(), dtype)
-
-
 def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
     return (
         name == "weight"
@@ -142,29 +127,18 @@ def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
     )
 
 
-def pack_layers(
-    modules: Iterable[nn.Module], dtype: torch.dtype | None, tokens: Collection[nn.Module]
-) -> None:
+def packable_layers(modules: Iterable[nn.Module], tokens: Collection[nn.Module]) -> list[Packable]:
     """A tied weight is packed once, or not at all. An embedding that no linear layer shares gains nothing
     from packing but a smaller dtype, so of those only `tokens` is packed."""
     owners: dict[int, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
     for module in modules:
         for name, parameter in module.named_parameters(recurse=False):
             owners[id(parameter)].append((module, name))
+    found = []
     for places in owners.values():
         weight, layers = getattr(*places[0]), [module for module, _ in places]
         transposed = {type(layer) is Conv1D for layer in layers}
         gains = any(not isinstance(m, nn.Embedding) or m in tokens for m in layers)
-        if not gains or len(transposed) > 1 or not all(_can_pack(*place, weight) for place in places):
-            continue
-        packed = _packed(weight, True in transposed, dtype)
-        outputs, inputs = weight.shape[::-1] if True in transposed else weight.shape
-        # Among the parameters, an empty one stands for it: that is where other code looks for ties.
-        marker = nn.Parameter(weight.new_empty(0), False)
-        for layer in layers:
-            private.module_tables(layer)[1]["weight"] = marker
-            layer.__class__ = _packed_class(layer) or type(layer)
-            vars(layer).update(outputs=outputs, inputs=inputs, dtype=weight.dtype)
-            layer.register_buffer("packed", packed, persistent=False)
-            layer.register_state_dict_post_hook(_save_weight)
-            layer.register_load_state_dict_pre_hook(_load_weight)
+        if gains and len(transposed) == 1 and all(_can_pack(*place, weight) for place in places):
+            found.append(Packable([(m, _packed_class(m) or type(m)) for m in layers], "weight", True in transposed))
+    return found

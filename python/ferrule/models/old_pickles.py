@@ -1,4 +1,4 @@
-"""The names that a model pickled by 0.1.0 asks for, in modules that are gone."""
+"""The names that a model pickled by 0.1.0 asks for, where they no longer are."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ferrule.models import layers, packed
 from ferrule.models.forward import CapturedForward
 
 
@@ -19,5 +20,6 @@ def _normalize(norm: Any, hidden_states: Tensor) -> Any:
     return type(norm).forward(norm, hidden_states)
 
 
+vars(layers).update(_save_weight=packed.save_weights, _load_weight=packed.load_weights)
 for _name in ("fused", "plan"):
     sys.modules[f"ferrule.models.{_name}"] = sys.modules[__name__]

@@ -100,9 +100,10 @@ def _keep_outputs(linear: Any, span: range, width: int = 1) -> None:
     linear.bias = None if linear.bias is None else _cut(linear.bias, 0, span, width)
 
 
-def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> None:
+def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> slice:
     linear.weight, linear.in_features = _cut(linear.weight, 1, span, width), len(span) * width
     linear.bias = linear.bias if rank == 0 else None
+    return slice(span.start * width, span.stop * width)
 
 
 class Sharding:
@@ -139,7 +140,9 @@ class Sharding:
             raise ValueError("accelerate: tensor_parallel needs a plain embedding and lm_head")
         self.vocabulary = _spans(base.embed_tokens.weight.shape[0], self.ranks, 16)
 
-    def cut(self) -> None:
+    def cut(self) -> dict[nn.Module, slice]:
+        """Gives the inputs that are left to each layer that lost some."""
+        kept = {}
         config, base = self.model.config, self.model.base_model
         queries, keys = _head_spans(config.num_attention_heads, config.num_key_value_heads, self.ranks)[
             self.rank
@@ -150,10 +153,10 @@ class Sharding:
             _keep_outputs(attn.q_proj, queries, attn.head_dim)
             _keep_outputs(attn.k_proj, keys, attn.head_dim)
             _keep_outputs(attn.v_proj, keys, attn.head_dim)
-            _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
+            kept[attn.o_proj] = _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
             _keep_outputs(mlp.gate_proj, columns)
             _keep_outputs(mlp.up_proj, columns)
-            _keep_inputs(mlp.down_proj, columns, 1, self.rank)
+            kept[mlp.down_proj] = _keep_inputs(mlp.down_proj, columns, 1, self.rank)
             attn.num_key_value_groups = len(queries) // len(keys)
         tokens, table = self.vocabulary[self.rank], base.embed_tokens
         tied = self.head is not None and self.head.weight is table.weight
@@ -161,6 +164,7 @@ class Sharding:
         if self.head is not None:
             _keep_outputs(self.head, tokens)
             self.head.weight = table.weight if tied else self.head.weight
+        return kept
 
     def join(self) -> None:
         base = self.model.base_model

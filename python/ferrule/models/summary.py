@@ -13,9 +13,8 @@ from transformers import PreTrainedModel
 from ferrule._capture.replay import Replay, function_name
 from ferrule._torch import private
 from ferrule.models import adapters, attention
-from ferrule.models.experts import PackedExperts
 from ferrule.models.forward import captured_of
-from ferrule.models.layers import Packed
+from ferrule.models.packed import PackedModule, packed_weights
 
 
 def module_of(model: Any, caller: str) -> nn.Module:
@@ -34,13 +33,15 @@ def held_bytes(model: nn.Module) -> int:
 
 
 def packed_count(model: nn.Module, exclude_embeddings: bool = False) -> int:
-    layers = [module for module in model.modules() if isinstance(module, Packed)]
-    sizes = {id(layer.packed): layer.outputs * layer.inputs for layer in layers}
-    left_out = {
-        id(layer.packed) for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)
-    }
-    experts = [s.numel() for m in model.modules() if isinstance(m, PackedExperts) for s in m.shapes.values()]
-    return sum(sizes[key] for key in sizes.keys() - left_out) + sum(experts)
+    weights = packed_weights(model)
+    sizes = {id(weight.data): weight.shape.numel() for _, weight in weights}
+    left_out = {id(w.data) for module, w in weights if exclude_embeddings and isinstance(module, nn.Embedding)}
+    return sum(sizes[key] for key in sizes.keys() - left_out)
+
+
+def unpacked_share(model: nn.Module, least_rank: int = 0) -> float:
+    unpacked = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim >= least_rank)
+    return unpacked / max(unpacked + packed_count(model), 1)
 
 
 def latest_calls(module: nn.Module) -> Iterator[tuple[nn.Module, Replay | str]]:
@@ -96,10 +97,9 @@ def describe(model: Any, listing: bool = False) -> str:
     }
     for module in inner.modules():
         name = type(module).__name__
-        if isinstance(module, Packed):
-            replaced.append(f"{name} of {_name(module.packed.dtype)}")
-        elif isinstance(module, PackedExperts):
-            replaced.append(f"{name} of {_name(module.packed('down_proj').dtype)}")
+        if isinstance(module, PackedModule):
+            formats = {module.packed_weight(part).format_name: None for part in module.packed_names()}
+            replaced.append(f"{name} of {' and '.join(formats)}")
         elif isinstance(module.forward, adapters.MixedForward):
             replaced.append("LoRA layer")
         elif module not in of_adapters and _has_weights(module):
@@ -107,8 +107,6 @@ def describe(model: Any, listing: bool = False) -> str:
     calls = list(latest_calls(inner))
     ways = collections.Counter(f"{type(module).__name__}: {_how(latest)}" for module, latest in calls)
     ours = [m for m in inner.modules() if isinstance(m, PreTrainedModel) and attention.is_installed(m)]
-    unpacked = sum(parameter.numel() for parameter in inner.parameters())
-    share = unpacked / max(unpacked + packed_count(inner), 1)
     facts = [
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
         (
@@ -120,7 +118,7 @@ def describe(model: Any, listing: bool = False) -> str:
         ("replaced", _counted(replaced) or "no layer"),
         (
             "kept",
-            f"{_counted(kept)}, with {share:.1%} of the parameters" if kept else "no layer with weights",
+            f"{_counted(kept)}, with {unpacked_share(inner):.1%} of the parameters" if kept else "no layer with weights",
         ),
         ("weights", f"{held_bytes(inner) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel),
     ]

@@ -1,0 +1,169 @@
+#include "format.h"
+
+#include <string.h>
+
+static float float_at(const char *bytes) {
+    float value;
+    memcpy(&value, bytes, sizeof value);
+    return value;
+}
+
+static int32_t word_at(const char *bytes) {
+    int32_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word;
+}
+
+static int level_at(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    const uint8_t *levels = (const uint8_t *)span + f->header_bytes + 4 * output + input % 4;
+    return f->bits == 8 ? levels[input / 4 * QUAD_BYTES] : levels[input / 8 * QUAD_BYTES] >> (input & 4) & 15;
+}
+
+static float read_float(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    return fr_load_float(span, input * PANEL + output, f->dtype);
+}
+
+static float read_int8(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    (void)f;
+    const int byte = ((const uint8_t *)span)[input % QUADS * QUAD_BYTES + 4 * output + input / QUADS];
+    uint16_t scale;
+    memcpy(&scale, span + SCALES_OFFSET + 2 * output, sizeof scale);
+    return (float)(byte - LEVEL_BIAS) * fr_from_bfloat16(scale);
+}
+
+static float read_rotated_int8(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    return (float)(level_at(f, span, output, input) - LEVEL_BIAS) * float_at(span + 4 * output);
+}
+
+static float read_rotated_int4(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    const int32_t scale = word_at(span + QUAD_BYTES + 4 * output) & INT4_SCALE_MASK,
+                  codes = word_at(span + multiplier_offset(input / GROUP) + 4 * output),
+                  multiplier = (codes >> multiplier_shift(input / GROUP) & 31) - MULTIPLIER_BIAS;
+    return (float)((level_at(f, span, output, input) - NIBBLE_BIAS) * multiplier) *
+           float_at((const char *)&scale);
+}
+
+static float read_affine(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    return float_at(span + 4 * output) * (float)level_at(f, span, output, input) +
+           float_at(span + QUAD_BYTES + 4 * output);
+}
+
+#define FLOATS(text, kind, width)                                                                            \
+    {                                                                                                        \
+        .name = (text), .dtype = (kind), .bits = 8 * (width), .padding = 1, .read = read_float,              \
+        .kernels = {.span_inputs = STEPS, .span_bytes = STEPS * PANEL * (width), .span_words = STEPS,        \
+                    .tile_rows = TILE_ROWS, .write_spans = write_floats, .multiply = multiply_layout_1}      \
+    }
+#define AFFINE(text, groups)                                                                                 \
+    {                                                                                                        \
+        .name = (text), .dtype = FR_UINT8, .header_bytes = 2 * QUAD_BYTES, .bits = 4, .padding = GROUP,      \
+        .quantize = quantize_affine, .read = read_affine,                                                    \
+        .kernels = {.span_inputs = (groups) * GROUP,                                                         \
+                    .span_bytes = 2 * QUAD_BYTES + (groups) * NIBBLE_GROUP_BYTES,                            \
+                    .span_words = (groups) * AFFINE_WORDS, .tile_rows = TILE_ROWS,                           \
+                    .write_spans = write_byte_groups, .multiply = multiply_affine}                           \
+    }
+#define ROTATED_INPUTS                                                                                       \
+    .span_inputs = ROTATED_SPAN, .span_words = ROTATED_WORDS, .tile_rows = TILE_ROWS, .write_spans = write_rotated
+
+static const weight_format formats[] = {
+    FLOATS("float32", FR_FLOAT32, 4),
+    FLOATS("bfloat16", FR_BFLOAT16, 2),
+    FLOATS("float16", FR_FLOAT16, 2),
+    {.name = "int8", .dtype = FR_INT8, .header_bytes = 2 * PANEL, .bits = 8, .padding = GROUP, .read = read_int8,
+     .kernels = {.span_inputs = GROUP, .span_bytes = GROUP_BYTES, .span_words = INTEGER_WORDS,
+                 .tile_rows = TILE_ROWS, .write_spans = write_int16_groups, .multiply = multiply_layout_1}},
+    {.name = "rotated_int8_v1", .dtype = FR_UINT8, .rotated = true, .header_bytes = QUAD_BYTES, .bits = 8,
+     .padding = ROTATION, .quantize = quantize_int8, .read = read_rotated_int8,
+     .kernels = {ROTATED_INPUTS, .span_bytes = INT8_SPAN_BYTES, .multiply = multiply_int8}},
+    {.name = "rotated_int4_v1", .dtype = FR_UINT8, .rotated = true, .header_bytes = 2 * QUAD_BYTES, .bits = 4,
+     .padding = ROTATION, .quantize = quantize_int4, .read = read_rotated_int4,
+     .kernels = {ROTATED_INPUTS, .span_bytes = INT4_SPAN_BYTES, .multiply = multiply_int4,
+                 .expand_from = 3 * TILE_ROWS,
+#ifdef FR_BYTE_DOT
+                 .expand = expand_to_int8, .multiply_expanded = multiply_int8, .expanded_bytes = INT8_SPAN_BYTES
+#else
+                 .expand = expand_to_bytes, .multiply_expanded = multiply_int4_bytes,
+                 .expanded_bytes = INT4_BYTES_SPAN_BYTES
+#endif
+     }},
+    AFFINE("affine_int4_g32_v1", 1),
+    AFFINE("affine_int4_g128_v1", 4),
+};
+enum { FORMATS = sizeof formats / sizeof *formats, FIRST_NAMED = 4 };
+
+const weight_format *format_of_dtype(fr_dtype dtype) {
+    for (const weight_format *f = formats; f < formats + FIRST_NAMED; f++)
+        if (f->dtype == dtype) return f;
+    return NULL;
+}
+
+const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dtype) {
+    if (!name && !format_of_dtype(dtype)) fr_fail(ctx, "format must name the format of a uint8 weight, got None");
+    if (!name) return format_of_dtype(dtype);
+    for (const weight_format *f = formats + FIRST_NAMED; f < formats + FORMATS; f++)
+        if (strcmp(f->name, name) == 0) return f;
+    fr_fail(ctx, "format must be one of %s, %s, %s, %s, got \"%.60s\"; a later release may know it",
+            formats[FIRST_NAMED].name, formats[FIRST_NAMED + 1].name, formats[FIRST_NAMED + 2].name,
+            formats[FIRST_NAMED + 3].name, name);
+    return NULL;
+}
+
+fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *packed, const weight_format *f,
+                       int64_t inputs) {
+    if (!fr_present(packed)) return FR_OK;
+    const int64_t padded = fr_round_up(inputs, f->padding), spare = f->dtype == FR_INT8 ? padded - inputs : 0;
+    const int64_t bytes = fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) +
+                          padded * f->bits / 8 + spare,
+                  depth = bytes / fr_dtype_size(f->dtype), got = packed->sizes[packed->rank - 2];
+    if (packed->dtype == f->dtype && got == depth) return FR_OK;
+    return fr_fail(ctx, "%s must be %s with a depth of %lld, as %s packs %lld inputs, got %s with a depth of %lld",
+                   argument, fr_dtype_name(f->dtype), (long long)depth, f->name, (long long)inputs,
+                   fr_dtype_name(packed->dtype), (long long)got);
+}
+
+/* Kernels for the features that have no build of their own. Integer sums are exact, so those may depend on the
+ * number of rows. */
+
+static inline __attribute__((unused)) void use_for_int8(const weight_format *f, tile_function *multiply, int64_t from_rows, kernels *k) {
+    if (f->bits == 8) {
+        k->multiply = multiply;
+        return;
+    }
+    k->expand = expand_to_int8;
+    k->multiply_expanded = multiply;
+    k->expanded_bytes = INT8_SPAN_BYTES;
+    k->expand_from = from_rows;
+}
+
+kernels choose_kernels(const weight_format *f, uint32_t features, int64_t rows, bool inputs_are_bfloat16) {
+    kernels k = f->kernels;
+    (void)features, (void)rows, (void)inputs_are_bfloat16;
+#ifdef WITH_AVX_VNNI
+    if (features & FR_HAS_AVX_VNNI) {
+        if (k.multiply == multiply_affine) k.multiply = multiply_affine_avx_vnni;
+        if (k.multiply == multiply_int4) k.multiply = multiply_int4_avx_vnni;
+        if (f->rotated) use_for_int8(f, multiply_int8_avx_vnni, k.expand_from, &k);
+    }
+#endif
+#ifdef WITH_I8MM
+    if ((features & FR_HAS_I8MM) && f->rotated && rows > 1) use_for_int8(f, multiply_int8_i8mm, TILE_ROWS, &k);
+#endif
+#ifdef WITH_AMX
+    const bool amx = features & FR_HAS_AMX;
+    if (amx && f->rotated && rows > TILE_ROWS) {
+        use_for_int8(f, multiply_int8_amx, 0, &k);
+        k.tile_rows = AMX_TILE_ROWS;
+    }
+    if ((features & FR_HAS_AVX512_BF16) && f->dtype == FR_BFLOAT16 && inputs_are_bfloat16)
+        k = (kernels){.span_inputs = 2 * STEPS,
+                      .span_bytes = STEPS * QUAD_BYTES,
+                      .span_words = STEPS,
+                      .tile_rows = amx ? AMX_TILE_ROWS : TILE_ROWS,
+                      .write_spans = write_bfloat16_pairs,
+                      .expand = expand_to_pairs,
+                      .multiply_expanded = amx ? multiply_pairs_amx : multiply_pairs,
+                      .expanded_bytes = STEPS * QUAD_BYTES};
+#endif
+    return k;
+}

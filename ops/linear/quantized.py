@@ -1,0 +1,151 @@
+"""The named formats in plain PyTorch. What decides a rounding has the kernels' order of operations."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# A span's inputs and header words, the multiple that inputs are padded to, and a level's bits.
+_FORMATS = {
+    "rotated_int8_v1": (256, 1, 64, 8),
+    "rotated_int4_v1": (256, 2, 64, 4),
+    "affine_int4_g32_v1": (32, 2, 32, 4),
+    "affine_int4_g128_v1": (128, 2, 32, 4),
+}
+_TINY, _SCALE_MASK = 2.0**-100, -1024
+
+
+def _rotate(x: Tensor, format: str) -> Tensor:
+    x = functional.pad(x, (0, -x.shape[-1] % _FORMATS[format][2]))
+    if not format.startswith("rotated"):
+        return x
+    x = x / 8
+    for distance in (1, 2, 4, 8, 16, 32):
+        a, b = x.unflatten(-1, (x.shape[-1] // (2 * distance), 2, distance)).unbind(-2)
+        x = torch.stack([a + b, a - b], -2).flatten(-3)
+    return x
+
+
+def _words(levels: Tensor, bits: int) -> Tensor:
+    levels = levels.int()
+    if bits == 4:
+        low, high = levels.unflatten(1, (levels.shape[1] // 8, 2, 4)).unbind(2)
+        levels = (low | high << 4).flatten(1)
+    return levels.to(torch.uint8).contiguous().view(torch.int32)
+
+
+def _panels(words: list[Tensor], like: Tensor) -> Tensor:
+    rows = torch.cat([like.new_empty(len(like), 0, dtype=torch.int32), *words], 1)
+    panels, count = len(rows) // 16, rows.shape[1]
+    return rows.view(panels, 16, count).mT.reshape(-1).contiguous().view(torch.uint8).view(panels, 4 * count, 16)
+
+
+def _int4(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels, the scale, and the header's multipliers in place."""
+    scale = ((largest / 128).view(torch.int32) & _SCALE_MASK).view(torch.float32)
+    units = (values * (1 / scale)).unflatten(1, (-1, 32))
+    choices = torch.tensor([m for m in range(-15, 17) if m], dtype=torch.float32, device=values.device)
+    errors = values.new_zeros(*units.shape[:2], len(choices))
+    for unit in units.split(1, -1):
+        level = unit * (1 / choices)
+        errors += (level - level.clamp(-8, 7).round()).square()
+    best = choices[(errors * choices.square()).argmin(-1)]
+    codes = functional.pad(best.int() + 15, (0, 12 - best.shape[1])).unflatten(1, (2, 6))
+    header = (codes << 5 * torch.arange(6, device=values.device)).sum(2).int()
+    return (units * (1 / best[..., None])).clamp(-8, 7).round().flatten(1) + 8, scale, header
+
+
+def _span(values: Tensor, format: str) -> list[Tensor]:
+    finite = values.isfinite().all(1, keepdim=True)
+    values = values.where(finite, 0)
+    largest = values.abs().amax(1, keepdim=True).clamp(min=_TINY)
+
+    def poisoned(scale: Tensor) -> Tensor:
+        return scale.view(torch.int32).where(finite, 0x7FC00000)
+
+    if format == "rotated_int8_v1":
+        scale = largest / torch.full_like(largest, 127)
+        return [poisoned(scale), _words((values * (1 / scale)).round() + 128, 8)]
+    if format == "rotated_int4_v1":
+        levels, scale, header = _int4(values, largest)
+        return [header[:, :1], header[:, 1:] | poisoned(scale), _words(levels, 4)]
+    low, high, steps = values.amin(1, keepdim=True), values.amax(1, keepdim=True), torch.full_like(largest, 15)
+    scale = (high / steps - low / steps).clamp(min=_TINY)
+    return [poisoned(scale), (low + 0).view(torch.int32), _words(((values - low) / scale).clamp(0, 15).round(), 4)]
+
+
+def quantize_weight(weight: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
+    rows = weight.float() if input_scales is None else weight.float() / input_scales.float()
+    rows = _rotate(functional.pad(rows, (0, 0, 0, -len(rows) % 16)), format)
+    spans = rows.split(_FORMATS[format][0], 1) if rows.shape[1] else ()
+    return _panels([words for span in spans for words in _span(span, format)], rows)
+
+
+def pack_levels(levels: Tensor, scales: Tensor, minimums: Tensor, format: str) -> Tensor:
+    more = -len(levels) % 16
+    levels = functional.pad(levels, (0, -levels.shape[1] % 32, 0, more))
+    headers = functional.pad(torch.stack([scales, minimums]).float(), (0, 0, 0, more)).view(torch.int32)
+    spans = levels.split(_FORMATS[format][0], 1) if levels.shape[1] else ()
+    return _panels([w for i, span in enumerate(spans) for w in (headers[..., i].T, _words(span, 4))], levels)
+
+
+def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
+    """Still rotated, scaled and padded."""
+    span, header, _, bits = _FORMATS[format]
+    panels, count = len(packed), packed.shape[1] // 4
+    words = packed.reshape(-1).clone().view(torch.int32).view(panels, count, 16).mT.reshape(16 * panels, count)[:outputs]
+    values = [packed.new_empty(outputs, 0, dtype=torch.float32)]
+    for own in words.split(header + span * bits // 32, 1) if count else ():
+        shifts = [0, 8, 16, 24] + [4, 12, 20, 28] * (bits == 4)
+        levels = (own[:, header:, None] >> torch.tensor(shifts, device=own.device) & (1 << bits) - 1).flatten(1)
+        first, last = own[:, :1].view(torch.float32), own[:, header - 1 : header]
+        if format == "rotated_int8_v1":
+            values.append((levels - 128) * first)
+        elif format == "rotated_int4_v1":
+            groups = torch.arange(levels.shape[1], device=own.device) // 32
+            multipliers = (own[:, groups // 6] >> groups % 6 * 5 & 31) - 15
+            values.append((levels - 8) * multipliers * (last & _SCALE_MASK).view(torch.float32))
+        else:
+            values.append(first * levels + last.view(torch.float32))
+    return torch.cat(values, 1)
+
+
+def _rounded_to_8_bits(x: Tensor, format: str) -> Tensor:
+    rotated, parts = format.startswith("rotated"), []
+    for span in x.split(256 if rotated else 32, -1):
+        sizes = torch.cat([span, span[..., ::2] + span[..., 1::2]], -1) if rotated else span
+        largest = sizes.abs().amax(-1, keepdim=True).clamp(min=_TINY)
+        most = torch.full_like(largest, 127)
+        parts.append((span * (most / largest)).round() * (largest / most))
+    return torch.cat(parts, -1)
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: Tensor,
+    out_features: int,
+    format: str,
+    input_scales: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    def prepared(dtype: torch.dtype) -> Tensor:
+        return _rotate(x.to(dtype) if input_scales is None else x.to(dtype) * input_scales.to(dtype), format)
+
+    rows = prepared(torch.promote_types(x.dtype, torch.float32))
+    if rows.numel():
+        rows = rows + (_rounded_to_8_bits(prepared(torch.float32), format) - rows).detach()
+    y = rows @ _stored_rows(weight, out_features, format).to(rows.dtype).T
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def quantized_embedding(
+    ids: Tensor,
+    weight: Tensor,
+    num_embeddings: int,
+    embedding_dim: int,
+    format: str,
+    input_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    rows = _rotate(_stored_rows(weight, num_embeddings, format)[ids.long().flatten()], format)[:, :embedding_dim]
+    rows = rows if input_scales is None else rows * input_scales.float()
+    return rows.to(dtype or torch.float32).reshape(*ids.shape, embedding_dim)

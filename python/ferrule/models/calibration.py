@@ -1,0 +1,193 @@
+"""Runs a model before it is quantised, to learn how large each input of each weight is."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.resources
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ferrule._torch.builtin import ops
+from ferrule.models.packed import Packable
+
+_PASSAGE, _ARBITRARY_TOKENS = 512, 128
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+@dataclasses.dataclass
+class Inputs:
+    """What a weight was multiplied by."""
+
+    squares: Tensor  # [matrices, inputs]: their sums over the rows, each of which was first given a length of 1
+    first_user: Packable  # of the same rows, as the query's weight is for the key's
+
+
+class _Observer(TorchFunctionMode):
+    """It also makes the products, which PyTorch is slow at in 16 bits, and leaves out those of `heads`."""
+
+    def __init__(self, weights: Sequence[Packable], heads: Collection[Packable]) -> None:
+        super().__init__()
+        self.seen: dict[Packable, Inputs] = {}
+        self.heads = heads
+        self.latest: tuple[Tensor, Packable] | None = None
+        self.places = {
+            (matrix.data_ptr(), matrix.shape): (weight, index, len(stack))
+            for weight in weights
+            for stack in [as_stack(weight.matrices())]
+            for index, matrix in enumerate(stack)
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = None if kwargs else _operands(func, args)
+        place = operands and self.places.get((operands[1].data_ptr(), operands[1].shape))
+        if not (operands and place and operands[0].numel()):
+            return func(*args, **(kwargs or {}))
+        (x, matrix, bias), (weight, index, count) = operands, place
+        rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], len(matrix))
+        if not (self.latest and self.latest[0] is x and count == 1):
+            self.latest = x, weight
+        if weight not in self.seen:
+            self.seen[weight] = Inputs(torch.zeros(count, rows.shape[1], dtype=torch.float32), self.latest[1])
+        squares = rows.float().square()
+        squares = (squares / ops.matmul(squares, torch.ones_like(squares[0])[:, None])).nan_to_num_(0, 0, 0)
+        self.seen[weight].squares[index] += ops.matmul(torch.ones_like(squares[:, 0])[None], squares)[0]
+        if weight in self.heads:
+            return x.new_zeros(()).expand(shape)
+        product = ops.matmul(rows, matrix.T).view(shape)
+        return product if bias is None else product.add_(bias)
+
+
+def as_stack(matrices: Tensor) -> Tensor:
+    return matrices if matrices.ndim == 3 else matrices[None]
+
+
+def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """Of a product with a matrix: the rows, the matrix as [outputs, inputs], and the bias."""
+    if func is nn.functional.linear:
+        x, matrix, bias = (*args, None)[:3]
+    elif func is torch.addmm:
+        bias, x, matrix = args
+    elif func in _PRODUCTS:
+        x, matrix, bias = *args, None
+    else:
+        return None
+    if type(matrix) not in (Tensor, nn.Parameter) or matrix.ndim != 2 or matrix.dtype != x.dtype:
+        return None
+    return x, matrix if func is nn.functional.linear else matrix.T, bias
+
+
+@contextlib.contextmanager
+def _inferring(model: nn.Module, weights: Sequence[Packable]) -> Iterator[None]:
+    """Experts run one at a time, so that each shows its own inputs."""
+    modes = [(module, module.training) for module in model.modules()]
+    configs: list[Any] = [weight.module.config for weight in weights if weight.matrices().ndim == 3]
+    earlier = [config._experts_implementation for config in configs]
+    try:
+        for module, _ in modes:
+            module.training = False
+        for config in configs:
+            config._experts_implementation = "eager"
+        with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for config, name in zip(configs, earlier, strict=True):
+            config._experts_implementation = name
+
+
+def _tokens_of(text: str, model: Any, tokenizer: Any) -> Tensor:
+    if tokenizer is None:
+        if not model.name_or_path:
+            raise ValueError("it was not loaded from a checkpoint")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.long)
+    if len(tokens.unique()) < min(len(set(text.split())), 16):  # with no files, some load and know no word
+        raise ValueError("its tokenizer has no vocabulary")
+    return tokens
+
+
+def _read(model: Any, tokens: Tensor) -> None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    # Some models number their positions from 2.
+    for part in tokens[None].split(min(_PASSAGE, positions - 2) if positions > 2 else _PASSAGE, 1):
+        model(input_ids=part, **({"decoder_input_ids": part} if model.config.is_encoder_decoder else {}))
+
+
+def _read_own_text(model: Any, tokenizer: Any, needs_text: bool) -> None:
+    """Arbitrary tokens find the outlying channels, which is all that 8 bits need."""
+    size = model.get_input_embeddings().weight.shape[0]
+    tokens = torch.randint(size, (_ARBITRARY_TOKENS,))
+    if needs_text and (tokenizer is not None or model.name_or_path):
+        text = importlib.resources.files(__package__).joinpath("calibration.txt").read_text("utf-8")
+        try:
+            tokens = _tokens_of(text, model, tokenizer)
+        except (OSError, ValueError, TypeError, ImportError) as error:
+            _warn(f"{type(model).__name__} is calibrated on arbitrary tokens, for want of a tokenizer", error)
+    _read(model, tokens[tokens < size])
+
+
+def _warn(problem: str, error: Exception) -> None:
+    cause = str(error).partition("\n")[0]
+    warnings.warn(f"accelerate: {problem} ({cause}); pass calibration= for better quality", stacklevel=2)
+
+
+def _run_batch(model: nn.Module, readers: Sequence[Any], tokenizer: Any, batch: Any) -> None:
+    if isinstance(batch, str):
+        if not readers:
+            raise ValueError(f"{type(model).__name__} takes no text")
+        for reader in readers:
+            _read(reader, _tokens_of(batch, reader, tokenizer))
+    elif isinstance(batch, Mapping):
+        model(**batch)
+    else:
+        model(*(batch if isinstance(batch, tuple | list) else [batch]))
+
+
+@dataclasses.dataclass
+class Calibration:
+    batches: Any  # the user's; None for our own
+    tokenizer: Any  # None for the checkpoint's
+    needs_text: bool
+
+    def observe(
+        self, model: nn.Module, parts: Sequence[Any], weights: Sequence[Packable], heads: Collection[Packable]
+    ) -> dict[Packable, Inputs]:
+        """`parts` are the transformers models in it. Nothing in the model is changed."""
+        observer = _Observer(weights, heads if list(parts) == [model] else ())
+        readers = [part for part in parts if part.main_input_name == "input_ids"]
+        with _inferring(model, weights), observer:
+            if self.batches is None:
+                self._run_own(readers)
+            else:
+                self._run_given(model, readers)
+        if self.batches is not None and weights and not observer.seen:
+            raise ValueError("accelerate: calibration must have a batch that reaches a linear layer, got none")
+        return observer.seen
+
+    def _run_own(self, readers: Sequence[Any]) -> None:
+        for reader in readers:
+            try:
+                _read_own_text(reader, self.tokenizer, self.needs_text)
+            except Exception as error:  # such as a model that needs an image too
+                if self.needs_text:
+                    _warn(f"{type(reader).__name__} is not calibrated, since it does not run on text alone", error)
+
+    def _run_given(self, model: nn.Module, readers: Sequence[Any]) -> None:
+        is_one = isinstance(self.batches, str | Mapping | Tensor)
+        for index, batch in enumerate([self.batches] if is_one else self.batches):
+            try:
+                _run_batch(model, readers, self.tokenizer, batch)
+            except Exception as error:
+                raise ValueError(
+                    f"accelerate: calibration must be batches that the model takes, but batch {index} raised "
+                    f"{type(error).__name__}: {error}"
+                ) from error
