@@ -65,12 +65,13 @@ docs: install
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
 	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
-	    onnx onnxruntime openvino peft
+	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
 	$(BUILD)/peers/bin/ferrule bench build
 	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
 	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png
+	$(BUILD)/peers/bin/ferrule bench linear --json $(BUILD)/linear.json
 	$(BUILD)/peers/bin/ferrule bench model --json $(BUILD)/model.json
 
 clean:

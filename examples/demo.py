@@ -82,8 +82,10 @@ def main() -> int:
 
     expected = generate("transformers, float32", stock, prompt)
     got = generate("Ferrule, float32", ferrule.accelerate(copy.deepcopy(stock)), prompt)
-    generate("Ferrule, int8 weights", ferrule.accelerate(stock, weights="int8", kv_cache="float16"), prompt)
-    print(f"\n{ferrule.describe(stock)}")
+    for weights in ("int8", "int4"):
+        small = ferrule.accelerate(copy.deepcopy(stock), weights, kv_cache="float16")
+        generate(f"Ferrule, {weights} weights", small, prompt)
+    print(f"\n{ferrule.describe(small)}")
     print(
         f"\n...{tokenizer.decode(prompt[0, -40:])}>>>{tokenizer.decode(got)}<<<"
         if tokenizer

@@ -45,7 +45,7 @@ def project(tmp_path):
     return Project(tmp_path / "project", f"project{next(_numbers)}")
 
 
-@pytest.fixture(params=ferrule.cpu_tiers())
+@pytest.fixture(params=ferrule.cpu_tiers(experimental=True))
 def tier(request):
     before = ferrule.cpu_tier()
     ferrule.set_cpu_tier(request.param)

@@ -20,6 +20,7 @@ import ferrule
 from ferrule_bench.generating import GREEDY, take_turns
 from ferrule_bench.timing import print_table, seconds
 
+_CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 _MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
 _WORK: list[tuple[str, Callable[[], Any], tuple[int, ...]]] = [
     *(("MiniLM-L6", lambda: hf.BertConfig(**_MINILM), shape) for shape in ((1, 16), (32, 32), (8, 256))),  # type: ignore[arg-type]
@@ -97,6 +98,49 @@ def forward(turns: int, quick: bool) -> list[dict[str, Any]]:
         cells = [f"{times[key] * 1e3:.2f}" if key in times else "-" for key in names]
         table.append([work, *cells, f"{peer / times['Ferrule']:.2f}x" if peer else "-"])
     print_table(["milliseconds", *names, "over the faster peer (target 1.25x)"], table)
+    return rows
+
+
+def _onnx_runtime_int8(stock: _Hidden, x: Tensor) -> Callable[[], Any]:
+    tools = importlib.import_module("onnxruntime.quantization")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        exported, quantized = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        torch.onnx.export(stock, (x,), exported, input_names=["x"], dynamo=False)
+        tools.quantize_dynamic(exported, quantized, weight_type=tools.QuantType.QInt8)
+        return _onnx_runtime(quantized, x.numpy())
+
+
+@torch.no_grad()
+def in_int8(turns: int, quick: bool) -> list[dict[str, Any]] | str:
+    """The cosine is the lowest of any passage's mean embedding, on the Python language reference."""
+    try:
+        stock = _Hidden(hf.AutoModel.from_pretrained(_CHECKPOINT, add_pooling_layer=False)).eval()
+        text = importlib.import_module("pydoc_data.topics").topics["specialnames"]
+        tokens = torch.tensor(hf.AutoTokenizer.from_pretrained(_CHECKPOINT)(text, verbose=False).input_ids)
+    except OSError as error:
+        print(f"\nNo encoder in int8, since {_CHECKPOINT} could not be loaded: {error}")
+        return str(error)
+    ours, rows, table = _Hidden(ferrule.accelerate(copy.deepcopy(stock.model), "int8")), [], []
+    for _, _, (batch, length) in _WORK[: 1 if quick else 3]:
+        x = tokens[1 : 1 + batch * length].view(batch, length).clone()
+        x[:, 0], x[:, -1] = tokens[0], tokens[-1]
+        calls: dict[str, Any] = {"Ferrule": functools.partial(ours, x)}
+        try:
+            calls["ONNX Runtime"] = _onnx_runtime_int8(stock, x)
+        except ImportError as error:
+            print(f"ONNX Runtime is left out: {error}")
+        wanted, times = stock(x).mean(1), _medians(calls, turns)
+        cosines = {
+            name: float(torch.cosine_similarity(torch.as_tensor(call()).mean(1), wanted).min())
+            for name, call in calls.items()
+        }
+        rows.append({"shape": (batch, length), "seconds": times, "cosine": cosines})
+        cells = [f"{times[name] * 1e3:.2f}, {cosines[name]:.4f}" for name in calls]
+        ratio = [f"{times['ONNX Runtime'] / times['Ferrule']:.2f}x"] if len(calls) > 1 else ["-", "-"]
+        table.append([f"{batch} x {length}", *cells, *ratio])
+    header = "MiniLM-L6 in int8: milliseconds, cosine (target 0.999)"
+    print_table([header, "Ferrule", "ONNX Runtime", "over it (target 1.2x)"], table)
     return rows
 
 

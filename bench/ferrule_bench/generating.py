@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from ferrule.models.generation import Clock
+from ferrule.models.summary import held_bytes
 from ferrule_bench.timing import Limits, settle
 
 GREEDY = {"do_sample": False, "pad_token_id": 0}
@@ -59,3 +60,22 @@ def take_turns(speeds: Mapping[Any, Speed], turns: int) -> tuple[dict[Any, float
         settle()
         limits.sample()
     return {name: statistics.median(values) for name, values in measured.items()}, limits
+
+
+class Generating:
+    """A transformers model, with the methods that its peers have."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.bytes, self.cache = model, held_bytes(model), None
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens[None]).logits[0]
+
+    def fill(self, length: int) -> None:
+        self.cache = filled_cache(self.model.config, length)
+
+    def decode_speed(self, count: int) -> float:
+        return decode_speed(self.model, self.cache, count)
+
+    def prefill_speed(self, tokens: Tensor) -> float:
+        return prefill_speed(self.model, tokens[None])

@@ -6,6 +6,7 @@ import copy
 import ctypes
 import functools
 import importlib
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -41,9 +42,9 @@ def _api() -> tuple[Any, Any]:
     return api, silence
 
 
-def _write_gguf(model: Any, path: Path, quantized: bool) -> None:
+def _write_gguf(model: Any, path: Path) -> None:
     gguf, config = importlib.import_module("gguf"), model.config
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -62,8 +63,7 @@ def _write_gguf(model: Any, path: Path, quantized: bool) -> None:
             name = name.replace(theirs, ours)
         if "attn_q" in name or "attn_k" in name:  # it rotates neighbours, where transformers rotates halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType["Q8_0" if quantized and weight.ndim == 2 else "F32"]
-        writer.add_tensor(name, gguf.quants.quantize(weight.detach().numpy(), kind), raw_dtype=kind)
+        writer.add_tensor(name, weight.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -71,12 +71,20 @@ def _write_gguf(model: Any, path: Path, quantized: bool) -> None:
 
 
 class Model:
-    def __init__(self, stock: Any, folder: Path, quantized: bool) -> None:
-        self.api, self.config, self.folder = _api()[0], stock.config, folder
-        path = folder / "model.gguf"
-        _write_gguf(stock, path, quantized)
+    """`kind` is F32, or a type of file that llama.cpp's own quantiser makes."""
+
+    def __init__(self, stock: Any, folder: Path, kind: str) -> None:
+        self.api, self.config = _api()[0], stock.config
+        original, path = folder / "F32.gguf", folder / f"{kind}.gguf"
+        if not original.exists():
+            _write_gguf(stock, original)
+        if path != original:
+            settings = self.api.llama_model_quantize_default_params()
+            settings.ftype = getattr(self.api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+            if self.api.llama_model_quantize(bytes(original), bytes(path), ctypes.byref(settings)):
+                raise RuntimeError(f"llama.cpp could not make {kind}")
+        self.bytes = path.stat().st_size
         self.handle = self.api.llama_model_load_from_file(bytes(path), self.api.llama_model_default_params())
-        path.unlink()
         if not self.handle:
             raise RuntimeError("llama.cpp could not load the model")
 
@@ -89,12 +97,14 @@ class Model:
         config = copy.deepcopy(self.config)
         config.update({"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32})
         config.num_attention_heads = config.num_key_value_heads
-        return Model(transformers.LlamaForCausalLM(config), self.folder, False)
+        with tempfile.TemporaryDirectory() as folder:
+            return Model(transformers.LlamaForCausalLM(config), Path(folder), "F32")
 
 
 class Context:
     def __init__(self, model: Model, cache: str, flash: bool) -> None:
         self.model, self.api, self.options = model, model.api, (cache, flash)
+        self.bytes, self.length = model.bytes, 0
         settings = self.api.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_ubatch = _CAPACITY, _BATCH, _BATCH
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
@@ -115,9 +125,23 @@ class Context:
             array = (ctypes.c_int32 * len(part))(*part)
             if self.api.llama_decode(self.handle, self.api.llama_batch_get_one(array, len(part))):
                 raise RuntimeError("llama_decode failed")
-        row = ctypes.c_float * self.model.config.vocab_size
-        logits = ctypes.cast(self.api.llama_get_logits_ith(self.handle, -1), ctypes.POINTER(row))
-        return torch.frombuffer(logits.contents, dtype=torch.float32)
+        return self._floats(self.api.llama_get_logits_ith(self.handle, -1), 1)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        self.keep(0)
+        batch = self.api.llama_batch_init(len(tokens), 0, 1)
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens.tolist()):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, 1
+        failed = self.api.llama_decode(self.handle, batch)
+        self.api.llama_batch_free(batch)
+        if failed:
+            raise RuntimeError("llama_decode failed")
+        return self._floats(self.api.llama_get_logits(self.handle), len(tokens)).clone()
+
+    def _floats(self, pointer: Any, rows: int) -> Tensor:
+        array = ctypes.c_float * (rows * self.model.config.vocab_size)
+        return torch.frombuffer(ctypes.cast(pointer, ctypes.POINTER(array)).contents, dtype=torch.float32).view(rows, -1)
 
     def keep(self, length: int) -> None:
         memory = self.api.llama_get_memory(self.handle)
@@ -126,22 +150,23 @@ class Context:
             raise RuntimeError(f"llama.cpp's cache does not hold {length} tokens")
 
     def fill(self, length: int) -> None:
-        donor = Context(self.model.with_the_same_cache(), *self.options)
+        self.keep(0)
+        self.length, donor = length, Context(self.model.with_the_same_cache(), *self.options)
         donor.feed(torch.randint(32, (length,)).tolist())
         size = self.api.llama_state_seq_get_size(donor.handle, 0)
         state = (ctypes.c_uint8 * size)()
         self.api.llama_state_seq_get_data(donor.handle, state, size, 0)
         self.api.llama_state_seq_set_data(self.handle, state, size, 0)
 
-    def decode_speed(self, length: int, count: int) -> float:
-        self.keep(length)
+    def decode_speed(self, count: int) -> float:
+        self.keep(self.length)
         logits, start = self.feed([1]), time.perf_counter()
         for _ in range(count):
             logits = self.feed([int(logits.numpy().argmax())])
         return count / (time.perf_counter() - start)
 
-    def prefill_speed(self, tokens: list[int]) -> float:
+    def prefill_speed(self, tokens: Tensor) -> float:
         self.keep(0)
         start = time.perf_counter()
-        self.feed(tokens)
+        self.feed(tokens.tolist())
         return len(tokens) / (time.perf_counter() - start)

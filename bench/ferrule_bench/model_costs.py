@@ -41,7 +41,7 @@ def _load_alone(config: Any, weights: str | None) -> tuple[int, int]:
 def memory(config: Any) -> list[dict[str, Any]]:
     """Each in a process of its own."""
     rows: list[dict[str, Any]] = []
-    for weights in (None, "bfloat16", "int8"):
+    for weights in (None, "bfloat16", "int8", "int4"):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             held, resident = pool.apply(_load_alone, (config, weights))
         rows.append({"weights": weights or "float32", "held": held, "resident": resident})
@@ -79,7 +79,7 @@ def perplexity(quick: bool) -> list[dict[str, Any]] | str:
         return {"model": name, "perplexity": torch.stack(losses).mean().exp().item()}
 
     rows = [measure("transformers, float32", stock)]
-    for weights, kv_cache in ((None, None), ("int8", "float16"), ("int8", "int8")):
+    for weights, kv_cache in ((None, None), ("int8", "float16"), ("int8", "int8"), ("int4", "float16")):
         name = f"{weights or 'float32'} weights, {kv_cache or 'float32'} cache"
         rows.append(measure(name, ferrule.accelerate(copy.deepcopy(stock), weights, kv_cache)))
     print_table(

@@ -56,7 +56,7 @@ static void test_project(trial *t) {
         if (!RAN(t, pack_weight, &weights[i]->t, NULL, &packed[i])) return;
     if (!RAN(t, project, &x->t, packed, n, NULL, packed + 1, n, NULL, NULL, 0, NULL, true, "2 * x0",
              (fr_tensors){0}, "relu(x0) - x1 + x2", (fr_tensors){0}, (fr_tensors){&residual->t, 1}, dtype,
-             &out))
+             NULL, NULL, &out))
         return;
     for (int64_t i = 0, row = 0; i < m * n; i++, row = i / n)
         compare(t, dtype, row, i % n, element(&out, i),
@@ -77,7 +77,7 @@ static void test_experts(trial *t) {
     fr_tensor packed, out;
     if (!RAN(t, pack_weight, &weights->t, NULL, &packed)) return;
     if (!RAN(t, grouped_linear, &x->t, &TENSOR(packed.data, FR_FLOAT32, EXPERTS, panels, k, PANEL), n,
-             &TENSOR(chosen, FR_INT64, tokens, slots), NULL, &routing->t, &out))
+             &TENSOR(chosen, FR_INT64, tokens, slots), NULL, &routing->t, NULL, NULL, &out))
         return;
     for (int64_t i = 0, token = 0; i < tokens * n; i++, token = i / n) {
         double sum = 0;

@@ -276,5 +276,6 @@ static void test_decoder_layers(trial *t) {
 
 int main(int count, char **words) {
     void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block, test_decoder_layers};
+    tries_stand_ins = true;
     return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

@@ -24,19 +24,30 @@ int finish(void) {
     return failures > 0 || checks == 0;
 }
 
+bool tries_stand_ins;
+uint32_t stand_in_features;
+
 void for_each_tier(void (*test)(const char *tier)) {
 #ifdef FR_PORTABLE_WIDE
-    test("portable, 16 lanes");
+    static const struct {
+        const char *name;
+        uint32_t features;
+    } tiers[] = {{"portable, 16 lanes", 0},
+                 {"stand-ins for avx_vnni and avx512_bf16", FR_HAS_AVX_VNNI | FR_HAS_AVX512_BF16},
+                 {"stand-ins for amx", FR_HAS_AVX512_BF16 | FR_HAS_AMX}};
+    for (int i = 0; i < (tries_stand_ins ? COUNT(tiers) : 1); i++) {
+        stand_in_features = tiers[i].features;
+        test(tiers[i].name);
+    }
 #else
     fr_context *ctx = fr_context_new(&fenced_host);
-    for (int i = 0; i < FR_TIER_END; i++) {
-        const char *name = fr_tier_name((fr_tier)i);
-        fr_tier current = FR_TIER_END;
-        printf("%s: %s\n", name,
-               fr_tier_available((fr_tier)i) ? "running" : "skipped, not on this processor");
-        if (!fr_tier_available((fr_tier)i)) continue;
-        EXPECT(fr_cap_tier(ctx, name) == FR_OK && fr_current_tier(ctx, &current) == FR_OK &&
-               current == (fr_tier)i);
+    for (fr_tier build = FR_TIER_PORTABLE; build < FR_TIER_END; build++)
+        if (!fr_tier_available(build)) printf("%s: skipped, not on this processor\n", fr_tier_name(build));
+    const char *name, *current = "";
+    for (int i = 0; (name = fr_runnable_tier(i, true)); i++) {
+        printf("%s: running\n", name);
+        EXPECT(fr_cap_tier(ctx, name) == FR_OK && fr_current_tier_name(ctx, &current) == FR_OK &&
+               strcmp(current, name) == 0);
         test(name);
     }
     fr_context_free(ctx);

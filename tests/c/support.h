@@ -28,8 +28,10 @@ static inline bool expect_status(fr_status status, const fr_context *ctx, const 
 /* The exit status. */
 int finish(void);
 
-/* Runs `test` under each tier that the processor has, and names those that it lacks. */
+/* Runs `test` under each tier that the processor has, experimental ones too, and names the builds that it cannot
+ * run. On sixteen lanes, `tries_stand_ins` adds the tiers for whose instructions plain C stands in. */
 void for_each_tier(void (*test)(const char *tier));
+extern bool tries_stand_ins;
 
 void seed_random(uint64_t seed);
 int64_t random_below(int64_t bound);

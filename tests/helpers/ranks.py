@@ -33,6 +33,12 @@ for name, more, share in [
 assert_same_generation(stock, fast, prompt(), num_beams=2)
 small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)
 assert (small(tokens).logits - stock(tokens).logits).norm() < 0.05 * stock(tokens).logits.norm()
+wide = stock_model(hidden_size=256, intermediate_size=600, initializer_range=0.03)
+errors = [
+    (ferrule.accelerate(copy.deepcopy(wide), "int4", tensor_parallel=shared)(tokens).logits - wide(tokens).logits).norm()
+    for shared in (True, False)
+]
+assert errors[0] < 1.2 * errors[1] < 0.3 * wide(tokens).logits.norm(), errors
 
 torch.manual_seed(distributed.get_rank())
 sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)

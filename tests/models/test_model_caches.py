@@ -128,6 +128,51 @@ def test_an_int8_cache_bears_keys_with_a_large_mean(options):
     assert (got - wanted).norm() < 0.05 * wanted.norm()
 
 
+def error_after_a_prompt(stock, fast, length, **options):
+    torch.manual_seed(0)
+    tokens, cache = prompt(2, 24), hf.DynamicCache()
+    fast(tokens[:, :length], past_key_values=cache, **options)
+    got = fast(tokens[:, length:], past_key_values=cache, **options).logits
+    wanted = stock(tokens).logits[:, length:]
+    return (got - wanted).norm() / wanted.norm(), cache
+
+
+@pytest.mark.parametrize("options", [{}, {"unknown": object()}], ids=["program", "layer by layer"])
+@pytest.mark.parametrize("length", [1, 12])
+@pytest.mark.parametrize("large", ["keys", "queries", "values"])
+def test_an_int8_cache_bears_outlying_channels(large, length, options):
+    """The model's own results do not change, since what meets a channel shrinks as much."""
+    stock = stock_model("llama")
+    plain = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")
+    for layer in stock.model.layers:
+        own, factor = layer.self_attn, 1 / 64 if large == "queries" else 64
+        grown, shrunk = (own.v_proj, own.o_proj.weight.T) if large == "values" else (own.k_proj, own.q_proj.weight)
+        grown.weight[1 :: own.head_dim // 2] *= factor
+        shrunk[1 :: own.head_dim // 2] /= factor
+    fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")
+    error, cache = error_after_a_prompt(stock, fast, length, **options)
+    assert error < 1.5 * error_after_a_prompt(stock, plain, length, **options)[0]
+    assert [layer.room.dtype for layer in cache.layers] == [torch.int8] * 2 and (options or is_whole(fast))
+    kept, twin = cache.layers[0].keys, copy.deepcopy(cache)
+    fast(prompt(2, 300), past_key_values=twin)
+    assert torch.equal(twin.layers[0].keys[:, :, :24], kept)
+
+
+@pytest.mark.parametrize("kv_cache", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize(("key_bias", "query_bias"), [(150, 40), (1e5, 1e-5)])
+def test_a_layer_that_a_small_cache_would_ruin_keeps_a_wider_one(kv_cache, key_bias, query_bias):
+    stock = stock_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    own = stock.model.layers[0].self_attn
+    own.q_proj.weight *= min(query_bias, 1)
+    own.k_proj.bias.normal_(0, key_bias), own.q_proj.bias.normal_(0, query_bias)
+    fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache=kv_cache)
+    error, cache = error_after_a_prompt(stock, fast, 12)
+    assert error < 0.03 and cache.layers[1].room.dtype == getattr(torch, kv_cache)
+    is_wider = cache.layers[0].room.dtype != cache.layers[1].room.dtype
+    assert ("but float32 in layer 0" in ferrule.describe(fast)) == is_wider
+    assert is_wider == (query_bias == 40 or kv_cache == "float16")
+
+
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 def test_unused_rows_do_not_alarm_detect_nonfinite(kv_cache):
     _, fast = pair(options={"kv_cache": kv_cache})

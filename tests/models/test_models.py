@@ -157,7 +157,8 @@ def test_a_change_between_calls_is_honoured(change):
     [("int8", None), ("bfloat16", None), (None, "int8"), (None, "bfloat16"), ("int8", "float16")],
 )
 def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
-    (stock, fast), (tokens, mask) = pair(name, {"weights": weights, "kv_cache": kv_cache}), left_padded()
+    options = {"weights": weights, "kv_cache": kv_cache, "activations": "int16" if weights == "int8" else None}
+    (stock, fast), (tokens, mask) = pair(name, options), left_padded()
     cache, wanted = hf.DynamicCache(), stock(tokens, attention_mask=mask).logits[:, -1]
     fast(tokens[:, :10], attention_mask=mask[:, :10], past_key_values=cache)
     got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, past_key_values=cache)
@@ -167,7 +168,7 @@ def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
 
 
 def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
-    stock, fast = pair("qwen2", {"weights": "int8"})
+    stock, fast = pair("qwen2", {"weights": "int8", "activations": "int16"})
     stock.load_state_dict(fast.state_dict())
     tokens = prompt(2)
     torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=5e-3)

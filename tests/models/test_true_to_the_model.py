@@ -129,7 +129,7 @@ def test_a_call_that_fails_midway_leaves_the_caches_length():
 @pytest.mark.filterwarnings("error:accelerate")
 def test_scaled_embeddings_and_experts_become_int8(name):
     stock, tokens = small_model(name), prompt(2)
-    fast = copy.deepcopy(ferrule.accelerate(copy.deepcopy(stock), "int8"))
+    fast = copy.deepcopy(ferrule.accelerate(copy.deepcopy(stock), "int8", activations="int16"))
     assert held_bytes(fast) < 0.37 * held_bytes(stock) and fast.num_parameters() == stock.num_parameters()
     stock.load_state_dict(fast.state_dict())
     torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=5e-3)

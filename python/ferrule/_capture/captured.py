@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ferrule._capture import guard, tracer
 from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Abandon, Unfit, Unsupported, map_leaves
+from ferrule._capture.graph import Abandon, Node, Unfit, Unsupported, map_leaves
 from ferrule._capture.guard import Guard
 from ferrule._capture.record import ARGUMENTS
 from ferrule._capture.recorder import Recorder
@@ -36,6 +36,12 @@ _LONG_TRACE = 1 << 25
 _FREE_TRACES, _LONGEST_WAIT = 12, 1 << 12
 _MOST_FAILURES = 5
 _log = logging.getLogger("ferrule")
+
+
+def _rounds_coarsely(node: Node) -> bool:
+    """After a 16-bit value, an int8 cache or a weight that takes 8-bit inputs, a last bit's difference grows."""
+    is_small = (node.kind, node.dtype) in (("state", torch.int8), ("weight", torch.uint8))
+    return is_small or node.dtype in (torch.bfloat16, torch.float16)
 
 
 def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
@@ -257,15 +263,7 @@ class Captured:
             replay = Replay(record, watcher)
         except (Unfit, Unsupported) as reason:
             return as_traced(str(reason))
-        tolerance = (
-            0.2
-            if any(
-                node.dtype in (torch.bfloat16, torch.float16)
-                or (node.kind == "state" and node.dtype == torch.int8)
-                for node in trace.graph.nodes
-            )
-            else 0.01
-        )
+        tolerance = 0.2 if any(map(_rounds_coarsely, trace.graph.nodes)) else 0.01
         try:
             outcome = replay.run(arguments)
             problem = (

@@ -50,10 +50,10 @@ CURRENT_TIER = Target([])
 
 
 def cpu(tier: str | None, tiered: bool) -> Target:
-    available = tiers.cpu_tiers()
+    available, current = tiers.cpu_tiers(experimental=True), tiers.cpu_tier()
     if tier and tier not in available:
         raise ValueError(f"this processor's tiers are {', '.join(available)}, not {tier!r}")
-    capped = available[: available.index(tiers.cpu_tier()) + 1]
+    capped = [*(name for name in available[: available.index(current)] if name in tiers.cpu_tiers()), current]
     return Target([tier] if tier else capped if tiered else capped[-1:])
 
 

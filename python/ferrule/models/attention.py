@@ -14,8 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
-from ferrule.models.cache import Int8Rows
 from ferrule.models.masks import Causal, make_additive_mask, make_mask
+from ferrule.models.room import Int8Rows
 
 NAME, ADDITIVE_NAME = "ferrule", "ferrule_additive"
 
@@ -76,12 +76,21 @@ def _biased(mask: Tensor | None, bias: Tensor | None, length: int) -> Tensor | N
     return mask if mask is None or mask.shape[-1] == length else mask.expand(*mask.shape[:-1], length)
 
 
+def _unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
+    """Of [B, S, H, D], whose heads come in a group for each row of `balance`."""
+    if balance is None:
+        return rows
+    return (rows.reshape(*rows.shape[:2], len(balance), -1, rows.shape[3]) / balance[:, None]).view(rows.shape)
+
+
 def _attend_int8(query: Tensor, keys: Int8Rows, values: Int8Rows, *args: Any, **kwargs: Any) -> Tensor:
     """The keys lack their offsets, which would add the same to each score of a query."""
-    operands = {"q": ops.quantize_per_token(query.transpose(1, 2).contiguous()), "k": keys, "v": values}
-    for name, (_, zero_points, scales) in operands.items():
+    query = _unbalanced(query.transpose(1, 2).contiguous(), keys.balance)
+    operands = {"q": ops.quantize_per_token(query), "k": keys, "v": values}
+    for name, (_, zero_points, scales, *_) in operands.items():
         kwargs |= {f"{name}_zero_points": zero_points, f"{name}_scales": scales}
-    return ops.quantized_attention(*(operand[0] for operand in operands.values()), *args, **kwargs)
+    out = ops.quantized_attention(*(operand[0] for operand in operands.values()), *args, **kwargs)
+    return _unbalanced(out, values.balance)
 
 
 def attend(
@@ -139,10 +148,10 @@ def can_serve(model: torch.nn.Module) -> bool:
     )
 
 
-def choose(model: Any) -> None:
+def choose(model: Any, name: str | None = None) -> None:
     """A layer may have a config of its own, and must not keep another attention under this one's masks."""
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    name = NAME if all(part._supports_sdpa for part in parts) else ADDITIVE_NAME
+    name = name or (NAME if all(part._supports_sdpa for part in parts) else ADDITIVE_NAME)
     model.set_attn_implementation(name)
     for module in model.modules():
         if isinstance(vars(module).get("config"), PretrainedConfig):

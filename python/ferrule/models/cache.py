@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,92 +22,11 @@ from ferrule._capture.arguments import STATEFUL, Arguments
 from ferrule._capture.graph import Abandon, Unfit
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
+from ferrule.models.room import PLAIN, Room, Storage
 
 _LEAST_SPARE_ROWS = 256
 # What this release of transformers calls a model's cache.
 KEYWORD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-class Int8Rows(NamedTuple):
-    """Keys or values, as `quantized_attention` takes them."""
-
-    rows: Tensor
-    zero_points: Tensor
-    scales: Tensor
-
-
-def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
-    counted = rows == rows
-    counted = counted if attended is None else counted & attended[..., None, None]
-    mean = rows.where(counted, 0).sum(1, keepdim=True) / counted.float().sum(1, keepdim=True)
-    return mean.where(mean.abs() < torch.inf, 0)
-
-
-class Room:
-    """One layer's allocation. Each head's rows lie together, and are seen as the operators take them.
-    Unused rows are zero, since hooks such as detect_nonfinite read them too."""
-
-    def __init__(
-        self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
-    ) -> None:
-        def allocate(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
-
-        self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
-        self.zero_points: Tensor | None = None
-        self.scales: Tensor | None = None
-        self.key_offsets: Tensor | None = None  # the keys' mean over the prompt
-        # Ordinary tensors can be written both inside and outside inference mode.
-        with torch.inference_mode(False):
-            self.keys, self.values = (allocate(width, dtype) for width in widths)
-            if dtype == torch.int8:
-                self.key_offsets = torch.zeros(batch, heads, widths[0], dtype=torch.float32)
-                self.zero_points, self.scales = (
-                    torch.zeros(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
-                    for kind in (torch.int8, torch.float32)
-                )
-
-    def parts(self, half: int) -> list[Tensor]:
-        """Of the keys (0) or the values (1), each [B, L, H, _]."""
-        parameters = [t[half, ..., None] for t in (self.zero_points, self.scales) if t is not None]
-        return [self.values if half else self.keys, *parameters]
-
-    def all_parts(self) -> list[Tensor]:
-        return self.parts(0) + self.parts(1)
-
-    def state(self) -> list[tuple[Tensor, tuple[int, ...]]]:
-        """Each tensor, with the order of its dimensions in memory."""
-        rows: list[tuple[Tensor, tuple[int, ...]]] = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
-        if self.zero_points is None or self.scales is None or self.key_offsets is None:
-            return rows
-        return [
-            *rows,
-            (self.zero_points, (0, 1, 3, 2)),
-            (self.scales, (0, 1, 3, 2)),
-            (self.key_offsets, (0, 1, 2)),
-        ]
-
-    def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
-        """`attended` is false for the rows that are padding."""
-        rows = (rows if self.dtype == torch.int8 else rows.to(self.dtype)).transpose(1, 2)
-        if half == 0 and self.key_offsets is not None:
-            if position == 0:
-                ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
-            rows = rows - self.key_offsets[:, None]
-        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows]
-        for value, part in zip(new, self.parts(half), strict=True):
-            ops.update_cache(value, part, position)
-
-    def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
-        """A view, or for int8 a copy in `dtype`."""
-        rows, *parameters = (part[:, begin:end] for part in self.parts(half))
-        if self.key_offsets is None:
-            return rows.transpose(1, 2)
-        real = rows.float().sub_(parameters[0]).mul_(parameters[1])
-        real = (real if half else real.add_(self.key_offsets[:, None])).to(dtype).transpose(1, 2)
-        if trace := tracer.current():
-            trace.annotate(real, Int8Rows(rows, *parameters))
-        return real
 
 
 class _Extent(NamedTuple):
@@ -129,7 +48,7 @@ class PreallocatedLayer(DynamicLayer):
     room: Room | None = None
     length = 0  # rows in use
     dropped = 0  # positions before the first row
-    storage: torch.dtype | None = None  # None for the model's dtype
+    storage, balances = PLAIN
     model_dtype = torch.float32
     assigned: tuple[Tensor | None, ...] | None = None
     attention_mask: Tensor | None = None  # of the latest call, with a flag for each position
@@ -223,6 +142,7 @@ class PreallocatedLayer(DynamicLayer):
         skipped = self.needless_rows()
         end = self.length - skipped + count
         new = Room(batch, end + max(end // 2, _LEAST_SPARE_ROWS), heads, widths, self.storage or dtype)
+        new.balances = self.balances
         if self.length and room:
             new.key_offsets = room.key_offsets
             for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
@@ -340,43 +260,45 @@ _ADOPTED: dict[type, type[PreallocatedLayer]] = {
 }
 
 
-def _adopt_layer(layer: Any, storage: torch.dtype | None) -> None:
+def _adopt_layer(layer: Any, storage: Storage) -> None:
     if type(layer) in _ADOPTED:
         seen, keys, values = layer.get_seq_length(), vars(layer).pop("keys"), vars(layer).pop("values")
         layer.__class__ = _ADOPTED[type(layer)]
         layer.assign(keys, values)
         layer.dropped = seen - layer.length
     if isinstance(layer, PreallocatedLayer):
-        if layer.storage != storage and layer.room:
+        if layer.room and not storage.matches(Storage(layer.storage, layer.balances)):
             layer.assign(
                 *(
                     layer.room.read(half, 0, layer.length, layer.model_dtype).to(layer.model_dtype)
                     for half in range(2)
                 )
             )
-        layer.storage = storage
-    elif storage is not None and isinstance(layer, CacheLayerMixin):
-        raise ValueError(f"kv_cache={storage} cannot be used with a cache of {type(layer).__name__}")
+        layer.storage, layer.balances = storage
+    elif storage.dtype and isinstance(layer, CacheLayerMixin):
+        raise ValueError(f"kv_cache={storage.dtype} cannot be used with a cache of {type(layer).__name__}")
 
 
-def adopt(cache: Any, storage: torch.dtype | None, layers: int, attention_mask: Any = None) -> None:
+def adopt(cache: Any, dtype: torch.dtype | None, layers: int, attention_mask: Any = None, exceptions: Mapping[int, Storage] | None = None) -> None:
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
         # The encoder's rows are read at every step and written once, so only a smaller view is worth having.
-        adopt(cache.cross_attention_cache, None if storage is torch.int8 else storage, layers)
+        adopt(cache.cross_attention_cache, None if dtype is torch.int8 else dtype, layers)
         cache = cache.self_attention_cache
     if not isinstance(cache, DynamicCache) or cache.offloading:
-        if storage is not None:
+        if dtype:
             raise ValueError(
-                f"kv_cache={storage} needs a DynamicCache with no offloading, got {type(cache).__name__}"
+                f"kv_cache={dtype} needs a DynamicCache with no offloading, got {type(cache).__name__}"
             )
         return
     if cache.layer_class_to_replicate is DynamicLayer:
         cache.layers += [DynamicLayer() for _ in range(len(cache.layers), layers)]
-    for layer in cache.layers:
-        if not (type(layer) is PreallocatedLayer and layer.storage is storage):
+    usual = Storage(dtype)
+    for index, layer in enumerate(cache.layers):
+        storage = exceptions.get(index, usual) if exceptions else usual
+        if not (type(layer) is PreallocatedLayer and layer.storage is storage.dtype and layer.balances is storage.balances):
             _adopt_layer(layer, storage)
-        if storage is torch.int8 and isinstance(layer, PreallocatedLayer):
+        if storage.dtype is torch.int8 and isinstance(layer, PreallocatedLayer):
             layer.attention_mask = attention_mask if getattr(attention_mask, "ndim", 0) == 2 else None
 
 
@@ -404,7 +326,9 @@ def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
         if layer.assigned and private.needs_grad(layer.assigned, {}):
             raise Unfit("it needs gradients")
         mask = None if layer.attention_mask is None else arguments.add(layer.attention_mask)
-        key.append((layer.storage, mask, kind is SlidingLayer and (layer.sliding_window, layer.record_past)))
+        of_keys, of_values = layer.balances
+        window = kind is SlidingLayer and (layer.sliding_window, layer.record_past)
+        key.append((layer.storage, of_keys is None, of_values is None, mask, window))
     return tuple(key)
 
 

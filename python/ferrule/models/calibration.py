@@ -84,7 +84,7 @@ def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | 
 
 
 @contextlib.contextmanager
-def _inferring(model: nn.Module, weights: Sequence[Packable]) -> Iterator[None]:
+def inferring(model: nn.Module, weights: Sequence[Packable] = ()) -> Iterator[None]:
     """Experts run one at a time, so that each shows its own inputs."""
     modes = [(module, module.training) for module in model.modules()]
     configs: list[Any] = [weight.module.config for weight in weights if weight.matrices().ndim == 3]
@@ -164,7 +164,7 @@ class Calibration:
         """`parts` are the transformers models in it. Nothing in the model is changed."""
         observer = _Observer(weights, heads if list(parts) == [model] else ())
         readers = [part for part in parts if part.main_input_name == "input_ids"]
-        with _inferring(model, weights), observer:
+        with inferring(model, weights), observer:
             if self.batches is None:
                 self._run_own(readers)
             else:

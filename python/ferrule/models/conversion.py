@@ -20,9 +20,11 @@ from ferrule._capture import tracer
 from ferrule._torch import private
 from ferrule.models import adapters, attention, experts, forward, layers, parallel, quantization, stepping
 from ferrule.models.cache import KEYWORD, adopt
+from ferrule.models.cache_trial import unusual_layers
 from ferrule.models.calibration import Calibration
 from ferrule.models.packed import FLOATS, Packable
 from ferrule.models.method import Method
+from ferrule.models.room import Storage
 from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
 
 _Model = TypeVar("_Model")
@@ -105,7 +107,7 @@ def _before_forward(
     mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
     for value in given.values():
         if isinstance(value, Cache):
-            adopt(value, storage if ours else None, depth, mask)
+            adopt(value, storage if ours else None, depth, mask, vars(model).get("ferrule_cache") if ours else None)
 
 
 def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
@@ -196,10 +198,10 @@ def _copy_configs(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(module.config, copies)
 
 
-def _adopt_caches(model: Any, storage: torch.dtype | None) -> None:
+def _adopt_caches(model: Any, storage: torch.dtype | None, unusual: dict[int, Storage]) -> None:
     for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
         depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-        before = functools.partial(_before_forward, storage, depth)
+        before, part.ferrule_cache = functools.partial(_before_forward, storage, depth), unusual
         if isinstance(part.forward, forward.CapturedForward):
             part.forward.before = before
         else:
@@ -251,11 +253,12 @@ def _convert_model(model: Any, settings: Settings, group: Any, calibration: Cali
     weights = layers.packable_layers(free, _token_tables(model) if altered else [])
     _pack(model, weights + experts.packable_experts(free), settings, sharding, calibration)
     _release_originals(model)
+    unusual = {part: unusual_layers(part, storage) for part in new}
     forward.install(model, kept)
     for part in served:
         attention.choose(part)
     for part in new:
-        _adopt_caches(part, storage)
+        _adopt_caches(part, storage, unusual[part])
     model.register_state_dict_post_hook(_tie_in_state)
     reason = (
         "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"

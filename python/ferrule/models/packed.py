@@ -47,10 +47,6 @@ class PackedWeight(NamedTuple):
         widths = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         return torch.Size((*self.data.shape[:-3], *widths))
 
-    @property
-    def format_name(self) -> str:
-        return self.format or str(self.data.dtype).removeprefix("torch.")
-
     def rows(self, ids: Tensor) -> Tensor:
         sizes = self.outputs, self.inputs
         if self.format:

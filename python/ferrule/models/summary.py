@@ -14,7 +14,7 @@ from ferrule._capture.replay import Replay, function_name
 from ferrule._torch import private
 from ferrule.models import adapters, attention
 from ferrule.models.forward import captured_of
-from ferrule.models.packed import PackedModule, packed_weights
+from ferrule.models.packed import PackedModule, PackedWeight, packed_weights
 
 
 def module_of(model: Any, caller: str) -> nn.Module:
@@ -63,6 +63,10 @@ def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _format(weight: PackedWeight) -> str:
+    return f"{weight.format.split('_')[1]} ({weight.format})" if weight.format else _name(weight.data.dtype)
+
+
 def _how(latest: Replay | str) -> str:
     if isinstance(latest, str):
         return f"its own code, since {latest}"
@@ -72,6 +76,12 @@ def _how(latest: Replay | str) -> str:
         names = _counted(function_name(node) for node in latest.in_torch if node.is_late == is_late)
         text += f"; PyTorch runs {when}: {names}" * bool(names)
     return text
+
+
+def _wider_layers(model: Any) -> str:
+    dtypes = {index: _name(storage.dtype) for index, storage in vars(model).get("ferrule_cache", {}).items()}
+    wider = ", ".join(f"{name} in layer {index}" for index, name in dtypes.items() if name != "int8")
+    return f", but {wider}" if wider else ""
 
 
 def _has_weights(module: nn.Module) -> bool:
@@ -98,7 +108,7 @@ def describe(model: Any, listing: bool = False) -> str:
     for module in inner.modules():
         name = type(module).__name__
         if isinstance(module, PackedModule):
-            formats = {module.packed_weight(part).format_name: None for part in module.packed_names()}
+            formats = {_format(module.packed_weight(part)): None for part in module.packed_names()}
             replaced.append(f"{name} of {' and '.join(formats)}")
         elif isinstance(module.forward, adapters.MixedForward):
             replaced.append("LoRA layer")
@@ -111,7 +121,7 @@ def describe(model: Any, listing: bool = False) -> str:
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
         (
             "attention",
-            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}"
+            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}{_wider_layers(ours[0])}"
             if ours
             else "the model's own",
         ),

@@ -1,0 +1,116 @@
+"""The allocation of one layer's keys and values."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ferrule._capture import tracer
+from ferrule._torch.builtin import ops
+
+
+class Storage(NamedTuple):
+    dtype: torch.dtype | None = None  # None for the model's
+    # What each channel of the keys and of the values is multiplied by before it is rounded to int8.
+    balances: tuple[Tensor | None, Tensor | None] = (None, None)  # [heads, width]
+
+    def matches(self, other: Storage) -> bool:
+        pairs = zip(self.balances, other.balances, strict=True)
+        return self.dtype == other.dtype and all(
+            a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs
+        )
+
+
+PLAIN = Storage()
+
+
+class Int8Rows(NamedTuple):
+    """Keys or values, as `quantized_attention` takes them, and what their channels were multiplied by."""
+
+    rows: Tensor
+    zero_points: Tensor
+    scales: Tensor
+    balance: Tensor | None
+
+
+def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
+    counted = rows == rows
+    counted = counted if attended is None else counted & attended[..., None, None]
+    mean = rows.where(counted, 0).sum(1, keepdim=True) / counted.float().sum(1, keepdim=True)
+    return mean.where(mean.abs() < torch.inf, 0)
+
+
+class Room:
+    """Each head's rows lie together, and are seen as the operators take them. Unused rows are zero, since hooks
+    such as detect_nonfinite read them too."""
+
+    balances = PLAIN.balances
+
+    def __init__(
+        self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
+    ) -> None:
+        def allocate(width: int, dtype: torch.dtype) -> Tensor:
+            return torch.zeros(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
+
+        self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
+        self.zero_points: Tensor | None = None
+        self.scales: Tensor | None = None
+        self.key_offsets: Tensor | None = None  # the keys' mean over the prompt
+        # Ordinary tensors can be written both inside and outside inference mode.
+        with torch.inference_mode(False):
+            self.keys, self.values = (allocate(width, dtype) for width in widths)
+            if dtype == torch.int8:
+                self.key_offsets = torch.zeros(batch, heads, widths[0], dtype=torch.float32)
+                self.zero_points, self.scales = (
+                    torch.zeros(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
+                    for kind in (torch.int8, torch.float32)
+                )
+
+    def parts(self, half: int) -> list[Tensor]:
+        """Of the keys (0) or the values (1), each [B, L, H, _]."""
+        parameters = [t[half, ..., None] for t in (self.zero_points, self.scales) if t is not None]
+        return [self.values if half else self.keys, *parameters]
+
+    def all_parts(self) -> list[Tensor]:
+        return self.parts(0) + self.parts(1)
+
+    def state(self) -> list[tuple[Tensor, tuple[int, ...]]]:
+        """Each tensor, with the order of its dimensions in memory."""
+        rows: list[tuple[Tensor, tuple[int, ...]]] = [(self.keys, (0, 2, 1, 3)), (self.values, (0, 2, 1, 3))]
+        if self.zero_points is None or self.scales is None or self.key_offsets is None:
+            return rows
+        return [
+            *rows,
+            (self.zero_points, (0, 1, 3, 2)),
+            (self.scales, (0, 1, 3, 2)),
+            (self.key_offsets, (0, 1, 2)),
+            *((balance, (0, 1)) for balance in self.balances if balance is not None),
+        ]
+
+    def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
+        """`attended` is false for the rows that are padding."""
+        rows = (rows if self.dtype == torch.int8 else rows.to(self.dtype)).transpose(1, 2)
+        if half == 0 and self.key_offsets is not None:
+            if position == 0:
+                ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
+            rows = rows - self.key_offsets[:, None]
+        if (balance := self.balances[half]) is not None:
+            rows = rows * balance
+        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows]
+        for value, part in zip(new, self.parts(half), strict=True):
+            ops.update_cache(value, part, position)
+
+    def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
+        """A view, or for int8 a copy in `dtype`."""
+        rows, *parameters = (part[:, begin:end] for part in self.parts(half))
+        if self.key_offsets is None:
+            return rows.transpose(1, 2)
+        (zero_points, scales), balance = parameters, self.balances[half]
+        real = rows.float().sub_(zero_points).mul_(scales)
+        real = real if balance is None else real.div_(balance)
+        real = (real if half else real.add_(self.key_offsets[:, None])).to(dtype).transpose(1, 2)
+        if trace := tracer.current():
+            trace.annotate(real, Int8Rows(rows, zero_points, scales, balance))
+        return real

@@ -1,0 +1,101 @@
+/* The named formats on every tier, against plain loops in double. The inputs lose nothing when they are rounded,
+ * so a sum that saturates shows. Run `quantized_test SEED` to repeat one case. */
+#include "ferrule_calls.h"
+#include "trial.h"
+
+#include <math.h>
+
+enum { SWEPT_ROWS = 7, SWEPT_PANELS = 4, SWEPT = 4 * SWEPT_ROWS * SWEPT_PANELS, CASES = SWEPT + 20, BLOCK = 64 };
+
+static const char *const formats[] = {"rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1",
+                                      "affine_int4_g128_v1"};
+
+typedef struct shape {
+    int64_t rows, outputs, inputs;
+} shape;
+
+/* After the sweep: expanded weights, AMX's two halves, many chunks, many passes, and many blocks for one row. */
+static shape shape_of(const trial *t) {
+    static const shape large[] = {{19, 70, 330}, {50, 33, 256}, {20, 20, 2100}, {531, 17, 70}, {1, 300, 290}};
+    if (t->seed >= SWEPT) return large[(t->seed - SWEPT) / 4];
+    return (shape){1 + t->seed / 4 % SWEPT_ROWS,
+                   16 * (1 + t->seed / 4 / SWEPT_ROWS) - (random_below(2) ? 0 : random_below(16)),
+                   PICK(2, 31, 64, 75, 128, 256, 300)};
+}
+
+static float *row_of(const array *a, int64_t row) { return (float *)a->t.data + row * a->pitch; }
+
+static void store_levels(const int64_t levels[BLOCK], bool rotated, float *to, int64_t count) {
+    for (int64_t k = 0; k < count; k++) {
+        int64_t sum = 0;
+        for (int64_t j = 0; j < BLOCK; j++) sum += __builtin_parityll(j & k) ? -levels[j] : levels[j];
+        to[k] = rotated ? (float)sum / 8 : (float)levels[k];
+    }
+}
+
+/* Each group's largest level is 127, and so is the largest sum of a pair where the format rotates. */
+static void fill_inputs(float *row, int64_t count, bool rotated) {
+    const int64_t sign = PICK(-1, 0, 1);
+    for (int64_t first = 0; first < count; first += BLOCK) {
+        int64_t levels[BLOCK];
+        for (int64_t k = 0; k < BLOCK; k++) levels[k] = sign ? sign * (rotated ? 63 + k % 2 : 127) : random_below(127) - 63;
+        for (int64_t k = 0; !sign && k < BLOCK; k += 32) levels[k] = 127, levels[k + 1] = -127;
+        /* In a short block, only what the padding leaves whole. */
+        for (int64_t k = 0; rotated && count - first < BLOCK && k < BLOCK; k++) levels[k] = k % 2 ? -127 : 127;
+        store_levels(levels, rotated, row + first, fr_min(BLOCK, count - first));
+    }
+}
+
+/* One level everywhere is the format's largest, or for an affine one, next to a smaller. */
+static void fill_extreme_weights(float *row, int64_t count, bool rotated) {
+    const int64_t level = PICK(-1, 1);
+    int64_t levels[BLOCK];
+    for (int64_t k = 0; k < BLOCK; k++) levels[k] = !rotated && k % 32 == 0 ? -3 : level;
+    for (int64_t first = 0; first < count; first += BLOCK)
+        store_levels(levels, rotated, row + first, fr_min(BLOCK, count - first));
+}
+
+static void test_format(trial *t) {
+    const char *format = formats[t->seed % 4];
+    const bool rotated = t->seed % 4 < 2;
+    const shape s = shape_of(t);
+    const array *x = allocate(t, FR_FLOAT32, FR_INTS(s.rows, s.inputs), 0),
+                *w = floats(t, FR_FLOAT32, FR_INTS(s.outputs, s.inputs));
+    int64_t ids[300];
+    for (int64_t row = 0; row < s.rows; row++) fill_inputs(row_of(x, row), s.inputs, rotated);
+    for (int64_t n = 0; n < s.outputs; n++) ids[n] = n;
+    for (int64_t n = 0; n < s.outputs; n += 3) fill_extreme_weights(row_of(w, n), s.inputs, rotated);
+    fr_tensor packed, held, got, alone;
+    if (!RAN(t, quantize_weight, &w->t, format, NULL, &packed) ||
+        !RAN(t, quantized_embedding, integers(t, ids, s.outputs, false), &packed, s.outputs, s.inputs, format,
+             NULL, NULL, &held) ||
+        !RAN(t, quantized_linear, &TENSOR(row_of(x, s.rows - 1), FR_FLOAT32, s.inputs), &packed, s.outputs,
+             format, NULL, NULL, &alone) ||
+        !RAN(t, quantized_linear, &x->t, &packed, s.outputs, format, NULL, NULL, &got))
+        return;
+    for (int64_t n = 0; n < s.outputs; n++) {
+        const float *weights = (const float *)held.data + n * s.inputs;
+        double error = 0, size = 0;
+        for (int64_t k = 0; k < s.inputs; k++) {
+            error = hypot(error, weights[k] - now(w, n, k));
+            size = hypot(size, now(w, n, k));
+        }
+        EXPECT_THAT(error <= (t->seed % 4 ? 0.15 : 0.01) * size, "%s, seed %lld: row %lld of %s is off by %g",
+                    t->tier, (long long)t->seed, (long long)n, format, error / size);
+        for (int64_t row = 0; row < s.rows; row++) {
+            double sum = 0, squares = 0;
+            for (int64_t k = 0; k < s.inputs; k++) {
+                sum += (double)row_of(x, row)[k] * weights[k];
+                squares += (double)row_of(x, row)[k] * row_of(x, row)[k];
+            }
+            compare(t, FR_FLOAT32, row, n, element(&got, row * s.outputs + n), sum, 2 * sqrt(squares) * size);
+        }
+        compare(t, FR_FLOAT32, 0, n, element(&alone, n), element(&got, (s.rows - 1) * s.outputs + n), 0);
+    }
+}
+
+int main(int count, char **words) {
+    void (*const tests[])(trial *) = {test_format};
+    tries_stand_ins = true;
+    return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
+}
