@@ -94,15 +94,19 @@ FR_INLINE fr_vf fr_vkeep(fr_vf a, int64_t count, float rest) {
 
 typedef uint16_t fr_vhalves __attribute__((vector_size(4 * FR_LANES)));
 
-FR_INLINE fr_vi fr_vadd_halves(fr_vi a, fr_vi b) { return (fr_vi)((fr_vhalves)a + (fr_vhalves)b); }
-
-/* In each half, the sum of the two products of a's unsigned bytes and b's signed ones. It must fit. */
+/* Both take a's bytes as unsigned and b's as signed. The two products of a half must add up within 16 bits. */
 #ifndef FR_OWN_BYTE_PAIRS
-FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
+/* Adds to each half of `sum` the products of its bytes. */
+FR_INLINE fr_vi fr_vdot_byte_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     typedef int16_t signed_halves __attribute__((vector_size(4 * FR_LANES)));
     const fr_vhalves low = (fr_vhalves)((signed_halves)((fr_vhalves)b << 8) >> 8),
                      high = (fr_vhalves)((signed_halves)b >> 8);
-    return (fr_vi)(((fr_vhalves)a & 255) * low + ((fr_vhalves)a >> 8) * high);
+    return (fr_vi)((fr_vhalves)sum + ((fr_vhalves)a & 255) * low + ((fr_vhalves)a >> 8) * high);
+}
+
+/* Adds to each lane those of its four. */
+FR_INLINE fr_vi fr_vdot_small_bytes(fr_vi sum, fr_vi a, fr_vi b) {
+    return fr_vdot_pairs(sum, fr_vdot_byte_pairs(fr_vsplat_int(0), a, b), fr_vsplat_int(0x00010001));
 }
 #endif
 

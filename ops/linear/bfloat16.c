@@ -7,20 +7,33 @@
 
 void write_bfloat16_pairs(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
     for (int64_t first = 0; first < count; first += span_inputs, words += step) {
-        fr_vf even, odd;
-        fr_vunzip(fr_vload(inputs + first), fr_vload(inputs + first + FR_LANES), &even, &odd);
-        fr_vstore_int(words, fr_vzip_bf16(odd, even));
+        const fr_vf low = fr_vload(inputs + first), high = fr_vload(inputs + first + FR_LANES);
+        fr_vu pairs;
+#ifdef FR_STAND_INS
+        pairs = (fr_vu)fr_vzip_bf16(fr_veven(low, high), fr_vodd(low, high));
+#else
+        __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
+#endif
+        fr_vstore_int(words, (fr_vi)(pairs << 16 | pairs >> 16));
     }
 }
 
-/* With zeros up to a whole span. */
+#define SECOND_THEN_FIRST(lane) PANEL + (lane), (lane)
+
+/* Of two inputs' weights, one after the other. */
+FR_INLINE fr_vi paired(fr_vi weights) {
+#ifdef __clang__
+    return (fr_vi)__builtin_shufflevector((fr_vhalves)weights, (fr_vhalves)weights, FR_EACH_LANE(SECOND_THEN_FIRST));
+#else
+    return (fr_vi)__builtin_shuffle((fr_vhalves)weights, (fr_vhalves){FR_EACH_LANE(SECOND_THEN_FIRST)});
+#endif
+}
+
+/* For AMX, with zeros up to a whole span. */
 void expand_to_pairs(const char *spans, int64_t inputs, char *to) {
-    const uint16_t *rows = (const uint16_t *)spans;
-    for (int64_t k = 0; k < fr_round_up(inputs, 2 * STEPS); k += 2, to += QUAD_BYTES) {
-        const fr_vu high = k < inputs ? (fr_vu)fr_vload_u16(rows + k * PANEL) << 16 : (fr_vu){0},
-                    low = k + 1 < inputs ? (fr_vu)fr_vload_u16(rows + (k + 1) * PANEL) : (fr_vu){0};
-        fr_vstore_int(to, (fr_vi)(high | low));
-    }
+    const int64_t bytes = inputs * QUAD_BYTES / 2;
+    for (int64_t at = 0; at < fr_round_up(bytes, STEPS * QUAD_BYTES); at += QUAD_BYTES)
+        fr_vstore_int(to + at, at < bytes ? paired(fr_vload_bytes(spans + at, fr_min(bytes - at, QUAD_BYTES))) : (fr_vi){0});
 }
 
 FR_INLINE fr_vf add_pairs(fr_vf sum, fr_vi a, fr_vi b) {
@@ -35,25 +48,32 @@ FR_INLINE fr_vf add_pairs(fr_vf sum, fr_vi a, fr_vi b) {
 
 FR_INLINE int spare_registers(int kind) {
     (void)kind;
-    return 1;
+    return 2;
 }
 
 FR_INLINE void multiply_shape(int kind, int rows, int panels, fetch how, const tile *t,
                               const char *const weights[], float *stored) {
-    (void)kind, (void)how;
+    (void)kind;
     fr_vf sums[TILE_ROWS][MOST_VECTORS];
+    fr_vi loaded[MOST_VECTORS];
     EACH_SUM sums[r][v] = t->first ? fr_vsplat(0) : fr_vload(sum_at(stored, r, v));
     const int32_t *words = t->words;
-    for (int64_t offset = 0, left = t->inputs; left > 0; left -= 2 * STEPS, words += (rows - 1) * STEPS) {
+    const int64_t pace = t->pace / STEPS;
+    int64_t offset = 0, ahead = t->ahead;
+    for (int64_t left = t->inputs / 2; left > 0; left -= STEPS, words += left >= 0 ? (rows - 1) * STEPS : 0) {
         NOT_UNROLLED
-        for (const int32_t *end = words + STEPS; words < end; words++, offset += QUAD_BYTES) {
-            fr_vi loaded[MOST_VECTORS];
-            EACH (v, panels) loaded[v] = load_words(weights, v, offset);
+        for (const int32_t *end = words + fr_min(left, STEPS); words < end; words++, offset += QUAD_BYTES, ahead += pace) {
+            prefetch_panels(how, panels, weights, ahead);
+            EACH (v, panels) loaded[v] = paired(load_words(weights, v, offset));
             EACH_SUM sums[r][v] = add_pairs(sums[r][v], loaded[v], fr_vsplat_int(words[r * STEPS]));
         }
+    }
+    if (t->inputs % 2) {
+        EACH (v, panels) loaded[v] = paired(fr_vload_bytes(weights[v] + offset, QUAD_BYTES / 2));
+        EACH_SUM sums[r][v] = add_pairs(sums[r][v], loaded[v], fr_vsplat_int(words[r * STEPS]));
     }
     EACH_SUM fr_vstore(sum_at(stored, r, v), sums[r][v]);
 }
 
-void multiply_pairs(const tile *t) { multiply_any_rows(0, FETCH_NOTHING, t); }
+void multiply_pairs(const tile *t) { multiply_kind(0, t); }
 #endif

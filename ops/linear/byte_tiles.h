@@ -23,8 +23,8 @@ FR_INLINE fr_vi add_products(int kind, fr_vi sum, fr_vi levels, int32_t word) {
     (void)kind;
     return pinned(BYTE_DOT(sum, levels, fr_vsplat_int(word)));
 #else
-    const fr_vi pairs = fr_vmul_byte_pairs(levels, fr_vsplat_int(word));
-    return pinned(kind == INT8 ? fr_vdot_pairs(sum, pairs, fr_vsplat_int(ONES)) : fr_vadd_halves(sum, pairs));
+    const fr_vi inputs = fr_vsplat_int(word);
+    return pinned(kind == INT8 ? fr_vdot_small_bytes(sum, levels, inputs) : fr_vdot_byte_pairs(sum, levels, inputs));
 #endif
 }
 
@@ -55,8 +55,9 @@ FR_INLINE void byte_steps(int kind, int rows, int panels, fetch how, const int32
     for (const int32_t *end = words + count; words < end; words += 2) {
         EACH (i, 2) {
             if (!packed || i == 0) prefetch_panels(how, panels, weights, c->ahead);
-            const int64_t at = packed && i ? (int64_t)(intptr_t)fr_opaque((void *)(intptr_t)c->offset) : c->offset;
-            byte_step(kind, rows, panels, words + i, pitch, weights, rows > 2 ? at : c->offset, i, sums);
+            /* To load the word again for its high nibbles frees the registers that would hold it. */
+            if (packed && i && rows * panels * PANEL_VECTORS > ACCUMULATORS - 3) __asm__("" : "+r"(c->offset));
+            byte_step(kind, rows, panels, words + i, pitch, weights, c->offset, i, sums);
             if (!packed || i == 1) c->offset += QUAD_BYTES, c->ahead += c->pace;
         }
     }
@@ -153,7 +154,8 @@ FR_INLINE int spare_registers(int kind) {
 #ifdef BYTE_DOT
     return kind == INT8 ? 1 : 2;
 #else
-    return kind == INT4_BYTES ? 2 : 3;
+    (void)kind;
+    return 3;
 #endif
 }
 

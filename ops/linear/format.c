@@ -79,11 +79,11 @@ static const weight_format formats[] = {
     {.name = "rotated_int4_v1", .dtype = FR_UINT8, .rotated = true, .header_bytes = 2 * QUAD_BYTES, .bits = 4,
      .padding = ROTATION, .quantize = quantize_int4, .read = read_rotated_int4,
      .kernels = {ROTATED_INPUTS, .span_bytes = INT4_SPAN_BYTES, .multiply = multiply_int4,
-                 .expand_from = 3 * TILE_ROWS,
 #ifdef FR_BYTE_DOT
+                 .expand_from = 5 * TILE_ROWS,
                  .expand = expand_to_int8, .multiply_expanded = multiply_int8, .expanded_bytes = INT8_SPAN_BYTES
 #else
-                 .expand = expand_to_bytes, .multiply_expanded = multiply_int4_bytes,
+                 .expand_from = 3 * TILE_ROWS, .expand = expand_to_bytes, .multiply_expanded = multiply_int4_bytes,
                  .expanded_bytes = INT4_BYTES_SPAN_BYTES
 #endif
      }},
@@ -136,9 +136,10 @@ static inline __attribute__((unused)) void use_for_int8(const weight_format *f, 
     k->expand_from = from_rows;
 }
 
-kernels choose_kernels(const weight_format *f, uint32_t features, int64_t rows, bool inputs_are_bfloat16) {
+kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows, bool inputs_are_bfloat16) {
     kernels k = f->kernels;
-    (void)features, (void)rows, (void)inputs_are_bfloat16;
+    /*DEV*/ { extern int64_t dev[16]; if (dev[5] && k.expand) k.expand_from = dev[5]; }
+    (void)features, (void)tuned, (void)rows, (void)inputs_are_bfloat16;
 #ifdef WITH_AVX_VNNI
     if (features & FR_HAS_AVX_VNNI) {
         if (k.multiply == multiply_affine) k.multiply = multiply_affine_avx_vnni;
@@ -155,14 +156,16 @@ kernels choose_kernels(const weight_format *f, uint32_t features, int64_t rows, 
         use_for_int8(f, multiply_int8_amx, 0, &k);
         k.tile_rows = AMX_TILE_ROWS;
     }
-    if ((features & FR_HAS_AVX512_BF16) && f->dtype == FR_BFLOAT16 && inputs_are_bfloat16)
+    const bool pairs = (features & FR_HAS_AVX512_BF16) && tuned->uses_pairs;
+    if ((amx || pairs) && f->dtype == FR_BFLOAT16 && inputs_are_bfloat16)
         k = (kernels){.span_inputs = 2 * STEPS,
                       .span_bytes = STEPS * QUAD_BYTES,
                       .span_words = STEPS,
                       .tile_rows = amx ? AMX_TILE_ROWS : TILE_ROWS,
                       .write_spans = write_bfloat16_pairs,
-                      .expand = expand_to_pairs,
-                      .multiply_expanded = amx ? multiply_pairs_amx : multiply_pairs,
+                      .multiply = multiply_pairs,
+                      .expand = amx ? expand_to_pairs : NULL,
+                      .multiply_expanded = multiply_pairs_amx,
                       .expanded_bytes = STEPS * QUAD_BYTES};
 #endif
     return k;

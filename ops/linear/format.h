@@ -3,6 +3,7 @@
 #define FERRULE_LINEAR_FORMAT_H
 
 #include "tiles.h"
+#include "tuning.h"
 
 #include <ferrule/kernel.h>
 
@@ -50,6 +51,6 @@ fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *p
                        int64_t inputs);
 
 /* The format's own, or better ones for a processor with more features than its build needs. */
-kernels choose_kernels(const weight_format *f, uint32_t features, int64_t rows, bool inputs_are_bfloat16);
+kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows, bool inputs_are_bfloat16);
 
 #endif

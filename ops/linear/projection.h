@@ -4,7 +4,6 @@
 
 #include "../formula/formula.h"
 #include "format.h"
-#include "tuning.h"
 
 #define plan_projection FR_TIERED(plan_projection)
 #define run_projection FR_TIERED(run_projection)
@@ -55,6 +54,8 @@ typedef struct projection {
     const tuning *tuning;
     int64_t cached_bytes; /* weights beyond this do not stay in the cache */
     int workers;
+    bool by_rows; /* each worker makes passes of its own */
+    int64_t pass_rows, pass_words;
     char *expanded; /* for each worker, a chunk of a block */
     int32_t *words;
     float *sums, *lines;

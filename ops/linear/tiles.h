@@ -79,7 +79,7 @@ tile_function multiply_layout_1, multiply_int8, multiply_int4, multiply_int4_byt
 
 /* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the instructions,
  * and `stand_in_features` for the processor's. */
-#if FR_LANES == 8
+#if FR_LANES == 8 || defined(FR_STAND_INS)
 #define WITH_AVX_VNNI
 tile_function multiply_int8_avx_vnni, multiply_int4_avx_vnni, multiply_affine_avx_vnni;
 #endif
@@ -127,8 +127,14 @@ FR_INLINE void add_scaled(float *total, fr_vi sum, const int32_t *input_scale, f
     fr_vstore(total, fr_vfma(fr_vfrom_int(sum) * splat_float(input_scale), scale, fr_vload(total)));
 }
 
-/* Keeps the compiler from reordering integer sums, which it would do until it ran out of registers. */
-FR_INLINE fr_vi pinned(fr_vi v) { return (fr_vi)fr_vin_register((fr_vf)v); }
+/* Keeps the compiler from reordering integer sums until it runs out of registers. With a cast, GCC would keep a
+ * copy of each sum in each type. */
+FR_INLINE fr_vi pinned(fr_vi v) {
+#ifdef FR_REGISTER_CLASS
+    __asm__("" : FR_REGISTER_CLASS(v));
+#endif
+    return v;
+}
 
 /* For a kernel that does no prefetching in its loop. */
 static inline void prefetch_share(const tile *t, const char *const weights[]) {

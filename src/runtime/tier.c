@@ -27,7 +27,7 @@ static const struct tier {
     {FR_TIER_AVX2, FR_HAS_AVX2 | FR_HAS_AVX_VNNI, "avx_vnni", true},
     {FR_TIER_AVX512, AVX512, NULL, false},
     {FR_TIER_AVX512_VNNI, AVX512_VNNI, NULL, false},
-    {FR_TIER_AVX512_VNNI, AVX512_VNNI | FR_HAS_AVX512_BF16, "avx512_bf16", true},
+    {FR_TIER_AVX512_VNNI, AVX512_VNNI | FR_HAS_AVX512_BF16, "avx512_bf16", false},
     {FR_TIER_AVX512_VNNI, AVX512_VNNI | FR_HAS_AVX512_BF16 | FR_HAS_AMX, "amx", true},
     {FR_TIER_NEON, FR_HAS_NEON, NULL, false},
     {FR_TIER_NEON_DOTPROD, DOTPROD, NULL, false},

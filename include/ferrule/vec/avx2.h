@@ -11,6 +11,7 @@
 
 #include <ferrule/vec/types.h>
 
+#include <ferrule/vec/byte_pairs.h>
 #include <ferrule/vec/bytes.h>
 
 FR_INLINE fr_vf fr_vfma(fr_vf a, fr_vf b, fr_vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -52,11 +53,6 @@ FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
 }
 FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-}
-
-#define FR_OWN_BYTE_PAIRS
-FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
-    return (fr_vi)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 
 #define FR_OWN_ZIP_BF16

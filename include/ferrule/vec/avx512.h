@@ -11,6 +11,8 @@
 
 #include <ferrule/vec/types.h>
 
+#include <ferrule/vec/byte_pairs.h>
+
 /* The masked forms have no undefined operand, which GCC 12 takes for an uninitialised variable. */
 #define FR_ALL_LANES ((__mmask16)0xFFFF)
 
@@ -60,16 +62,13 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
-#define FR_OWN_BYTE_PAIRS
-FR_INLINE fr_vi fr_vmul_byte_pairs(fr_vi a, fr_vi b) {
-    return (fr_vi)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
-}
-
 #ifdef __AVX512VNNI__
 #define FR_BYTE_DOT 1
 #define FR_BYTE_DOT_BIAS 128
+/* GCC copies the intrinsic's sum to another register and back. */
 FR_INLINE fr_vi fr_vdot_bytes(fr_vi sum, fr_vi a, fr_vi b) {
-    return (fr_vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
 }
 #endif
 

@@ -1,0 +1,54 @@
+/* One pass of a projection, and what comes before and after its products. */
+#ifndef FERRULE_LINEAR_PASS_H
+#define FERRULE_LINEAR_PASS_H
+
+#include "projection.h"
+
+#define plan_stages FR_TIERED(plan_stages)
+#define write_inputs FR_TIERED(write_inputs)
+#define add_panel FR_TIERED(add_panel)
+#define write_outputs FR_TIERED(write_outputs)
+
+/* Up to MOST_ROWS rows. */
+typedef struct pass {
+    const projection *p;
+    rows x, residual, out;
+    int32_t *words;
+    int64_t first_row, count, tile_rows, tiles;
+    int64_t spans, chunk_spans;
+    bool is_streamed; /* a panel is one chunk, fetched just ahead of its use */
+    bool expands;
+    bool whole;    /* the outputs are whole vectors, of the residual's dtype */
+    int64_t row_items, column_items;
+} pass;
+
+/* One vector of a block's outputs. */
+typedef struct outputs {
+    fr_vf bias, up_bias;
+    int64_t sum, place, count; /* where it is among a row's sums and in the result; its outputs in use */
+} outputs;
+
+typedef struct block {
+    outputs vectors[TILE_PANELS * PANEL_VECTORS];
+    int64_t panels, vector_count;
+    const char *weights[TILE_PANELS];
+    float *work;    /* the worker's, for the epilogue */
+    char *expanded; /* and for a chunk of each panel */
+} block;
+
+/* Words lie in the order in which they are read: [chunk][tile][span][row]. */
+static inline int32_t *words_of(const pass *s, int64_t first_span, int64_t first_row) {
+    int64_t spans = fr_min(s->chunk_spans, s->spans - first_span);
+    return s->words + (first_span * s->count + first_row * spans) * s->p->kernels.span_words;
+}
+
+fr_status plan_stages(fr_context *ctx, projection *p);
+
+/* A task over the tiles of a pass. */
+void write_inputs(void *data, int64_t begin, int64_t end, int worker);
+
+/* Adds a panel, and if gated its partner. */
+void add_panel(const projection *p, int64_t panel, block *b);
+void write_outputs(const pass *s, const block *b, int64_t first_row, const tile *t);
+
+#endif
