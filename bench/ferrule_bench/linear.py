@@ -44,7 +44,9 @@ def _integer_targets() -> dict[str, float]:
 
 
 def _in_turn(function: Callable[[Tensor], Tensor], weight: Tensor, cold: bool) -> Callable[[], Tensor]:
-    copies = itertools.cycle([weight.clone() for _ in range(ROTATED_BYTES // weight.nbytes + 1 if cold else 1)])
+    copies = itertools.cycle(
+        [weight.clone() for _ in range(ROTATED_BYTES // weight.nbytes + 1 if cold else 1)]
+    )
     return lambda: function(next(copies))
 
 
@@ -54,7 +56,9 @@ def _ours(name: str, x: Tensor, weight: Tensor, cold: bool) -> tuple[Callable[[]
     if isinstance(format, str):
         scales = torch.ones(inputs)
         packed = ops.quantize_weight(weight, format, scales)
-        return _in_turn(lambda w: ops.quantized_linear(x, w, outputs, format, scales), packed, cold), packed.nbytes
+        return _in_turn(
+            lambda w: ops.quantized_linear(x, w, outputs, format, scales), packed, cold
+        ), packed.nbytes
     packed, rows = ops.pack_weight(weight, format), x.to(format) if name in _PEERS else x
     return _in_turn(lambda w: ops.linear(rows, w, outputs), packed, cold), packed.nbytes
 
@@ -69,7 +73,9 @@ def _measure(shape: tuple[int, int, int], names: list[str], turns: int) -> list[
     x, weight, cold = torch.randn(count, inputs), torch.randn(outputs, inputs), shape in _FEW_ROWS
     ours = {name: _ours(name, x, weight, cold) for name in names}
     calls = {name: call for name, (call, _) in ours.items()}
-    calls |= {f"PyTorch {name}": _pytorch(_FORMATS[name], x, weight, cold) for name in names if name in _PEERS}
+    calls |= {
+        f"PyTorch {name}": _pytorch(_FORMATS[name], x, weight, cold) for name in names if name in _PEERS
+    }
     wanted = x @ weight.T
     errors = {name: float((call() - wanted).norm() / wanted.norm()) for name, call in calls.items()}
     for name, error in errors.items():
@@ -107,19 +113,25 @@ def run(request: Request) -> dict[str, Any]:
     """`--op` takes formats, and `many` or `few` for the rows."""
     parts = {"many": _MANY_ROWS, "few": _FEW_ROWS}
     if unknown := set(request.only) - {*_FORMATS, *parts}:
-        raise ValueError(f"--op must be one of {', '.join(map(repr, [*_FORMATS, *parts]))}; got {unknown.pop()}")
+        raise ValueError(
+            f"--op must be one of {', '.join(map(repr, [*_FORMATS, *parts]))}; got {unknown.pop()}"
+        )
     names = [name for name in _FORMATS if name in request.only] or list(_FORMATS)
     targets = _integer_targets()
     headings = {
-        "many": "GOP/s, then for floats the ratio to PyTorch (target 1.05x; for bfloat16 1x), and for integers the "
-        f"multiple of the float32 FMA peak (target {targets['int8']}x for int8, {targets['int4']}x for int4).",
+        "many": "GOP/s, then for floats the ratio to PyTorch (target 1.05x; for bfloat16 1x), and for "
+        f"integers the multiple of the float32 FMA peak (target {targets['int8']}x for int8, "
+        f"{targets['int4']}x for int4).",
         "few": "Cold weights. The share of the lower of the bandwidth and the arithmetic limit (target 75%), "
         "which for integers is the FMA peak times the target above.",
     }
     torch.manual_seed(0)
     everything = []
     for part in [part for part in parts if part in request.only] or list(parts):
-        measured = [_measure(shape, names, 3 if request.quick else 7) for shape in parts[part][: 2 if request.quick else None]]
+        measured = [
+            _measure(shape, names, 3 if request.quick else 7)
+            for shape in parts[part][: 2 if request.quick else None]
+        ]
         table = [[" x ".join(map(str, rows[0]["shape"])), *map(_cell, rows)] for rows in measured]
         largest = max(measured, key=lambda rows: rows[0]["shape"][1])
         table.append(["bits, error", *(f"{row['bits']:.2f}, {row['error']:.1%}" for row in largest)])

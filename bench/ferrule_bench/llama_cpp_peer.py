@@ -132,7 +132,13 @@ class Context:
         batch = self.api.llama_batch_init(len(tokens), 0, 1)
         batch.n_tokens = len(tokens)
         for i, token in enumerate(tokens.tolist()):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = token, i, 1, 0, 1
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = (
+                token,
+                i,
+                1,
+                0,
+                1,
+            )
         failed = self.api.llama_decode(self.handle, batch)
         self.api.llama_batch_free(batch)
         if failed:
@@ -141,7 +147,9 @@ class Context:
 
     def _floats(self, pointer: Any, rows: int) -> Tensor:
         array = ctypes.c_float * (rows * self.model.config.vocab_size)
-        return torch.frombuffer(ctypes.cast(pointer, ctypes.POINTER(array)).contents, dtype=torch.float32).view(rows, -1)
+        return torch.frombuffer(
+            ctypes.cast(pointer, ctypes.POINTER(array)).contents, dtype=torch.float32
+        ).view(rows, -1)
 
     def keep(self, length: int) -> None:
         memory = self.api.llama_get_memory(self.handle)

@@ -20,7 +20,14 @@ from ferrule_bench import llama_cpp_peer, onnx_genai_peer
 from ferrule_bench.generating import Generating, take_turns
 from ferrule_bench.timing import print_table
 
-_SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 SHAPES = {
     "135M": (49152, 576, 1536, 30, 9, 3),
     "360M": (49152, 960, 2560, 32, 15, 5),
@@ -53,7 +60,9 @@ def _load(shape: str, quick: bool) -> tuple[Any, list[Tensor]]:
             stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
             stock.generation_config.eos_token_id = None
             text = "\n".join(importlib.import_module("pydoc_data.topics").topics.values())
-            tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
+            tokens = torch.tensor(
+                transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+            )
             return stock, [part[:_PROMPT] for part in tokens.chunk(1 if quick else 4)]
         except OSError as error:
             print(f"{shape} has random weights, since {name} could not be loaded: {error}")
@@ -84,7 +93,9 @@ def _divergence(contender: Any, passages: list[Tensor], wanted: list[Tensor]) ->
     return float(torch.cat(each).mean())
 
 
-def _measure(shape: str, stock: Any, passages: list[Tensor], precision: str, folder: Path, turns: int) -> list[dict[str, Any]]:
+def _measure(
+    shape: str, stock: Any, passages: list[Tensor], precision: str, folder: Path, turns: int
+) -> list[dict[str, Any]]:
     config, cache = stock.config, "float32" if precision == "float32" else "float16"
     options = (None, None) if precision == "float32" else (precision, cache)
     ours = Generating(ferrule.accelerate(copy.deepcopy(stock), *options))
@@ -106,7 +117,13 @@ def _measure(shape: str, stock: Any, passages: list[Tensor], precision: str, fol
             rows[name][work] = max(rows[name].get(work, 0), median)
         first[f"{work}, limit"] = limit(limits)
 
-    a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * getattr(torch, cache).itemsize
+    a_token = (
+        2
+        * config.num_hidden_layers
+        * config.num_key_value_heads
+        * config.head_dim
+        * getattr(torch, cache).itemsize
+    )
     for length in _CONTEXTS:
         for contender in contenders.values():
             contender.fill(length)
@@ -118,7 +135,11 @@ def _measure(shape: str, stock: Any, passages: list[Tensor], precision: str, fol
     tokens = torch.randint(3, config.vocab_size, (_PROMPT,))
     products = sum(p.numel() for p in stock.model.layers.parameters())
     products += config.num_hidden_layers * config.hidden_size * _PROMPT
-    record(_WORK[-1], lambda c: c.prefill_speed(tokens), lambda limits: limits.operations_a_second / (2 * products))
+    record(
+        _WORK[-1],
+        lambda c: c.prefill_speed(tokens),
+        lambda limits: limits.operations_a_second / (2 * products),
+    )
     return list(rows.values())
 
 
@@ -146,11 +167,18 @@ def compare(shapes: list[str], precisions: list[str], quick: bool) -> list[dict[
     print_table(
         ["model", "", "MB", "KL", *_WORK],
         [
-            [r["model"], r["name"], f"{r['bytes'] / 1e6:.1f}", "-" if r["KL"] is None else f"{abs(r['KL']):.4f}"]
+            [
+                r["model"],
+                r["name"],
+                f"{r['bytes'] / 1e6:.1f}",
+                "-" if r["KL"] is None else f"{abs(r['KL']):.4f}",
+            ]
             + [f"{r[work]:.1f}" for work in _WORK]
             for r in rows
         ],
     )
-    print("\nOver the fastest peer (target), and the share of the bandwidth or, in prefill, of the float32 FMA peak.")
-    print_table(["model", "weights", *_WORK, "KL (target 1, and 0.4 in int4)"], [_summary(*group) for group in groups])
+    print("\nOver the fastest peer (target), and the share of the bandwidth or, in prefill, the FMA peak.")
+    print_table(
+        ["model", "weights", *_WORK, "KL (target 1, and 0.4 in int4)"], [_summary(*group) for group in groups]
+    )
     return rows

@@ -20,7 +20,9 @@ _CAPACITY, _BATCH = 4352, 512
 def _build(stock: Any, folder: Path) -> Path:
     source, built = folder / "checkpoint", folder / "onnx"
     stock.save_pretrained(source)
-    transformers.BertTokenizer({"[UNK]": 0}).save_pretrained(source)  # the builder wants one to copy
+    transformers.BertTokenizer({"[UNK]": 0}, eos_token="[UNK]").save_pretrained(
+        source
+    )  # it wants one to copy
     # An accuracy level of 4 rounds the inputs to int8, which is its fastest form.
     options = ["-i", source, "-o", built, "-c", folder, "-p", "int4", "-e", "cpu", "--extra_options"]
     options += ["int4_accuracy_level=4", "hf_token=false", "shared_embeddings=true"]

@@ -49,7 +49,10 @@ def seconds(function: Callable[[], object], calls: int = 1) -> float:
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], turns: int, least_seconds: float = 0.01, between: Callable[[], None] = lambda: None
+    contenders: Mapping[str, Callable[[], object]],
+    turns: int,
+    least_seconds: float = 0.01,
+    between: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     calls = {
         name: max(1, int(least_seconds / min(seconds(function) for _ in range(2))))

@@ -94,7 +94,8 @@ FR_INLINE fr_vf fr_vkeep(fr_vf a, int64_t count, float rest) {
 
 typedef uint16_t fr_vhalves __attribute__((vector_size(4 * FR_LANES)));
 
-/* Both take a's bytes as unsigned and b's as signed. The two products of a half must add up within 16 bits. */
+/* Both take a's bytes as unsigned and b's as signed. The two products of a half must add up within 16 bits.
+ */
 #ifndef FR_OWN_BYTE_PAIRS
 /* Adds to each half of `sum` the products of its bytes. */
 FR_INLINE fr_vi fr_vdot_byte_pairs(fr_vi sum, fr_vi a, fr_vi b) {

@@ -6,6 +6,8 @@
  */
 #include "decode.h"
 
+#include "../common/tuning.h"
+
 #include <string.h>
 
 enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 64 << 10, MOST_SUMS = 32 << 10 };
@@ -108,7 +110,7 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
     /* Where other heads lie between this item's, the bytes just ahead are not the ones to fetch. */
     const int64_t run = it->heads * pl->p->width * fr_vwidth(dtype);
-    const int64_t ahead = token_step == run ? AHEAD : fr_ceil_div(AHEAD, run) * token_step;
+    const int64_t ahead = token_step == run ? pl->ahead : fr_ceil_div(pl->ahead, run) * token_step;
     for (int64_t step = 0; step < b.steps; step++) {
         for (int64_t h = 0; h < it->heads; h++) {
             tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded, ahead};
@@ -186,7 +188,7 @@ static void online_softmax(const item *it, block b, int64_t h, int64_t row, fr_v
 static void prefetch_starts(const item *it, const operand *o, block b) {
     const char *first = element_at(o->values, it->batch, b.first, it->first_head);
     int64_t lane_step = b.steps * o->values->strides[1] * fr_vwidth(it->plan->dtype);
-    for (int line = 0; line < AHEAD; line += 64)
+    for (int line = 0; line < it->plan->ahead; line += 64)
         for (int lane = 0; lane < FR_LANES; lane++) __builtin_prefetch(first + lane * lane_step + line);
     if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
     const float *scales = element_at(o->scales, it->batch, b.first, it->first_head);
@@ -255,6 +257,8 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
 fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {
     const fr_tensor *cache = p->key.values;
     plan pl = {.p = p, .dtype = cache->dtype, .rows = p->queries * p->group, .heads = 1};
+    const fr_processor processor = fr_this_processor(ctx);
+    pl.ahead = tuning_for(&processor)->cache_ahead;
     pl.scored_rows = pl.rows + (pl.dtype == FR_INT8 ? KEY_SUM_ROWS : 0);
     pl.padded = fr_round_up(p->width, pl.dtype == FR_INT8 ? INT8_STEP : PAIR);
     /* Where a token's heads lie together they are read together, as far as their sums stay in cache. */

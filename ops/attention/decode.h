@@ -21,6 +21,7 @@ typedef struct plan {
     fr_dtype dtype;
     int64_t rows, scored_rows, heads; /* heads that one item of work takes together */
     int64_t padded, steps;            /* the head's width in whole loop steps; the most steps in a block */
+    int64_t ahead;                    /* bytes to what a stream reads soon */
 } plan;
 
 typedef struct row_state {

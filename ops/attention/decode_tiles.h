@@ -5,7 +5,7 @@
 
 #include "../common/floats.h"
 
-enum { ROWS_AT_ONCE = 4, AHEAD = 256 };
+enum { ROWS_AT_ONCE = 4 };
 
 FR_INLINE void prefetch_elements(const char *first, int64_t count, fr_dtype dtype) {
     FR_UNROLL

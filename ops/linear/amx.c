@@ -83,17 +83,19 @@ void multiply_int8_amx(const tile *t) {
     configure(t->rows);
     for (int64_t span = 0; span * ROTATED_SPAN < t->inputs; span++) {
         const int32_t *words = t->words + span * t->rows * ROTATED_WORDS;
-        const int64_t header = span * INT8_SPAN_BYTES, inputs = fr_min(t->inputs - span * ROTATED_SPAN, ROTATED_SPAN);
+        const int64_t header = span * INT8_SPAN_BYTES,
+                      inputs = fr_min(t->inputs - span * ROTATED_SPAN, ROTATED_SPAN);
         for (int64_t panel = 0; panel < t->panels; panel += 2) {
             zero_sums();
             for (int64_t block = 0; block * ROTATION < inputs; block++)
-                multiply_words(false, t, panel, header + QUAD_BYTES + block * BLOCK_BYTES, words + block * AMX_ROWS,
-                               ROTATED_WORDS);
+                multiply_words(false, t, panel, header + QUAD_BYTES + block * BLOCK_BYTES,
+                               words + block * AMX_ROWS, ROTATED_WORDS);
             store_sums(t->rows, integers + panel * PANEL);
         }
         for (int64_t r = 0; r < t->rows; r++, words += ROTATED_WORDS)
             for (int v = 0; v < t->panels; v++)
-                add_scaled(sum_at(t->sums, r, v), fr_vload_int(sum_at(integers, r, v)) + words[ROTATED_BIAS_WORD],
+                add_scaled(sum_at(t->sums, r, v),
+                           fr_vload_int(sum_at(integers, r, v)) + words[ROTATED_BIAS_WORD],
                            words + ROTATED_SCALE_WORD, (fr_vf)load_words(t->weights, v, header));
     }
     AMX_RELEASE();

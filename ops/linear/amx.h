@@ -45,9 +45,11 @@ static inline void amx_dot(bool pairs, int sum, int a, int b) {
         for (int k = 0; k < s->rows[b]; k++) {
             const amx_row *x = &amx_registers[a][m], *w = &amx_registers[b][k];
             amx_row *to = &amx_registers[sum][m];
-            for (int i = 0; !pairs && i < s->bytes[b]; i++) to->words[i / 4] += x->signed_bytes[4 * k + i % 4] * w->bytes[i];
+            for (int i = 0; !pairs && i < s->bytes[b]; i++)
+                to->words[i / 4] += x->signed_bytes[4 * k + i % 4] * w->bytes[i];
             for (int i = 0; pairs && i < s->bytes[b] / 2; i++)
-                to->floats[i / 2] += fr_from_bfloat16(x->halves[2 * k + i % 2]) * fr_from_bfloat16(w->halves[i]);
+                to->floats[i / 2] +=
+                    fr_from_bfloat16(x->halves[2 * k + i % 2]) * fr_from_bfloat16(w->halves[i]);
         }
     }
 }

@@ -1,11 +1,12 @@
-/* bfloat16 inputs and weights, a pair of inputs to a word, on AVX-512 BF16. The instruction adds a word's high
- * product and then its low one, so the earlier input goes high. It takes subnormal numbers for zero. */
+/* bfloat16 inputs and weights, a pair of inputs to a word, on AVX-512 BF16. The instruction adds a word's
+ * high product and then its low one, so the earlier input goes high. It takes subnormal numbers for zero. */
 #include "tiles.h"
 
 #ifdef WITH_AMX
 #include "tile_shapes.h"
 
-void write_bfloat16_pairs(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+void write_bfloat16_pairs(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words,
+                          int64_t step) {
     for (int64_t first = 0; first < count; first += span_inputs, words += step) {
         const fr_vf low = fr_vload(inputs + first), high = fr_vload(inputs + first + FR_LANES);
         fr_vu pairs;
@@ -23,7 +24,8 @@ void write_bfloat16_pairs(const float *inputs, int64_t count, int64_t span_input
 /* Of two inputs' weights, one after the other. */
 FR_INLINE fr_vi paired(fr_vi weights) {
 #ifdef __clang__
-    return (fr_vi)__builtin_shufflevector((fr_vhalves)weights, (fr_vhalves)weights, FR_EACH_LANE(SECOND_THEN_FIRST));
+    return (fr_vi)__builtin_shufflevector((fr_vhalves)weights, (fr_vhalves)weights,
+                                          FR_EACH_LANE(SECOND_THEN_FIRST));
 #else
     return (fr_vi)__builtin_shuffle((fr_vhalves)weights, (fr_vhalves){FR_EACH_LANE(SECOND_THEN_FIRST)});
 #endif
@@ -33,7 +35,8 @@ FR_INLINE fr_vi paired(fr_vi weights) {
 void expand_to_pairs(const char *spans, int64_t inputs, char *to) {
     const int64_t bytes = inputs * QUAD_BYTES / 2;
     for (int64_t at = 0; at < fr_round_up(bytes, STEPS * QUAD_BYTES); at += QUAD_BYTES)
-        fr_vstore_int(to + at, at < bytes ? paired(fr_vload_bytes(spans + at, fr_min(bytes - at, QUAD_BYTES))) : (fr_vi){0});
+        fr_vstore_int(to + at, at < bytes ? paired(fr_vload_bytes(spans + at, fr_min(bytes - at, QUAD_BYTES)))
+                                          : (fr_vi){0});
 }
 
 FR_INLINE fr_vf add_pairs(fr_vf sum, fr_vi a, fr_vi b) {
@@ -62,7 +65,8 @@ FR_INLINE void multiply_shape(int kind, int rows, int panels, fetch how, const t
     int64_t offset = 0, ahead = t->ahead;
     for (int64_t left = t->inputs / 2; left > 0; left -= STEPS, words += left >= 0 ? (rows - 1) * STEPS : 0) {
         NOT_UNROLLED
-        for (const int32_t *end = words + fr_min(left, STEPS); words < end; words++, offset += QUAD_BYTES, ahead += pace) {
+        for (const int32_t *end = words + fr_min(left, STEPS); words < end;
+             words++, offset += QUAD_BYTES, ahead += pace) {
             prefetch_panels(how, panels, weights, ahead);
             EACH (v, panels) loaded[v] = paired(load_words(weights, v, offset));
             EACH_SUM sums[r][v] = add_pairs(sums[r][v], loaded[v], fr_vsplat_int(words[r * STEPS]));

@@ -1,5 +1,6 @@
-/* Tiles of the named formats, whose inputs are bytes. With BYTE_DOT(sum, a, b) and BYTE_DOT_BIAS, as in vec.h,
- * a step is one instruction. Without, the products of 4-bit levels add up in 16 bits through a group. */
+/* Tiles of the named formats, whose inputs are bytes. With BYTE_DOT(sum, a, b) and BYTE_DOT_BIAS, as in
+ * vec.h, a step is one instruction. Without, the products of 4-bit levels add up in 16 bits through a group.
+ */
 #ifndef FERRULE_LINEAR_BYTE_TILES_H
 #define FERRULE_LINEAR_BYTE_TILES_H
 
@@ -24,7 +25,8 @@ FR_INLINE fr_vi add_products(int kind, fr_vi sum, fr_vi levels, int32_t word) {
     return pinned(BYTE_DOT(sum, levels, fr_vsplat_int(word)));
 #else
     const fr_vi inputs = fr_vsplat_int(word);
-    return pinned(kind == INT8 ? fr_vdot_small_bytes(sum, levels, inputs) : fr_vdot_byte_pairs(sum, levels, inputs));
+    return pinned(kind == INT8 ? fr_vdot_small_bytes(sum, levels, inputs)
+                               : fr_vdot_byte_pairs(sum, levels, inputs));
 #endif
 }
 
@@ -56,7 +58,8 @@ FR_INLINE void byte_steps(int kind, int rows, int panels, fetch how, const int32
         EACH (i, 2) {
             if (!packed || i == 0) prefetch_panels(how, panels, weights, c->ahead);
             /* To load the word again for its high nibbles frees the registers that would hold it. */
-            if (packed && i && rows * panels * PANEL_VECTORS > ACCUMULATORS - 3) __asm__("" : "+r"(c->offset));
+            if (packed && i && rows * panels * PANEL_VECTORS > ACCUMULATORS - 3)
+                __asm__("" : "+r"(c->offset));
             byte_step(kind, rows, panels, words + i, pitch, weights, c->offset, i, sums);
             if (!packed || i == 1) c->offset += QUAD_BYTES, c->ahead += c->pace;
         }
@@ -86,7 +89,8 @@ FR_INLINE void int8_span(int rows, int panels, fetch how, const int32_t *words, 
     EACH (v, panels * PANEL_VECTORS) {
         const fr_vf scale = (fr_vf)load_words(weights, v, header);
         EACH (r, rows)
-            add_scaled(sum_at(totals, r, v), sums[r][v], words + r * ROTATED_WORDS + ROTATED_SCALE_WORD, scale);
+            add_scaled(sum_at(totals, r, v), sums[r][v], words + r * ROTATED_WORDS + ROTATED_SCALE_WORD,
+                       scale);
     }
 }
 
@@ -120,12 +124,13 @@ FR_INLINE void int4_span(int kind, int rows, int panels, fetch how, const int32_
         const fr_vf scale =
             (fr_vf)(load_words(weights, v, header + (kind == INT4) * QUAD_BYTES) & INT4_SCALE_MASK);
         EACH (r, rows)
-            add_scaled(sum_at(stored, r, v), of_span[r][v], words + r * ROTATED_WORDS + ROTATED_SCALE_WORD, scale);
+            add_scaled(sum_at(stored, r, v), of_span[r][v], words + r * ROTATED_WORDS + ROTATED_SCALE_WORD,
+                       scale);
     }
 }
 
-FR_INLINE void affine_span(int rows, int panels, fetch how, const int32_t *words, int64_t pitch, int64_t inputs,
-                           const char *const weights[], cursor *c, float *stored) {
+FR_INLINE void affine_span(int rows, int panels, fetch how, const int32_t *words, int64_t pitch,
+                           int64_t inputs, const char *const weights[], cursor *c, float *stored) {
     const int64_t header = c->offset;
     skip_header(panels, how, weights, 2, c);
     NOT_UNROLLED
@@ -141,7 +146,8 @@ FR_INLINE void affine_span(int rows, int panels, fetch how, const int32_t *words
 #ifndef BYTE_DOT
                 sums[r][v] = fr_vdot_pairs(fr_vsplat_int(0), sums[r][v], fr_vsplat_int(ONES));
 #endif
-                const fr_vf product = fr_vfrom_int(sums[r][v]) * splat_float(words + r * pitch + AFFINE_SCALE_WORD),
+                const fr_vf product =
+                                fr_vfrom_int(sums[r][v]) * splat_float(words + r * pitch + AFFINE_SCALE_WORD),
                             total = fr_vfma(product, scale, fr_vload(sum_at(totals, r, v)));
                 fr_vstore(sum_at(totals, r, v),
                           fr_vfma(splat_float(words + r * pitch + AFFINE_SUM_WORD), minimum, total));
@@ -166,7 +172,9 @@ FR_INLINE void multiply_shape(int kind, int rows, int panels, fetch how, const t
     }
     const int64_t span = kind == AFFINE ? t->span_inputs : ROTATED_SPAN,
                   pitch = kind == AFFINE ? span / GROUP * AFFINE_WORDS : ROTATED_WORDS;
-    cursor c = {0, t->ahead, how == FETCH_NOTHING ? 0 : fr_min(fr_ceil_div(t->pace * QUAD_BYTES, t->span_bytes), QUAD_BYTES)};
+    cursor c = {0, t->ahead,
+                how == FETCH_NOTHING ? 0
+                                     : fr_min(fr_ceil_div(t->pace * QUAD_BYTES, t->span_bytes), QUAD_BYTES)};
     const int32_t *words = t->words;
     NOT_UNROLLED
     for (int64_t left = t->inputs; left > 0; left -= span, words += rows * pitch) {

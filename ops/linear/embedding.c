@@ -36,7 +36,8 @@ static fr_status look_up_all(fr_context *ctx, table t) {
 }
 
 fr_status embedding_cpu(fr_context *ctx, const ferrule_embedding_args *a) {
-    return look_up_all(ctx, (table){format_of_dtype(a->W), &a->ids, &a->weight, &a->out, NULL, a->embedding_dim});
+    return look_up_all(ctx,
+                       (table){format_of_dtype(a->W), &a->ids, &a->weight, &a->out, NULL, a->embedding_dim});
 }
 
 fr_status quantized_embedding_cpu(fr_context *ctx, const ferrule_quantized_embedding_args *a) {

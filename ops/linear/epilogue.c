@@ -33,7 +33,8 @@ void add_panel(const projection *p, int64_t panel, block *b) {
     if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
 }
 
-FR_INLINE void write_sums(bool whole, fr_dtype dtype, const pass *s, const block *b, int64_t first_row, const tile *t) {
+FR_INLINE void write_sums(bool whole, fr_dtype dtype, const pass *s, const block *b, int64_t first_row,
+                          const tile *t) {
     const int64_t pitch = s->p->pitch, end = (first_row + t->rows) * pitch;
     const rows residual = s->residual, out = s->out;
     const bool gated = s->p->gated;
@@ -43,8 +44,7 @@ FR_INLINE void write_sums(bool whole, fr_dtype dtype, const pass *s, const block
         for (int64_t at = first_row * pitch + o->place; at < end; at += pitch, sums += SUMS_PITCH) {
             fr_vf v = fr_vload(sums) + o->bias;
             if (gated) v = v / (1 + fr_vexp(-v)) * (fr_vload(sums + PANEL) + o->up_bias);
-            if (residual.data)
-                v += fr_vload_some(residual.data, at, whole ? dtype : residual.dtype, count);
+            if (residual.data) v += fr_vload_some(residual.data, at, whole ? dtype : residual.dtype, count);
             fr_vstore_some(out.data, at, dtype, count, v);
         }
     }

@@ -15,7 +15,8 @@ FR_INLINE void expand(bool to_int8, const char *from, int64_t inputs, char *to) 
             char *word = to + lane;
             fr_vstore_int(word, fr_vload_int(header + QUAD_BYTES) & INT4_SCALE_MASK);
             for (int64_t g = 0; g < fr_min(left, ROTATED_SPAN) / GROUP; g++, levels += NIBBLE_GROUP_BYTES) {
-                const fr_vi factors = in_both_halves(multipliers(fr_vload_int(header + multiplier_offset(g)), g));
+                const fr_vi factors =
+                    in_both_halves(multipliers(fr_vload_int(header + multiplier_offset(g)), g));
                 if (!to_int8) fr_vstore_int(word += QUAD_BYTES, factors);
                 EACH (quad, QUADS) {
                     const fr_vi bytes = nibbles(fr_vload_int(levels + quad / 2 * QUAD_BYTES), quad % 2);

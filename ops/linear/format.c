@@ -50,41 +50,71 @@ static float read_affine(const weight_format *f, const char *span, int64_t outpu
 
 #define FLOATS(text, kind, width)                                                                            \
     {                                                                                                        \
-        .name = (text), .dtype = (kind), .bits = 8 * (width), .padding = 1, .read = read_float,              \
-        .kernels = {.span_inputs = STEPS, .span_bytes = STEPS * PANEL * (width), .span_words = STEPS,        \
-                    .tile_rows = TILE_ROWS, .write_spans = write_floats, .multiply = multiply_layout_1}      \
+        .name = (text), .dtype = (kind), .bits = 8 * (width), .padding = 1, .read = read_float, .kernels = { \
+            .span_inputs = STEPS,                                                                            \
+            .span_bytes = STEPS * PANEL * (width),                                                           \
+            .span_words = STEPS,                                                                             \
+            .tile_rows = TILE_ROWS,                                                                          \
+            .write_spans = write_floats,                                                                     \
+            .multiply = multiply_layout_1                                                                    \
+        }                                                                                                    \
     }
 #define AFFINE(text, groups)                                                                                 \
     {                                                                                                        \
         .name = (text), .dtype = FR_UINT8, .header_bytes = 2 * QUAD_BYTES, .bits = 4, .padding = GROUP,      \
-        .quantize = quantize_affine, .read = read_affine,                                                    \
-        .kernels = {.span_inputs = (groups) * GROUP,                                                         \
-                    .span_bytes = 2 * QUAD_BYTES + (groups) * NIBBLE_GROUP_BYTES,                            \
-                    .span_words = (groups) * AFFINE_WORDS, .tile_rows = TILE_ROWS,                           \
-                    .write_spans = write_byte_groups, .multiply = multiply_affine}                           \
+        .quantize = quantize_affine, .read = read_affine, .kernels = {                                       \
+            .span_inputs = (groups)*GROUP,                                                                   \
+            .span_bytes = 2 * QUAD_BYTES + (groups)*NIBBLE_GROUP_BYTES,                                      \
+            .span_words = (groups)*AFFINE_WORDS,                                                             \
+            .tile_rows = TILE_ROWS,                                                                          \
+            .write_spans = write_byte_groups,                                                                \
+            .multiply = multiply_affine                                                                      \
+        }                                                                                                    \
     }
 #define ROTATED_INPUTS                                                                                       \
-    .span_inputs = ROTATED_SPAN, .span_words = ROTATED_WORDS, .tile_rows = TILE_ROWS, .write_spans = write_rotated
+    .span_inputs = ROTATED_SPAN, .span_words = ROTATED_WORDS, .tile_rows = TILE_ROWS,                        \
+    .write_spans = write_rotated
 
 static const weight_format formats[] = {
     FLOATS("float32", FR_FLOAT32, 4),
     FLOATS("bfloat16", FR_BFLOAT16, 2),
     FLOATS("float16", FR_FLOAT16, 2),
-    {.name = "int8", .dtype = FR_INT8, .header_bytes = 2 * PANEL, .bits = 8, .padding = GROUP, .read = read_int8,
-     .kernels = {.span_inputs = GROUP, .span_bytes = GROUP_BYTES, .span_words = INTEGER_WORDS,
-                 .tile_rows = TILE_ROWS, .write_spans = write_int16_groups, .multiply = multiply_layout_1}},
-    {.name = "rotated_int8_v1", .dtype = FR_UINT8, .rotated = true, .header_bytes = QUAD_BYTES, .bits = 8,
-     .padding = ROTATION, .quantize = quantize_int8, .read = read_rotated_int8,
+    {.name = "int8",
+     .dtype = FR_INT8,
+     .header_bytes = 2 * PANEL,
+     .bits = 8,
+     .padding = GROUP,
+     .read = read_int8,
+     .kernels = {.span_inputs = GROUP,
+                 .span_bytes = GROUP_BYTES,
+                 .span_words = INTEGER_WORDS,
+                 .tile_rows = TILE_ROWS,
+                 .write_spans = write_int16_groups,
+                 .multiply = multiply_layout_1}},
+    {.name = "rotated_int8_v1",
+     .dtype = FR_UINT8,
+     .rotated = true,
+     .header_bytes = QUAD_BYTES,
+     .bits = 8,
+     .padding = ROTATION,
+     .quantize = quantize_int8,
+     .read = read_rotated_int8,
      .kernels = {ROTATED_INPUTS, .span_bytes = INT8_SPAN_BYTES, .multiply = multiply_int8}},
-    {.name = "rotated_int4_v1", .dtype = FR_UINT8, .rotated = true, .header_bytes = 2 * QUAD_BYTES, .bits = 4,
-     .padding = ROTATION, .quantize = quantize_int4, .read = read_rotated_int4,
+    {.name = "rotated_int4_v1",
+     .dtype = FR_UINT8,
+     .rotated = true,
+     .header_bytes = 2 * QUAD_BYTES,
+     .bits = 4,
+     .padding = ROTATION,
+     .quantize = quantize_int4,
+     .read = read_rotated_int4,
      .kernels = {ROTATED_INPUTS, .span_bytes = INT4_SPAN_BYTES, .multiply = multiply_int4,
 #ifdef FR_BYTE_DOT
-                 .expand_from = 5 * TILE_ROWS,
-                 .expand = expand_to_int8, .multiply_expanded = multiply_int8, .expanded_bytes = INT8_SPAN_BYTES
+                 .expand_from = 5 * TILE_ROWS, .expand = expand_to_int8, .multiply_expanded = multiply_int8,
+                 .expanded_bytes = INT8_SPAN_BYTES
 #else
-                 .expand_from = 3 * TILE_ROWS, .expand = expand_to_bytes, .multiply_expanded = multiply_int4_bytes,
-                 .expanded_bytes = INT4_BYTES_SPAN_BYTES
+                 .expand_from = 3 * TILE_ROWS, .expand = expand_to_bytes,
+                 .multiply_expanded = multiply_int4_bytes, .expanded_bytes = INT4_BYTES_SPAN_BYTES
 #endif
      }},
     AFFINE("affine_int4_g32_v1", 1),
@@ -99,7 +129,8 @@ const weight_format *format_of_dtype(fr_dtype dtype) {
 }
 
 const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dtype) {
-    if (!name && !format_of_dtype(dtype)) fr_fail(ctx, "format must name the format of a uint8 weight, got None");
+    if (!name && !format_of_dtype(dtype))
+        fr_fail(ctx, "format must name the format of a uint8 weight, got None");
     if (!name) return format_of_dtype(dtype);
     for (const weight_format *f = formats + FIRST_NAMED; f < formats + FORMATS; f++)
         if (strcmp(f->name, name) == 0) return f;
@@ -117,15 +148,17 @@ fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *p
                           padded * f->bits / 8 + spare,
                   depth = bytes / fr_dtype_size(f->dtype), got = packed->sizes[packed->rank - 2];
     if (packed->dtype == f->dtype && got == depth) return FR_OK;
-    return fr_fail(ctx, "%s must be %s with a depth of %lld, as %s packs %lld inputs, got %s with a depth of %lld",
+    return fr_fail(ctx,
+                   "%s must be %s with a depth of %lld, as %s packs %lld inputs, got %s with a depth of %lld",
                    argument, fr_dtype_name(f->dtype), (long long)depth, f->name, (long long)inputs,
                    fr_dtype_name(packed->dtype), (long long)got);
 }
 
-/* Kernels for the features that have no build of their own. Integer sums are exact, so those may depend on the
- * number of rows. */
+/* Kernels for the features that have no build of their own. Integer sums are exact, so those may depend on
+ * the number of rows. */
 
-static inline __attribute__((unused)) void use_for_int8(const weight_format *f, tile_function *multiply, int64_t from_rows, kernels *k) {
+static inline __attribute__((unused)) void use_for_int8(const weight_format *f, tile_function *multiply,
+                                                        int64_t from_rows, kernels *k) {
     if (f->bits == 8) {
         k->multiply = multiply;
         return;
@@ -136,9 +169,9 @@ static inline __attribute__((unused)) void use_for_int8(const weight_format *f, 
     k->expand_from = from_rows;
 }
 
-kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows, bool inputs_are_bfloat16) {
+kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows,
+                       bool inputs_are_bfloat16) {
     kernels k = f->kernels;
-    /*DEV*/ { extern int64_t dev[16]; if (dev[5] && k.expand) k.expand_from = dev[5]; }
     (void)features, (void)tuned, (void)rows, (void)inputs_are_bfloat16;
 #ifdef WITH_AVX_VNNI
     if (features & FR_HAS_AVX_VNNI) {
@@ -148,7 +181,8 @@ kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *
     }
 #endif
 #ifdef WITH_I8MM
-    if ((features & FR_HAS_I8MM) && f->rotated && rows > 1) use_for_int8(f, multiply_int8_i8mm, TILE_ROWS, &k);
+    if ((features & FR_HAS_I8MM) && f->rotated && rows > 1)
+        use_for_int8(f, multiply_int8_i8mm, TILE_ROWS, &k);
 #endif
 #ifdef WITH_AMX
     const bool amx = features & FR_HAS_AMX;

@@ -2,8 +2,8 @@
 #ifndef FERRULE_LINEAR_FORMAT_H
 #define FERRULE_LINEAR_FORMAT_H
 
+#include "../common/tuning.h"
 #include "tiles.h"
-#include "tuning.h"
 
 #include <ferrule/kernel.h>
 
@@ -25,7 +25,8 @@ typedef struct kernels {
     span_writer *write_spans;
     tile_function *multiply;
 
-    /* From `expand_from` rows on, each chunk of a panel is first rewritten as `multiply_expanded` reads it. */
+    /* From `expand_from` rows on, each chunk of a panel is first rewritten as `multiply_expanded` reads it.
+     */
     expander *expand;
     tile_function *multiply_expanded;
     int64_t expand_from, expanded_bytes;
@@ -51,6 +52,7 @@ fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *p
                        int64_t inputs);
 
 /* The format's own, or better ones for a processor with more features than its build needs. */
-kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows, bool inputs_are_bfloat16);
+kernels choose_kernels(const weight_format *f, uint32_t features, const tuning *tuned, int64_t rows,
+                       bool inputs_are_bfloat16);
 
 #endif

@@ -109,7 +109,8 @@ fr_status grouped_linear_cpu(fr_context *ctx, const ferrule_grouped_linear_args 
     if (!j.workers) return FR_ERROR;
     for (worker_state *w = j.workers; w < j.workers + workers; w++) {
         *w = (worker_state){{.inputs = a->K,
- .format = f, .rounds_to_bfloat16 = a->T == FR_BFLOAT16,
+                             .format = f,
+                             .rounds_to_bfloat16 = a->T == FR_BFLOAT16,
                              .matrices = {{&w->weight, &w->bias, a->out_features}},
                              .of_many = true,
                              .serial = workers > 1},

@@ -5,7 +5,9 @@
 enum { ROW_PAIRS = TILE_ROWS / 2 };
 
 FR_INLINE fr_vi add_products(fr_vi sums, fr_vf levels, fr_vi inputs) {
-    __asm__(".arch armv8.2-a+dotprod+i8mm\n\tusmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(levels), "w"(inputs));
+    __asm__(".arch armv8.2-a+dotprod+i8mm\n\tusmmla %0.4s, %1.16b, %2.16b"
+            : "+w"(sums)
+            : "w"(levels), "w"(inputs));
     return sums;
 }
 
@@ -18,7 +20,8 @@ FR_INLINE void multiply_span(int pairs, int64_t rows, const int32_t *words, int6
     NOT_UNROLLED
     for (int64_t quad = 0; quad < inputs / 4; quad += 2) {
         fr_vi both[ROW_PAIRS];
-        EACH (p, pairs) both[p] = (fr_vi)vcombine_s32(vld1_s32(row[2 * p] + quad), vld1_s32(row[2 * p + 1] + quad));
+        EACH (p, pairs)
+            both[p] = (fr_vi)vcombine_s32(vld1_s32(row[2 * p] + quad), vld1_s32(row[2 * p + 1] + quad));
         EACH (v, PANEL_VECTORS) {
             const fr_vf first = (fr_vf)load_words(&span, v, (1 + quad) * QUAD_BYTES),
                         second = (fr_vf)load_words(&span, v, (2 + quad) * QUAD_BYTES);
@@ -44,11 +47,13 @@ void multiply_int8_i8mm(const tile *t) {
     if (t->first) __builtin_memset(t->sums, 0, (size_t)t->rows * SUMS_PITCH * sizeof(float));
     for (int64_t panel = 0; panel < t->panels; panel++) {
         for (int64_t span = 0; span * ROTATED_SPAN < t->inputs; span++) {
-            const int64_t inputs = fr_min(fr_round_up(t->inputs - span * ROTATED_SPAN, ROTATION), ROTATED_SPAN);
+            const int64_t inputs =
+                fr_min(fr_round_up(t->inputs - span * ROTATED_SPAN, ROTATION), ROTATED_SPAN);
             EACH (fewer, ROW_PAIRS)
                 if ((t->rows + 1) / 2 == ROW_PAIRS - fewer)
-                    multiply_span(ROW_PAIRS - fewer, t->rows, t->words + span * t->rows * ROTATED_WORDS, inputs,
-                                  t->weights[panel] + span * INT8_SPAN_BYTES, t->sums + panel * PANEL);
+                    multiply_span(ROW_PAIRS - fewer, t->rows, t->words + span * t->rows * ROTATED_WORDS,
+                                  inputs, t->weights[panel] + span * INT8_SPAN_BYTES,
+                                  t->sums + panel * PANEL);
         }
     }
 }

@@ -61,13 +61,16 @@ FR_INLINE void write_group(const float *inputs, int32_t *words) {
 #endif
 }
 
-void write_int16_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
-    for (int64_t first = 0; first < count; first += span_inputs, words += step) write_group(inputs + first, words);
+void write_int16_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words,
+                        int64_t step) {
+    for (int64_t first = 0; first < count; first += span_inputs, words += step)
+        write_group(inputs + first, words);
 }
 
 void write_floats(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
     for (int64_t first = 0; first < count; first += span_inputs, words += step)
-        EACH (v, STEPS / FR_LANES) fr_vstore_int(words + v * FR_LANES, fr_vload_int(inputs + first + v * FR_LANES));
+        EACH (v, STEPS / FR_LANES)
+            fr_vstore_int(words + v * FR_LANES, fr_vload_int(inputs + first + v * FR_LANES));
 }
 
 /* Gives the levels' sums, lane by lane. */
@@ -114,10 +117,12 @@ void write_rotated(const float *inputs, int64_t count, int64_t span_inputs, int3
         write_rotated_span(inputs + first, fr_min(fr_round_up(count - first, ROTATION), ROTATED_SPAN), words);
 }
 
-void write_byte_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step) {
+void write_byte_groups(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words,
+                       int64_t step) {
     for (int64_t span = 0; span < count; span += span_inputs, words += step) {
         int32_t *group = words;
-        for (int64_t first = span; first < fr_min(span + span_inputs, count); first += GROUP, group += AFFINE_WORDS) {
+        for (int64_t first = span; first < fr_min(span + span_inputs, count);
+             first += GROUP, group += AFFINE_WORDS) {
             const rounding r = rounding_of_group(inputs + first, INT8_MAX);
             const float sum = fr_vsum(fr_vfrom_int(write_group_bytes(r, inputs + first, group))) * r.scale;
             memcpy(group + AFFINE_SCALE_WORD, &r.scale, sizeof r.scale);

@@ -4,17 +4,18 @@
  * each output.
  *
  * Layout 1, which the dtype names. For floats a panel is [input][output]. For int8 it is groups of 32 inputs,
- * each 8 words and then a bfloat16 scale for each output; byte j of word q is input 8 * j + q. One spare row of
- * 16 bytes for each input of padding follows, so that the shape tells the number of inputs.
+ * each 8 words and then a bfloat16 scale for each output; byte j of word q is input 8 * j + q. One spare row
+ * of 16 bytes for each input of padding follows, so that the shape tells the number of inputs.
  *
  * The named formats are uint8. A span is a header and then its levels, of which the last span may have fewer.
- * With 8 bits, byte j of word q is input 4 * q + j. With 4, its low half is input 8 * q + j, and its high half
- * the input 4 further on.
+ * With 8 bits, byte j of word q is input 4 * q + j. With 4, its low half is input 8 * q + j, and its high
+ * half the input 4 further on.
  *
- * - rotated_int8_v1: spans of 256, padded to 64. The header is a float32 scale, and a byte its level plus 128.
+ * - rotated_int8_v1: spans of 256, padded to 64. The header is a float32 scale, and a byte its level plus
+ * 128.
  * - rotated_int4_v1: the same spans, with a header of two words. From their low bits up they hold six and two
- *   5-bit multipliers plus 15, one for each group of 32. The rest of the second is the top of a float32 scale.
- *   A value is scale * multiplier * (level - 8).
+ *   5-bit multipliers plus 15, one for each group of 32. The rest of the second is the top of a float32
+ * scale. A value is scale * multiplier * (level - 8).
  * - affine_int4_g32_v1, affine_int4_g128_v1: spans of 32 or 128, padded to 32. The header is a float32 scale
  *   and minimum, and a value is scale * level + minimum.
  *
@@ -47,9 +48,12 @@ enum {
 };
 
 /* Where in the header a group's multiplier is. */
-static inline int64_t multiplier_offset(int64_t group) { return group < MULTIPLIERS_IN_FIRST_WORD ? 0 : QUAD_BYTES; }
+static inline int64_t multiplier_offset(int64_t group) {
+    return group < MULTIPLIERS_IN_FIRST_WORD ? 0 : QUAD_BYTES;
+}
 static inline int multiplier_shift(int64_t group) {
-    return MULTIPLIER_BITS * (int)(group < MULTIPLIERS_IN_FIRST_WORD ? group : group - MULTIPLIERS_IN_FIRST_WORD);
+    return MULTIPLIER_BITS *
+           (int)(group < MULTIPLIERS_IN_FIRST_WORD ? group : group - MULTIPLIERS_IN_FIRST_WORD);
 }
 
 static inline char *panel_of(const fr_tensor *packed, int64_t index) {

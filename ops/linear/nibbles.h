@@ -6,7 +6,9 @@
 
 #include <ferrule/vec.h>
 
-FR_INLINE fr_vi nibbles(fr_vi bytes, bool high) { return (high ? (fr_vi)((fr_vu)bytes >> 4) : bytes) & 0x0F0F0F0F; }
+FR_INLINE fr_vi nibbles(fr_vi bytes, bool high) {
+    return (high ? (fr_vi)((fr_vu)bytes >> 4) : bytes) & 0x0F0F0F0F;
+}
 
 /* From the header's words at multiplier_offset(group). */
 FR_INLINE fr_vi multipliers(fr_vi codes, int64_t group) {

@@ -18,7 +18,7 @@ typedef struct pass {
     int64_t spans, chunk_spans;
     bool is_streamed; /* a panel is one chunk, fetched just ahead of its use */
     bool expands;
-    bool whole;    /* the outputs are whole vectors, of the residual's dtype */
+    bool whole; /* the outputs are whole vectors, of the residual's dtype */
     int64_t row_items, column_items;
 } pass;
 

@@ -9,7 +9,7 @@
 enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21 };
 
 /* With enough rows, workers share those and not the panels, so that no input crosses between cores. */
-enum { LEAST_OWN_ROWS = 96, MOST_OWN_ROWS = 144 };
+enum { LEAST_OWN_ROWS = 96, LEAST_OWN_ROWS_IF_SMALL = 24, SMALL_BYTES = 2 << 20, MOST_OWN_ROWS = 144 };
 
 #ifdef FR_STAND_INS
 extern uint32_t stand_in_features;
@@ -36,7 +36,7 @@ static void multiply_block(const pass *s, int64_t begin, int64_t end, const bloc
               .panels = b->panels,
               .span_inputs = inputs,
               .span_bytes = bytes,
-              .once = s->count == 1 && p->tuning->fetches_once && (p->of_many || p->panels * s->spans * bytes > p->cached_bytes),
+              .once = s->count == 1 && p->tuning->fetches_once && p->is_cold,
               .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
     const int64_t panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(t.dtype);
     for (int64_t span = 0; span == 0 || span < s->spans; span += s->chunk_spans) {
@@ -95,16 +95,17 @@ static void plan_pass(pass *s, int64_t workers) {
     s->whole = (!s->residual.data || s->residual.dtype == s->out.dtype) &&
                p->outputs == (p->panels >> p->gated) * PANEL;
     s->expands = k->expand && s->count >= k->expand_from;
-    s->is_streamed = !s->expands && s->tiles == 1 && (p->format->quantize || s->count <= p->tuning->streamed_rows);
-    const int64_t chunk = fr_min(p->tuning->chunk_for_each_tile * (s->tiles + (p->format->bits <= 8)), p->tuning->longest_chunk),
+    s->is_streamed =
+        !s->expands && s->tiles == 1 && (p->format->quantize || s->count <= p->tuning->streamed_rows);
+    const int64_t chunk = fr_min(p->tuning->chunk_for_each_tile * (s->tiles + (p->format->bits <= 8)),
+                                 p->tuning->longest_chunk),
                   most_spans = fr_max(chunk / (s->expands ? k->expanded_bytes : k->span_bytes), 1);
     s->chunk_spans = fr_max(s->is_streamed ? s->spans : even_part(s->spans, most_spans), 1);
     /* More items than workers make up for a slow core, but each costs a start with nothing prefetched. */
     double products = (double)s->count * (double)p->inputs * (double)p->panels * PANEL;
     int64_t each = workers == 1 ? 1 : (int64_t)fmin(products / (double)workers / PRODUCTS_PER_ITEM + 1, 16),
             items = workers * each;
-    s->column_items =
-        fr_min(items, fr_max(fr_min(workers, p->panels >> p->gated), p->panels / TILE_PANELS));
+    s->column_items = fr_min(items, fr_max(fr_min(workers, p->panels >> p->gated), p->panels / TILE_PANELS));
     s->row_items = fr_min(fr_ceil_div(items, s->column_items), s->tiles);
 }
 
@@ -157,10 +158,11 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
 
 fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     if (!p->format) p->format = format_of_dtype(p->matrices->packed->dtype);
-    p->outputs = p->panels = 0;
+    p->outputs = p->panels = p->bytes = 0;
     for (const matrix *m = p->matrices; m < p->matrices + MOST_MATRICES && m->packed; m++) {
         p->outputs = p->gated ? m->outputs : p->outputs + m->outputs;
         p->panels += m->packed->sizes[0];
+        p->bytes += fr_numel(m->packed) * fr_dtype_size(m->packed->dtype);
     }
     if (!p->pitch) p->pitch = p->outputs;
     if (count == 0 || p->panels == 0) return FR_OK;
@@ -171,9 +173,10 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     processor = (fr_processor){stand_in_features | FR_HAS_AVX512, FR_VENDOR_AMD, .family = 0x19};
 #endif
     p->tuning = tuning_for(&processor);
-    p->cached_bytes = processor.cache_bytes[2] / 4 * 3;
+    p->is_cold = p->of_many || p->bytes > processor.cache_bytes[2] / 4 * 3;
     p->kernels = choose_kernels(p->format, processor.features, p->tuning, count, p->rounds_to_bfloat16);
-    p->by_rows = p->workers == 1 || count >= LEAST_OWN_ROWS * p->workers;
+    p->by_rows = p->workers == 1 ||
+                 count >= (p->bytes <= SMALL_BYTES ? LEAST_OWN_ROWS_IF_SMALL : LEAST_OWN_ROWS) * p->workers;
     count = p->pass_rows = fr_min(count, p->by_rows && p->workers > 1 ? MOST_OWN_ROWS : MOST_ROWS);
     p->pass_words = count * fr_ceil_div(p->inputs, p->kernels.span_inputs) * p->kernels.span_words;
     if (p->kernels.expand && count >= p->kernels.expand_from) {

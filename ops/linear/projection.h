@@ -36,10 +36,10 @@ typedef struct stage {
 
 typedef struct projection {
     int64_t inputs;
-    const weight_format *format;      /* NULL for that of the weights' dtype */
-    const float *input_scales; /* may be NULL */
-    bool rounds_to_bfloat16;   /* x is bfloat16, and what the prologue makes of it may be too */
-    const fr_tensor *norm; /* may be NULL or absent */
+    const weight_format *format; /* NULL for that of the weights' dtype */
+    const float *input_scales;   /* may be NULL */
+    bool rounds_to_bfloat16;     /* x is bfloat16, and what the prologue makes of it may be too */
+    const fr_tensor *norm;       /* may be NULL or absent */
     float eps;
     stage prologue, epilogue;
     matrix matrices[MOST_MATRICES]; /* of one format; their outputs lie end to end */
@@ -49,10 +49,10 @@ typedef struct projection {
     int64_t pitch; /* of the result's rows, if that is not their width */
 
     /* From plan_projection. */
-    int64_t outputs, panels;
+    int64_t outputs, panels, bytes;
     kernels kernels;
     const tuning *tuning;
-    int64_t cached_bytes; /* weights beyond this do not stay in the cache */
+    bool is_cold; /* the weights will have left the cache by the next call */
     int workers;
     bool by_rows; /* each worker makes passes of its own */
     int64_t pass_rows, pass_words;

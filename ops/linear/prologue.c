@@ -53,11 +53,13 @@ void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
         else
             widen_row(x, s->x.dtype, p->inputs, line);
         for (int64_t k = 0; p->input_scales && k < p->inputs; k += FR_LANES)
-            fr_vstore(line + k, fr_vload(line + k) * fr_vload_some(p->input_scales, k, FR_FLOAT32, p->inputs - k));
+            fr_vstore(line + k,
+                      fr_vload(line + k) * fr_vload_some(p->input_scales, k, FR_FLOAT32, p->inputs - k));
         const int64_t first_row = row - row % s->tile_rows,
                       step = fr_min(s->tile_rows, s->count - first_row) * width;
         for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
-            p->kernels.write_spans(line + first * inputs, fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
-                        words_of(s, first, first_row) + (row - first_row) * width, step);
+            p->kernels.write_spans(line + first * inputs,
+                                   fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
+                                   words_of(s, first, first_row) + (row - first_row) * width, step);
     }
 }

@@ -84,7 +84,8 @@ void quantize_affine(const fr_vf *values, int64_t inputs, fr_vf poison, char *sp
     fr_vstore_int(span + QUAD_BYTES, (fr_vi)(low + 0.0f));
     for (int64_t g = 0; g < inputs / GROUP; g++) {
         fr_vi levels[GROUP];
-        for (int k = 0; k < GROUP; k++) levels[k] = nearest_within((values[g * GROUP + k] - low) / scale, 0, 15);
+        for (int k = 0; k < GROUP; k++)
+            levels[k] = nearest_within((values[g * GROUP + k] - low) / scale, 0, 15);
         store_nibbles(levels, span + 2 * QUAD_BYTES + g * NIBBLE_GROUP_BYTES);
     }
 }
@@ -99,9 +100,11 @@ static void load_span(const job *j, int64_t output, int64_t first, int64_t count
     const ferrule_quantize_weight_args *a = j->arguments;
     for (int64_t k = 0; k < count; k += FR_LANES) {
         fr_vf v = {0};
-        if (output < a->N) v = load_within(fr_at(&a->weight, output * a->weight.strides[0]), first + k, a->T, a->K);
+        if (output < a->N)
+            v = load_within(fr_at(&a->weight, output * a->weight.strides[0]), first + k, a->T, a->K);
         if (fr_present(&a->input_scales))
-            v /= fr_vkeep(load_within(a->input_scales.data, first + k, FR_FLOAT32, a->K), fr_max(a->K - first - k, 0), 1);
+            v /= fr_vkeep(load_within(a->input_scales.data, first + k, FR_FLOAT32, a->K),
+                          fr_max(a->K - first - k, 0), 1);
         fr_vstore(to + k, v);
     }
     if (j->f->rotated) rotate_in_place(to, count);
@@ -138,7 +141,8 @@ fr_status quantize_weight_cpu(fr_context *ctx, const ferrule_quantize_weight_arg
     const float *scales = a->input_scales.data;
     for (int64_t k = 0; fr_present(&a->input_scales) && k < a->K; k++)
         if (!(scales[k] > 0 && scales[k] < __builtin_inff()))
-            return fr_fail(ctx, "input_scales must be positive and finite, got %g at %lld", scales[k], (long long)k);
+            return fr_fail(ctx, "input_scales must be positive and finite, got %g at %lld", scales[k],
+                           (long long)k);
     if (a->K > 0) fr_parallel_for(ctx, a->out.sizes[0], 1024 / a->K, quantize_panels, &j);
     return FR_OK;
 }

@@ -36,7 +36,9 @@ def _words(levels: Tensor, bits: int) -> Tensor:
 def _panels(words: list[Tensor], like: Tensor) -> Tensor:
     rows = torch.cat([like.new_empty(len(like), 0, dtype=torch.int32), *words], 1)
     panels, count = len(rows) // 16, rows.shape[1]
-    return rows.view(panels, 16, count).mT.reshape(-1).contiguous().view(torch.uint8).view(panels, 4 * count, 16)
+    return (
+        rows.view(panels, 16, count).mT.reshape(-1).contiguous().view(torch.uint8).view(panels, 4 * count, 16)
+    )
 
 
 def _int4(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,9 +70,17 @@ def _span(values: Tensor, format: str) -> list[Tensor]:
     if format == "rotated_int4_v1":
         levels, scale, header = _int4(values, largest)
         return [header[:, :1], header[:, 1:] | poisoned(scale), _words(levels, 4)]
-    low, high, steps = values.amin(1, keepdim=True), values.amax(1, keepdim=True), torch.full_like(largest, 15)
+    low, high, steps = (
+        values.amin(1, keepdim=True),
+        values.amax(1, keepdim=True),
+        torch.full_like(largest, 15),
+    )
     scale = (high / steps - low / steps).clamp(min=_TINY)
-    return [poisoned(scale), (low + 0).view(torch.int32), _words(((values - low) / scale).clamp(0, 15).round(), 4)]
+    return [
+        poisoned(scale),
+        (low + 0).view(torch.int32),
+        _words(((values - low) / scale).clamp(0, 15).round(), 4),
+    ]
 
 
 def quantize_weight(weight: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
@@ -92,11 +102,19 @@ def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
     """Still rotated, scaled and padded."""
     span, header, _, bits = _FORMATS[format]
     panels, count = len(packed), packed.shape[1] // 4
-    words = packed.reshape(-1).clone().view(torch.int32).view(panels, count, 16).mT.reshape(16 * panels, count)[:outputs]
+    words = (
+        packed.reshape(-1)
+        .clone()
+        .view(torch.int32)
+        .view(panels, count, 16)
+        .mT.reshape(16 * panels, count)[:outputs]
+    )
     values = [packed.new_empty(outputs, 0, dtype=torch.float32)]
     for own in words.split(header + span * bits // 32, 1) if count else ():
         shifts = [0, 8, 16, 24] + [4, 12, 20, 28] * (bits == 4)
-        levels = (own[:, header:, None] >> torch.tensor(shifts, device=own.device) & (1 << bits) - 1).flatten(1)
+        levels = (own[:, header:, None] >> torch.tensor(shifts, device=own.device) & (1 << bits) - 1).flatten(
+            1
+        )
         first, last = own[:, :1].view(torch.float32), own[:, header - 1 : header]
         if format == "rotated_int8_v1":
             values.append((levels - 128) * first)
@@ -146,6 +164,8 @@ def quantized_embedding(
     input_scales: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    rows = _rotate(_stored_rows(weight, num_embeddings, format)[ids.long().flatten()], format)[:, :embedding_dim]
+    rows = _rotate(_stored_rows(weight, num_embeddings, format)[ids.long().flatten()], format)[
+        :, :embedding_dim
+    ]
     rows = rows if input_scales is None else rows * input_scales.float()
     return rows.to(dtype or torch.float32).reshape(*ids.shape, embedding_dim)

@@ -66,7 +66,9 @@ def _apply(formula: str, inputs: list[Tensor]) -> Tensor:
 def project(x: Tensor, *arguments: Any) -> Tensor:
     gated, prologue, input_vectors, epilogue, output_vectors, residuals, dtype = arguments[9:16]
     rows = _apply(prologue, [x, *input_vectors]).to(_wide(x).dtype)
-    products = [_project(rows, *arguments[i : i + 3], *arguments[16:]) for i in (0, 3, 6) if arguments[i] is not None]
+    products = [
+        _project(rows, *arguments[i : i + 3], *arguments[16:]) for i in (0, 3, 6) if arguments[i] is not None
+    ]
     products = products if gated else [torch.cat(products, -1)]
     return _apply(epilogue, [*products, *output_vectors, *residuals]).to(dtype)
 
@@ -116,9 +118,18 @@ def _rounding_to_16_bits(x: Tensor) -> Tensor:
     return ((groups / step).round() * step - groups).flatten(-2)[..., : x.shape[-1]]
 
 
-def _project(x: Tensor, weight: Tensor, outputs: int, bias: Tensor | None, format: str | None = None, input_scales: Tensor | None = None) -> Tensor:
+def _project(
+    x: Tensor,
+    weight: Tensor,
+    outputs: int,
+    bias: Tensor | None,
+    format: str | None = None,
+    input_scales: Tensor | None = None,
+) -> Tensor:
     if format is not None:  # by the operator itself, which has a reference of its own
-        y = torch.ops.ferrule.quantized_linear(x.float(), weight, outputs, format, input_scales if input_scales is None else input_scales.float()).to(x.dtype)
+        y = torch.ops.ferrule.quantized_linear(
+            x.float(), weight, outputs, format, input_scales if input_scales is None else input_scales.float()
+        ).to(x.dtype)
         return y if bias is None else y + bias
     x = x if input_scales is None else x * input_scales
     if weight.dtype == torch.int8 and x.numel():

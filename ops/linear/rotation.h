@@ -1,4 +1,5 @@
-/* The orthonormal Hadamard transform of 64 inputs, which is its own inverse. Every tier gives the same bits. */
+/* The orthonormal Hadamard transform of 64 inputs, which is its own inverse. Every tier gives the same bits.
+ */
 #ifndef FERRULE_LINEAR_ROTATION_H
 #define FERRULE_LINEAR_ROTATION_H
 

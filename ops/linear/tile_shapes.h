@@ -26,7 +26,8 @@ FR_INLINE void multiply_rows(int kind, int rows, fetch how, const tile *t) {
     EACH (fewer, TILE_PANELS) {
         const int panels = TILE_PANELS - fewer, vectors = panels * PANEL_VECTORS, sums = rows * vectors;
         const int held = rows < vectors ? rows : vectors;
-        if (sums > ACCUMULATORS || (panels > 1 && sums + held + spare_registers(kind) > FR_REGISTERS)) continue;
+        if (sums > ACCUMULATORS || (panels > 1 && sums + held + spare_registers(kind) > FR_REGISTERS))
+            continue;
         for (; done + panels <= t->panels; done += panels) {
             const char *weights[TILE_PANELS];
             EACH (i, panels) weights[i] = t->weights[done + i];

@@ -1,5 +1,5 @@
-/* Tiles of layout 1, whose kind is the dtype. Of the inputs and the weights of a step, whichever are fewer stay
- * in registers. */
+/* Tiles of layout 1, whose kind is the dtype. Of the inputs and the weights of a step, whichever are fewer
+ * stay in registers. */
 #include "tile_shapes.h"
 
 FR_INLINE void float_step(fr_dtype dtype, int rows, int panels, const int32_t *words,
@@ -29,7 +29,7 @@ FR_INLINE void multiply_floats(fr_dtype dtype, int rows, int panels, fetch how, 
     int64_t offset = 0, ahead = t->ahead, left = t->inputs;
     for (; left >= STEPS; left -= STEPS, words += (rows - 1) * STEPS) {
         NOT_UNROLLED
-for (const int32_t *end = words + STEPS; words < end; words += 4) {
+        for (const int32_t *end = words + STEPS; words < end; words += 4) {
             EACH (i, 4) {
                 if (i * step_bytes % 64 == 0) prefetch_panels(how, panels, weights, ahead + i * step_bytes);
                 float_step(dtype, rows, panels, words + i, weights, offset + i * step_bytes, sums);
@@ -90,8 +90,7 @@ FR_INLINE void multiply_integers(int rows, int panels, fetch how, const tile *t,
         EACH (second, 2) {
             const int32_t *word = words + second * QUADS;
             NOT_UNROLLED
-for (int64_t at = offset; at < offset + SCALES_OFFSET;
-                                         at += 2 * QUAD_BYTES) {
+            for (int64_t at = offset; at < offset + SCALES_OFFSET; at += 2 * QUAD_BYTES) {
                 prefetch_panels(how, panels, weights, ahead);
                 integer_step(rows, panels, word, weights, at, second, sums);
                 integer_step(rows, panels, word + 1, weights, at + QUAD_BYTES, second, sums);

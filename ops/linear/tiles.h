@@ -5,8 +5,8 @@
  *
  * - for floats, 16 of them;
  * - for layout 1's int8, 32 integers of 16 bits, their scale, and what undoes the weights' bias;
- * - for a rotated format, 256 bytes, what undoes the bias of each 4-bit group, their scale, and what undoes the
- *   bias of 8-bit levels. No pair of neighbours adds up to more than 128, so its products fit 16 bits;
+ * - for a rotated format, 256 bytes, what undoes the bias of each 4-bit group, their scale, and what undoes
+ * the bias of 8-bit levels. No pair of neighbours adds up to more than 128, so its products fit 16 bits;
  * - for an affine format, for each group 32 bytes, their scale and their scaled sum. */
 #ifndef FERRULE_LINEAR_TILES_H
 #define FERRULE_LINEAR_TILES_H
@@ -56,7 +56,8 @@ typedef struct tile {
 } tile;
 
 /* Spans of a row, `step` words apart. Zeros follow the inputs, up to a multiple of 64. */
-typedef void span_writer(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words, int64_t step);
+typedef void span_writer(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words,
+                         int64_t step);
 typedef void expander(const char *spans, int64_t inputs, char *to);
 typedef void tile_function(const tile *t);
 
@@ -77,8 +78,8 @@ expander expand_to_int8, expand_to_bytes;
 #define multiply_affine FR_TIERED(multiply_affine)
 tile_function multiply_layout_1, multiply_int8, multiply_int4, multiply_int4_bytes, multiply_affine;
 
-/* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the instructions,
- * and `stand_in_features` for the processor's. */
+/* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the
+ * instructions, and `stand_in_features` for the processor's. */
 #if FR_LANES == 8 || defined(FR_STAND_INS)
 #define WITH_AVX_VNNI
 tile_function multiply_int8_avx_vnni, multiply_int4_avx_vnni, multiply_affine_avx_vnni;
@@ -127,8 +128,8 @@ FR_INLINE void add_scaled(float *total, fr_vi sum, const int32_t *input_scale, f
     fr_vstore(total, fr_vfma(fr_vfrom_int(sum) * splat_float(input_scale), scale, fr_vload(total)));
 }
 
-/* Keeps the compiler from reordering integer sums until it runs out of registers. With a cast, GCC would keep a
- * copy of each sum in each type. */
+/* Keeps the compiler from reordering integer sums until it runs out of registers. With a cast, GCC would keep
+ * a copy of each sum in each type. */
 FR_INLINE fr_vi pinned(fr_vi v) {
 #ifdef FR_REGISTER_CLASS
     __asm__("" : FR_REGISTER_CLASS(v));

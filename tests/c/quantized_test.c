@@ -1,11 +1,17 @@
-/* The named formats on every tier, against plain loops in double. The inputs lose nothing when they are rounded,
- * so a sum that saturates shows. Run `quantized_test SEED` to repeat one case. */
+/* The named formats on every tier, against plain loops in double. The inputs lose nothing when they are
+ * rounded, so a sum that saturates shows. Run `quantized_test SEED` to repeat one case. */
 #include "ferrule_calls.h"
 #include "trial.h"
 
 #include <math.h>
 
-enum { SWEPT_ROWS = 7, SWEPT_PANELS = 4, SWEPT = 4 * SWEPT_ROWS * SWEPT_PANELS, CASES = SWEPT + 20, BLOCK = 64 };
+enum {
+    SWEPT_ROWS = 7,
+    SWEPT_PANELS = 4,
+    SWEPT = 4 * SWEPT_ROWS * SWEPT_PANELS,
+    CASES = SWEPT + 20,
+    BLOCK = 64
+};
 
 static const char *const formats[] = {"rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1",
                                       "affine_int4_g128_v1"};
@@ -14,7 +20,8 @@ typedef struct shape {
     int64_t rows, outputs, inputs;
 } shape;
 
-/* After the sweep: expanded weights, AMX's two halves, many chunks, many passes, and many blocks for one row. */
+/* After the sweep: expanded weights, AMX's two halves, many chunks, many passes, and many blocks for one row.
+ */
 static shape shape_of(const trial *t) {
     static const shape large[] = {{19, 70, 330}, {50, 33, 256}, {20, 20, 2100}, {531, 17, 70}, {1, 300, 290}};
     if (t->seed >= SWEPT) return large[(t->seed - SWEPT) / 4];
@@ -38,10 +45,12 @@ static void fill_inputs(float *row, int64_t count, bool rotated) {
     const int64_t sign = PICK(-1, 0, 1);
     for (int64_t first = 0; first < count; first += BLOCK) {
         int64_t levels[BLOCK];
-        for (int64_t k = 0; k < BLOCK; k++) levels[k] = sign ? sign * (rotated ? 63 + k % 2 : 127) : random_below(127) - 63;
+        for (int64_t k = 0; k < BLOCK; k++)
+            levels[k] = sign ? sign * (rotated ? 63 + k % 2 : 127) : random_below(127) - 63;
         for (int64_t k = 0; !sign && k < BLOCK; k += 32) levels[k] = 127, levels[k + 1] = -127;
         /* In a short block, only what the padding leaves whole. */
-        for (int64_t k = 0; rotated && count - first < BLOCK && k < BLOCK; k++) levels[k] = k % 2 ? -127 : 127;
+        for (int64_t k = 0; rotated && count - first < BLOCK && k < BLOCK; k++)
+            levels[k] = k % 2 ? -127 : 127;
         store_levels(levels, rotated, row + first, fr_min(BLOCK, count - first));
     }
 }
@@ -80,8 +89,10 @@ static void test_format(trial *t) {
             error = hypot(error, weights[k] - now(w, n, k));
             size = hypot(size, now(w, n, k));
         }
-        EXPECT_THAT(error <= (t->seed % 4 ? 0.15 : 0.01) * size, "%s, seed %lld: row %lld of %s is off by %g",
-                    t->tier, (long long)t->seed, (long long)n, format, error / size);
+        /* Rounding to 8 bits errs by 1.4% where a span peaks at six deviations. */
+        EXPECT_THAT(error <= (t->seed % 4 ? 0.15 : 0.014) * size,
+                    "%s, seed %lld: row %lld of %s is off by %g", t->tier, (long long)t->seed, (long long)n,
+                    format, error / size);
         for (int64_t row = 0; row < s.rows; row++) {
             double sum = 0, squares = 0;
             for (int64_t k = 0; k < s.inputs; k++) {

@@ -25,7 +25,7 @@ int finish(void) {
 }
 
 bool tries_stand_ins;
-uint32_t stand_in_features;
+__attribute__((visibility("default"))) uint32_t stand_in_features;
 
 void for_each_tier(void (*test)(const char *tier)) {
 #ifdef FR_PORTABLE_WIDE

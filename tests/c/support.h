@@ -28,8 +28,8 @@ static inline bool expect_status(fr_status status, const fr_context *ctx, const 
 /* The exit status. */
 int finish(void);
 
-/* Runs `test` under each tier that the processor has, experimental ones too, and names the builds that it cannot
- * run. On sixteen lanes, `tries_stand_ins` adds the tiers for whose instructions plain C stands in. */
+/* Runs `test` under each tier that the processor has, experimental ones too, and names the builds that it
+ * cannot run. On sixteen lanes, `tries_stand_ins` adds the tiers for whose instructions plain C stands in. */
 void for_each_tier(void (*test)(const char *tier));
 extern bool tries_stand_ins;
 

@@ -35,7 +35,10 @@ small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel
 assert (small(tokens).logits - stock(tokens).logits).norm() < 0.05 * stock(tokens).logits.norm()
 wide = stock_model(hidden_size=256, intermediate_size=600, initializer_range=0.03)
 errors = [
-    (ferrule.accelerate(copy.deepcopy(wide), "int4", tensor_parallel=shared)(tokens).logits - wide(tokens).logits).norm()
+    (
+        ferrule.accelerate(copy.deepcopy(wide), "int4", tensor_parallel=shared)(tokens).logits
+        - wide(tokens).logits
+    ).norm()
     for shared in (True, False)
 ]
 assert errors[0] < 1.2 * errors[1] < 0.3 * wide(tokens).logits.norm(), errors

@@ -1,6 +1,7 @@
 """Published checkpoints, accelerated against stock. `make checkpoints` downloads and runs them."""
 
 import copy
+import importlib
 import os
 
 import pytest
@@ -45,6 +46,29 @@ def test_generation(name, kind):
     assert is_whole(
         assert_like_stock(stock, lambda model: model.generate(**batch, max_new_tokens=16, **GREEDY).logits)
     )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "kind", "in_int8", "in_int4"),
+    [
+        # Those of llama.cpp's Q8_0, and 0.4 of its Q4_0's, on this text.
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, 0.004, 0.093),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", hf.AutoModelForCausalLM, 0.01, 0.2),
+        ("google/flan-t5-small", hf.AutoModelForSeq2SeqLM, 0.004, 0.1),
+    ],
+)
+@pytest.mark.filterwarnings("error:accelerate")
+def test_integer_weights_stay_near(name, kind, in_int8, in_int4):
+    text = importlib.import_module("pydoc_data.topics").topics["execmodel"]
+    tokens = hf.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :512]
+    stock = kind.from_pretrained(name, dtype=torch.float32)
+    inputs = {"input_ids": tokens} | ({"labels": tokens} if stock.config.is_encoder_decoder else {})
+    wanted = stock(**inputs).logits.log_softmax(2)
+    for weights, most in (("int8", in_int8), ("int4", in_int4)):
+        got = ferrule.accelerate(copy.deepcopy(stock), weights)(**inputs).logits.log_softmax(2)
+        print(name, weights, (wanted.exp() * (wanted - got)).sum(2).mean())
+        assert (wanted.exp() * (wanted - got)).sum(2).mean() < most, weights
 
 
 def test_a_sentence_transformer():

@@ -146,7 +146,9 @@ def test_an_int8_cache_bears_outlying_channels(large, length, options):
     plain = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")
     for layer in stock.model.layers:
         own, factor = layer.self_attn, 1 / 64 if large == "queries" else 64
-        grown, shrunk = (own.v_proj, own.o_proj.weight.T) if large == "values" else (own.k_proj, own.q_proj.weight)
+        grown, shrunk = (
+            (own.v_proj, own.o_proj.weight.T) if large == "values" else (own.k_proj, own.q_proj.weight)
+        )
         grown.weight[1 :: own.head_dim // 2] *= factor
         shrunk[1 :: own.head_dim // 2] /= factor
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")

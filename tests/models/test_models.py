@@ -157,7 +157,11 @@ def test_a_change_between_calls_is_honoured(change):
     [("int8", None), ("bfloat16", None), (None, "int8"), (None, "bfloat16"), ("int8", "float16")],
 )
 def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
-    options = {"weights": weights, "kv_cache": kv_cache, "activations": "int16" if weights == "int8" else None}
+    options = {
+        "weights": weights,
+        "kv_cache": kv_cache,
+        "activations": "int16" if weights == "int8" else None,
+    }
     (stock, fast), (tokens, mask) = pair(name, options), left_padded()
     cache, wanted = hf.DynamicCache(), stock(tokens, attention_mask=mask).logits[:, -1]
     fast(tokens[:, :10], attention_mask=mask[:, :10], past_key_values=cache)

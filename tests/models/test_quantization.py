@@ -79,7 +79,10 @@ def test_conversion_shows_its_progress(capsys):
 def test_int4_takes_no_more_bytes_than_q4_0(width, head_bits, tied):
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 2048}
     stock, fast = pair(options={"weights": "int4"}, tie_word_embeddings=tied, **sizes)
-    bits = [p.numel() * (32 if p.ndim == 1 else head_bits if p is stock.lm_head.weight else 4.5) for p in stock.parameters()]
+    bits = [
+        p.numel() * (32 if p.ndim == 1 else head_bits if p is stock.lm_head.weight else 4.5)
+        for p in stock.parameters()
+    ]
     assert 0.85 * sum(bits) / 8 < held_bytes(fast) - sum(b.nbytes for b in stock.buffers()) <= sum(bits) / 8
 
 
@@ -159,7 +162,10 @@ def test_by_default_it_reads_its_own_text(checkpoint):
         ({"weights": "int4", "calibration": 5}, "calibration must be batches.*got int"),
         ({"weights": "int4", "calibration": []}, "must have a batch that reaches a linear layer"),
         ({"weights": "int4", "calibration": ["text"]}, "batch 0 raised .*not loaded from a checkpoint"),
-        ({"weights": "int4", "calibration": [torch.ones(1, 3).long(), torch.tensor([[97]])]}, "batch 1 raised"),
+        (
+            {"weights": "int4", "calibration": [torch.ones(1, 3).long(), torch.tensor([[97]])]},
+            "batch 1 raised",
+        ),
     ],
 )
 def test_bad_options_leave_the_model_as_it_was(options, message):

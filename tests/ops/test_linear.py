@@ -302,3 +302,17 @@ def test_a_norm_of_a_row_whose_squares_overflow(tier):
     torch.testing.assert_close(
         ops.rms_norm(x, weight, 1e-6), functional.rms_norm(x.double(), [40], weight.double()).float()
     )
+
+
+@pytest.mark.skipif("avx512_bf16" not in ferrule.cpu_tiers(), reason="needs AVX-512 BF16")
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 5), (3, 33, 70), (7, 64, 16), (50, 1001, 130), (300, 31, 64)], ids=str
+)
+def test_the_bfloat16_instruction_changes_no_bit(shape):
+    rows, inputs, outputs = shape
+    x, packed = torch.randn(rows, inputs).bfloat16(), ops.pack_weight(torch.randn(outputs, inputs).bfloat16())
+    before, results = ferrule.cpu_tier(), []
+    for name in ("avx512_vnni", "avx512_bf16", before):
+        ferrule.set_cpu_tier(name)
+        results.append(ops.linear(x, packed, outputs))
+    assert torch.equal(results[0], results[1])

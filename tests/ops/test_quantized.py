@@ -10,7 +10,12 @@ from hypothesis import strategies as st
 import ferrule
 from ferrule import ops
 
-INT8, INT4, G32, G128 = FORMATS = ("rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1", "affine_int4_g128_v1")
+INT8, INT4, G32, G128 = FORMATS = (
+    "rotated_int8_v1",
+    "rotated_int4_v1",
+    "affine_int4_g32_v1",
+    "affine_int4_g128_v1",
+)
 each_format = pytest.mark.parametrize("format", FORMATS)
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]).double() / 8
 
@@ -28,7 +33,8 @@ def relative(got, wanted):
 
 
 @pytest.mark.parametrize(
-    ("format", "bits", "error"), [(INT8, 8.125, 0.008), (INT4, 4.25, 0.085), (G32, 6, 0.08), (G128, 4.5, 0.103)]
+    ("format", "bits", "error"),
+    [(INT8, 8.125, 0.008), (INT4, 4.25, 0.085), (G32, 6, 0.08), (G128, 4.5, 0.103)],
 )
 def test_size_and_error(format, bits, error):
     weight = torch.randn(64, 1024)
@@ -48,7 +54,11 @@ def test_size_and_error(format, bits, error):
 )
 def test_any_shape_is_near_float64_on_every_tier(format, rows, inputs, outputs, dtype, scaled):
     torch.manual_seed(inputs)
-    x, weight, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs), torch.randn(outputs).to(dtype)
+    x, weight, bias = (
+        torch.randn(rows, inputs).to(dtype),
+        torch.randn(outputs, inputs),
+        torch.randn(outputs).to(dtype),
+    )
     scales = torch.rand(inputs) + 0.5 if scaled else None
     try:
         for tier in ferrule.cpu_tiers():
@@ -68,7 +78,9 @@ def test_any_shape_is_near_float64_on_every_tier(format, rows, inputs, outputs, 
 def test_rotated_sums_are_exact_at_the_extremes(tier, format, rows):
     """Whole spans of the largest levels, against the largest pairs of inputs that there can be."""
     signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [-1, 1]]).repeat(1, 256)
-    levels = torch.cat([signs * 127, signs[:2] * 0 + torch.tensor([[127], [-127]])]) if format == INT8 else None
+    levels = (
+        torch.cat([signs * 127, signs[:2] * 0 + torch.tensor([[127], [-127]])]) if format == INT8 else None
+    )
     if format == INT4:
         levels = torch.cat([signs.where(signs < 0, 7 / 8), -torch.ones(1, 512)]) * 128
         levels[0, ::32] = -128
@@ -94,7 +106,9 @@ def test_others_levels_are_held_unchanged(tier, format, group):
     """Scales and minimums as Q4_K makes them: 6-bit integers under a float16."""
     levels, groups = torch.randint(16, (37, 300), dtype=torch.uint8), -(-300 // group)
     scales, minimums = torch.randint(64, (2, 37, groups)) * torch.randn(2, 37, 1).half().float()
-    wanted = scales.repeat_interleave(group, 1)[:, :300] * levels + minimums.repeat_interleave(group, 1)[:, :300]
+    wanted = (
+        scales.repeat_interleave(group, 1)[:, :300] * levels + minimums.repeat_interleave(group, 1)[:, :300]
+    )
     packed = ops.pack_levels(levels, scales, minimums, format)
     assert torch.equal(unpack(packed, levels.shape, format), wanted.double())
 
@@ -149,12 +163,22 @@ def test_scales_and_rotation_tame_an_outlying_input():
 def test_experts_are_their_own_layers(tier, format):
     scales, x, experts = torch.rand(4, 100) + 0.5, torch.randn(40, 1, 100), torch.randint(4, (40, 2))
     weights = torch.stack([ops.quantize_weight(torch.randn(24, 100), format, own) for own in scales])
-    each = torch.stack([ops.quantized_linear(x[:, 0], w, 24, format, s) for w, s in zip(weights, scales, strict=True)], 1)
+    each = torch.stack(
+        [ops.quantized_linear(x[:, 0], w, 24, format, s) for w, s in zip(weights, scales, strict=True)], 1
+    )
     got = ops.grouped_linear(x, weights, 24, experts, None, None, format, scales)
     assert torch.equal(got, each[torch.arange(40)[:, None], experts])
 
 
-@pytest.mark.parametrize(("format", "digest"), [(INT8, "a3e134aaa074b143"), (INT4, "e68240fd06a40d2f"), (G32, "bb5fb591c0502a29"), (G128, "e5efecfe10b05538")])
+@pytest.mark.parametrize(
+    ("format", "digest"),
+    [
+        (INT8, "a3e134aaa074b143"),
+        (INT4, "e68240fd06a40d2f"),
+        (G32, "bb5fb591c0502a29"),
+        (G128, "e5efecfe10b05538"),
+    ],
+)
 def test_the_stored_bytes_never_change(tier, format, digest):
     weight = ((torch.arange(20 * 300) ** 2 * 37 % 1009 - 504) / 128).view(20, 300)
     packed = ops.quantize_weight(weight, format, (torch.arange(300) % 7 + 1) / 4)
@@ -165,14 +189,26 @@ def test_bad_arguments_are_named():
     weight, x = torch.randn(20, 100), torch.randn(2, 100)
     packed = ops.quantize_weight(weight, INT4)
     for call, message in [
-        (lambda: ops.quantized_linear(x, packed, 20, INT8), "quantized_linear: weight must be uint8 with a depth of 132.*got uint8 with a depth of 72"),
+        (
+            lambda: ops.quantized_linear(x, packed, 20, INT8),
+            "quantized_linear: weight must be uint8 with a depth of 132.*got uint8 with a depth of 72",
+        ),
         (lambda: ops.quantized_linear(x[:, :64], packed, 20, INT4), "packs 64 inputs"),
-        (lambda: ops.quantized_linear(x, packed, 20, "rotated_int4_v2"), 'format must be one of .*got "rotated_int4_v2"'),
+        (
+            lambda: ops.quantized_linear(x, packed, 20, "rotated_int4_v2"),
+            'format must be one of .*got "rotated_int4_v2"',
+        ),
         (lambda: ops.quantized_embedding(torch.tensor([0]), packed, 20, 300, INT4), "weight must be"),
         (lambda: ops.quantized_embedding(torch.tensor([20]), packed, 20, 100, INT4), "ids"),
-        (lambda: ops.grouped_linear(x[:, None], packed[None], 20, torch.zeros(2, 1).long()), "format must name"),
+        (
+            lambda: ops.grouped_linear(x[:, None], packed[None], 20, torch.zeros(2, 1).long()),
+            "format must name",
+        ),
         (lambda: ops.quantize_weight(weight, "int4"), "format"),
-        (lambda: ops.quantize_weight(weight, INT4, torch.zeros(100)), "input_scales must be positive and finite, got 0"),
+        (
+            lambda: ops.quantize_weight(weight, INT4, torch.zeros(100)),
+            "input_scales must be positive and finite, got 0",
+        ),
         (lambda: ops.pack_levels(torch.full((1, 32), 16).byte(), x[:1, :1], x[:1, :1], G32), "levels"),
     ]:
         with pytest.raises(RuntimeError, match=message):

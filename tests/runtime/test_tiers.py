@@ -36,7 +36,9 @@ def _same_tier():
 
 def fact(name):
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next(value.strip() for key, _, value in (line.partition(":") for line in lines) if key.strip() == name)
+    return next(
+        value.strip() for key, _, value in (line.partition(":") for line in lines) if key.strip() == name
+    )
 
 
 def test_the_tiers_are_those_whose_flags_the_processor_has():

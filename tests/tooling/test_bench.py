@@ -22,6 +22,16 @@ def test_a_peer_that_skips_the_work_is_caught():
         operators.check_agreement(row.name, row.work(*row.shapes[-1]), {"idle": lambda *_: None})
 
 
+@pytest.mark.slow
+def test_the_linear_suite_gives_size_and_error_beside_speed(tmp_path):
+    path = tmp_path / "linear.json"
+    assert main(["bench", "linear", "--quick", "--op", "int4", "--op", "many", "--json", str(path)]) == 0
+    rows = json.loads(path.read_text())["linear"]
+    assert len(rows) == 2 and all(
+        4 < r["bits"] < 4.5 and 0.05 < r["error"] < 0.1 and r["GOP/s"] for r in rows
+    )
+
+
 def test_outside_a_library_it_runs_the_suites(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

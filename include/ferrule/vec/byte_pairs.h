@@ -1,5 +1,5 @@
-/* Products of bytes on x86 with no VNNI. Include <ferrule/vec.h> instead. They are assembly, since GCC moves the
- * sums of the intrinsics from register to register until it has none left. */
+/* Products of bytes on x86 with no VNNI. Include <ferrule/vec.h> instead. They are assembly, since GCC moves
+ * the sums of the intrinsics from register to register until it has none left. */
 #ifndef FERRULE_VEC_BYTE_PAIRS_H
 #define FERRULE_VEC_BYTE_PAIRS_H
 

@@ -39,7 +39,7 @@ _log = logging.getLogger("ferrule")
 
 
 def _rounds_coarsely(node: Node) -> bool:
-    """After a 16-bit value, an int8 cache or a weight that takes 8-bit inputs, a last bit's difference grows."""
+    """After a 16-bit value, an int8 cache or a weight with 8-bit inputs, a last bit's difference grows."""
     is_small = (node.kind, node.dtype) in (("state", torch.int8), ("weight", torch.uint8))
     return is_small or node.dtype in (torch.bfloat16, torch.float16)
 

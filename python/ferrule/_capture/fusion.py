@@ -101,7 +101,7 @@ class Linear(NamedTuple):
     x: Node
     weight: Node
     width: int
-    bias: Node | None
+    bias: Node | None = None
     format: str | None = None
     input_scales: Node | None = None
 
@@ -113,11 +113,13 @@ class Linear(NamedTuple):
 
 def linear_of(product: Node) -> Linear | None:
     """The plain linear layer that gives this node."""
-    op, values = product.operands[0].detail if product.kind == "result" else (None, ())
+    if product.kind != "result":
+        return None
+    op, values = product.operands[0].detail
     if op is builtin("linear") and values[4] is None and values[6] is None:
         layer = Linear(*values[:4])
     elif op is builtin("quantized_linear"):
-        layer = Linear(*values[:3], values[5], *values[3:5])
+        layer = Linear(*values[:3])._replace(bias=values[5], format=values[3], input_scales=values[4])
     else:
         return None
     held = layer.weight, layer.bias, layer.input_scales

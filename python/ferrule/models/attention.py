@@ -80,7 +80,9 @@ def _unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
     """Of [B, S, H, D], whose heads come in a group for each row of `balance`."""
     if balance is None:
         return rows
-    return (rows.reshape(*rows.shape[:2], len(balance), -1, rows.shape[3]) / balance[:, None]).view(rows.shape)
+    return (rows.reshape(*rows.shape[:2], len(balance), -1, rows.shape[3]) / balance[:, None]).view(
+        rows.shape
+    )
 
 
 def _attend_int8(query: Tensor, keys: Int8Rows, values: Int8Rows, *args: Any, **kwargs: Any) -> Tensor:

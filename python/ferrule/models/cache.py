@@ -279,7 +279,13 @@ def _adopt_layer(layer: Any, storage: Storage) -> None:
         raise ValueError(f"kv_cache={storage.dtype} cannot be used with a cache of {type(layer).__name__}")
 
 
-def adopt(cache: Any, dtype: torch.dtype | None, layers: int, attention_mask: Any = None, exceptions: Mapping[int, Storage] | None = None) -> None:
+def adopt(
+    cache: Any,
+    dtype: torch.dtype | None,
+    layers: int,
+    attention_mask: Any = None,
+    exceptions: Mapping[int, Storage] | None = None,
+) -> None:
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
         # The encoder's rows are read at every step and written once, so only a smaller view is worth having.
@@ -296,7 +302,11 @@ def adopt(cache: Any, dtype: torch.dtype | None, layers: int, attention_mask: An
     usual = Storage(dtype)
     for index, layer in enumerate(cache.layers):
         storage = exceptions.get(index, usual) if exceptions else usual
-        if not (type(layer) is PreallocatedLayer and layer.storage is storage.dtype and layer.balances is storage.balances):
+        if not (
+            type(layer) is PreallocatedLayer
+            and layer.storage is storage.dtype
+            and layer.balances is storage.balances
+        ):
             _adopt_layer(layer, storage)
         if storage.dtype is torch.int8 and isinstance(layer, PreallocatedLayer):
             layer.attention_mask = attention_mask if getattr(attention_mask, "ndim", 0) == 2 else None

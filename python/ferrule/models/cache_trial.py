@@ -54,7 +54,9 @@ def _balance(factors: Tensor) -> Tensor:
     return relative.nan_to_num(1, 1, 1).clamp(1 / _WIDEST_BALANCE, _WIDEST_BALANCE)
 
 
-def _storage(queries: Tensor, keys: Tensor, values: Tensor, dtype: torch.dtype, widest: torch.dtype) -> Storage:
+def _storage(
+    queries: Tensor, keys: Tensor, values: Tensor, dtype: torch.dtype, widest: torch.dtype
+) -> Storage:
     """Each is [heads, tokens, width]."""
     queries = queries.reshape(len(keys), -1, keys.shape[2])
     exact = queries @ keys.mT
@@ -68,7 +70,10 @@ def _storage(queries: Tensor, keys: Tensor, values: Tensor, dtype: torch.dtype, 
 
     if dtype == torch.int8:
         centred = keys - keys[:, :_PROMPT].mean(1, keepdim=True)
-        of_keys, of_values = _balance((_sizes(queries) / _sizes(centred)).sqrt()), _balance(1 / _sizes(values))
+        of_keys, of_values = (
+            _balance((_sizes(queries) / _sizes(centred)).sqrt()),
+            _balance(1 / _sizes(values)),
+        )
         plain = divergence(_in_int8(queries), _in_int8(centred))
         balanced = divergence(_in_int8(queries / of_keys), _in_int8(centred * of_keys))
         balances_keys = plain > max(2 * balanced, _LEAST_DIVERGENCE)
@@ -78,7 +83,10 @@ def _storage(queries: Tensor, keys: Tensor, values: Tensor, dtype: torch.dtype, 
             chosen = of_keys[:, 0] if balances_keys else None, of_values[:, 0] if balances_values else None
             return Storage(dtype, chosen)
     for wider in (dtype if dtype.is_floating_point else torch.float16, torch.float16):
-        if values.to(wider).isfinite().all() and divergence(queries, keys.to(wider).float()) <= _MOST_DIVERGENCE:
+        if (
+            values.to(wider).isfinite().all()
+            and divergence(queries, keys.to(wider).float()) <= _MOST_DIVERGENCE
+        ):
             return Storage(wider)
     return Storage(widest)
 
@@ -89,9 +97,14 @@ def _run_decoder(model: Any) -> Any:
     count = min(_TOKENS, limit // 2)
     tokens, cache = torch.randint(len(decoder.get_input_embeddings().weight), (1, count)), DynamicCache()
     options = {"attention_mask": torch.ones_like(tokens), "use_cache": True, KEYWORD: cache}
-    if getattr(config, "rope_parameters", None) and "position_ids" in inspect.signature(decoder.forward).parameters:
+    if (
+        getattr(config, "rope_parameters", None)
+        and "position_ids" in inspect.signature(decoder.forward).parameters
+    ):
         # Past its original length, some kinds of rotary embedding change themselves.
-        limit = min(limit, config.rope_parameters.get("original_max_position_embeddings") or limit, _LAST_POSITION)
+        limit = min(
+            limit, config.rope_parameters.get("original_max_position_embeddings") or limit, _LAST_POSITION
+        )
         options["position_ids"] = torch.arange(count)[None] * (limit // count)
     decoder(input_ids=tokens, **options)
     return cache
@@ -107,11 +120,13 @@ def unusual_layers(model: Any, dtype: torch.dtype | None) -> dict[int, Storage]:
     with inferring(model), contextlib.suppress(Exception):  # not every decoder runs on tokens alone
         layers = _run_decoder(model).layers
     _seen.reset(token)
-    exceptions = {}
+    exceptions: dict[int, Storage] = {}
     for index, layer in enumerate(layers):
         held = [getattr(layer, name, None) for name in ("keys", "values")]
         rows = seen.get(index, ())
-        if rows and all(a is not None and a.shape[1:] == b.shape for a, b in zip(held, rows[1:], strict=True)):
+        if rows and all(
+            a is not None and a.shape[1:] == b.shape for a, b in zip(held, rows[1:], strict=True)
+        ):
             storage = _storage(*rows, dtype, model.dtype)
             exceptions |= {} if storage.matches(Storage(dtype)) else {index: storage}
     return exceptions

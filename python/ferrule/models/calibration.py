@@ -25,7 +25,9 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 class Inputs:
     """What a weight was multiplied by."""
 
-    squares: Tensor  # [matrices, inputs]: their sums over the rows, each of which was first given a length of 1
+    squares: (
+        Tensor  # [matrices, inputs]: their sums over the rows, each of which was first given a length of 1
+    )
     first_user: Packable  # of the same rows, as the query's weight is for the key's
 
 
@@ -70,6 +72,8 @@ def as_stack(matrices: Tensor) -> Tensor:
 
 def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """Of a product with a matrix: the rows, the matrix as [outputs, inputs], and the bias."""
+    x: Any
+    matrix: Any
     if func is nn.functional.linear:
         x, matrix, bias = (*args, None)[:3]
     elif func is torch.addmm:
@@ -170,7 +174,9 @@ class Calibration:
             else:
                 self._run_given(model, readers)
         if self.batches is not None and weights and not observer.seen:
-            raise ValueError("accelerate: calibration must have a batch that reaches a linear layer, got none")
+            raise ValueError(
+                "accelerate: calibration must have a batch that reaches a linear layer, got none"
+            )
         return observer.seen
 
     def _run_own(self, readers: Sequence[Any]) -> None:
@@ -179,7 +185,10 @@ class Calibration:
                 _read_own_text(reader, self.tokenizer, self.needs_text)
             except Exception as error:  # such as a model that needs an image too
                 if self.needs_text:
-                    _warn(f"{type(reader).__name__} is not calibrated, since it does not run on text alone", error)
+                    _warn(
+                        f"{type(reader).__name__} is not calibrated, since it does not run on text alone",
+                        error,
+                    )
 
     def _run_given(self, model: nn.Module, readers: Sequence[Any]) -> None:
         is_one = isinstance(self.batches, str | Mapping | Tensor)

@@ -22,8 +22,8 @@ from ferrule.models import adapters, attention, experts, forward, layers, parall
 from ferrule.models.cache import KEYWORD, adopt
 from ferrule.models.cache_trial import unusual_layers
 from ferrule.models.calibration import Calibration
-from ferrule.models.packed import FLOATS, Packable
 from ferrule.models.method import Method
+from ferrule.models.packed import FLOATS, Packable
 from ferrule.models.room import Storage
 from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
 
@@ -107,7 +107,13 @@ def _before_forward(
     mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
     for value in given.values():
         if isinstance(value, Cache):
-            adopt(value, storage if ours else None, depth, mask, vars(model).get("ferrule_cache") if ours else None)
+            adopt(
+                value,
+                storage if ours else None,
+                depth,
+                mask,
+                vars(model).get("ferrule_cache") if ours else None,
+            )
 
 
 def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
@@ -136,7 +142,9 @@ def _outermost_models(module: nn.Module) -> list[Any]:
     return list({model: None for child in module.children() for model in _outermost_models(child)})
 
 
-def _settings(weights: Any, kv_cache: Any, tensor_parallel: Any, activations: Any, calibration: Any) -> Settings:
+def _settings(
+    weights: Any, kv_cache: Any, tensor_parallel: Any, activations: Any, calibration: Any
+) -> Settings:
     for name, value, choices in (
         ("weights", weights, (*_CHOICES, "int4")),
         ("kv_cache", kv_cache, (*_CHOICES,)),
@@ -151,7 +159,9 @@ def _settings(weights: Any, kv_cache: Any, tensor_parallel: Any, activations: An
             f"accelerate: with weights={weights!r}, activations must be {' or '.join(map(repr, allowed))}; "
             f"got {activations!r}"
         )
-    settings = Settings(weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None)
+    settings = Settings(
+        weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None
+    )
     if calibration is not None and not (settings.bits and isinstance(calibration, Iterable)):
         raise ValueError(
             "accelerate: calibration must be batches, for integer weights with 8-bit activations; "
@@ -201,7 +211,7 @@ def _copy_configs(model: nn.Module) -> None:
 def _adopt_caches(model: Any, storage: torch.dtype | None, unusual: dict[int, Storage]) -> None:
     for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
         depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-        before, part.ferrule_cache = functools.partial(_before_forward, storage, depth), unusual
+        before, vars(part)["ferrule_cache"] = functools.partial(_before_forward, storage, depth), unusual
         if isinstance(part.forward, forward.CapturedForward):
             part.forward.before = before
         else:
@@ -224,7 +234,11 @@ def _heads(model: nn.Module, weights: Iterable[Packable]) -> list[Packable]:
 
 
 def _pack(
-    model: Any, weights: list[Packable], settings: Settings, sharding: parallel.Sharding | None, calibration: Calibration
+    model: Any,
+    weights: list[Packable],
+    settings: Settings,
+    sharding: parallel.Sharding | None,
+    calibration: Calibration,
 ) -> None:
     heads = _heads(model, weights)
     seen = calibration.observe(model, _outermost_models(model), weights, heads) if settings.bits else {}
@@ -277,7 +291,13 @@ def _convert_model(model: Any, settings: Settings, group: Any, calibration: Cali
 
 
 def accelerate(
-    model: _Model, weights: str | None = None, kv_cache: str | None = None, *, activations: str | None = None, calibration: Any = None, tensor_parallel: Any = False
+    model: _Model,
+    weights: str | None = None,
+    kv_cache: str | None = None,
+    *,
+    activations: str | None = None,
+    calibration: Any = None,
+    tensor_parallel: Any = False,
 ) -> _Model:
     """Change a module or a pipeline in place to run as programs of Ferrule's operators, and return it.
 
@@ -292,12 +312,17 @@ def accelerate(
     tensor_parallel: True or a process group, to share the model among the ranks of torch.distributed.
     """
     outer = module_of(model, "accelerate")
-    inner, settings = adapters.wrapped_model(outer), _settings(weights, kv_cache, tensor_parallel, activations, calibration)
+    inner, settings = (
+        adapters.wrapped_model(outer),
+        _settings(weights, kv_cache, tensor_parallel, activations, calibration),
+    )
     earlier = vars(inner).get("ferrule_settings")
     if earlier is None:
         _check(inner, settings)
         tokenizer = getattr(model, "tokenizer", None)
-        _convert_model(inner, settings, tensor_parallel, Calibration(calibration, tokenizer, weights == "int4"))
+        _convert_model(
+            inner, settings, tensor_parallel, Calibration(calibration, tokenizer, weights == "int4")
+        )
     elif calibration is not None:
         raise ValueError(f"accelerate: the model already has {earlier}; load it again to calibrate it")
     elif settings not in (earlier, Settings(None, None, False)):

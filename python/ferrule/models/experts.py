@@ -22,7 +22,7 @@ class PackedExperts(PackedModule):
     is_transposed: bool
 
     def packed_names(self) -> Collection[str]:
-        return vars(self).get("facts", {})  # type: ignore[no-any-return]
+        return vars(self).get("facts", {})
 
     def packed_weight(self, name: str) -> PackedWeight:
         format, outputs, inputs, dtype = self.facts[name]

@@ -52,10 +52,14 @@ class Packed(PackedModule):
 
     def packed_weight(self, name: str = "weight") -> PackedWeight:
         scales = self.input_scales if self.format else None
-        return PackedWeight(self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed)
+        return PackedWeight(
+            self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed
+        )
 
     def hold(self, name: str, weight: PackedWeight) -> None:
-        vars(self).update(outputs=weight.outputs, inputs=weight.inputs, dtype=weight.dtype, format=weight.format)
+        vars(self).update(
+            outputs=weight.outputs, inputs=weight.inputs, dtype=weight.dtype, format=weight.format
+        )
         self.register_buffer("packed", weight.data, persistent=False)
         self.register_buffer("input_scales", weight.input_scales, persistent=False)
 
@@ -76,7 +80,9 @@ class _Projection(Packed):
         if is_patched(kind):
             return kind.forward(self, input)  # type: ignore[arg-type]
         if self.format:
-            return ops.quantized_linear(input, self.packed, self.outputs, self.format, self.input_scales, self.bias)
+            return ops.quantized_linear(
+                input, self.packed, self.outputs, self.format, self.input_scales, self.bias
+            )
         return ops.linear(input, self.packed, self.outputs, self.bias)
 
 
@@ -140,5 +146,7 @@ def packable_layers(modules: Iterable[nn.Module], tokens: Collection[nn.Module])
         transposed = {type(layer) is Conv1D for layer in layers}
         gains = any(not isinstance(m, nn.Embedding) or m in tokens for m in layers)
         if gains and len(transposed) == 1 and all(_can_pack(*place, weight) for place in places):
-            found.append(Packable([(m, _packed_class(m) or type(m)) for m in layers], "weight", True in transposed))
+            found.append(
+                Packable([(m, _packed_class(m) or type(m)) for m in layers], "weight", True in transposed)
+            )
     return found

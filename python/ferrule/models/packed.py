@@ -23,7 +23,9 @@ def pack(matrices: Tensor, format: Format, input_scales: Tensor | None = None) -
         if isinstance(format, str):
             return ops.quantize_weight(matrices, format, input_scales)
         return ops.pack_weight(matrices, format)
-    each = (pack(m, format, None if input_scales is None else input_scales[i]) for i, m in enumerate(matrices))
+    each = (
+        pack(m, format, None if input_scales is None else input_scales[i]) for i, m in enumerate(matrices)
+    )
     first = next(each)
     packed = first.expand(len(matrices), *first.shape).contiguous()
     for place, one in zip(packed[1:], each, strict=True):
@@ -128,7 +130,9 @@ class Packable:
 
     def pack(self, format: Format, input_scales: Tensor | None = None) -> None:
         matrices = self.matrices()
-        self.replace(pack(matrices, format, input_scales), format if isinstance(format, str) else None, input_scales)
+        self.replace(
+            pack(matrices, format, input_scales), format if isinstance(format, str) else None, input_scales
+        )
 
     def replace(self, data: Tensor, format: str | None, input_scales: Tensor | None) -> None:
         original = self.matrices()

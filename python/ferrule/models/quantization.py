@@ -64,7 +64,7 @@ def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) 
     formats = dict.fromkeys(weights, INT4)
     spare = sum(_bytes_in_q4_0(weight, weight in heads) - _bytes(weight, INT4) for weight in weights)
     mean = sum(weight.matrices().numel() for weight in weights) / max(len(weights), 1)
-    small = [weight for weight in weights if weight.matrices().numel() < mean / 2 and weight not in heads]
+    small = [weight for weight in weights if weight.matrices().numel() < mean / 4 and weight not in heads]
     for weight in [*heads, *sorted(small, key=lambda weight: weight.matrices().numel())]:
         cost = _bytes(weight, INT8) - _bytes(weight, INT4)
         if cost <= spare:
@@ -81,7 +81,9 @@ def quantize(
     for weight in weights:
         groups[seen[weight].first_user if weight in seen else weight].append(weight)
     total = sum(weight.matrices().numel() for weight in weights)
-    with transformers.logging.tqdm(desc=f"Rounding to int{bits}", total=total, unit="", unit_scale=True) as progress:
+    with transformers.logging.tqdm(
+        desc=f"Rounding to int{bits}", total=total, unit="", unit_scale=True
+    ) as progress:
         for group in groups.values():
             scales = _scales_of(group, seen.get(group[0]), group[0] in heads)
             for weight in group:
@@ -95,5 +97,7 @@ def _scales_of(group: Sequence[Packable], inputs: Inputs | None, is_head: bool) 
     if (is_head and inputs is None) or not group[0].matrices().numel():
         return None
     stacks = zip(*(as_stack(weight.matrices()) for weight in group), strict=True)
-    each = [_input_scales(matrices, inputs and inputs.squares[i]) for i, matrices in enumerate(stacks)]
+    each = [
+        _input_scales(matrices, inputs.squares[i] if inputs else None) for i, matrices in enumerate(stacks)
+    ]
     return torch.stack(each) if group[0].matrices().ndim == 3 else each[0]

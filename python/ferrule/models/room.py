@@ -43,8 +43,8 @@ def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
 
 
 class Room:
-    """Each head's rows lie together, and are seen as the operators take them. Unused rows are zero, since hooks
-    such as detect_nonfinite read them too."""
+    """Each head's rows lie together, and are seen as the operators take them. Unused rows are zero, since
+    hooks such as detect_nonfinite read them too."""
 
     balances = PLAIN.balances
 

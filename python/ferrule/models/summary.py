@@ -35,7 +35,9 @@ def held_bytes(model: nn.Module) -> int:
 def packed_count(model: nn.Module, exclude_embeddings: bool = False) -> int:
     weights = packed_weights(model)
     sizes = {id(weight.data): weight.shape.numel() for _, weight in weights}
-    left_out = {id(w.data) for module, w in weights if exclude_embeddings and isinstance(module, nn.Embedding)}
+    left_out = {
+        id(w.data) for module, w in weights if exclude_embeddings and isinstance(module, nn.Embedding)
+    }
     return sum(sizes[key] for key in sizes.keys() - left_out)
 
 
@@ -128,7 +130,9 @@ def describe(model: Any, listing: bool = False) -> str:
         ("replaced", _counted(replaced) or "no layer"),
         (
             "kept",
-            f"{_counted(kept)}, with {unpacked_share(inner):.1%} of the parameters" if kept else "no layer with weights",
+            f"{_counted(kept)}, with {unpacked_share(inner):.1%} of the parameters"
+            if kept
+            else "no layer with weights",
         ),
         ("weights", f"{held_bytes(inner) / 2**20:.1f} MiB" + " on this rank" * settings.tensor_parallel),
     ]
