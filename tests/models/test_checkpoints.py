@@ -52,10 +52,9 @@ def test_generation(name, kind):
 @pytest.mark.parametrize(
     ("name", "kind", "in_int8", "in_int4"),
     [
-        # Those of llama.cpp's Q8_0, and 0.4 of its Q4_0's, on this text.
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, 0.004, 0.093),
-        ("ibm-granite/granite-3.1-1b-a400m-instruct", hf.AutoModelForCausalLM, 0.01, 0.2),
-        ("google/flan-t5-small", hf.AutoModelForSeq2SeqLM, 0.004, 0.1),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", hf.AutoModelForCausalLM, 0.003, 0.09),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", hf.AutoModelForCausalLM, 0.004, 0.06),
+        ("google/flan-t5-small", hf.AutoModelForSeq2SeqLM, 0.002, 0.06),
     ],
 )
 @pytest.mark.filterwarnings("error:accelerate")
@@ -67,7 +66,6 @@ def test_integer_weights_stay_near(name, kind, in_int8, in_int4):
     wanted = stock(**inputs).logits.log_softmax(2)
     for weights, most in (("int8", in_int8), ("int4", in_int4)):
         got = ferrule.accelerate(copy.deepcopy(stock), weights)(**inputs).logits.log_softmax(2)
-        print(name, weights, (wanted.exp() * (wanted - got)).sum(2).mean())
         assert (wanted.exp() * (wanted - got)).sum(2).mean() < most, weights
 
 
