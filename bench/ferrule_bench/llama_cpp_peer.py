@@ -102,13 +102,15 @@ class Model:
 
 
 class Context:
-    def __init__(self, model: Model, cache: str, flash: bool) -> None:
+    def __init__(self, model: Model, cache: str, flash: bool, sequences: int = 1) -> None:
         self.model, self.api, self.options = model, model.api, (cache, flash)
         self.bytes, self.length = model.bytes, 0
         settings = self.api.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_ubatch = _CAPACITY, _BATCH, _BATCH
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.type_k = settings.type_v = _CACHE_TYPES[cache]
+        if sequences > 1:
+            settings.n_seq_max, settings.n_ctx = sequences, sequences * _BATCH
         settings.flash_attn_type = int(flash)
         self.handle = self.api.llama_init_from_model(model.handle, settings)
         if not self.handle:
@@ -127,23 +129,40 @@ class Context:
                 raise RuntimeError("llama_decode failed")
         return self._floats(self.api.llama_get_logits_ith(self.handle, -1), 1)
 
-    def logits(self, tokens: Tensor) -> Tensor:
-        self.keep(0)
-        batch = self.api.llama_batch_init(len(tokens), 0, 1)
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens.tolist()):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0], batch.logits[i] = (
-                token,
-                i,
-                1,
-                0,
-                1,
-            )
+    def _decode(self, rows: list[tuple[int, int, int, bool]]) -> Tensor:
+        """Each row is a token, its position, its sequence and whether its logits are wanted."""
+        batch = self.api.llama_batch_init(len(rows), 0, 1)
+        batch.n_tokens = len(rows)
+        for i, row in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.seq_id[i][0], batch.logits[i] = row
+            batch.n_seq_id[i] = 1
         failed = self.api.llama_decode(self.handle, batch)
         self.api.llama_batch_free(batch)
         if failed:
             raise RuntimeError("llama_decode failed")
-        return self._floats(self.api.llama_get_logits(self.handle), len(tokens)).clone()
+        count = sum(row[3] for row in rows)
+        return self._floats(self.api.llama_get_logits(self.handle), count) if count else torch.empty(0, 1)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        self.keep(0)
+        return self._decode([(token, i, 0, True) for i, token in enumerate(tokens.tolist())]).clone()
+
+    def batch_times(self, requests: list[tuple[list[int], int]]) -> list[list[float]]:
+        """When each request's tokens came. As in its server, prompts fill the room that decoding leaves."""
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.handle), True)
+        waiting = [
+            (token, i, index, i == len(prompt) - 1)
+            for index, (prompt, _) in enumerate(requests)
+            for i, token in enumerate(prompt)
+        ]
+        times: list[list[float]] = [[] for _ in requests]
+        while waiting:
+            rows, waiting = sorted(waiting[:_BATCH], key=lambda row: row[2:0:-1]), waiting[_BATCH:]
+            tokens, now = self._decode(rows).numpy().argmax(1).tolist(), time.perf_counter()
+            for token, (_, position, index, _) in zip(tokens, [row for row in rows if row[3]], strict=True):
+                times[index].append(now)
+                waiting[:0] = [(token, position + 1, index, True)] * (len(times[index]) < requests[index][1])
+        return times
 
     def _floats(self, pointer: Any, rows: int) -> Tensor:
         array = ctypes.c_float * (rows * self.model.config.vocab_size)

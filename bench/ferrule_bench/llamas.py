@@ -34,14 +34,16 @@ SHAPES = {
     "1.2B": (128256, 2048, 8192, 16, 32, 8),
 }
 # llama.cpp's files of each precision. Its default cache is float16.
-PRECISIONS = {"float32": ("F32",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
+PRECISIONS: dict[str, tuple[str, ...]] = {"float32": ("F32",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
+_FILES = "Q4_0", "Q4_K_M"  # which Ferrule reads too
+PRECISIONS |= {name: (name,) for name in _FILES}
 _PROMPT, _CONTEXTS = 512, (4096, 128)
 _WORK = [*(f"decode at {length}" for length in reversed(_CONTEXTS)), f"prefill {_PROMPT}"]
-_TARGETS = {
+_TARGETS: dict[tuple[str, str], tuple[float, ...]] = {
     ("135M", "float32"): (1.1, 2, 1.4),
     ("135M", "int8"): (1.3, 2.5, 1.4),
     ("1.2B", "int4"): (1.4, 2, 2),
-}
+} | {(shape, name): (1.2, 1.2, 1.2) for shape in SHAPES for name in _FILES}
 _MOST_DIVERGENCE = {"float32": 1e-3, "int8": 0.05, "int4": 1}  # past these, a contender is not doing the work
 
 
@@ -98,13 +100,19 @@ def _measure(
 ) -> list[dict[str, Any]]:
     config, cache = stock.config, "float32" if precision == "float32" else "float16"
     options = (None, None) if precision == "float32" else (precision, cache)
-    ours = Generating(ferrule.accelerate(copy.deepcopy(stock), *options))
-    contenders = {(f"Ferrule {precision}", ""): ours} | dict(_peers(stock, precision, cache, folder))
+    peers = dict(_peers(stock, precision, cache, folder))
+    if precision not in _FILES:
+        ours = Generating(ferrule.accelerate(copy.deepcopy(stock), *options))
+    elif peers:
+        ours = Generating(ferrule.from_pretrained(folder / f"{precision}.gguf", None, cache))
+    else:
+        return []
+    contenders = {(f"Ferrule {precision}", ""): ours} | peers
     contenders |= {("transformers float32", ""): Generating(stock)} if precision == "float32" else {}
     wanted = [stock(tokens[None]).logits[0].log_softmax(1) for tokens in passages]
     rows: dict[str, dict[str, Any]] = {}
     for (name, _), contender in contenders.items():
-        if not (divergence := _divergence(contender, passages, wanted)) < _MOST_DIVERGENCE[precision]:
+        if not (divergence := _divergence(contender, passages, wanted)) < _MOST_DIVERGENCE.get(precision, 1):
             raise RuntimeError(f"{name} diverges from the float32 model by {divergence:.3}")
         row = {"model": shape, "precision": precision, "name": name, "bytes": contender.bytes}
         rows.setdefault(name, row | {"KL": divergence if stock.name_or_path else None})
@@ -179,6 +187,6 @@ def compare(shapes: list[str], precisions: list[str], quick: bool) -> list[dict[
     )
     print("\nOver the fastest peer (target), and the share of the bandwidth or, in prefill, the FMA peak.")
     print_table(
-        ["model", "weights", *_WORK, "KL (target 1, and 0.4 in int4)"], [_summary(*group) for group in groups]
+        ["model", "weights", *_WORK, "KL (target 1; int4 0.4; files 1.05)"], [_summary(*group) for group in groups if group]
     )
     return rows

@@ -1,4 +1,4 @@
-/* The attention kernels: each states its problem, and the number of query rows picks the algorithm. */
+/* The attention kernels of contiguous caches. Each states its problem. */
 #include "ferrule.h"
 
 #include "problem.h"
@@ -22,15 +22,10 @@ static extent extent_of(const problem *p, const limits *given, int64_t batch) {
     return (extent){begin, open ? given->capacity : given->start_pos + p->queries, given->start_pos};
 }
 
-static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamble before) {
-    if (fr_numel(p->out) == 0) return FR_OK;
-    extent *extents = fr_scratch(ctx, p->batch, sizeof *extents);
-    if (!extents) return FR_ERROR;
-    p->extents = extents;
+plan plan_problem(fr_context *ctx, problem *p) {
     int64_t longest = 0;
     double products = 0;
     for (int64_t b = 0; b < p->batch; b++) {
-        extents[b] = extent_of(p, given, b);
         range keys = keys_of(p, b, 0, p->queries - 1);
         longest = fr_max(longest, keys.end - keys.begin);
         products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
@@ -38,17 +33,26 @@ static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamb
     int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
     /* Narrow heads leave decoding's sums across lanes too little arithmetic to hide behind. */
     const bool decodes =
+        !p->is_prompt &&
         p->queries * p->group <= (p->width <= NARROW_HEAD ? fr_min(MOST_DECODE_ROWS, 15) : MOST_DECODE_ROWS);
-    return (decodes ? attend_by_decode : attend_by_prefill)(ctx, p, longest, workers, before);
+    return decodes ? plan_decode(ctx, p, longest, workers) : plan_prefill(p, longest, workers);
+}
+
+static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamble before) {
+    if (fr_numel(p->out) == 0) return FR_OK;
+    extent *extents = fr_scratch(ctx, p->batch, sizeof *extents);
+    if (!extents) return FR_ERROR;
+    p->extents = extents;
+    for (int64_t b = 0; b < p->batch; b++) extents[b] = extent_of(p, given, b);
+    p->is_prompt = p->causal && p->queries > 1 && given->start_pos == 0 && !fr_present(given->lengths);
+    plan pl = plan_problem(ctx, p);
+    return run_plans(ctx, &pl, 1, before);
 }
 
 /* The argument structs have these names in common. */
 #define PROBLEM_OF(a)                                                                                        \
-    .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .out = &(a)->out, .batch = (a)->B,                   \
-    .queries = (a)->S, .heads = (a)->Hq, .kv_heads = (a)->Hkv, .group = (a)->Hq / (a)->Hkv, .width = (a)->D, \
-    .softcap = (float)(a)->softcap, .causal = (a)->is_causal,                                                \
-    .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)),                                \
-    .window = (a)->has_window ? (a)->window : INT64_MAX
+    SHARED_BY_ALL(a), .mask = fr_present(&(a)->mask) ? &(a)->mask : NULL, .batch = (a)->B,                   \
+                      .causal = (a)->is_causal
 #define LIMITS_OF(a, cross) (&(limits){(a)->L, (a)->start_pos, &(a)->starts, &(a)->lengths, cross})
 
 fr_status attention_cpu(fr_context *ctx, const ferrule_attention_args *a) {

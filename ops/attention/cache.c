@@ -35,6 +35,22 @@ fr_status update_cache_with_indices_cpu(fr_context *ctx, const ferrule_update_ca
     return FR_OK;
 }
 
+/* In order, so that the last of a repeated place wins. */
+fr_status update_pages_cpu(fr_context *ctx, const ferrule_update_pages_args *a) {
+    (void)ctx;
+    const int64_t *to = a->pages.strides, *from = a->value.strides;
+    for (int64_t s = 0; a->D > 0 && s < a->S; s++) {
+        const int64_t position = fr_index_at(&a->positions, s),
+                      page = fr_index_at(&a->block_tables,
+                                         fr_index_at(&a->sequences, s) * a->M + position / a->N);
+        for (int64_t h = 0; h < a->H; h++)
+            __builtin_memcpy(fr_at(&a->pages, page * to[0] + position % a->N * to[1] + h * to[2]),
+                             fr_at(&a->value, s * from[0] + h * from[1]),
+                             (size_t)(a->D * fr_dtype_size(a->T)));
+    }
+    return FR_OK;
+}
+
 fr_status alias_cpu(fr_context *ctx, const ferrule_alias_args *a) {
     FR_TRY(fr_copy(ctx, &a->out0, &a->x));
     return fr_copy(ctx, &a->out1, &a->y);

@@ -77,15 +77,15 @@ static void start_item(const item *it) {
 }
 
 /* A tile that lacks keys, or whose rows end within a loop step, is copied and padded with zeros. */
-static tile pad_tile(const item *it, tile t, int64_t count) {
+static tile pad_tile(const item *it, tile t, int64_t count, int64_t offsets[FR_LANES]) {
     size_t size = (size_t)fr_vwidth(it->plan->dtype), used = (size_t)it->plan->p->width * size,
            padded = (size_t)t.width * size;
     for (int64_t lane = 0; lane < FR_LANES; lane++) {
-        char *to = it->spare_tile + (size_t)lane * padded;
-        if (lane < count) memcpy(to, t.first + lane * t.lane_step, used);
+        char *to = it->spare_tile + (offsets[lane] = lane * (int64_t)padded);
+        if (lane < count) memcpy(to, t.first + t.offsets[lane], used);
         memset(to + (lane < count ? used : 0), 0, padded - (lane < count ? used : 0));
     }
-    return (tile){it->spare_tile, (int64_t)padded, t.width, 0};
+    return (tile){it->spare_tile, offsets, t.width, 0};
 }
 
 FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores,
@@ -98,6 +98,33 @@ FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float 
         score_tile(t, dtype, rows, vectors, scores, stride);
 }
 
+/* Where each lane reads, from `step` rows past the start of the cache, and the step at which it leaves its
+ * page. */
+typedef struct streams {
+    int64_t offsets[FR_LANES], ends[FR_LANES];
+} streams;
+
+/* Gives the next step at which it is needed. */
+static int64_t turn_pages(const item *it, const fr_tensor *cache, block b, int64_t step, streams *s) {
+    const problem *p = it->plan->p;
+    const int64_t token_step = cache->strides[1] * fr_vwidth(it->plan->dtype);
+    int64_t next = b.steps;
+    for (int64_t lane = 0; lane < FR_LANES; lane++) {
+        if (step == 0 || s->ends[lane] == step) {
+            const int64_t key = b.first + fr_min(lane * b.steps + step, b.count - 1);
+            const place at = place_of(p, it->batch, key);
+            s->offsets[lane] =
+                (char *)row_at(cache, at, it->first_head) - (char *)cache->data - step * token_step;
+            s->ends[lane] = step + at.run;
+            if (s->ends[lane] < b.steps)
+                prefetch_bytes(row_at(cache, place_of(p, it->batch, key + at.run), it->first_head),
+                               it->plan->ahead);
+        }
+        next = fr_min(next, s->ends[lane]);
+    }
+    return next;
+}
+
 /* Goes through a block's keys to score them, or its values to weigh them. */
 FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const plan *pl = it->plan;
@@ -106,16 +133,19 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
                   stride = pl->steps;
     const int64_t token_step = cache->strides[1] * fr_vwidth(dtype),
                   head_step = cache->strides[2] * fr_vwidth(dtype);
-    const char *first = element_at(cache, it->batch, b.first, it->first_head);
+    streams s;
+    int64_t padded_offsets[FR_LANES], turn = 0;
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
     /* Where other heads lie between this item's, the bytes just ahead are not the ones to fetch. */
     const int64_t run = it->heads * pl->p->width * fr_vwidth(dtype);
     const int64_t ahead = token_step == run ? pl->ahead : fr_ceil_div(pl->ahead, run) * token_step;
     for (int64_t step = 0; step < b.steps; step++) {
+        if (step == turn) turn = turn_pages(it, cache, b, step, &s);
         for (int64_t h = 0; h < it->heads; h++) {
-            tile t = {first + step * token_step + h * head_step, b.steps * token_step, padded, ahead};
+            tile t = {(const char *)cache->data + step * token_step + h * head_step, s.offsets, padded,
+                      ahead};
             if (!whole) prefetch_tile(t, pl->p->width * fr_vwidth(dtype));
-            if (!whole) t = pad_tile(it, t, b.count);
+            if (!whole) t = pad_tile(it, t, b.count, padded_offsets);
             for (int64_t row = 0; row < rows; row += size) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
                 fr_vf *scores = it->scores + (h * pl->scored_rows + row) * stride + step;
@@ -186,15 +216,14 @@ static void online_softmax(const item *it, block b, int64_t h, int64_t row, fr_v
 
 /* The loops prefetch along each stream, but cannot fetch its start, or the numbers that go with it. */
 static void prefetch_starts(const item *it, const operand *o, block b) {
-    const char *first = element_at(o->values, it->batch, b.first, it->first_head);
-    int64_t lane_step = b.steps * o->values->strides[1] * fr_vwidth(it->plan->dtype);
-    for (int line = 0; line < it->plan->ahead; line += 64)
-        for (int lane = 0; lane < FR_LANES; lane++) __builtin_prefetch(first + lane * lane_step + line);
+    const problem *p = it->plan->p;
+    for (int64_t key = b.first; key < b.first + b.count; key += b.steps)
+        prefetch_bytes(row_at(o->values, place_of(p, it->batch, key), it->first_head), it->plan->ahead);
     if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
-    const float *scales = element_at(o->scales, it->batch, b.first, it->first_head);
-    const int8_t *zeros = element_at(o->zero_points, it->batch, b.first, it->first_head);
-    for (int64_t key = 0; key < fr_min(b.count, 256); key += 16) __builtin_prefetch(scales + key);
-    for (int64_t key = 0; key < fr_min(b.count, 256); key += 64) __builtin_prefetch(zeros + key);
+    const place at = place_of(p, it->batch, b.first);
+    const int64_t count = fr_min(fr_min(b.count, at.run), 256);
+    prefetch_bytes(row_at(o->scales, at, it->first_head), count * (int64_t)sizeof(float));
+    prefetch_bytes(row_at(o->zero_points, at, it->first_head), count);
 }
 
 static void attend_block(const item *it, block b) {
@@ -232,9 +261,7 @@ static void finish_item(const item *it, int64_t split) {
     }
 }
 
-static void run_item(void *data, int64_t index, int64_t end, int worker) {
-    (void)end;
-    const plan *pl = data;
+static void run_item(const plan *pl, int64_t index, int worker) {
     const problem *p = pl->p;
     int64_t groups = fr_ceil_div(p->kv_heads, pl->heads), split = index % p->splits;
     item it = {.plan = pl,
@@ -254,9 +281,14 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     finish_item(&it, split);
 }
 
-fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {
+plan plan_decode(fr_context *ctx, problem *p, int64_t keys, int workers) {
     const fr_tensor *cache = p->key.values;
-    plan pl = {.p = p, .dtype = cache->dtype, .rows = p->queries * p->group, .heads = 1};
+    plan pl = {.p = p,
+               .run_item = run_item,
+               .workers = workers,
+               .dtype = cache->dtype,
+               .rows = p->queries * p->group,
+               .heads = 1};
     const fr_processor processor = fr_this_processor(ctx);
     pl.ahead = tuning_for(&processor)->cache_ahead;
     pl.scored_rows = pl.rows + (pl.dtype == FR_INT8 ? KEY_SUM_ROWS : 0);
@@ -276,6 +308,8 @@ fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int worker
     int64_t steps = fr_min(STRETCH_BYTES / (pl.heads * pl.padded * fr_vwidth(pl.dtype)),
                            MOST_SCORES / (pl.heads * pl.rows * FR_LANES));
     pl.steps = fr_min(fr_max(steps, 16), fr_ceil_div(keys, FR_LANES)) | 1;
-    return run_items(ctx, p, (work){run_item, &pl, items, splits, workers, lay_out(&pl, 0, &(item){0})},
-                     before);
+    p->splits = splits;
+    pl.items = items * splits;
+    pl.scratch_size = lay_out(&pl, 0, &(item){0});
+    return pl;
 }

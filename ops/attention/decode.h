@@ -16,14 +16,6 @@ enum { KEY_SUM_ROWS = 1 }; /* a query of ones gives each key's sum, which the qu
 enum { KEY_SUM_ROWS = 0 };
 #endif
 
-typedef struct plan {
-    const problem *p;
-    fr_dtype dtype;
-    int64_t rows, scored_rows, heads; /* heads that one item of work takes together */
-    int64_t padded, steps;            /* the head's width in whole loop steps; the most steps in a block */
-    int64_t ahead;                    /* bytes to what a stream reads soon */
-} plan;
-
 typedef struct row_state {
     float peak, total;
     float offset;       /* int8: the weighted sum of the values' zero points */

@@ -45,9 +45,30 @@ FR_INLINE void gather_heads(const void *first, fr_dtype dtype, int64_t stride, i
     }
 }
 
+/* The block's numbers for one head, end to end. */
+FR_INLINE void join_pages(const item *it, const fr_tensor *t, fr_dtype dtype, block b, int64_t head) {
+    const int64_t size = fr_vwidth(dtype);
+    for (int64_t done = 0, run; done < b.count; done += run) {
+        const place at = place_of(it->plan->p, it->batch, b.first + done);
+        const char *from = row_at(t, at, head);
+        char *to = (char *)it->line + done * size;
+        run = fr_min(at.run, b.count - done);
+        if (t->strides[1] == 1)
+            memcpy(to, from, (size_t)(run * size));
+        else
+            for (int64_t i = 0; i < run; i++)
+                memcpy(to + i * size, from + i * t->strides[1] * size, (size_t)size);
+    }
+}
+
 FR_INLINE void gather_parameter(const item *it, const fr_tensor *t, fr_dtype dtype, block b, fr_vf *to) {
     const int64_t steps = it->plan->steps;
-    if (it->heads > 2 && t->strides[2] == 1 && t->strides[1] == t->sizes[2] && b.count >= FR_LANES)
+    if (it->plan->p->block_tables)
+        for (int64_t h = 0; h < it->heads; h++) {
+            join_pages(it, t, dtype, b, it->first_head + h);
+            gather(it->line, dtype, 1, b, to + h * steps);
+        }
+    else if (it->heads > 2 && t->strides[2] == 1 && t->strides[1] == t->sizes[2] && b.count >= FR_LANES)
         gather_heads(element_at(t, it->batch, b.first, it->first_head), dtype, t->strides[1], it->heads, b,
                      steps, to);
     else

@@ -1,5 +1,5 @@
-/* The inner loops of decode. A tile is FR_LANES keys, `lane_step` bytes apart, against up to ROWS_AT_ONCE
- * query rows held in registers. Every `dtype` and `rows` here is a constant once inlined. */
+/* The inner loops of decode. A tile is FR_LANES keys, each from a stream of its own, against up to
+ * ROWS_AT_ONCE query rows held in registers. Every `dtype` and `rows` here is a constant once inlined. */
 #ifndef FERRULE_ATTENTION_DECODE_TILES_H
 #define FERRULE_ATTENTION_DECODE_TILES_H
 
@@ -14,16 +14,16 @@ FR_INLINE void prefetch_elements(const char *first, int64_t count, fr_dtype dtyp
 
 typedef struct tile {
     const char *first;
-    int64_t lane_step;
-    int64_t width; /* a multiple of every step that the loops take */
-    int64_t ahead; /* bytes to what a stream reads soon */
+    const int64_t *offsets; /* of each key, in bytes */
+    int64_t width;          /* a multiple of every step that the loops take */
+    int64_t ahead;          /* bytes to what a stream reads soon */
 } tile;
 
 /* For rows that are copied first. */
 FR_INLINE void prefetch_tile(tile t, int64_t bytes) {
     for (int lane = 0; lane < FR_LANES; lane++)
         for (int64_t line = 0; line < bytes; line += 64)
-            __builtin_prefetch(t.first + lane * t.lane_step + line + t.ahead);
+            __builtin_prefetch(t.first + t.offsets[lane] + line + t.ahead);
 }
 
 /* scores[r * stride] = queries[r] . key, for each key of the tile. */
@@ -32,7 +32,9 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
     const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
     fr_vf partial[ROWS_AT_ONCE][FR_LANES];
     for (int lane = 0; lane < FR_LANES; lane += at_once) {
-        const char *first = keys.first + lane * keys.lane_step;
+        const char *first[4];
+        FR_UNROLL
+        for (int i = 0; i < at_once; i++) first[i] = keys.first + keys.offsets[lane + i];
         fr_vf sums[ROWS_AT_ONCE][4] = {{{0}}};
         const float *q = queries;
         int64_t d = 0;
@@ -40,9 +42,8 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
             fr_vf k[4][2];
             FR_UNROLL
             for (int i = 0; i < at_once; i++) {
-                prefetch_elements(first + keys.ahead + i * keys.lane_step + d * fr_vwidth(dtype), PAIR,
-                                  dtype);
-                load_pair(first + i * keys.lane_step, d, dtype, k[i]);
+                prefetch_elements(first[i] + keys.ahead + d * fr_vwidth(dtype), PAIR, dtype);
+                load_pair(first[i], d, dtype, k[i]);
             }
             FR_UNROLL
             for (int half = 0; half < 2; half++) {
@@ -80,7 +81,9 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
     const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
     fr_vi partial[ROWS_AT_ONCE][FR_LANES];
     for (int lane = 0; lane < FR_LANES; lane += at_once) {
-        const char *first = keys.first + lane * keys.lane_step;
+        const char *first[4];
+        FR_UNROLL
+        for (int i = 0; i < at_once; i++) first[i] = keys.first + keys.offsets[lane + i];
         fr_vi sums[ROWS_AT_ONCE][4] = {{{0}}};
         const float *q = queries;
         int64_t d = 0;
@@ -88,11 +91,10 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
             fr_vi k[4];
             if (d % 64 == 0) {
                 FR_UNROLL
-                for (int i = 0; i < at_once; i++)
-                    __builtin_prefetch(first + i * keys.lane_step + d + keys.ahead);
+                for (int i = 0; i < at_once; i++) __builtin_prefetch(first[i] + d + keys.ahead);
             }
             FR_UNROLL
-            for (int i = 0; i < at_once; i++) k[i] = load_integers(first + i * keys.lane_step + d);
+            for (int i = 0; i < at_once; i++) k[i] = load_integers(first[i] + d);
             FR_UNROLL
             for (int r = 0; r < rows; r++) {
                 fr_vi part = (fr_vi)fr_vin_register(fr_vload(q + r * FR_LANES));
@@ -124,9 +126,9 @@ FR_INLINE void weigh_columns(tile t, fr_dtype dtype, int rows, int vectors, floa
     fr_vf sum[ROWS_AT_ONCE][4];
     FR_UNROLL
     for (int n = 0; n < rows * vectors; n++) sum[n % rows][n / rows] = fr_vload(sums + n * FR_LANES);
-    const char *row = t.first;
     FR_UNROLL
-    for (int lane = 0; lane < FR_LANES; lane++, row = fr_opaque(row + t.lane_step)) {
+    for (int lane = 0; lane < FR_LANES; lane++) {
+        const char *row = t.first + ((const int64_t *)fr_opaque(t.offsets))[lane];
         fr_vf w[ROWS_AT_ONCE], x[4];
         prefetch_elements(row + t.ahead, vectors * FR_LANES, dtype);
         FR_UNROLL

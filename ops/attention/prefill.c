@@ -16,12 +16,6 @@ enum {
     TILE_FLOATS = 48 << 10 /* of queries, and as many of sums: with a block, they stay in L2 */
 };
 
-typedef struct plan {
-    const problem *p;
-    int64_t rows, tile_rows, tiles; /* for one KV head */
-    int64_t padded, pitch;          /* the head's width, and the floats between rows of a packed block */
-} plan;
-
 typedef struct strip_state {
     fr_vf peak[VECTORS], total[VECTORS];
 } strip_state;
@@ -96,14 +90,14 @@ static strip strip_at(const item *it, range rows, int64_t index) {
                    it->states + index};
 }
 
-FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, int64_t first, int64_t count,
+FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, place at, int64_t count,
                           int64_t head, float *to, int64_t pitch) {
     const int64_t width = it->plan->p->width, padded = it->plan->padded,
                   step = o->values->strides[1] * fr_vwidth(dtype);
-    const char *row = element_at(o->values, it->batch, first, head);
+    const char *row = row_at(o->values, at, head);
     for (int64_t j = 0; j < count; j++, row += step, to += pitch) {
-        float zero = dtype == FR_INT8 ? (float)zero_point_at(o, it->batch, first + j, head) : 0;
-        float scale = dtype == FR_INT8 ? scale_at(o, it->batch, first + j, head) : 1;
+        float zero = dtype == FR_INT8 ? (float)zero_point_at(o, at.batch, at.position + j, head) : 0;
+        float scale = dtype == FR_INT8 ? scale_at(o, at.batch, at.position + j, head) : 1;
         for (int64_t line = 0; count > 1 && line < width * fr_vwidth(dtype); line += 64)
             __builtin_prefetch(row + 4 * step + line);
         int64_t d = 0;
@@ -117,13 +111,13 @@ FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, int6
 
 /* Copies rows to float32. Even float32 rows gain: in a cache, one head's rows often share their cache sets.
  */
-static void pack(const item *it, const operand *o, int64_t first, int64_t count, int64_t head, float *to,
+static void pack(const item *it, const operand *o, place at, int64_t count, int64_t head, float *to,
                  int64_t pitch) {
     switch (o->values->dtype) {
-    case FR_FLOAT32: widen_rows(it, o, FR_FLOAT32, first, count, head, to, pitch); break;
-    case FR_BFLOAT16: widen_rows(it, o, FR_BFLOAT16, first, count, head, to, pitch); break;
-    case FR_FLOAT16: widen_rows(it, o, FR_FLOAT16, first, count, head, to, pitch); break;
-    default: widen_rows(it, o, FR_INT8, first, count, head, to, pitch);
+    case FR_FLOAT32: widen_rows(it, o, FR_FLOAT32, at, count, head, to, pitch); break;
+    case FR_BFLOAT16: widen_rows(it, o, FR_BFLOAT16, at, count, head, to, pitch); break;
+    case FR_FLOAT16: widen_rows(it, o, FR_FLOAT16, at, count, head, to, pitch); break;
+    default: widen_rows(it, o, FR_INT8, at, count, head, to, pitch);
     }
 }
 
@@ -146,8 +140,8 @@ static void start_strip(const item *it, const strip *pn) {
     for (int v = 0; v < pn->vectors; v++) {
         for (int lane = 0; lane < FR_LANES; lane++) {
             int64_t row = row_in_lane(pn, v, lane);
-            pack(it, &p->query, row / p->group, 1, it->head * p->group + row % p->group,
-                 it->lines + lane * line_length(pl), 0);
+            pack(it, &p->query, (place){it->batch, row / p->group, 1}, 1,
+                 it->head * p->group + row % p->group, it->lines + lane * line_length(pl), 0);
         }
         for (int64_t d = 0; d < pl->padded; d += FR_LANES) {
             fr_vf square[FR_LANES];
@@ -311,10 +305,12 @@ static void expect_block(const item *it, range keys, int64_t strips) {
     const int64_t size = fr_dtype_size(key->dtype);
     upcoming *next = it->next;
     next->rows = fr_min(BLOCK, keys.end - keys.begin);
-    next->rows_a_turn = fr_ceil_div(next->rows * COLUMNS, strips * (BLOCK + p->width));
     if (next->rows == 0) return;
-    next->key = element_at(key, it->batch, keys.begin, it->head);
-    next->value = element_at(value, it->batch, keys.begin, it->head);
+    const place at = place_of(p, it->batch, keys.begin);
+    next->rows = fr_min(next->rows, at.run);
+    next->rows_a_turn = fr_ceil_div(next->rows * COLUMNS, strips * (BLOCK + p->width));
+    next->key = row_at(key, at, it->head);
+    next->value = row_at(value, at, it->head);
     next->key_step = key->strides[1] * size;
     next->value_step = value->strides[1] * size;
     next->bytes = p->width * size;
@@ -348,9 +344,7 @@ static void attend_block(const item *it, range rows, range keys, range block, in
     }
 }
 
-static void run_item(void *data, int64_t index, int64_t end, int worker) {
-    (void)end;
-    const plan *pl = data;
+static void run_item(const plan *pl, int64_t index, int worker) {
     const problem *p = pl->p;
     /* The last rows attend the most keys, so they go first and the short items fill the gaps at the end. */
     int64_t split = index % p->splits, tile = pl->tiles - 1 - index / p->splits % pl->tiles,
@@ -364,11 +358,15 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
 
     range block = {keys.begin, keys.begin};
     do {
-        block = (range){block.end, fr_min(block.end + BLOCK, keys.end)};
+        /* Blocks end at the same keys for every tile, so that a row's sums do not depend on its tile. */
+        const int64_t into = (block.end - p->extents[it.batch].begin) % BLOCK;
+        block = (range){block.end, fr_min(block.end + BLOCK - into, keys.end)};
         int64_t count = block.end - block.begin;
-        if (count > 0) {
-            pack(&it, &p->key, block.begin, count, it.head, it.keys, pl->pitch);
-            pack(&it, &p->value, block.begin, count, it.head, it.values, pl->pitch);
+        for (int64_t done = 0, run; done < count; done += run) {
+            const place at = place_of(p, it.batch, block.begin + done);
+            run = fr_min(at.run, count - done);
+            pack(&it, &p->key, at, run, it.head, it.keys + done * pl->pitch, pl->pitch);
+            pack(&it, &p->value, at, run, it.head, it.values + done * pl->pitch, pl->pitch);
         }
         expect_block(&it, (range){block.end, keys.end}, strips);
         /* A register tile may run past the last key. Its scores go unused, but stale bits can be slow. */
@@ -377,8 +375,11 @@ static void run_item(void *data, int64_t index, int64_t end, int worker) {
     } while (block.end < keys.end);
 }
 
-fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before) {
-    plan pl = {.p = p, .rows = p->queries * p->group, .padded = fr_round_up(p->width, PADDING)};
+plan plan_prefill(problem *p, int64_t keys, int workers) {
+    plan pl = {.p = p,
+               .run_item = run_item,
+               .rows = p->queries * p->group,
+               .padded = fr_round_up(p->width, PADDING)};
     pl.pitch = (fr_ceil_div(pl.padded, 16) | 1) * 16; /* an odd number of cache lines, to use every set */
     int64_t sequences = p->batch * p->kv_heads, strips = fr_ceil_div(pl.rows, STRIP);
     /* Large tiles pack each block less often; small ones share out better. */
@@ -386,9 +387,10 @@ fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int worke
             fair = fr_max(strips * sequences / (4 * (int64_t)workers), 4);
     pl.tile_rows = fr_ceil_div(strips, fr_ceil_div(strips, fr_min(most, fair))) * STRIP;
     pl.tiles = fr_ceil_div(pl.rows, pl.tile_rows);
-    int64_t items = sequences * pl.tiles,
-            splits = items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);
-    workers = (int)fr_min(workers, items * splits);
-    return run_items(ctx, p, (work){run_item, &pl, items, splits, workers, lay_out(&pl, 0, &(item){0})},
-                     before);
+    const int64_t items = sequences * pl.tiles;
+    p->splits = p->is_prompt || items >= 4 * (int64_t)workers ? 1 : choose_splits(items, keys, workers);
+    pl.items = items * p->splits;
+    pl.workers = (int)fr_min(workers, pl.items);
+    pl.scratch_size = lay_out(&pl, 0, &(item){0});
+    return pl;
 }

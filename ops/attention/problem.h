@@ -10,10 +10,11 @@
 
 #include <math.h>
 
-#define attend_by_decode FR_TIERED(attend_by_decode)
-#define attend_by_prefill FR_TIERED(attend_by_prefill)
+#define plan_problem FR_TIERED(plan_problem)
+#define plan_decode FR_TIERED(plan_decode)
+#define plan_prefill FR_TIERED(plan_prefill)
 #define choose_splits FR_TIERED(choose_splits)
-#define run_items FR_TIERED(run_items)
+#define run_plans FR_TIERED(run_plans)
 #define finish_row FR_TIERED(finish_row)
 #define load_mask FR_TIERED(load_mask)
 
@@ -36,6 +37,13 @@ typedef struct problem {
     int64_t window; /* INT64_MAX for none */
     const extent *extents;
 
+    /* If the caches are pages, this has the first batch row's, from `first_page` on. */
+    const fr_tensor *block_tables;
+    int64_t first_page;
+
+    /* A prompt's rows come out the same however it is cut into calls, and whatever the threads. */
+    bool is_prompt;
+
     /* With the context split, each part's unnormalised output, largest score and sum wait here. */
     int64_t splits;
     float *partials;
@@ -44,12 +52,34 @@ typedef struct problem {
     int64_t scratch_size; /* for each worker */
 } problem;
 
+/* The argument structs of every operator have these names. */
+#define SHARED_BY_ALL(a)                                                                                     \
+    .out = &(a)->out, .queries = (a)->S, .heads = (a)->Hq, .kv_heads = (a)->Hkv,                             \
+    .group = (a)->Hq / (a)->Hkv, .width = (a)->D, .softcap = (float)(a)->softcap,                            \
+    .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)),                                \
+    .window = (a)->has_window ? (a)->window : INT64_MAX
+
 typedef struct range {
     int64_t begin, end;
 } range;
 
 FR_INLINE void *element_at(const fr_tensor *t, int64_t batch, int64_t position, int64_t head) {
     return fr_at(t, batch * t->strides[0] + position * t->strides[1] + head * t->strides[2]);
+}
+
+/* Where a key is along a cache's first two dimensions, and how many lie there in a row. */
+typedef struct place {
+    int64_t batch, position, run;
+} place;
+
+FR_INLINE place place_of(const problem *p, int64_t batch, int64_t key) {
+    const int64_t size = p->key.values->sizes[1];
+    if (!p->block_tables) return (place){batch, key, size - key};
+    return (place){fr_index_at(p->block_tables, p->first_page + key / size), key % size, size - key % size};
+}
+
+FR_INLINE void *row_at(const fr_tensor *t, place at, int64_t head) {
+    return element_at(t, at.batch, at.position, head);
 }
 
 FR_INLINE float scale_at(const operand *o, int64_t batch, int64_t position, int64_t head) {
@@ -104,20 +134,31 @@ typedef struct preamble {
     const void *data;
 } preamble;
 
-typedef struct work {
-    fr_task task;
-    void *plan;
-    int64_t items, splits;
+/* How one problem is cut up. A "row" count is for one KV head. */
+typedef struct plan {
+    problem *p;
+    void (*run_item)(const struct plan *pl, int64_t index, int worker);
+    int64_t items, first_item; /* each part counts; the first is among those of all the plans */
     int workers;
     int64_t scratch_size;
-} work;
+    int64_t rows, padded; /* the head's width in whole loop steps */
+
+    /* Decode. */
+    fr_dtype dtype;
+    int64_t scored_rows, heads; /* heads that one item takes together */
+    int64_t steps, ahead;       /* the most steps in a block; bytes to what a stream reads soon */
+
+    /* Prefill. */
+    int64_t tile_rows, tiles, pitch; /* the floats between rows of a packed block */
+} plan;
 
 /* Runs each part of each item, and merges the parts. */
-fr_status run_items(fr_context *ctx, problem *p, work w, preamble before);
+fr_status run_plans(fr_context *ctx, plan *plans, int64_t count, preamble before);
 
-/* decode.c and prefill.c */
+/* attention.c, decode.c and prefill.c. The number of query rows picks the algorithm. */
 
-fr_status attend_by_decode(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before);
-fr_status attend_by_prefill(fr_context *ctx, problem *p, int64_t keys, int workers, preamble before);
+plan plan_problem(fr_context *ctx, problem *p);
+plan plan_decode(fr_context *ctx, problem *p, int64_t keys, int workers);
+plan plan_prefill(problem *p, int64_t keys, int workers);
 
 #endif

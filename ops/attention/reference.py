@@ -88,11 +88,53 @@ def cached_attention(
     return attention(query, key_cache, value_cache, start_pos, *args, **options)
 
 
-def quantized_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-    def real(integers: Tensor, name: str) -> Tensor:
-        return (integers.int() - options.pop(f"{name}_zero_points")) * options.pop(f"{name}_scales")
+def _real(operands: tuple[Tensor, ...], options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """It takes their parameters out of the options."""
+    query, key, value = (
+        (integers.int() - options.pop(f"{name}_zero_points")) * options.pop(f"{name}_scales")
+        for integers, name in zip(operands, "qkv", strict=True)
+    )
+    return query, key, value
 
-    return attention(real(query, "q"), real(key, "k"), real(value, "v"), *args, **options)
+
+def quantized_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    return attention(*_real((query, key, value), options), *args, **options)
+
+
+def paged_attention(
+    query: Tensor,
+    key_pages: Tensor,
+    value_pages: Tensor,
+    block_tables: Tensor,
+    sequences: Tensor,
+    positions: Tensor,
+    scale: float | None = None,
+    *,
+    sinks: Tensor | None = None,
+    prompt_lengths: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    key, value = (
+        pages[block_tables.long()[sequences.long()]].flatten(1, 2) for pages in (key_pages, value_pages)
+    )
+    lengths = positions.long() + 1
+    return attention(
+        query[:, None], key, value, 0, None, True, scale, lengths=lengths, sinks=sinks, **options
+    )[:, 0]
+
+
+def quantized_paged_attention(
+    query: Tensor, key_pages: Tensor, value_pages: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    return paged_attention(*_real((query, key_pages, value_pages), options), *args, **options)
+
+
+def update_pages(
+    value: Tensor, pages: Tensor, block_tables: Tensor, sequences: Tensor, positions: Tensor
+) -> None:
+    size = pages.shape[1]
+    for row, sequence, position in zip(value, sequences.tolist(), positions.tolist(), strict=True):
+        pages[int(block_tables[sequence, position // size]), position % size] = row
 
 
 def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

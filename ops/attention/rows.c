@@ -63,19 +63,50 @@ static void merge_rows(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
-fr_status run_items(fr_context *ctx, problem *p, work w, preamble before) {
-    const int64_t rows = p->batch * p->queries * p->heads;
-    p->splits = w.splits;
-    p->scratch_size = w.scratch_size;
-    p->scratch = fr_scratch(ctx, w.workers, w.scratch_size);
-    if (!p->scratch) return FR_ERROR;
-    if (w.splits > 1) {
-        p->partials = fr_scratch(ctx, rows * w.splits, partial_size(p) * (int64_t)sizeof(float));
-        if (!p->partials) return FR_ERROR;
+typedef struct job {
+    const plan *plans;
+    int64_t count;
+} job;
+
+static void run_item(void *data, int64_t index, int64_t end, int worker) {
+    (void)end;
+    const job *j = data;
+    const plan *pl = j->plans;
+    for (int64_t left = j->count; left > 1; left -= left / 2)
+        if (pl[left / 2].first_item <= index) pl += left / 2;
+    pl->run_item(pl, index - pl->first_item, worker);
+}
+
+static int64_t split_rows(const problem *p) { return p->splits > 1 ? p->batch * p->queries * p->heads : 0; }
+
+static void merge_problems(void *data, int64_t begin, int64_t end, int worker) {
+    for (const plan *pl = (const plan *)data + begin; pl < (const plan *)data + end; pl++)
+        merge_rows(pl->p, 0, split_rows(pl->p), worker);
+}
+
+fr_status run_plans(fr_context *ctx, plan *plans, int64_t count, preamble before) {
+    int64_t items = 0, workers = 0, scratch_size = 0, parts = 0;
+    for (plan *pl = plans; pl < plans + count; items += pl++->items) {
+        pl->first_item = items;
+        workers += pl->workers;
+        scratch_size = fr_max(scratch_size, pl->scratch_size);
+        parts += split_rows(pl->p) * pl->p->splits;
+    }
+    if (count > 1) workers = fr_min(workers, fr_threads(ctx));
+    const int64_t size = partial_size(plans->p);
+    char *scratch = fr_scratch(ctx, workers, scratch_size);
+    float *partials = scratch && parts ? fr_scratch(ctx, parts, size * (int64_t)sizeof(float)) : NULL;
+    if (!scratch || (parts && !partials)) return FR_ERROR;
+    for (const plan *pl = plans; pl < plans + count; pl++) {
+        pl->p->scratch = scratch, pl->p->scratch_size = scratch_size, pl->p->partials = partials;
+        if (parts) partials += split_rows(pl->p) * pl->p->splits * size;
     }
     if (before.run) before.run(ctx, before.data);
-    fr_parallel_queue(ctx, w.items * w.splits, w.workers, w.task, w.plan);
-    if (w.splits > 1) fr_parallel_for(ctx, rows, 32768 / (w.splits * partial_size(p)), merge_rows, p);
+    fr_parallel_queue(ctx, items, (int)workers, run_item, &(job){plans, count});
+    if (parts && count == 1)
+        fr_parallel_for(ctx, split_rows(plans->p), 32768 / (plans->p->splits * size), merge_rows, plans->p);
+    else if (parts)
+        fr_parallel_for(ctx, count, 32768 * count / (parts * size), merge_problems, plans);
     return FR_OK;
 }
 

@@ -37,9 +37,10 @@ FR_INLINE fr_vf softmax_weight(fr_vf x) {
     return x;
 }
 
-/* Turns `count` scores, `step` vectors apart, into weights. Returns their sum. */
+/* Turns `count` scores, `step` vectors apart, into weights. Returns their sum, which hidden scores at either
+ * end do not change by a bit. */
 FR_INLINE fr_vf weigh_scores(fr_vf *scores, int64_t count, int64_t step, fr_vf shift) {
-    fr_vf sum = {0};
+    fr_vf even = {0}, odd = {0};
     for (; count >= 4; count -= 4, scores += 4 * step) {
         fr_vf four[4];
         FR_UNROLL
@@ -47,10 +48,15 @@ FR_INLINE fr_vf weigh_scores(fr_vf *scores, int64_t count, int64_t step, fr_vf s
         softmax_weights(four, 4);
         FR_UNROLL
         for (int i = 0; i < 4; i++) scores[i * step] = four[i];
-        sum += (four[0] + four[1]) + (four[2] + four[3]);
+        even = even + four[0] + four[2];
+        odd = odd + four[1] + four[3];
     }
-    for (; count > 0; count--, scores += step) sum += *scores = softmax_weight(*scores - shift);
-    return sum;
+    for (; count > 0; count--, scores += step) {
+        const fr_vf next = odd;
+        odd = even + (*scores = softmax_weight(*scores - shift));
+        even = next;
+    }
+    return even + odd;
 }
 
 #endif

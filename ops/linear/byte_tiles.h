@@ -129,19 +129,27 @@ FR_INLINE void int4_span(int kind, int rows, int panels, fetch how, const int32_
     }
 }
 
-FR_INLINE void affine_span(int rows, int panels, fetch how, const int32_t *words, int64_t pitch,
-                           int64_t inputs, const char *const weights[], cursor *c, float *stored) {
-    const int64_t header = c->offset;
+FR_INLINE void affine_span(int rows, int panels, fetch how, term_reader *read_terms, const int32_t *words,
+                           int64_t pitch, int64_t inputs, const char *const weights[], cursor *c,
+                           float *stored) {
+    _Alignas(64) char decoded[TILE_PANELS][TERMS_BYTES];
+    const char *terms[TILE_PANELS];
+    EACH (i, panels) {
+        if (read_terms) read_terms(weights[i] + c->offset, decoded[i]);
+        terms[i] = read_terms ? decoded[i] : weights[i] + c->offset;
+    }
     skip_header(panels, how, weights, 2, c);
+    if (read_terms) skip_header(panels, how, weights, CODED_HEADER_WORDS - 2, c);
+    const int64_t step = read_terms ? 2 * QUAD_BYTES : 0;
     NOT_UNROLLED
-    for (; inputs > 0; inputs -= GROUP, words += AFFINE_WORDS) {
+    for (int64_t header = 0; inputs > 0; inputs -= GROUP, words += AFFINE_WORDS, header += step) {
         fr_vi sums[TILE_ROWS][MOST_VECTORS];
         EACH_SUM sums[r][v] = fr_vsplat_int(0);
         byte_steps(AFFINE, rows, panels, how, words, pitch, QUADS, weights, c, sums);
         float *totals = (float *)fr_opaque(stored);
         EACH (v, panels * PANEL_VECTORS) {
-            const fr_vf scale = (fr_vf)load_words(weights, v, header),
-                        minimum = (fr_vf)load_words(weights, v, header + QUAD_BYTES);
+            const fr_vf scale = (fr_vf)load_words(terms, v, header),
+                        minimum = (fr_vf)load_words(terms, v, header + QUAD_BYTES);
             EACH (r, rows) {
 #ifndef BYTE_DOT
                 sums[r][v] = fr_vdot_pairs(fr_vsplat_int(0), sums[r][v], fr_vsplat_int(ONES));
@@ -182,7 +190,7 @@ FR_INLINE void multiply_shape(int kind, int rows, int panels, fetch how, const t
         if (kind == INT8)
             int8_span(rows, panels, how, words, inputs, weights, &c, stored);
         else if (kind == AFFINE)
-            affine_span(rows, panels, how, words, pitch, inputs, weights, &c, stored);
+            affine_span(rows, panels, how, t->read_terms, words, pitch, inputs, weights, &c, stored);
         else
             int4_span(kind, rows, panels, how, words, inputs, weights, &c, stored);
     }

@@ -21,7 +21,7 @@ static void look_up(void *data, int64_t begin, int64_t end, int worker) {
             const char *from = panel_of(t->weight, id / PANEL) + first / span * f->kernels.span_bytes;
             const int64_t count = fr_min(span, t->width - first), padded = fr_round_up(count, f->padding);
             float values[ROTATED_SPAN];
-            for (int64_t k = 0; k < padded; k++) values[k] = f->read(f, from, id % PANEL, k);
+            f->read(f, from, id % PANEL, padded, values);
             if (f->rotated) rotate_in_place(values, padded);
             for (int64_t k = 0; k < count; k++)
                 fr_store_float(t->out->data, i * t->width + first + k, t->out->dtype,

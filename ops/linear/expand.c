@@ -1,4 +1,4 @@
-/* Rewrites spans of rotated_int4_v1 in the form that a tier multiplies fastest. No value changes. */
+/* Rewrites spans of 4-bit formats in the form that a tier multiplies fastest. No value changes. */
 #include "nibbles.h"
 #include "tiles.h"
 
@@ -32,3 +32,36 @@ FR_INLINE void expand(bool to_int8, const char *from, int64_t inputs, char *to) 
 
 void expand_to_int8(const char *spans, int64_t inputs, char *to) { expand(true, spans, inputs, to); }
 void expand_to_bytes(const char *spans, int64_t inputs, char *to) { expand(false, spans, inputs, to); }
+
+FR_INLINE void store_terms(char *terms, int64_t group, int64_t lane, fr_vf scales, fr_vf minimums) {
+    fr_vstore_int(terms + 2 * group * QUAD_BYTES + 4 * lane, (fr_vi)scales);
+    fr_vstore_int(terms + (2 * group + 1) * QUAD_BYTES + 4 * lane, (fr_vi)minimums);
+}
+
+void read_q4_0_terms(const char *header, char *terms) {
+    for (int64_t lane = 0; lane < PANEL; lane += FR_LANES) {
+        EACH (g, ROTATED_GROUPS) {
+            const fr_vf scales = fr_vload_as(header, g * PANEL + lane, FR_FLOAT16);
+            store_terms(terms, g, lane, scales, scales * -NIBBLE_BIAS);
+        }
+    }
+}
+
+/* The first four groups' codes are the low six bits of two words' bytes. The others' are the halves of a
+ * third word's, below the two bits that are left. */
+void read_q4_k_terms(const char *header, char *terms) {
+    for (int64_t lane = 0; lane < PANEL; lane += FR_LANES) {
+        const fr_vi rest = fr_vload_int(header + 3 * QUAD_BYTES + 4 * lane);
+        fr_vf factors[2];
+        fr_vi codes[2][2];
+        EACH (i, 2) {
+            factors[i] = fr_vload_as(header, i * PANEL + lane, FR_FLOAT16);
+            const fr_vi own = fr_vload_int(header + (1 + i) * QUAD_BYTES + 4 * lane);
+            codes[i][0] = own;
+            codes[i][1] = nibbles(rest, i) | (own >> 2 & 0x30303030);
+        }
+        EACH (g, ROTATED_GROUPS)
+            store_terms(terms, g, lane, factors[0] * fr_vfrom_int(codes[0][g / 4] >> g % 4 * 8 & 63),
+                        -factors[1] * fr_vfrom_int(codes[1][g / 4] >> g % 4 * 8 & 63));
+    }
+}

@@ -1,5 +1,6 @@
 #include "format.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static float float_at(const char *bytes) {
@@ -19,33 +20,44 @@ static int level_at(const weight_format *f, const char *span, int64_t output, in
     return f->bits == 8 ? levels[input / 4 * QUAD_BYTES] : levels[input / 8 * QUAD_BYTES] >> (input & 4) & 15;
 }
 
-static float read_float(const weight_format *f, const char *span, int64_t output, int64_t input) {
-    return fr_load_float(span, input * PANEL + output, f->dtype);
+static void read_float(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
+    for (int64_t k = 0; k < count; k++) to[k] = fr_load_float(span, k * PANEL + output, f->dtype);
 }
 
-static float read_int8(const weight_format *f, const char *span, int64_t output, int64_t input) {
+static void read_int8(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
     (void)f;
-    const int byte = ((const uint8_t *)span)[input % QUADS * QUAD_BYTES + 4 * output + input / QUADS];
-    uint16_t scale;
-    memcpy(&scale, span + SCALES_OFFSET + 2 * output, sizeof scale);
-    return (float)(byte - LEVEL_BIAS) * fr_from_bfloat16(scale);
+    const float scale = fr_load_float(span + SCALES_OFFSET, output, FR_BFLOAT16);
+    for (int64_t k = 0; k < count; k++)
+        to[k] =
+            (float)(((const uint8_t *)span)[k % QUADS * QUAD_BYTES + 4 * output + k / QUADS] - LEVEL_BIAS) *
+            scale;
 }
 
-static float read_rotated_int8(const weight_format *f, const char *span, int64_t output, int64_t input) {
-    return (float)(level_at(f, span, output, input) - LEVEL_BIAS) * float_at(span + 4 * output);
+static void read_rotated_int8(const weight_format *f, const char *span, int64_t output, int64_t count,
+                              float *to) {
+    for (int64_t k = 0; k < count; k++)
+        to[k] = (float)(level_at(f, span, output, k) - LEVEL_BIAS) * float_at(span + 4 * output);
 }
 
-static float read_rotated_int4(const weight_format *f, const char *span, int64_t output, int64_t input) {
-    const int32_t scale = word_at(span + QUAD_BYTES + 4 * output) & INT4_SCALE_MASK,
-                  codes = word_at(span + multiplier_offset(input / GROUP) + 4 * output),
-                  multiplier = (codes >> multiplier_shift(input / GROUP) & 31) - MULTIPLIER_BIAS;
-    return (float)((level_at(f, span, output, input) - NIBBLE_BIAS) * multiplier) *
-           float_at((const char *)&scale);
+static void read_rotated_int4(const weight_format *f, const char *span, int64_t output, int64_t count,
+                              float *to) {
+    const int32_t scale = word_at(span + QUAD_BYTES + 4 * output) & INT4_SCALE_MASK;
+    for (int64_t g = 0; g < count / GROUP; g++) {
+        const int32_t codes = word_at(span + multiplier_offset(g) + 4 * output),
+                      multiplier = (codes >> multiplier_shift(g) & 31) - MULTIPLIER_BIAS;
+        for (int64_t k = g * GROUP; k < (g + 1) * GROUP; k++)
+            to[k] = (float)((level_at(f, span, output, k) - NIBBLE_BIAS) * multiplier) *
+                    float_at((const char *)&scale);
+    }
 }
 
-static float read_affine(const weight_format *f, const char *span, int64_t output, int64_t input) {
-    return float_at(span + 4 * output) * (float)level_at(f, span, output, input) +
-           float_at(span + QUAD_BYTES + 4 * output);
+static void read_affine(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
+    char decoded[TERMS_BYTES];
+    if (f->read_terms) f->read_terms(span, decoded);
+    for (int64_t k = 0; k < count; k++) {
+        const char *terms = (f->read_terms ? decoded + k / GROUP * 2 * QUAD_BYTES : span) + 4 * output;
+        to[k] = float_at(terms) * (float)level_at(f, span, output, k) + float_at(terms + QUAD_BYTES);
+    }
 }
 
 #define FLOATS(text, kind, width)                                                                            \
@@ -59,12 +71,12 @@ static float read_affine(const weight_format *f, const char *span, int64_t outpu
             .multiply = multiply_layout_1                                                                    \
         }                                                                                                    \
     }
-#define AFFINE(text, groups)                                                                                 \
+#define AFFINE(text, groups, header_words, ...)                                                              \
     {                                                                                                        \
-        .name = (text), .dtype = FR_UINT8, .header_bytes = 2 * QUAD_BYTES, .bits = 4, .padding = GROUP,      \
-        .quantize = quantize_affine, .read = read_affine, .kernels = {                                       \
+        .name = (text), .dtype = FR_UINT8, .header_bytes = (header_words)*QUAD_BYTES, .bits = 4,             \
+        .padding = GROUP, .read = read_affine, __VA_ARGS__, .kernels = {                                     \
             .span_inputs = (groups)*GROUP,                                                                   \
-            .span_bytes = 2 * QUAD_BYTES + (groups)*NIBBLE_GROUP_BYTES,                                      \
+            .span_bytes = (header_words)*QUAD_BYTES + (groups)*NIBBLE_GROUP_BYTES,                           \
             .span_words = (groups)*AFFINE_WORDS,                                                             \
             .tile_rows = TILE_ROWS,                                                                          \
             .write_spans = write_byte_groups,                                                                \
@@ -117,8 +129,10 @@ static const weight_format formats[] = {
                  .multiply_expanded = multiply_int4_bytes, .expanded_bytes = INT4_BYTES_SPAN_BYTES
 #endif
      }},
-    AFFINE("affine_int4_g32_v1", 1),
-    AFFINE("affine_int4_g128_v1", 4),
+    AFFINE("affine_int4_g32_v1", 1, 2, .quantize = quantize_affine),
+    AFFINE("affine_int4_g128_v1", 4, 2, .quantize = quantize_affine),
+    AFFINE("gguf_int4_0_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_0_terms),
+    AFFINE("gguf_int4_k_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_k_terms),
 };
 enum { FORMATS = sizeof formats / sizeof *formats, FIRST_NAMED = 4 };
 
@@ -134,9 +148,10 @@ const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dty
     if (!name) return format_of_dtype(dtype);
     for (const weight_format *f = formats + FIRST_NAMED; f < formats + FORMATS; f++)
         if (strcmp(f->name, name) == 0) return f;
-    fr_fail(ctx, "format must be one of %s, %s, %s, %s, got \"%.60s\"; a later release may know it",
-            formats[FIRST_NAMED].name, formats[FIRST_NAMED + 1].name, formats[FIRST_NAMED + 2].name,
-            formats[FIRST_NAMED + 3].name, name);
+    char names[32 * FORMATS];
+    for (int i = FIRST_NAMED, used = 0; i < FORMATS; i++)
+        used += snprintf(names + used, sizeof names - (size_t)used, "%s, ", formats[i].name);
+    fr_fail(ctx, "format must be one of %sgot \"%.60s\"; a later release may know it", names, name);
     return NULL;
 }
 

@@ -37,8 +37,9 @@ typedef struct weight_format {
     fr_dtype dtype;
     bool rotated;
     int64_t header_bytes, bits, padding; /* the inputs are padded to a multiple of this */
-    quantizer *quantize;                 /* NULL for layout 1 */
-    float (*read)(const struct weight_format *f, const char *span, int64_t output, int64_t input);
+    quantizer *quantize;                 /* NULL for those that quantize_weight does not make */
+    term_reader *read_terms;
+    void (*read)(const struct weight_format *f, const char *span, int64_t output, int64_t count, float *to);
     kernels kernels;
 } weight_format;
 

@@ -18,6 +18,9 @@
  * scale. A value is scale * multiplier * (level - 8).
  * - affine_int4_g32_v1, affine_int4_g128_v1: spans of 32 or 128, padded to 32. The header is a float32 scale
  *   and minimum, and a value is scale * level + minimum.
+ * - gguf_int4_0_v1, gguf_int4_k_v1: affine too, with spans of 256, padded to 32, and a header of four words.
+ * The first's is [group][output] in float16, and a value is that times (level - 8). The second's is two
+ * float16 for each output in the same way, and then three words of 6-bit codes, as in GGUF's Q4_K.
  *
  * A rotated format holds the weight's rows after division by the input scales and `rotate`. */
 #ifndef FERRULE_LINEAR_LAYOUT_H

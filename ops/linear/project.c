@@ -36,6 +36,7 @@ static void multiply_block(const pass *s, int64_t begin, int64_t end, const bloc
               .panels = b->panels,
               .span_inputs = inputs,
               .span_bytes = bytes,
+              .read_terms = p->format->read_terms,
               .once = s->count == 1 && p->tuning->fetches_once && p->is_cold,
               .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
     const int64_t panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(t.dtype);

@@ -146,39 +146,3 @@ fr_status quantize_weight_cpu(fr_context *ctx, const ferrule_quantize_weight_arg
     if (a->K > 0) fr_parallel_for(ctx, a->out.sizes[0], 1024 / a->K, quantize_panels, &j);
     return FR_OK;
 }
-
-static void pack_level_panels(void *data, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    const job *j = data;
-    const ferrule_pack_levels_args *a = j->arguments;
-    const kernels *k = &j->f->kernels;
-    memset(panel_of(&a->out, begin), 0, (size_t)((end - begin) * a->out.sizes[1] * PANEL));
-    for (int64_t output = begin * PANEL; output < fr_min(end * PANEL, a->N); output++) {
-        char *span = panel_of(&a->out, output / PANEL) + 4 * (output % PANEL);
-        for (int64_t first = 0; first < a->K; first += k->span_inputs) {
-            const int64_t group = output * a->scales.sizes[1] + first / k->span_inputs,
-                          count = fr_min(k->span_inputs, a->K - first);
-            char *own = span + first / k->span_inputs * k->span_bytes;
-            memcpy(own, fr_at(&a->scales, group), sizeof(float));
-            memcpy(own + QUAD_BYTES, fr_at(&a->minimums, group), sizeof(float));
-            for (int64_t i = 0; i < count; i += 8) {
-                uint32_t quads[2] = {0};
-                const void *levels = fr_at(&a->levels, output * a->K + first + i);
-                if (count - i >= 8)
-                    memcpy(quads, levels, 8);
-                else
-                    memcpy(quads, levels, (size_t)(count - i));
-                quads[0] |= quads[1] << 4;
-                memcpy(own + (2 + i / 8) * QUAD_BYTES, quads, 4);
-            }
-        }
-    }
-}
-
-fr_status pack_levels_cpu(fr_context *ctx, const ferrule_pack_levels_args *a) {
-    job j = {a, find_format(ctx, a->format_text, FR_UINT8)};
-    if (!j.f) return FR_ERROR;
-    FR_TRY(check_packed(ctx, "the result", &a->out, j.f, a->K));
-    if (a->K > 0) fr_parallel_for(ctx, a->out.sizes[0], 4096 / a->K, pack_level_panels, &j);
-    return FR_OK;
-}

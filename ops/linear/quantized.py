@@ -10,6 +10,8 @@ _FORMATS = {
     "rotated_int4_v1": (256, 2, 64, 4),
     "affine_int4_g32_v1": (32, 2, 32, 4),
     "affine_int4_g128_v1": (128, 2, 32, 4),
+    "gguf_int4_0_v1": (256, 4, 32, 4),
+    "gguf_int4_k_v1": (256, 4, 32, 4),
 }
 _TINY, _SCALE_MASK = 2.0**-100, -1024
 
@@ -98,18 +100,54 @@ def pack_levels(levels: Tensor, scales: Tensor, minimums: Tensor, format: str) -
     return _panels([w for i, span in enumerate(spans) for w in (headers[..., i].T, _words(span, 4))], levels)
 
 
+def _halves_as_words(halves: Tensor) -> Tensor:
+    """Rows of 2-byte numbers, which a panel holds 16 at a time, as the words that `_panels` takes."""
+    panels, count = len(halves) // 16, halves.shape[1] // 2
+    laid_out = halves.reshape(panels, 16, count, 2).transpose(1, 2).reshape(-1).clone().view(torch.int32)
+    return laid_out.view(panels, count // 2, 16).mT.reshape(len(halves), count // 2)
+
+
+def _halves_of(words: Tensor) -> Tensor:
+    """The float16 numbers that `_halves_as_words` laid out."""
+    panels, count = len(words) // 16, words.shape[1]
+    halves = words.reshape(panels, 16, count).mT.reshape(-1).clone().view(torch.float16)
+    return halves.view(panels, 2 * count, 16).mT.reshape(len(words), 2 * count).float()
+
+
+def pack_blocks(blocks: Tensor, format: str) -> Tensor:
+    blocks, words = functional.pad(blocks, (0, 0, 0, 0, 0, -len(blocks) % 16)), []
+    for own in blocks.split(8 if format == "gguf_int4_0_v1" else 1, 1) if blocks.shape[1] else ():
+        if format == "gguf_int4_0_v1":
+            scales, pairs = own[..., :2].flatten(1), own[..., 2:]
+            words.append(_halves_as_words(functional.pad(scales, (0, 16 - scales.shape[1]))))
+        else:
+            codes, pairs = (
+                own[:, 0, 4:16].reshape(-1).clone().view(torch.int32),
+                own[:, 0, 16:].unflatten(1, (4, 32)),
+            )
+            words += [_halves_as_words(own[:, 0, :4]), codes.view(len(own), 3)]
+        words.append(_words(torch.cat([pairs & 15, pairs >> 4], 2).flatten(1), 4))
+    return _panels(words, blocks)
+
+
+def _gguf_values(header: Tensor, levels: Tensor, format: str) -> Tensor:
+    groups = torch.arange(levels.shape[1], device=levels.device) // 32
+    if format == "gguf_int4_0_v1":
+        return _halves_of(header)[:, groups] * (levels - 8)
+    own, high = header[:, 1:3, None] >> groups % 4 * 8, header[:, 3:] >> groups % 4 * 8
+    codes = (own & 63).where(groups < 4, torch.stack([high, high >> 4], 1) & 15 | own >> 2 & 48)
+    scales, minimums = (_halves_of(header[:, :1])[..., None] * codes).unbind(1)
+    return scales * levels - minimums
+
+
 def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
     """Still rotated, scaled and padded."""
     span, header, _, bits = _FORMATS[format]
     panels, count = len(packed), packed.shape[1] // 4
     words = (
-        packed.reshape(-1)
-        .clone()
-        .view(torch.int32)
-        .view(panels, count, 16)
-        .mT.reshape(16 * panels, count)[:outputs]
+        packed.reshape(-1).clone().view(torch.int32).view(panels, count, 16).mT.reshape(16 * panels, count)
     )
-    values = [packed.new_empty(outputs, 0, dtype=torch.float32)]
+    values = [packed.new_empty(len(words), 0, dtype=torch.float32)]
     for own in words.split(header + span * bits // 32, 1) if count else ():
         shifts = [0, 8, 16, 24] + [4, 12, 20, 28] * (bits == 4)
         levels = (own[:, header:, None] >> torch.tensor(shifts, device=own.device) & (1 << bits) - 1).flatten(
@@ -122,9 +160,11 @@ def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
             groups = torch.arange(levels.shape[1], device=own.device) // 32
             multipliers = (own[:, groups // 6] >> groups % 6 * 5 & 31) - 15
             values.append((levels - 8) * multipliers * (last & _SCALE_MASK).view(torch.float32))
+        elif format.startswith("gguf"):
+            values.append(_gguf_values(own[:, :header], levels, format))
         else:
             values.append(first * levels + last.view(torch.float32))
-    return torch.cat(values, 1)
+    return torch.cat(values, 1)[:outputs]
 
 
 def _rounded_to_8_bits(x: Tensor, format: str) -> Tensor:

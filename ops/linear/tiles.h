@@ -42,10 +42,15 @@ enum {
     SUMS_PITCH = TILE_PANELS * PANEL
 };
 
+/* From the header of an affine span, for each group a word of float32 scales and one of minimums. */
+typedef void term_reader(const char *header, char *terms);
+enum { TERMS_BYTES = ROTATED_GROUPS * 2 * QUAD_BYTES, CODED_HEADER_WORDS = 4 };
+
 typedef struct tile {
     fr_dtype dtype;
     int64_t rows, panels, inputs, span_inputs, span_bytes;
-    const int32_t *words; /* [span][row][word] */
+    term_reader *read_terms; /* NULL if the header is the terms of all its groups */
+    const int32_t *words;    /* [span][row][word] */
     const char *weights[TILE_PANELS];
     float *sums; /* [row][SUMS_PITCH] */
     bool once;   /* the weights are fetched past the caches */
@@ -70,6 +75,10 @@ span_writer write_floats, write_int16_groups, write_rotated, write_byte_groups;
 #define expand_to_int8 FR_TIERED(expand_to_int8)
 #define expand_to_bytes FR_TIERED(expand_to_bytes)
 expander expand_to_int8, expand_to_bytes;
+
+#define read_q4_0_terms FR_TIERED(read_q4_0_terms)
+#define read_q4_k_terms FR_TIERED(read_q4_k_terms)
+term_reader read_q4_0_terms, read_q4_k_terms;
 
 #define multiply_layout_1 FR_TIERED(multiply_layout_1)
 #define multiply_int8 FR_TIERED(multiply_int8)

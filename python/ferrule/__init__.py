@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ferrule._torch.hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
     from ferrule._torch.load import load, load_cuda_kernels
     from ferrule._torch.unsafe import is_safe, mark_safe, mark_unsafe
-    from ferrule.models import accelerate, describe
+    from ferrule.models import accelerate, describe, from_pretrained
 
 # Imported on first use, so that building a library does not wait for PyTorch.
 _HOMES = {
@@ -34,7 +34,7 @@ _HOMES = {
     "_torch.hooks": "Call Hook Profile add_hook detect_nonfinite profile",
     "_torch.load": "load load_cuda_kernels",
     "_torch.unsafe": "is_safe mark_safe mark_unsafe",
-    "models": "accelerate describe",
+    "models": "accelerate describe from_pretrained",
 }
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "define",
     "describe",
     "detect_nonfinite",
+    "from_pretrained",
     "include_path",
     "is_safe",
     "load",

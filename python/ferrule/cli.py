@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
@@ -110,17 +110,30 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _generate(options: argparse.Namespace) -> int:
-    from ferrule.models.generation import generate
+    import torch
 
-    generate(
-        options.model,
-        options.prompt,
-        options.weights,
-        options.kv_cache,
-        options.max_new_tokens,
-        options.temperature,
-        options.chat,
-    )
+    from ferrule.models.generation import Options, generate
+
+    torch.set_num_threads(options.threads or torch.get_num_threads())
+    generate(Options(*(getattr(options, field.name) for field in dataclasses.fields(Options))))
+    return 0
+
+
+def _quantize(options: argparse.Namespace) -> int:
+    from ferrule.models.quantize_command import quantize
+
+    quantize(options.model, options.output.expanduser(), options.weights, options.calibration)
+    return 0
+
+
+def _serve(options: argparse.Namespace) -> int:
+    from ferrule.models.serving import Loader, serve
+
+    adapters = dict(options.adapter)
+    if len(adapters) < len(options.adapter):
+        raise ValueError("each --adapter needs a name of its own")
+    loader = Loader(options.model, options.weights, options.kv_cache, adapters, options.threads)
+    serve(loader, options.host, options.port, options.cache_tokens)
     return 0
 
 
@@ -158,6 +171,77 @@ def _count(text: str) -> int:
     if not text.isdigit():
         raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    if not 0 < _count(text) < 1 << 31:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {(1 << 31) - 1}, got {text!r}")
+    return int(text)
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not re.fullmatch(r"[\w-]+", name) or not path:
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=PATH, with a name of letters, digits, _ and -, got {text!r}"
+        )
+    return name, os.path.expanduser(path)
+
+
+def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    generate = command("generate", _generate, "continue a text with an accelerated transformers model")
+    quantize = command("quantize", _quantize, "round a model's weights once, and save it")
+    serve = command("serve", _serve, "serve a model through OpenAI's API")
+    dtypes = ("int8", "bfloat16", "float16")
+    for sub in (generate, quantize, serve):
+        sub.add_argument(
+            "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a .gguf file"
+        )
+        default = "int4, or as they are if they are rounded already" if sub is quantize else "as they are"
+        sub.add_argument("--weights", choices=("int4", *dtypes), help=f"default: {default}")
+    for sub in (generate, serve):
+        sub.add_argument("--kv-cache", choices=dtypes, help="default: the model's dtype")
+        sub.add_argument("--threads", type=_positive, metavar="N", help="default: one for each core")
+
+    generate.add_argument("--prompt", metavar="TEXT")
+    generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")
+    generate.add_argument("--temperature", type=float, help="default: 0, which is greedy; 1 with --top-p")
+    generate.add_argument(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="sample from the likeliest tokens that reach this probability",
+    )
+    generate.add_argument("--seed", type=int, help="default: a new one each time")
+    generate.add_argument(
+        "--chat",
+        action="store_true",
+        help="use the model's chat template; with no --prompt, read a turn from each line",
+    )
+
+    quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    quantize.add_argument(
+        "--calibration", type=Path, metavar="FILE", help="a text like those that the model will read"
+    )
+
+    serve.add_argument(
+        "--adapter",
+        type=_adapter,
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA adapter, which a request chooses as its model; repeatable",
+    )
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches"
+    )
+    serve.add_argument("--port", type=_count, default=8000, help="default: 8000; 0 takes a free one")
+    serve.add_argument(
+        "--cache-tokens",
+        type=_positive,
+        metavar="N",
+        help="the KV cache of all requests together (default: 16384)",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -222,7 +306,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a library against its references, or run a suite",
-        "a library as for check, or a suite: attention, build, cuda, model, operators, overhead "
+        "a library as for check, or a suite: attention, build, cuda, linear, model, operators, overhead, serve "
         "(outside a library: all but cuda)",
     )
     bench.add_argument(
@@ -238,16 +322,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--quick", action="store_true", help="fewer shapes and repeats")
 
-    generate = command("generate", _generate, "continue a text with an accelerated transformers model")
-    generate.add_argument("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
-    generate.add_argument("--prompt", required=True, metavar="TEXT")
-    dtypes = ("int8", "bfloat16", "float16")
-    for flag, choices in (("--weights", ("int4", *dtypes)), ("--kv-cache", dtypes)):
-        generate.add_argument(flag, choices=choices, help="default: the model's dtype")
-    generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")
-    generate.add_argument("--temperature", type=float, default=0, help="default: 0, which is greedy")
-    generate.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
-
+    _add_model_commands(command)
     command("info", _info, "show versions, the compiler, the CPU tier and the cache")
     return parser
 

@@ -105,8 +105,41 @@ static void test_format(trial *t) {
     }
 }
 
+/* Each block's float16 factors are 2^-7, and its other bytes random. */
+static void test_blocks(trial *t) {
+    if (t->seed >= 16) return;
+    const bool is_q4_0 = t->seed % 2;
+    const char *format = is_q4_0 ? "gguf_int4_0_v1" : "gguf_int4_k_v1";
+    const int64_t groups = is_q4_0 ? PICK(1, 8, 11) : PICK(1, 2), inputs = groups * (is_q4_0 ? 32 : 256),
+                  size = is_q4_0 ? 18 : 144, rows = PICK(1, 3, 13), outputs = PICK(5, 33);
+    const array *x = allocate(t, FR_FLOAT32, FR_INTS(rows, inputs), 0),
+                *blocks = allocate(t, FR_UINT8, FR_INTS(outputs, groups, size), 0);
+    int64_t ids[33];
+    for (int64_t row = 0; row < rows; row++) fill_inputs(row_of(x, row), inputs, false);
+    for (int64_t n = 0; n < outputs; n++) ids[n] = n;
+    for (int64_t i = 0; i < outputs * groups * size; i++)
+        ((uint8_t *)blocks->t.data)[i] =
+            (uint8_t)(i % size < (is_q4_0 ? 2 : 4) ? i % 2 * 0x20 : random_below(256));
+    fr_tensor packed, held, got;
+    if (!RAN(t, pack_blocks, &blocks->t, format, &packed) ||
+        !RAN(t, quantized_embedding, integers(t, ids, outputs, false), &packed, outputs, inputs, format, NULL,
+             NULL, &held) ||
+        !RAN(t, quantized_linear, &x->t, &packed, outputs, format, NULL, NULL, &got))
+        return;
+    for (int64_t i = 0, n = 0; i < rows * outputs; i++, n = i % outputs) {
+        const uint8_t *block = fr_at(&blocks->t, n * groups * size);
+        const int first =
+            is_q4_0 ? (block[2] & 15) - 8 : (block[4] & 63) * (block[16] & 15) - (block[8] & 63);
+        double sum = 0;
+        for (int64_t k = 0; k < inputs; k++)
+            sum += row_of(x, i / outputs)[k] * element(&held, n * inputs + k);
+        compare(t, FR_FLOAT32, 0, n, element(&held, n * inputs), first / 128.0, 0);
+        compare(t, FR_FLOAT32, i / outputs, n, element(&got, i), sum, 127.0 * (double)inputs);
+    }
+}
+
 int main(int count, char **words) {
-    void (*const tests[])(trial *) = {test_format};
+    void (*const tests[])(trial *) = {test_format, test_blocks};
     tries_stand_ins = true;
     return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

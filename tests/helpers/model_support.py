@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from packaging.version import Version
@@ -105,3 +106,13 @@ def assert_generates_as_programs(stock, fast, *inputs, **options):
     got, used = assert_same_generation(stock, fast, *inputs, **options)
     assert is_whole(fast)
     return got, used
+
+
+def save_tokenizer(folder):
+    """Its words are w0 to w96."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(97)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} w1 {% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return tokenizer

@@ -1,12 +1,16 @@
 """What each process of test_tensor_parallel.py runs."""
 
 import copy
+import re
+import sys
+from pathlib import Path
 
 import torch
 from torch import distributed
 
 import ferrule
 from ferrule.models.summary import held_bytes
+from gguf_support import small_model, write_gguf
 from model_support import assert_logits, assert_same_generation, left_padded, prompt, stock_model
 from support import raises
 
@@ -42,6 +46,30 @@ errors = [
     for shared in (True, False)
 ]
 assert errors[0] < 1.2 * errors[1] < 0.3 * wide(tokens).logits.norm(), errors
+
+folder = Path(sys.argv[1])
+if distributed.get_rank() == 0:
+    stock_model(hidden_size=512, intermediate_size=1024, initializer_range=0.03).save_pretrained(
+        folder / "float"
+    )
+    ferrule.from_pretrained(folder / "float", "int4").save_pretrained(folder / "int4")
+    write_gguf(folder / "Q4_0.gguf", "llama", small_model("llama"), "Q4_0")
+distributed.barrier()
+for name, most in (("float", 1e-5), ("int4", 0.03), ("Q4_0.gguf", 0.03)):
+    whole, share = (
+        ferrule.from_pretrained(folder / name, tensor_parallel=shared) for shared in (False, True)
+    )
+    assert (share(tokens).logits - whole(tokens).logits).norm() < most * whole(tokens).logits.norm(), name
+    assert held_bytes(share) < 0.6 * held_bytes(whole), name
+
+with ferrule.profile() as profile:
+    ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=True)
+shapes = " ".join(
+    row.shapes for row in profile.rows if row.op in ("ferrule::quantize_weight", "ferrule::matmul")
+)
+assert "[512, 512]" in shapes and not re.search(r"\[(1024, 512|512, 1024)\]", shapes), (
+    "a rank read a whole MLP"
+)
 
 torch.manual_seed(distributed.get_rank())
 sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)

@@ -5,7 +5,6 @@ import signal
 import weakref
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 
@@ -21,6 +20,7 @@ from model_support import (
     left_padded,
     pair,
     prompt,
+    save_tokenizer,
     stock_model,
     with_operators,
 )
@@ -205,11 +205,6 @@ def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
         model.save_pretrained(tmp_path / folder)
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
-    rounded = pair(name, {"weights": "int8"})[1]
-    for model in (rounded, rounded.base_model):
-        with raises("cannot be saved, since its weights were rounded to int8"):
-            model.save_pretrained(tmp_path / "c")
-    assert not (tmp_path / "c").exists()
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe"])
@@ -306,10 +301,8 @@ def test_whisper(kv_cache):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(97)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    stock, tokenizer = stock_model(), hf.PreTrainedTokenizerFast(tokenizer_object=words)
-    stock.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    stock, tokenizer = stock_model(), save_tokenizer(tmp_path)
+    stock.save_pretrained(tmp_path)
     return (
         tmp_path,
         tokenizer,

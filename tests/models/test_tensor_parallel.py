@@ -9,7 +9,7 @@ from support import ROOT
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_single_processs_tokens():
+def test_two_ranks_give_the_single_processs_tokens(tmp_path):
     launch = [
         "-m",
         "torch.distributed.run",
@@ -19,7 +19,7 @@ def test_two_ranks_give_the_single_processs_tokens():
         "--local-addr=127.0.0.1",
     ]
     done = subprocess.run(
-        [sys.executable, *launch, ROOT / "tests/helpers/ranks.py"],
+        [sys.executable, *launch, ROOT / "tests/helpers/ranks.py", tmp_path],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,

@@ -2,6 +2,7 @@
 
 import hashlib
 
+import gguf
 import pytest
 import torch
 from hypothesis import given, settings
@@ -213,3 +214,26 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "groups"), [("Q4_0", "gguf_int4_0_v1", 19), ("Q4_K", "gguf_int4_k_v1", 3)]
+)
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_gguf_blocks_are_held_unchanged(tier, kind, format, groups, rows):
+    kind = gguf.GGMLQuantizationType[kind]
+    width, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = torch.randint(256, (70, groups, size), dtype=torch.uint8)
+    factors = 1 + (width > 32)
+    blocks[..., : 2 * factors] = torch.randn(70, groups, factors).half().view(torch.uint8)
+    wanted, packed = (
+        torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), kind)),
+        ops.pack_blocks(blocks, format),
+    )
+    assert (
+        torch.equal(unpack(packed, wanted.shape, format), wanted.double())
+        and packed.nbytes / 80 < 1.03 * blocks.nbytes / 70
+    )
+    x = torch.randint(-127, 128, (rows, wanted.shape[1])).float()
+    x[:, ::32] = 127
+    assert relative(ops.quantized_linear(x, packed, 70, format), x.double() @ wanted.double().T) < 1e-6

@@ -16,6 +16,7 @@ if Version(_found := importlib.metadata.version("transformers")).release < (5, 1
 from ferrule.models import old_pickles  # noqa: F401
 from ferrule.models.cache import PreallocatedCache
 from ferrule.models.conversion import accelerate
+from ferrule.models.loading import from_pretrained
 from ferrule.models.summary import describe
 
-__all__ = ["PreallocatedCache", "accelerate", "describe"]
+__all__ = ["PreallocatedCache", "accelerate", "describe", "from_pretrained"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ferrule._capture import tracer
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
+from ferrule.models import paging
 from ferrule.models.layers import is_patched
 from ferrule.models.packed import PackedModule
 
@@ -42,29 +44,44 @@ class MixedForward:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
+    def serves(self, names: Iterable[str]) -> bool:
+        layer = self.layer
+        return (
+            getattr(type(layer).forward, "__module__", None) == type(layer).__module__
+            and not (layer.merged_adapters or layer.disable_adapters or layer.lora_variant or layer.training)
+            and all(
+                _is_plain(layer.lora_A[name]) and _is_plain(layer.lora_B[name])
+                for name in names
+                if name in layer.lora_A
+            )
+        )
+
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layer, names = self.layer, kwargs.get("adapter_names")
-        used = [name for name in dict.fromkeys(names or layer.active_adapters) if name in layer.lora_A]
+        layer, names, batch = self.layer, kwargs.get("adapter_names"), paging.current()
+        of_tokens = batch and batch.adapters
+        used = [
+            name
+            for name in dict.fromkeys(of_tokens or names or layer.active_adapters)
+            if name in layer.lora_A
+        ]
         linears = [(layer.lora_A[name], layer.lora_B[name]) for name in used]
         if (
             args
             or len(kwargs) > (names is not None)
             or torch.compiler.is_compiling()
-            or getattr(type(layer).forward, "__module__", None) != type(layer).__module__
-            or layer.merged_adapters
-            or layer.disable_adapters
-            or layer.lora_variant
-            or layer.training
-            or not all(_is_plain(down) and _is_plain(up) for down, up in linears)
+            or not self.serves(used)
             or (names is not None and len(names) != x.shape[0])
             or private.needs_grad((x, [linear.weight for pair in linears for linear in pair]), {})
             or not x.numel()
         ):
+            if of_tokens:
+                raise RuntimeError("an adapter for each request needs plain LoRA layers")
             return type(layer).forward(layer, x, *args, **kwargs)
         y = layer.base_layer(x)
         inputs, outputs = x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1])
         for name, (down, up) in zip(used, linears, strict=True):
-            indices = _shared_indices(tuple(name == other for other in names or [name]), inputs.shape[0])
+            uses = tuple(name == other for other in names or [name])
+            indices = of_tokens[name] if of_tokens else _shared_indices(uses, inputs.shape[0])
             ops.lora_add_(inputs, down.weight[None], up.weight[None], indices, outputs, layer.scaling[name])
         return outputs.view(*x.shape[:-1], -1)
 
@@ -88,6 +105,24 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
     return own | {
         t.base_layer for t in tuners if isinstance(t, _peft_class("peft.tuners.lora.layer.ParamWrapper"))
     }
+
+
+def choosable(model: nn.Module) -> tuple[list[str], list[str]]:
+    """The adapters that each token of a batch can choose among, and those of them that are active."""
+    kinds = (
+        _peft_class("peft.tuners.tuners_utils.BaseTunerLayer"),
+        _peft_class("peft.utils.other.AuxiliaryTrainingWrapper"),
+    )
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, kinds)]
+    names = {name: None for layer in layers for name in getattr(layer, "lora_A", ())}
+    for layer in layers:
+        # With lm_head, only some tokens reach the layer.
+        is_head = layer is getattr(model, "lm_head", None)
+        if is_head or not (isinstance(layer.forward, MixedForward) and layer.forward.serves(names)):
+            raise ValueError(
+                f"an adapter for each request needs plain LoRA on the blocks' linear layers, but one is a {type(layer).__name__} of another kind"
+            )
+    return list(names), list(layers[0].active_adapters) if layers else []
 
 
 def replace_layers(model: nn.Module) -> None:

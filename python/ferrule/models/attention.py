@@ -14,8 +14,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
+from ferrule.models import paging
 from ferrule.models.masks import Causal, make_additive_mask, make_mask
-from ferrule.models.room import Int8Rows
+from ferrule.models.room import Int8Rows, unbalanced
 
 NAME, ADDITIVE_NAME = "ferrule", "ferrule_additive"
 
@@ -76,23 +77,47 @@ def _biased(mask: Tensor | None, bias: Tensor | None, length: int) -> Tensor | N
     return mask if mask is None or mask.shape[-1] == length else mask.expand(*mask.shape[:-1], length)
 
 
-def _unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
-    """Of [B, S, H, D], whose heads come in a group for each row of `balance`."""
-    if balance is None:
-        return rows
-    return (rows.reshape(*rows.shape[:2], len(balance), -1, rows.shape[3]) / balance[:, None]).view(
-        rows.shape
-    )
-
-
 def _attend_int8(query: Tensor, keys: Int8Rows, values: Int8Rows, *args: Any, **kwargs: Any) -> Tensor:
     """The keys lack their offsets, which would add the same to each score of a query."""
-    query = _unbalanced(query.transpose(1, 2).contiguous(), keys.balance)
+    query = unbalanced(query.transpose(1, 2).contiguous(), keys.balance)
     operands = {"q": ops.quantize_per_token(query), "k": keys, "v": values}
     for name, (_, zero_points, scales, *_) in operands.items():
         kwargs |= {f"{name}_zero_points": zero_points, f"{name}_scales": scales}
     out = ops.quantized_attention(*(operand[0] for operand in operands.values()), *args, **kwargs)
-    return _unbalanced(out, values.balance)
+    return unbalanced(out, values.balance)
+
+
+def _window(module: Any, options: dict[str, Any]) -> int | None:
+    """As the mask that the model would have made has it."""
+    config = getattr(module, "config", None)
+    kinds, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
+    if kinds and index is not None and kinds[index] != "sliding_attention":
+        return None
+    return options.get("sliding_window") or getattr(config, "sliding_window", None)
+
+
+def _attend_pages(
+    batch: paging.Batch,
+    module: Any,
+    operands: tuple[Tensor, ...],
+    mask: Any,
+    scale: float,
+    softcap: float | None,
+    options: dict[str, Any],
+) -> Tensor:
+    if mask is not batch.mask or options.get("position_bias") is not None:
+        raise ValueError(
+            f"continuous batching cannot honour {type(module).__name__}'s own mask or position bias"
+        )
+    (query, _, value), sinks = operands, options.get("s_aux")
+    rows = [_operand(tensor, max(query.shape[3], value.shape[3]))[0] for tensor in operands]
+    named = {
+        "window": _window(module, options),
+        "softcap": softcap,
+        "sinks": None if sinks is None else sinks.float(),
+    }
+    out = batch.attend(module, rows[0], rows[1], rows[2], scale, **named).to(query.dtype)[None]
+    return out if out.shape[3] == value.shape[3] else out[..., : value.shape[3]].contiguous()
 
 
 def attend(
@@ -110,6 +135,11 @@ def attend(
     """Takes [B, H, S, D] and gives [B, S, H, D], as transformers expects."""
     _check_options(module, dropout, options)
     (_, heads, count, width), length, dtype = query.shape, key.shape[2], query.dtype
+    scale = width**-0.5 if scaling is None else scaling
+    if batch := paging.current():
+        return _attend_pages(
+            batch, module, (query, key, value), attention_mask, scale, softcap, options
+        ), None
     form, mask = tracer.annotation(attention_mask), attention_mask
     if isinstance(form, Causal) and mask is not None and form.length == length and mask.shape[2] == count:
         causal, mask = True, form.flags
@@ -121,7 +151,7 @@ def attend(
     is_int8 = isinstance(keys, Int8Rows) and isinstance(values, Int8Rows) and value.shape[3] == width
     if key.dtype != dtype or is_int8:
         query, mask = query.float(), mask.float() if mask is not None and mask.is_floating_point() else mask
-    rest = length - count if causal else 0, mask, causal, width**-0.5 if scaling is None else scaling
+    rest = length - count if causal else 0, mask, causal, scale
     named = {"window": form.window, "starts": form.starts, "softcap": softcap, "cross": not causal}
     if is_int8 and softcap is None and sinks is None:
         return _attend_int8(query, keys, values, *rest, **named).to(dtype), None

@@ -48,7 +48,7 @@ class PreallocatedLayer(DynamicLayer):
     room: Room | None = None
     length = 0  # rows in use
     dropped = 0  # positions before the first row
-    storage, balances = PLAIN
+    storage, balances, _ = PLAIN
     model_dtype = torch.float32
     assigned: tuple[Tensor | None, ...] | None = None
     attention_mask: Tensor | None = None  # of the latest call, with a flag for each position
@@ -274,7 +274,7 @@ def _adopt_layer(layer: Any, storage: Storage) -> None:
                     for half in range(2)
                 )
             )
-        layer.storage, layer.balances = storage
+        layer.storage, layer.balances, _ = storage
     elif storage.dtype and isinstance(layer, CacheLayerMixin):
         raise ValueError(f"kv_cache={storage.dtype} cannot be used with a cache of {type(layer).__name__}")
 
@@ -284,7 +284,7 @@ def adopt(
     dtype: torch.dtype | None,
     layers: int,
     attention_mask: Any = None,
-    exceptions: Mapping[int, Storage] | None = None,
+    storages: Mapping[int, Storage] | None = None,
 ) -> None:
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
     if isinstance(cache, EncoderDecoderCache):
@@ -301,7 +301,7 @@ def adopt(
         cache.layers += [DynamicLayer() for _ in range(len(cache.layers), layers)]
     usual = Storage(dtype)
     for index, layer in enumerate(cache.layers):
-        storage = exceptions.get(index, usual) if exceptions else usual
+        storage = storages.get(index, usual) if storages else usual
         if not (
             type(layer) is PreallocatedLayer
             and layer.storage is storage.dtype

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from ferrule._torch.builtin import ops
 from ferrule.models import attention
 from ferrule.models.cache import KEYWORD
-from ferrule.models.calibration import inferring
+from ferrule.models.calibration import inferring, vocabulary_size
 from ferrule.models.masks import make_additive_mask
 from ferrule.models.room import Storage
 
@@ -69,7 +69,8 @@ def _storage(
         return float(((rounded - values) / _sizes(values)).nan_to_num(0).square().mean().sqrt())
 
     if dtype == torch.int8:
-        centred = keys - keys[:, :_PROMPT].mean(1, keepdim=True)
+        offsets = keys[:, :_PROMPT].mean(1, keepdim=True)
+        centred = keys - offsets
         of_keys, of_values = (
             _balance((_sizes(queries) / _sizes(centred)).sqrt()),
             _balance(1 / _sizes(values)),
@@ -81,7 +82,7 @@ def _storage(
         balances_values = value_error(_in_int8(values)) > least
         if (balanced if balances_keys else plain) <= _MOST_DIVERGENCE:
             chosen = of_keys[:, 0] if balances_keys else None, of_values[:, 0] if balances_values else None
-            return Storage(dtype, chosen)
+            return Storage(dtype, chosen, offsets[:, 0])
     for wider in (dtype if dtype.is_floating_point else torch.float16, torch.float16):
         if (
             values.to(wider).isfinite().all()
@@ -95,7 +96,7 @@ def _run_decoder(model: Any) -> Any:
     decoder, config = model.get_decoder(), model.config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None) or _LAST_POSITION
     count = min(_TOKENS, limit // 2)
-    tokens, cache = torch.randint(len(decoder.get_input_embeddings().weight), (1, count)), DynamicCache()
+    tokens, cache = torch.randint(vocabulary_size(decoder), (1, count)), DynamicCache()
     options = {"attention_mask": torch.ones_like(tokens), "use_cache": True, KEYWORD: cache}
     if (
         getattr(config, "rope_parameters", None)
@@ -110,8 +111,8 @@ def _run_decoder(model: Any) -> Any:
     return cache
 
 
-def unusual_layers(model: Any, dtype: torch.dtype | None) -> dict[int, Storage]:
-    """Those that need more than to be rounded to `dtype`. It leaves the model with another attention."""
+def try_storages(model: Any, dtype: torch.dtype | None) -> dict[int, Storage]:
+    """Of each layer that could be tried. It leaves the model with another attention."""
     seen: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
     if dtype is None or dtype == model.dtype:
         return {}
@@ -120,13 +121,12 @@ def unusual_layers(model: Any, dtype: torch.dtype | None) -> dict[int, Storage]:
     with inferring(model), contextlib.suppress(Exception):  # not every decoder runs on tokens alone
         layers = _run_decoder(model).layers
     _seen.reset(token)
-    exceptions: dict[int, Storage] = {}
+    storages: dict[int, Storage] = {}
     for index, layer in enumerate(layers):
         held = [getattr(layer, name, None) for name in ("keys", "values")]
         rows = seen.get(index, ())
         if rows and all(
             a is not None and a.shape[1:] == b.shape for a, b in zip(held, rows[1:], strict=True)
         ):
-            storage = _storage(*rows, dtype, model.dtype)
-            exceptions |= {} if storage.matches(Storage(dtype)) else {index: storage}
-    return exceptions
+            storages[index] = _storage(*rows, dtype, model.dtype)
+    return storages

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ferrule._torch.builtin import ops
+from ferrule.models.deferred import Deferred, place_of, values_of
 from ferrule.models.packed import Packable
 
 _PASSAGE, _ARBITRARY_TOKENS = 512, 128
@@ -40,15 +41,15 @@ class _Observer(TorchFunctionMode):
         self.heads = heads
         self.latest: tuple[Tensor, Packable] | None = None
         self.places = {
-            (matrix.data_ptr(), matrix.shape): (weight, index, len(stack))
+            place_of(matrix): (weight, index, len(stack))
             for weight in weights
-            for stack in [as_stack(weight.matrices())]
+            for stack in [each_matrix(weight.matrices())]
             for index, matrix in enumerate(stack)
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = None if kwargs else _operands(func, args)
-        place = operands and self.places.get((operands[1].data_ptr(), operands[1].shape))
+        place = operands and self.places.get(place_of(operands[1]))
         if not (operands and place and operands[0].numel()):
             return func(*args, **(kwargs or {}))
         (x, matrix, bias), (weight, index, count) = operands, place
@@ -62,12 +63,12 @@ class _Observer(TorchFunctionMode):
         self.seen[weight].squares[index] += ops.matmul(torch.ones_like(squares[:, 0])[None], squares)[0]
         if weight in self.heads:
             return x.new_zeros(()).expand(shape)
-        product = ops.matmul(rows, matrix.T).view(shape)
+        product = ops.matmul(rows, values_of(matrix).to(x.dtype).T).view(shape)
         return product if bias is None else product.add_(bias)
 
 
-def as_stack(matrices: Tensor) -> Tensor:
-    return matrices if matrices.ndim == 3 else matrices[None]
+def each_matrix(matrices: Tensor) -> list[Tensor]:
+    return [matrices[i] for i in range(len(matrices))] if matrices.ndim == 3 else [matrices]
 
 
 def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
@@ -82,7 +83,7 @@ def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | 
         x, matrix, bias = *args, None
     else:
         return None
-    if type(matrix) not in (Tensor, nn.Parameter) or matrix.ndim != 2 or matrix.dtype != x.dtype:
+    if type(matrix) not in (Tensor, nn.Parameter, Deferred) or matrix.ndim != 2 or matrix.dtype != x.dtype:
         return None
     return x, matrix if func is nn.functional.linear else matrix.T, bias
 
@@ -126,9 +127,15 @@ def _read(model: Any, tokens: Tensor) -> None:
         model(input_ids=part, **({"decoder_input_ids": part} if model.config.is_encoder_decoder else {}))
 
 
+def vocabulary_size(model: Any) -> int:
+    """A rank of a shared model has only some of the rows."""
+    table = model.get_input_embeddings()
+    return int(getattr(table, "num_embeddings", None) or len(table.weight))
+
+
 def _read_own_text(model: Any, tokenizer: Any, needs_text: bool) -> None:
     """Arbitrary tokens find the outlying channels, which is all that 8 bits need."""
-    size = model.get_input_embeddings().weight.shape[0]
+    size = vocabulary_size(model)
     tokens = torch.randint(size, (_ARBITRARY_TOKENS,))
     if needs_text and (tokenizer is not None or model.name_or_path):
         text = importlib.resources.files(__package__).joinpath("calibration.txt").read_text("utf-8")

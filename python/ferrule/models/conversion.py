@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,31 +17,21 @@ from transformers import Cache, DynamicCache, PretrainedConfig, PreTrainedModel
 
 from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import adapters, attention, experts, forward, layers, parallel, quantization, stepping
+from ferrule.models import adapters, attention, experts, forward, layers, parallel, saving, stepping
 from ferrule.models.cache import KEYWORD, adopt
-from ferrule.models.cache_trial import unusual_layers
+from ferrule.models.cache_trial import try_storages
 from ferrule.models.calibration import Calibration
+from ferrule.models.deferred import is_rounded
 from ferrule.models.method import Method
-from ferrule.models.packed import FLOATS, Packable
+from ferrule.models.packed import FLOATS
+from ferrule.models.packing import pack_model
 from ferrule.models.room import Storage
+from ferrule.models.settings import DTYPES, Settings, check_settings
 from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
 
 _Model = TypeVar("_Model")
 _MOST_UNPACKED = 0.1
-_CHOICES = {"int8": torch.int8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _log = logging.getLogger("ferrule")
-
-
-class Settings(NamedTuple):
-    weights: str | None
-    kv_cache: str | None
-    tensor_parallel: bool
-    activations: str | None = None  # None for 8 bits, where the weights are integers
-
-    @property
-    def bits(self) -> int | None:
-        """Of weights that get a named format."""
-        return None if self.activations else {"int8": 8, "int4": 4}.get(self.weights or "")
 
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
@@ -62,6 +51,12 @@ def _convert(
 
 def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"this model cannot be saved, since {reason}; save it before accelerate")
+
+
+def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    from ferrule.models.batching import manager_of
+
+    return manager_of(model, *args, **kwargs)
 
 
 def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
@@ -125,13 +120,6 @@ def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metad
             state[key] = first.setdefault(id(module.packed), state[key])
 
 
-def _release_originals(model: nn.Module) -> None:
-    """What is left may be a view that keeps a whole checkpoint mapped, and malloc holds on to the rest."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-
-
 def _dtype_of(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
@@ -140,34 +128,6 @@ def _outermost_models(module: nn.Module) -> list[Any]:
     if isinstance(module, PreTrainedModel):
         return [module]
     return list({model: None for child in module.children() for model in _outermost_models(child)})
-
-
-def _settings(
-    weights: Any, kv_cache: Any, tensor_parallel: Any, activations: Any, calibration: Any
-) -> Settings:
-    for name, value, choices in (
-        ("weights", weights, (*_CHOICES, "int4")),
-        ("kv_cache", kv_cache, (*_CHOICES,)),
-    ):
-        if value not in (None, *choices):
-            raise ValueError(
-                f"accelerate: {name} must be None or one of {', '.join(map(repr, choices))}; got {value!r}"
-            )
-    allowed = (None, *{"int8": ("int8", "int16"), "int4": ("int8",)}.get(weights, ()))
-    if activations not in allowed:
-        raise ValueError(
-            f"accelerate: with weights={weights!r}, activations must be {' or '.join(map(repr, allowed))}; "
-            f"got {activations!r}"
-        )
-    settings = Settings(
-        weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None
-    )
-    if calibration is not None and not (settings.bits and isinstance(calibration, Iterable)):
-        raise ValueError(
-            "accelerate: calibration must be batches, for integer weights with 8-bit activations; "
-            f"got {type(calibration).__name__}, weights={weights!r} and activations={activations!r}"
-        )
-    return settings
 
 
 def _check(model: Any, settings: Settings) -> None:
@@ -208,10 +168,10 @@ def _copy_configs(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(module.config, copies)
 
 
-def _adopt_caches(model: Any, storage: torch.dtype | None, unusual: dict[int, Storage]) -> None:
+def _adopt_caches(model: Any, storage: torch.dtype | None, storages: dict[int, Storage]) -> None:
     for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
         depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-        before, vars(part)["ferrule_cache"] = functools.partial(_before_forward, storage, depth), unusual
+        before, vars(part)["ferrule_cache"] = functools.partial(_before_forward, storage, depth), storages
         if isinstance(part.forward, forward.CapturedForward):
             part.forward.before = before
         else:
@@ -228,60 +188,35 @@ def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
         )
 
 
-def _heads(model: nn.Module, weights: Iterable[Packable]) -> list[Packable]:
-    modules = [part.get_output_embeddings() for part in _outermost_models(model)]
-    return [weight for weight in weights if any(owner in modules for owner, _ in weight.owners)]
-
-
-def _pack(
-    model: Any,
-    weights: list[Packable],
-    settings: Settings,
-    sharding: parallel.Sharding | None,
-    calibration: Calibration,
-) -> None:
-    heads = _heads(model, weights)
-    seen = calibration.observe(model, _outermost_models(model), weights, heads) if settings.bits else {}
-    _copy_configs(model)
-    kept_inputs = sharding.cut() if sharding else {}
-    for weight, inputs in seen.items():
-        inputs.squares = inputs.squares[:, kept_inputs.get(weight.module, slice(None))]
-    if settings.bits:
-        quantization.quantize(weights, settings.bits, heads, seen)
-    for weight in () if settings.bits else weights:
-        weight.pack(_CHOICES.get(settings.weights or "", weight.matrices().dtype))
-    if sharding:
-        sharding.join()
-
-
 def _convert_model(model: Any, settings: Settings, group: Any, calibration: Calibration) -> None:
     sharding = parallel.Sharding(model, group) if settings.tensor_parallel else None
-    storage = _CHOICES.get(settings.kv_cache or "")
-    altered = sharding is not None or (
-        settings.weights is not None and _CHOICES.get(settings.weights) != _dtype_of(model)
-    )
+    storage = DTYPES.get(settings.kv_cache or "")
+    altered = sharding is not None or any(map(is_rounded, model.parameters()))
+    altered |= settings.weights is not None and DTYPES.get(settings.weights) != _dtype_of(model)
     kept, models = adapters.adapter_modules(model), _outermost_models(model)
     new = [part for part in models if not hasattr(part, "ferrule_settings")]
     served = list(filter(attention.can_serve, new))
     free = [module for module in model.modules() if module not in kept]
     weights = layers.packable_layers(free, _token_tables(model) if altered else [])
-    _pack(model, weights + experts.packable_experts(free), settings, sharding, calibration)
-    _release_originals(model)
-    unusual = {part: unusual_layers(part, storage) for part in new}
+    _copy_configs(model)
+    pack_model(model, models, weights + experts.packable_experts(free), settings, calibration, sharding)
+    storages = {part: try_storages(part, storage) for part in new}
     forward.install(model, kept)
     for part in served:
         attention.choose(part)
     for part in new:
-        _adopt_caches(part, storage, unusual[part])
+        _adopt_caches(part, storage, storages[part])
     model.register_state_dict_post_hook(_tie_in_state)
-    reason = (
-        "each rank has only a part of it" if sharding else f"its weights were rounded to {settings.weights}"
-    )
     for part in model.modules() if altered else ():
         if isinstance(part, PreTrainedModel):
-            vars(part)["save_pretrained"] = functools.partial(_refuse_saving, reason)
+            refusal = functools.partial(_refuse_saving, "each rank has only a part of it")
+            vars(part)["save_pretrained"] = (
+                refusal if sharding else functools.partial(saving.save, part, settings)
+            )
     for part in models:
         stepping.install(part)
+        if part in served and part.can_generate():
+            part.init_continuous_batching = Method(part, "init_continuous_batching", _start_batching)
         part.tie_weights = Method(part, "tie_weights", _keep_ties)
         part.num_parameters = Method(part, "num_parameters", _count_parameters)
     for part in (model, *models):
@@ -314,7 +249,7 @@ def accelerate(
     outer = module_of(model, "accelerate")
     inner, settings = (
         adapters.wrapped_model(outer),
-        _settings(weights, kv_cache, tensor_parallel, activations, calibration),
+        check_settings(weights, kv_cache, tensor_parallel, activations, calibration),
     )
     earlier = vars(inner).get("ferrule_settings")
     if earlier is None:

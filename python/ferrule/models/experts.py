@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations import moe
 
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.layers import derived_class
-from ferrule.models.packed import FLOATS, Packable, PackedModule, PackedWeight
+from ferrule.models.packed import Packable, PackedModule, PackedWeight, is_plain_parameter
 
 NAME = "ferrule"
 _SAME_RESULT = (None, NAME, "eager", "auto", "grouped_mm", "batched_mm")
@@ -73,9 +73,9 @@ def _can_pack(module: Any) -> bool:
     """Whether it is a layer of experts that leaves its arithmetic to the interface."""
     if not _dispatches(type(module).forward) or module.config._experts_implementation not in _SAME_RESULT:
         return False
-    weights = map(private.module_tables(module)[1].get, _names(module))
+    weights: Any = map(private.module_tables(module)[1].get, _names(module))
     return not getattr(module, "_is_expert_parallel", False) and all(
-        type(w) is nn.Parameter and w.ndim == 3 and w.numel() and w.dtype in FLOATS for w in weights
+        is_plain_parameter(w) and w.ndim == 3 and w.numel() for w in weights
     )
 
 

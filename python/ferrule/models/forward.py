@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ferrule._capture import fingerprint, guard, traced_int
 from ferrule._capture.captured import Captured
+from ferrule.models import paging
 from ferrule.models.method import Method
 
 # Transformers leaves the first behind, idle, once a call has asked for hidden states. The second is PEFT's.
@@ -28,7 +29,7 @@ class CapturedForward(Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.model
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or paging.current():  # a batch has a program of its own
             return type(module).forward(module, *args, **kwargs)
         if self.before:
             self.before(module, args, kwargs)

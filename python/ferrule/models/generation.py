@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
@@ -14,7 +15,9 @@ import transformers
 from torch import distributed
 
 from ferrule._runtime.tiers import cpu_tier
-from ferrule.models.conversion import accelerate
+from ferrule.models.cache import KEYWORD
+from ferrule.models.loading import from_pretrained, model_class
+from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.summary import describe
 
 
@@ -49,47 +52,123 @@ def _ranks() -> Iterator[bool]:
         distributed.destroy_process_group()
 
 
-def generate(
-    name: str,
-    prompt: str,
-    weights: str | None,
-    kv_cache: str | None,
-    new_tokens: int,
-    temperature: float,
-    chat: bool,
-) -> None:
-    transformers.logging.disable_progress_bar()
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    if chat:
-        turns = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    count = inputs["input_ids"].shape[1]
-    if count == 0 or new_tokens == 0 or not temperature >= 0:
-        raise ValueError(
-            "generate needs a prompt, --max-new-tokens above 0 and a --temperature of 0 or more; "
-            f"got {count} tokens, {new_tokens} and {temperature}"
-        )
-    with _ranks() as shared, torch.no_grad():
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
-        accelerate(model, weights, kv_cache, tensor_parallel=shared)
-        speaks = not shared or distributed.get_rank() == 0
-        if speaks:
-            print(describe(model), file=sys.stderr)
-        clock = Clock()
-        model.generate(
-            inputs["input_ids"],
-            attention_mask=inputs["attention_mask"],
-            max_new_tokens=new_tokens,
-            do_sample=temperature > 0,
-            **({"temperature": temperature} if temperature else {}),
-            pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,
-            streamer=transformers.TextStreamer(tokenizer, chat, skip_special_tokens=True) if speaks else None,
-            stopping_criteria=[clock],
-        )
-        if speaks:
-            print(
-                f"{clock.speeds(count)}; {cpu_tier()}, {torch.get_num_threads()} threads",
-                file=sys.stderr,
+@dataclasses.dataclass
+class Options:
+    model: str
+    prompt: str | None  # None to chat at the terminal
+    weights: str | None
+    kv_cache: str | None
+    max_new_tokens: int
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    chat: bool
+
+    def sampling(self) -> dict[str, Any]:
+        """--top-p alone samples at a temperature of 1."""
+        temperature = float(self.top_p is not None) if self.temperature is None else self.temperature
+        if (
+            self.max_new_tokens == 0
+            or not 0 <= temperature < 1e6
+            or not 0 < (1 if self.top_p is None else self.top_p) <= 1
+        ):
+            raise ValueError(
+                "generate needs --max-new-tokens above 0, a --temperature of 0 or more and a --top-p above 0 and up to 1; "
+                f"got {self.max_new_tokens}, {temperature} and {self.top_p}"
             )
+        warpers = {"temperature": temperature} | ({"top_p": self.top_p, "top_k": 0} if self.top_p else {})
+        return {"do_sample": temperature > 0} | (warpers if temperature else {})
+
+
+def _check_kind(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config({})[0]
+    kind = model_class(checkpoint, config)
+    if not kind.can_generate() or not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
+        raise ValueError(
+            f"generate needs a decoder or an encoder-decoder, but {checkpoint.name} is a {kind.__name__}, which cannot write text"
+        )
+    if kind.main_input_name != "input_ids":
+        raise ValueError(
+            f"generate needs a model that reads text, but {kind.__name__} takes {kind.main_input_name}"
+        )
+
+
+class _Speaker:
+    def __init__(self, options: Options, tokenizer: Any, model: Any, speaks: bool) -> None:
+        self.options, self.tokenizer, self.model, self.speaks = options, tokenizer, model, speaks
+        self.cache: Any = None
+        self.cached: list[int] = []
+
+    def _reused(self, tokens: list[int]) -> dict[str, Any]:
+        """The cache of the last turn, if the template has left that turn as it was."""
+        is_prefix = self.cache is not None and tokens[:-1][: len(self.cached)] == self.cached
+        return {KEYWORD: self.cache} if is_prefix else {}
+
+    def answer(self, tokens: list[int]) -> str:
+        model, tokenizer, count = self.model, self.tokenizer, len(tokens)
+        config, is_seq2seq = model.config.get_text_config(decoder=True), model.config.is_encoder_decoder
+        context = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        if not 0 < count < context:
+            raise ValueError(f"generate needs a prompt of 1 to {context - 1} tokens, got {count}")
+        clock, prompt = Clock(), torch.tensor([tokens])
+        streamer = transformers.TextStreamer(
+            tokenizer, self.options.chat or is_seq2seq, skip_special_tokens=True
+        )
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=min(self.options.max_new_tokens, context - (1 if is_seq2seq else count)),
+            num_beams=1,
+            pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+            streamer=streamer if self.speaks else None,
+            stopping_criteria=[clock],
+            return_dict_in_generate=True,
+            **self.options.sampling(),
+            **self._reused(tokens),
+        )
+        if self.speaks:
+            print(f"{clock.speeds(count)}; {cpu_tier()}, {torch.get_num_threads()} threads", file=sys.stderr)
+        if not is_seq2seq:
+            self.cache, self.cached = output.get(KEYWORD), output.sequences[0, :-1].tolist()
+        return str(
+            tokenizer.decode(output.sequences[0, 0 if is_seq2seq else count :], skip_special_tokens=True)
+        )
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def generate(options: Options) -> None:
+    if (options.prompt is None and not options.chat) or options.prompt == "":
+        raise ValueError("generate needs a prompt; give --prompt TEXT, or --chat to type it")
+    options.sampling()
+    checkpoint = Checkpoint(options.model, {})
+    _check_kind(checkpoint)
+    tokenizer = checkpoint.tokenizer()
+    if options.chat and not tokenizer.chat_template:
+        raise ValueError(f"--chat needs a chat template, but {options.model} has none")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    with _ranks() as shared, torch.no_grad():
+        if shared and options.prompt is None:
+            raise ValueError("under torchrun, generate needs --prompt")
+        model = from_pretrained(options.model, options.weights, options.kv_cache, tensor_parallel=shared)
+        speaker = _Speaker(options, tokenizer, model, not shared or distributed.get_rank() == 0)
+        if speaker.speaks:
+            print(describe(model), file=sys.stderr)
+        torch.manual_seed(torch.seed() if options.seed is None else options.seed)
+        turns: list[dict[str, str]] = []
+        for text in _lines() if options.prompt is None else [options.prompt]:
+            turns.append({"role": "user", "content": text})
+            inputs = (
+                tokenizer.apply_chat_template(turns, add_generation_prompt=True)
+                if options.chat
+                else tokenizer(text)
+            )
+            turns.append({"role": "assistant", "content": speaker.answer(inputs["input_ids"])})

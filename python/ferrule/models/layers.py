@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ferrule._torch.builtin import ops
+from ferrule.models.deferred import is_rounded
 from ferrule.models.method import own_method
-from ferrule.models.packed import FLOATS, Packable, PackedModule, PackedWeight
+from ferrule.models.packed import Packable, PackedModule, PackedWeight, is_plain_parameter
 from ferrule.models.weight_view import refuse_write
 
 _OWN = {kind: own_method(kind, "forward") for kind in (nn.Linear, Conv1D, nn.Embedding)}
@@ -44,16 +45,17 @@ class Packed(PackedModule):
     inputs: int
     dtype: torch.dtype  # of the original weight
     format: str | None = None
-    input_scales: Tensor | None  # only with a format
+    input_scales: Tensor | None  # these two only with a format
+    input_order: Tensor | None
     transposed = False
 
     def packed_names(self) -> Collection[str]:
         return ("weight",)
 
     def packed_weight(self, name: str = "weight") -> PackedWeight:
-        scales = self.input_scales if self.format else None
+        scales, order = (self.input_scales, self.input_order) if self.format else (None, None)
         return PackedWeight(
-            self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed
+            self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed, order
         )
 
     def hold(self, name: str, weight: PackedWeight) -> None:
@@ -62,6 +64,7 @@ class Packed(PackedModule):
         )
         self.register_buffer("packed", weight.data, persistent=False)
         self.register_buffer("input_scales", weight.input_scales, persistent=False)
+        self.register_buffer("input_order", weight.input_order, persistent=False)
 
     @property
     def weight(self) -> Tensor:
@@ -80,6 +83,8 @@ class _Projection(Packed):
         if is_patched(kind):
             return kind.forward(self, input)  # type: ignore[arg-type]
         if self.format:
+            if self.input_order is not None:
+                input = ops.take_along_rows(input, self.input_order.expand(input.shape))
             return ops.quantized_linear(
                 input, self.packed, self.outputs, self.format, self.input_scales, self.bias
             )
@@ -128,8 +133,7 @@ def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
         and _packed_class(module) is not None
         and "forward" not in vars(module)
         and getattr(module, "max_norm", None) is None
-        and type(weight) is nn.Parameter
-        and weight.dtype in FLOATS
+        and is_plain_parameter(weight)
     )
 
 
@@ -144,7 +148,7 @@ def packable_layers(modules: Iterable[nn.Module], tokens: Collection[nn.Module])
     for places in owners.values():
         weight, layers = getattr(*places[0]), [module for module, _ in places]
         transposed = {type(layer) is Conv1D for layer in layers}
-        gains = any(not isinstance(m, nn.Embedding) or m in tokens for m in layers)
+        gains = is_rounded(weight) or any(not isinstance(m, nn.Embedding) or m in tokens for m in layers)
         if gains and len(transposed) == 1 and all(_can_pack(*place, weight) for place in places):
             found.append(
                 Packable([(m, _packed_class(m) or type(m)) for m in layers], "weight", True in transposed)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
+from ferrule.models.deferred import Deferred, Stored, stored_form, values_of
 from ferrule.models.weight_view import WeightView, refuse_write
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -21,10 +22,11 @@ def pack(matrices: Tensor, format: Format, input_scales: Tensor | None = None) -
     """Of [outputs, inputs], or a stack of those."""
     if matrices.ndim == 2:
         if isinstance(format, str):
-            return ops.quantize_weight(matrices, format, input_scales)
-        return ops.pack_weight(matrices, format)
+            return ops.quantize_weight(values_of(matrices), format, input_scales)
+        return ops.pack_weight(values_of(matrices), format)
     each = (
-        pack(m, format, None if input_scales is None else input_scales[i]) for i, m in enumerate(matrices)
+        pack(matrices[i], format, None if input_scales is None else input_scales[i])
+        for i in range(len(matrices))
     )
     first = next(each)
     packed = first.expand(len(matrices), *first.shape).contiguous()
@@ -43,6 +45,7 @@ class PackedWeight(NamedTuple):
     inputs: int
     dtype: torch.dtype  # of the original
     transposed: bool  # the original is [inputs, outputs]
+    input_order: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -61,6 +64,7 @@ class PackedWeight(NamedTuple):
             pairs = zip(self.data, scales, strict=True)
             return torch.stack([self._replace(data=data, input_scales=own).unpack() for data, own in pairs])
         rows = self.rows(torch.arange(self.outputs))
+        rows = rows if self.input_order is None else rows[:, self.input_order.argsort()]
         return rows.T.contiguous() if self.transposed else rows
 
     def assign(self, weight: Tensor) -> None:
@@ -68,6 +72,7 @@ class PackedWeight(NamedTuple):
         if self.format and torch.equal(weight, self.unpack()):  # rounding it again would add to the error
             return
         matrices = weight.mT if self.transposed else weight
+        matrices = matrices if self.input_order is None else matrices[:, self.input_order]
         self.data.copy_(pack(matrices, self.format or self.data.dtype, self.input_scales))
 
 
@@ -96,8 +101,13 @@ class PackedModule(nn.Module):
             refuse_write()
 
 
+class MarkedState(dict[str, Any]):
+    """As the destination of `state_dict`, it keeps the markers."""
+
+
 def save_weights(module: PackedModule, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state.update({prefix + name: module.packed_weight(name).unpack() for name in module.packed_names()})
+    if not isinstance(state, MarkedState):
+        state.update({prefix + name: module.packed_weight(name).unpack() for name in module.packed_names()})
 
 
 def load_weights(module: PackedModule, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -129,15 +139,22 @@ class Packable:
         return weight.mT if self.transposed else weight
 
     def pack(self, format: Format, input_scales: Tensor | None = None) -> None:
-        matrices = self.matrices()
-        self.replace(
-            pack(matrices, format, input_scales), format if isinstance(format, str) else None, input_scales
-        )
+        name = format if isinstance(format, str) else None
+        self._replace(Stored(pack(self.matrices(), format, input_scales), name, input_scales))
 
-    def replace(self, data: Tensor, format: str | None, input_scales: Tensor | None) -> None:
+    def keep(self) -> None:
+        """For a weight that is rounded already. If no format holds its values, int8 comes nearest."""
+        if stored := stored_form(self.matrices()):
+            self._replace(stored)
+        else:
+            self.pack(torch.int8)
+
+    def _replace(self, stored: Stored) -> None:
         original = self.matrices()
         outputs, inputs = original.shape[-2:]
-        weight = PackedWeight(data, format, input_scales, outputs, inputs, original.dtype, self.transposed)
+        weight = PackedWeight(
+            *stored[:3], outputs, inputs, original.dtype, self.transposed, stored.input_order
+        )
         marker = nn.Parameter(torch.empty(0, dtype=original.dtype), False)
         module: Any
         for module, kind in self.owners:
@@ -147,6 +164,10 @@ class Packable:
                 module.register_state_dict_post_hook(save_weights)
                 module.register_load_state_dict_pre_hook(load_weights)
             module.hold(self.name, weight)
+
+
+def is_plain_parameter(weight: Any) -> bool:
+    return type(weight) in (nn.Parameter, Deferred) and weight.dtype in FLOATS
 
 
 def packed_weights(model: nn.Module) -> list[tuple[PackedModule, PackedWeight]]:

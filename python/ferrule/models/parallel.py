@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
-from ferrule.models.layers import PackedEmbedding, PackedLinear
+from ferrule.models.layers import Packed, PackedEmbedding, PackedLinear, derived_class
 
 # Those whose layers are known to have the parts that `Sharding` cuts.
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -23,6 +23,8 @@ def _together(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[i
 
 
 class _Shard(nn.Module):
+    """It goes before the layer's own class, whether that is packed or not."""
+
     group: Any  # None for the default one
 
     def sum(self, x: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ class _Shard(nn.Module):
         return total.to(x.dtype)
 
 
-class SummedLinear(_Shard, PackedLinear):
+class _Summed(_Shard):
     """Has some of the inputs. The first rank has the bias."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ class SummedLinear(_Shard, PackedLinear):
         return _together(self.sum, part, part.shape)
 
 
-class GatheredLinear(_Shard, PackedLinear):
+class _Gathered(_Shard):
     """Has some of the outputs."""
 
     spans: list[range]
@@ -48,17 +50,18 @@ class GatheredLinear(_Shard, PackedLinear):
         return _together(self.gather, super().forward(input), (*input.shape[:-1], self.spans[-1].stop))
 
     def gather(self, part: Tensor) -> Tensor:
-        own = nn.functional.pad(part, (0, max(map(len, self.spans)) - self.outputs))
+        own = nn.functional.pad(part, (0, max(map(len, self.spans)) - part.shape[-1]))
         parts = [torch.empty_like(own) for _ in self.spans]
         distributed.all_gather(parts, own, group=self.group)
         return torch.cat([part[..., : len(span)] for part, span in zip(parts, self.spans, strict=True)], -1)
 
 
-class ShardedEmbedding(_Shard, PackedEmbedding):
+class _Sharded(_Shard):
     spans: list[range]
+    embedding_dim: int
 
     def forward(self, input: Tensor) -> Tensor:
-        return _together(self.look_up, input, (*input.shape, self.inputs))
+        return _together(self.look_up, input, (*input.shape, self.embedding_dim))
 
     def look_up(self, input: Tensor) -> Tensor:
         extremes = torch.stack([input, -input])
@@ -70,6 +73,18 @@ class ShardedEmbedding(_Shard, PackedEmbedding):
             raise IndexError(f"input_ids must be from 0 to {size - 1}, got {input.min()} to {input.max()}")
         rows, elsewhere = ops.get_masked_input_and_mask(input, span.start, span.stop, 0, size, size)
         return self.sum(super().forward(rows).masked_fill_(elsewhere[..., None], 0))
+
+
+class SummedLinear(_Summed, PackedLinear):
+    pass
+
+
+class GatheredLinear(_Gathered, PackedLinear):
+    pass
+
+
+class ShardedEmbedding(_Sharded, PackedEmbedding):
+    pass
 
 
 def _spans(count: int, ranks: int, unit: int = 1) -> list[range]:
@@ -100,14 +115,13 @@ def _keep_outputs(linear: Any, span: range, width: int = 1) -> None:
     linear.bias = None if linear.bias is None else _cut(linear.bias, 0, span, width)
 
 
-def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> slice:
+def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> None:
     linear.weight, linear.in_features = _cut(linear.weight, 1, span, width), len(span) * width
     linear.bias = linear.bias if rank == 0 else None
-    return slice(span.start * width, span.stop * width)
 
 
 class Sharding:
-    """Checks a model, then cuts its layers before they are packed and joins the ranks afterwards."""
+    """Checks a model, then cuts its layers before they are packed, and joins the ranks."""
 
     def __init__(self, model: Any, group: Any) -> None:
         kind = type(getattr(model, "base_model", None))
@@ -140,9 +154,7 @@ class Sharding:
             raise ValueError("accelerate: tensor_parallel needs a plain embedding and lm_head")
         self.vocabulary = _spans(base.embed_tokens.weight.shape[0], self.ranks, 16)
 
-    def cut(self) -> dict[nn.Module, slice]:
-        """Gives the inputs that are left to each layer that lost some."""
-        kept = {}
+    def cut(self) -> None:
         config, base = self.model.config, self.model.base_model
         queries, keys = _head_spans(config.num_attention_heads, config.num_key_value_heads, self.ranks)[
             self.rank
@@ -153,10 +165,10 @@ class Sharding:
             _keep_outputs(attn.q_proj, queries, attn.head_dim)
             _keep_outputs(attn.k_proj, keys, attn.head_dim)
             _keep_outputs(attn.v_proj, keys, attn.head_dim)
-            kept[attn.o_proj] = _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
+            _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
             _keep_outputs(mlp.gate_proj, columns)
             _keep_outputs(mlp.up_proj, columns)
-            kept[mlp.down_proj] = _keep_inputs(mlp.down_proj, columns, 1, self.rank)
+            _keep_inputs(mlp.down_proj, columns, 1, self.rank)
             attn.num_key_value_groups = len(queries) // len(keys)
         tokens, table = self.vocabulary[self.rank], base.embed_tokens
         tied = self.head is not None and self.head.weight is table.weight
@@ -164,16 +176,19 @@ class Sharding:
         if self.head is not None:
             _keep_outputs(self.head, tokens)
             self.head.weight = table.weight if tied else self.head.weight
-        return kept
 
     def join(self) -> None:
+        """Before the layers are packed, for calibration, and again after."""
         base = self.model.base_model
         shards: list[tuple[Any, type]] = [(base.embed_tokens, ShardedEmbedding), (self.head, GatheredLinear)]
         for layer in base.layers:
             shards += [(layer.self_attn.o_proj, SummedLinear), (layer.mlp.down_proj, SummedLinear)]
         for module, kind in shards:
             if module is not None:
-                module.__class__ = kind
+                plain = nn.Embedding if kind is ShardedEmbedding else nn.Linear
+                module.__class__ = (
+                    kind if isinstance(module, Packed) else derived_class(kind.__bases__[0], plain)
+                )
                 vars(module).update(group=self.group, spans=self.vocabulary)
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
-import transformers
 from torch import Tensor
 
 from ferrule._torch.builtin import ops
-from ferrule.models.calibration import Inputs, as_stack
+from ferrule.models.calibration import Inputs, each_matrix
+from ferrule.models.deferred import values_of
 from ferrule.models.packed import Packable
 
 INT8, INT4 = "rotated_int8_v1", "rotated_int4_v1"
@@ -29,7 +29,9 @@ def _floored(squares: Tensor) -> Tensor:
 def _column_variances(matrices: Sequence[Tensor]) -> Tensor:
     """What is left of each column's size once the rows have been divided by theirs, in turns."""
     stride = -(-sum(map(len, matrices)) // _BALANCE_ROWS)
-    squares = torch.cat([matrix[::stride] for matrix in matrices]).float().square_().nan_to_num_(0, 0, 0)
+    squares = (
+        torch.cat([values_of(matrix)[::stride] for matrix in matrices]).float().square_().nan_to_num_(0, 0, 0)
+    )
     columns = torch.ones_like(squares[0])
     for _ in range(_BALANCE_ROUNDS):
         rows = (1 / ops.matmul(1 / columns[None], squares.T)).nan_to_num_(0, 0, 0)
@@ -47,7 +49,7 @@ def _input_scales(matrices: Sequence[Tensor], squares: Tensor | None) -> Tensor:
 
 
 def _bytes(weight: Packable, format: str) -> int:
-    count, outputs, inputs = as_stack(weight.matrices()).shape
+    *_, count, outputs, inputs = 1, *weight.matrices().shape
     row = ops.quantize_weight(torch.zeros(1, inputs, dtype=torch.float32), format)
     return count * (-(-outputs // 16) * row.nbytes + 4 * inputs)
 
@@ -74,29 +76,25 @@ def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) 
 
 def quantize(
     weights: Sequence[Packable], bits: int, heads: Collection[Packable], seen: Mapping[Packable, Inputs]
-) -> None:
-    """Weights that take the same rows share their input scales, so that the rows are prepared once."""
+) -> Iterator[Packable]:
+    """Weights that take the same rows share their input scales, so that the rows are prepared once. It gives
+    each weight once it is packed."""
     formats = _four_bit_formats(weights, heads) if bits == 4 else dict.fromkeys(weights, INT8)
     groups: dict[Packable, list[Packable]] = collections.defaultdict(list)
     for weight in weights:
         groups[seen[weight].first_user if weight in seen else weight].append(weight)
-    total = sum(weight.matrices().numel() for weight in weights)
-    with transformers.logging.tqdm(
-        desc=f"Rounding to int{bits}", total=total, unit="", unit_scale=True
-    ) as progress:
-        for group in groups.values():
-            scales = _scales_of(group, seen.get(group[0]), group[0] in heads)
-            for weight in group:
-                count = weight.matrices().numel()
-                weight.pack(formats[weight], scales)
-                progress.update(count)
+    for group in groups.values():
+        scales = _scales_of(group, seen.get(group[0]), group[0] in heads)
+        for weight in group:
+            weight.pack(formats[weight], scales)
+            yield weight
 
 
 def _scales_of(group: Sequence[Packable], inputs: Inputs | None, is_head: bool) -> Tensor | None:
     """A head's large columns meet its large inputs, so balancing it blindly does harm."""
     if (is_head and inputs is None) or not group[0].matrices().numel():
         return None
-    stacks = zip(*(as_stack(weight.matrices()) for weight in group), strict=True)
+    stacks = zip(*(each_matrix(weight.matrices()) for weight in group), strict=True)
     each = [
         _input_scales(matrices, inputs.squares[i] if inputs else None) for i, matrices in enumerate(stacks)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ class Storage(NamedTuple):
     dtype: torch.dtype | None = None  # None for the model's
     # What each channel of the keys and of the values is multiplied by before it is rounded to int8.
     balances: tuple[Tensor | None, Tensor | None] = (None, None)  # [heads, width]
+    key_offsets: Tensor | None = None  # for pages, which sequences share and no one prompt can centre
 
     def matches(self, other: Storage) -> bool:
         pairs = zip(self.balances, other.balances, strict=True)
@@ -33,6 +35,14 @@ class Int8Rows(NamedTuple):
     zero_points: Tensor
     scales: Tensor
     balance: Tensor | None
+
+
+def unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
+    """Of [..., H, D], whose heads come in a group for each row of `balance`."""
+    if balance is None:
+        return rows
+    groups = rows.reshape(*rows.shape[:-2], balance.shape[0], -1, rows.shape[-1])
+    return (groups / balance[:, None]).view(rows.shape)
 
 
 def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
@@ -96,11 +106,15 @@ class Room:
             if position == 0:
                 ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
             rows = rows - self.key_offsets[:, None]
+        for value, part in self.rounded(half, rows):
+            ops.update_cache(value, part, position)
+
+    def rounded(self, half: int, rows: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        """Pairs of what to write, and the part to write it in."""
         if (balance := self.balances[half]) is not None:
             rows = rows * balance
-        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows]
-        for value, part in zip(new, self.parts(half), strict=True):
-            ops.update_cache(value, part, position)
+        new = ops.quantize_per_token(rows) if self.dtype == torch.int8 else [rows.to(self.dtype)]
+        return zip(new, self.parts(half), strict=True)
 
     def read(self, half: int, begin: int, end: int, dtype: torch.dtype) -> Tensor:
         """A view, or for int8 a copy in `dtype`."""

@@ -80,9 +80,9 @@ def _how(latest: Replay | str) -> str:
     return text
 
 
-def _wider_layers(model: Any) -> str:
+def _wider_layers(model: Any, usual: str | None) -> str:
     dtypes = {index: _name(storage.dtype) for index, storage in vars(model).get("ferrule_cache", {}).items()}
-    wider = ", ".join(f"{name} in layer {index}" for index, name in dtypes.items() if name != "int8")
+    wider = ", ".join(f"{name} in layer {index}" for index, name in dtypes.items() if name != usual)
     return f", but {wider}" if wider else ""
 
 
@@ -123,7 +123,7 @@ def describe(model: Any, listing: bool = False) -> str:
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
         (
             "attention",
-            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}{_wider_layers(ours[0])}"
+            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}{_wider_layers(ours[0], settings.kv_cache)}"
             if ours
             else "the model's own",
         ),

@@ -16,14 +16,22 @@ def refuse_write() -> NoReturn:
     raise RuntimeError("a packed weight cannot be changed; change the model before ferrule.accelerate")
 
 
-def _each(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def each_tensor(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_each(function, item) for item in value)
+        return type(value)(each_tensor(function, item) for item in value)
     return function(value) if isinstance(value, Tensor) else value
 
 
+def refuse_writes(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    parameters = private.schema_of(func).arguments
+    given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+    for parameter in parameters:
+        if parameter.alias_info and parameter.alias_info.is_write:
+            each_tensor(lambda t: refuse_write() if isinstance(t, kind) else t, given.get(parameter.name))
+
+
 def _unpacked(value: Any) -> Any:
-    return _each(lambda tensor: tensor.read() if isinstance(tensor, WeightView) else tensor, value)
+    return each_tensor(lambda tensor: tensor.read() if isinstance(tensor, WeightView) else tensor, value)
 
 
 class WeightView(Tensor):
@@ -61,12 +69,8 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        parameters = private.schema_of(func).arguments
-        given = dict(zip((p.name for p in parameters), args, strict=False)) | (kwargs or {})
-        for parameter in parameters:
-            if parameter.alias_info and parameter.alias_info.is_write:
-                _each(lambda t: refuse_write() if isinstance(t, cls) else t, given.get(parameter.name))
+        refuse_writes(cls, func, args, kwargs or {})
         if func is torch.ops.aten.detach.default:
             return cls.of(args[0], args[0].read)
         result = func(*_unpacked(args), **{name: _unpacked(value) for name, value in (kwargs or {}).items()})
-        return _each(lambda dense: cls.of(dense, lambda: dense), result) if func.is_view else result
+        return each_tensor(lambda dense: cls.of(dense, lambda: dense), result) if func.is_view else result

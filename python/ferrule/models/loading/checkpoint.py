@@ -1,0 +1,108 @@
+"""Finds a checkpoint's files, on the disk or on the hub."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.utils.hub import cached_file
+
+if TYPE_CHECKING:
+    from ferrule.models.loading.gguf_model import GgufModel
+
+_HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_MODEL_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
+
+
+def _load_pickle(path: str) -> dict[str, Tensor]:
+    return torch.load(path, "cpu", weights_only=True, mmap=True)
+
+
+class Checkpoint:
+    def __init__(self, name_or_path: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        """It takes its own options out of `options`."""
+        self.name = os.path.expanduser(name_or_path)
+        self.hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+        self.trusts_code = options.pop("trust_remote_code", False)
+        self.gguf: GgufModel | None = None
+        path, gguf_file = Path(self.name), options.pop("gguf_file", None)
+        is_local = (
+            self.name.startswith((".", "/")) or self.name.count("/") > 1 or self.name.endswith(("/", ".gguf"))
+        )
+        if not self.name or (is_local and not path.exists()):
+            raise FileNotFoundError(f"there is no folder or file {self.name!r}")
+        if gguf_file or path.is_file():
+            from ferrule.models.loading import gguf_model
+
+            self.gguf = gguf_model.GgufModel(Path(self._file(gguf_file, True) or "") if gguf_file else path)
+        elif path.is_dir() and not self._file("config.json"):
+            hints = [f"; name a file such as {file.name}" for file in sorted(path.glob("*.gguf"))]
+            hints += ["; it is an adapter, so name its base model"] * (path / "adapter_config.json").exists()
+            raise FileNotFoundError(
+                f"{self.name} is not a checkpoint, since it has no config.json{''.join(hints[:1])}"
+            )
+
+    def _file(self, name: str, is_needed: bool = False) -> str | None:
+        return cached_file(self.name, name, _raise_exceptions_for_missing_entries=is_needed, **self.hub)
+
+    def config(self, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """And the options that are left for the model."""
+        rest = {name: value for name, value in options.items() if name in _MODEL_OPTIONS}
+        changes = {name: value for name, value in options.items() if name not in rest}
+        if self.gguf:
+            config = self.gguf.config
+        else:
+            config = transformers.AutoConfig.from_pretrained(
+                self.name, trust_remote_code=self.trusts_code, **self.hub
+            )
+        for name, value in changes.items():
+            if not hasattr(config, name):
+                raise TypeError(
+                    f"from_pretrained: {name} is neither an option nor a field of {type(config).__name__}"
+                )
+            setattr(config, name, value)
+        return config, rest
+
+    def generation_config(self, config: Any) -> Any:
+        if not self.gguf and self._file("generation_config.json"):
+            return transformers.GenerationConfig.from_pretrained(self.name, **self.hub)
+        return transformers.GenerationConfig.from_model_config(config)
+
+    def tokenizer(self) -> Any:
+        if self.gguf:
+            return self.gguf.tokenizer()
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+            self.name, trust_remote_code=self.trusts_code, **self.hub
+        )
+        if (
+            len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
+        ):  # with no files, some load and know no word
+            raise ValueError(f"{self.name} has no tokenizer")
+        return tokenizer
+
+    def processor(self) -> Any:
+        """For a model that reads only text, its tokenizer."""
+        if self.gguf or not any(map(self._file, ("preprocessor_config.json", "processor_config.json"))):
+            return self.tokenizer()
+        return transformers.AutoProcessor.from_pretrained(
+            self.name, trust_remote_code=self.trusts_code, **self.hub
+        )
+
+    def is_quantized(self, quantization_config: Any) -> bool:
+        return self.gguf.is_quantized if self.gguf else bool(quantization_config)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Mapped, not read."""
+        for name, load in (("model.safetensors", load_file), ("pytorch_model.bin", _load_pickle)):
+            if whole := self._file(name):
+                return load(whole)
+            if index := self._file(f"{name}.index.json"):
+                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+                return {key: t for shard in shards for key, t in load(self._file(shard, True) or "").items()}
+        raise FileNotFoundError(f"{self.name} has a config, but no model.safetensors or pytorch_model.bin")

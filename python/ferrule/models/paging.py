@@ -1,0 +1,117 @@
+"""The pages of a model's keys and values, and the packed batch that its attention reads them for."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ferrule._capture import tracer
+from ferrule._capture.arguments import STATEFUL, Arguments
+from ferrule._torch.builtin import ops
+from ferrule.models.room import Room, Storage, unbalanced
+
+
+class Shape(NamedTuple):
+    """Of what one call of attention keeps for a token."""
+
+    heads: int
+    width: int
+    storage: Storage
+
+    @property
+    def bytes(self) -> int:
+        size = self.storage.dtype.itemsize if self.storage.dtype else 0
+        return 2 * self.heads * (self.width * size + 5 * (size == 1))
+
+
+class Pages:
+    """A room for each call of attention, whose batch rows are pages."""
+
+    def __init__(self, shapes: Sequence[Shape], count: int, size: int) -> None:
+        self.rooms = []
+        for heads, width, (dtype, balances, offsets) in shapes:
+            self.rooms.append(room := Room(count, size, heads, (width, width), dtype or torch.float32))
+            room.balances = balances
+            if room.key_offsets is not None and offsets is not None:
+                room.key_offsets[:] = offsets
+        self.tensors = [pair for room in self.rooms for pair in room.state()]
+        self.key = tuple((room.dtype, *(balance is None for balance in room.balances)) for room in self.rooms)
+
+    def state(self) -> list[Any]:
+        return self.tensors
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        for part in (part for room in self.rooms for part in room.all_parts()):
+            part[targets] = part[sources]
+
+
+def _key(pages: Pages, arguments: Arguments) -> Hashable:
+    arguments.parts.append(pages)
+    return pages.key
+
+
+STATEFUL[Pages] = _key
+
+
+@dataclasses.dataclass
+class Batch:
+    """While it is current, attention ignores the model's masks and attends its pages."""
+
+    pages: Pages | None  # None to learn the shapes
+    places: tuple[Tensor, Tensor, Tensor]  # the block tables, and each token's sequence and position
+    prompt_lengths: Tensor
+    mask: Tensor  # what the model is given, so that it makes none
+    adapters: dict[str, Tensor] | None  # for each token, 0 if it uses the adapter, and else -1
+    calls: list[tuple[Any, int, int]] = dataclasses.field(
+        default_factory=list
+    )  # the layer, its heads and width
+
+    def attend(
+        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, **options: Any
+    ) -> Tensor:
+        """Each is [tokens, heads, width]."""
+        self.calls.append((getattr(module, "layer_idx", None), *key.shape[1:]))
+        if not self.pages:
+            return torch.zeros_like(query)
+        room = self.pages.rooms[len(self.calls) - 1]
+        key = key if room.key_offsets is None else key - room.key_offsets[0]
+        for half, rows in enumerate((key, value)):
+            for new, part in room.rounded(half, rows):
+                ops.update_pages(new, part, *self.places)
+        options["prompt_lengths"] = self.prompt_lengths
+        if room.dtype != torch.int8:
+            query = query if query.dtype == room.dtype else query.float()
+            return ops.paged_attention(query, room.keys, room.values, *self.places, scale, **options)
+        queries = ops.quantize_per_token(unbalanced(query.float(), room.balances[0]))
+        for name, (_, zero_points, scales) in zip(
+            "qkv", (queries, room.parts(0), room.parts(1)), strict=True
+        ):
+            options |= {f"{name}_zero_points": zero_points, f"{name}_scales": scales}
+        out = ops.quantized_paged_attention(
+            queries[0], room.keys, room.values, *self.places, scale, **options
+        )
+        return unbalanced(out, room.balances[1])
+
+
+_batch: contextvars.ContextVar[Batch | None] = contextvars.ContextVar("batch", default=None)
+
+
+def current() -> Batch | None:
+    return None if torch.compiler.is_compiling() else _batch.get()
+
+
+@contextlib.contextmanager
+def attending(batch: Batch) -> Iterator[None]:
+    if batch.pages and (trace := tracer.current()):
+        trace.read(batch.pages, Pages.state)
+    token = _batch.set(batch)
+    try:
+        yield
+    finally:
+        _batch.reset(token)

@@ -1,0 +1,208 @@
+"""Stores a model with its weights packed, and maps them again. docs/checkpoints.md has the format."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
+
+from ferrule.models import adapters
+from ferrule.models.deferred import PANEL, Stored, deferred
+from ferrule.models.packed import MarkedState, PackedModule, PackedWeight
+from ferrule.models.settings import Settings
+
+METHOD, VERSION = "ferrule", 1
+PARTS = ("packed", "input_scales", "input_order")
+_WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+_ALIGNMENT = 64
+_DTYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16", torch.complex64: "C64"}
+_DTYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
+_DTYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
+_SPANS = {"affine_int4_g32_v1": 32, "affine_int4_g128_v1": 128, None: 32}  # the others have 256 inputs
+
+
+def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the facts of each packed weight. Under a weight's own name is an empty tensor, which
+    transformers alone refuses."""
+    state, facts, first = (
+        dict(model.state_dict(destination=MarkedState())),
+        dict[str, Any](),
+        dict[int, str](),
+    )
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name in module.packed_names() if isinstance(module, PackedModule) else ():
+            w, key = module.packed_weight(name), f"{prefix}.{name}".lstrip(".")
+            home = first.setdefault(id(w.data), key)
+            facts[key] = {
+                "home": home,
+                "format": w.format,
+                "shape": [w.outputs, w.inputs],
+                "transposed": w.transposed,
+            }
+            parts = {
+                part: t
+                for part, t in zip(PARTS, (w.data, w.input_scales, w.input_order), strict=True)
+                if t is not None
+            }
+            facts[key]["parts"] = list(parts)
+            state |= {f"{home}.{part}": tensor for part, tensor in parts.items()}
+    return state, facts
+
+
+def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """The library's writer aligns to 8 bytes, so that each load of a mapped weight would touch two cache lines."""
+    names = sorted(tensors, key=lambda name: (tensors[name].nbytes % _ALIGNMENT > 0, -tensors[name].itemsize))
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        tensor, begin, end = tensors[name], end, end + tensors[name].nbytes
+        header[name] = {
+            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [begin, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in filter(Tensor.numel, map(tensors.__getitem__, names)):
+            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Gives a folder to write in. Only once all is on the disk does it become `folder`, or its files move there."""
+    folder = folder.resolve()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"save_pretrained: {folder} must be a folder, but it is a file")
+    staging = (folder if folder.exists() else folder.parent) / f".ferrule-{secrets.token_hex(4)}"
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        files = sorted(staging.iterdir(), key=lambda path: (path.name == _CONFIG, path.name == _INDEX))
+        for path in filter(Path.is_file, files):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        if not folder.exists():
+            staging.rename(folder)
+            return
+        stale = {folder / _WEIGHTS, folder / _INDEX, *folder.glob("model-?????-of-?????.safetensors")}
+        for path in files:
+            stale.discard(path.replace(folder / path.name))
+        for path in stale:
+            path.unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def save(
+    model: Any,
+    settings: Settings,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    max_shard_size: int | str = "50GB",
+    **options: Any,
+) -> None:
+    defaults = {"safe_serialization": True, "save_peft_format": True, "save_original_format": True}
+    for name, value in options.items():
+        if (value or None) != defaults.get(name):
+            raise ValueError(f"save_pretrained: a model with packed weights cannot honour {name}={value!r}")
+    if adapters.adapter_modules(model):
+        raise RuntimeError("save_pretrained: the model holds adapters; save it before they are loaded")
+    if not is_main_process:
+        return
+    (state, facts), config = _state(model), copy.deepcopy(model.config)
+    config.quantization_config = {"quant_method": METHOD, "version": VERSION}
+    config.quantization_config |= {"weights": settings.weights, "activations": settings.activations}
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        state,
+        get_storage_size=lambda t: t.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    with replacing(Path(save_directory)) as folder:
+        for file, names in split.filename_to_tensors.items():
+            own = json.dumps({name: facts[name] for name in names if name in facts})
+            _write_safetensors(
+                folder / file, {name: state[name] for name in names}, {"format": "pt", METHOD: own}
+            )
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / _INDEX).write_text(json.dumps(index, indent=2))
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        config.save_pretrained(folder)
+
+
+def _part(whole: PackedWeight, rows: slice, columns: slice) -> Stored | None:
+    """Whole panels and spans are a packed weight themselves."""
+    data, scales, span = whole.data, whole.input_scales, _SPANS.get(whole.format, 256)
+    if rows.start % PANEL:
+        return None
+    if (columns.start, columns.stop) != (0, whole.inputs):
+        if (
+            columns.start % span
+            or columns.stop % span
+            or whole.inputs % span
+            or whole.input_order is not None
+        ):
+            return None
+        depth = data.shape[-2] // (whole.inputs // span)
+        data = data[..., columns.start // span * depth : columns.stop // span * depth, :]
+        scales = None if scales is None else scales[..., columns].contiguous()
+    data = data[..., rows.start // PANEL : -(-rows.stop // PANEL), :, :]
+    return Stored(data.contiguous(), whole.format, scales, whole.input_order)
+
+
+def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
+    parts = {part: tensors[f"{name}.{part}"] for part in facts["parts"]}
+    data, scales, order = parts["packed"], parts.get("input_scales"), parts.get("input_order")
+    outputs, inputs = facts["shape"]
+    whole = PackedWeight(data, facts["format"], scales, outputs, inputs, torch.float32, False, order)
+    first = (
+        whole._replace(data=data[0], input_scales=None if scales is None else scales[0])
+        if data.ndim == 4
+        else whole
+    )
+    first.rows(torch.zeros(0, dtype=torch.long))  # checks the format and the sizes
+    if order is not None and not torch.equal(order.sort().values, torch.arange(inputs)):
+        raise ValueError("its input_order is not a permutation")
+    matrices = deferred(whole.shape, torch.float32, whole.unpack, functools.partial(_part, whole))
+    return matrices.mT if facts["transposed"] else matrices
+
+
+def map_weights(files: Sequence[str]) -> dict[str, Tensor]:
+    """Each packed weight, by its parameter's name. Nothing is read."""
+    tensors, facts = {}, {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(name) for name in file.keys() if name.endswith(PARTS)}  # noqa: SIM118
+            facts |= json.loads((file.metadata() or {}).get(METHOD, "{}"))
+    if not facts:
+        raise ValueError(
+            f"{files[0]} must hold Ferrule's packed weights, as its config says, but it has none"
+        )
+    weights = {}
+    for name, own in facts.items():
+        try:
+            weights[name] = _mapped(name, own, tensors) if own["home"] == name else None
+        except (KeyError, TypeError, ValueError, RuntimeError, IndexError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"{files[0]} is damaged or too new, at {name}: {cause}") from None
+    return {name: weight for name, own in facts.items() if (weight := weights.get(own["home"])) is not None}

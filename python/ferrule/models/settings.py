@@ -1,0 +1,51 @@
+"""The options of `accelerate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+DTYPES = {"int8": torch.int8, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Settings(NamedTuple):
+    weights: str | None
+    kv_cache: str | None
+    tensor_parallel: bool
+    activations: str | None = None  # None for 8 bits, where the weights are integers
+
+    @property
+    def bits(self) -> int | None:
+        """Of weights that get a named format."""
+        return None if self.activations else {"int8": 8, "int4": 4}.get(self.weights or "")
+
+
+def check_settings(
+    weights: Any,
+    kv_cache: Any,
+    tensor_parallel: Any = False,
+    activations: Any = None,
+    calibration: Any = None,
+) -> Settings:
+    for name, value, choices in (("weights", weights, (*DTYPES, "int4")), ("kv_cache", kv_cache, (*DTYPES,))):
+        if value not in (None, *choices):
+            raise ValueError(
+                f"accelerate: {name} must be None or one of {', '.join(map(repr, choices))}; got {value!r}"
+            )
+    allowed = (None, *{"int8": ("int8", "int16"), "int4": ("int8",)}.get(weights, ()))
+    if activations not in allowed:
+        raise ValueError(
+            f"accelerate: with weights={weights!r}, activations must be {' or '.join(map(repr, allowed))}; "
+            f"got {activations!r}"
+        )
+    settings = Settings(
+        weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None
+    )
+    if calibration is not None and not (settings.bits and isinstance(calibration, Iterable)):
+        raise ValueError(
+            "accelerate: calibration must be batches, for integer weights with 8-bit activations; "
+            f"got {type(calibration).__name__}, weights={weights!r} and activations={activations!r}"
+        )
+    return settings

@@ -1,0 +1,205 @@
+"""`generate_batch` and continuous batching, against each request alone."""
+
+import copy
+import itertools
+import re
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import ferrule
+from model_support import (
+    CONFIGS,
+    SIZES,
+    is_whole,
+    newest_transformers,
+    pair,
+    prompt,
+    stock_model,
+    with_operators,
+)
+from support import raises
+
+pytestmark = newest_transformers
+
+
+def prompts(lengths=(1, 2, 5, 17, 40, 41, 90)):
+    start = prompt(1, 35)[0].tolist()
+    return [(start * (length > 35) + prompt(1, length)[0].tolist())[:length] for length in lengths]
+
+
+def alone(model, tokens, count=10, **options):
+    ids = torch.tensor([tokens])
+    return model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, pad_token_id=0, **options
+    )[0, len(tokens) :].tolist()
+
+
+def batching(**options):
+    return hf.ContinuousBatchingConfig(**{"page_size": 8, "max_batch_tokens": 32} | options)
+
+
+def together(model, inputs, count=10, config=None, **options):
+    outputs = model.generate_batch(
+        inputs, hf.GenerationConfig(max_new_tokens=count, **options), config or batching()
+    )
+    return [output.error or output.generated_tokens for output in outputs.values()]
+
+
+def results(manager, ids):
+    found = {}
+    while len(found) < len(ids):
+        result = manager.get_result(timeout=60)
+        if result.is_finished():
+            found[result.request_id] = result.error or result.generated_tokens
+    return [found[name] for name in ids]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_request_gets_the_stock_models_tokens(name):
+    (stock, fast), inputs = pair(name), prompts()
+    assert together(fast, inputs) == [alone(stock, tokens) for tokens in inputs] and is_whole(fast)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "granitemoe"])
+@pytest.mark.parametrize(("dtype", "kv_cache"), [(torch.float32, "float16"), (torch.bfloat16, None)])
+def test_in_4_bits_each_gets_the_very_bits_that_it_gets_alone(name, dtype, kv_cache):
+    """With 8-bit inputs a last bit changes a token. The small cache makes requests start again."""
+    fast, inputs = ferrule.accelerate(stock_model(name).to(dtype), "int4", kv_cache), prompts()
+    wanted = [alone(fast, tokens, 40) for tokens in inputs]
+    assert together(fast, inputs, 40) == together(fast, inputs, 40, batching(num_blocks=19)) == wanted
+
+
+def test_int8_pages():
+    stock, inputs = stock_model(), prompts()
+    for layer in stock.model.layers:
+        layer.self_attn.k_proj.weight[1::8] *= 64
+        layer.self_attn.q_proj.weight[1::8] /= 64
+    fast, config = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8"), batching(return_logprobs=True)
+    outputs, used = with_operators(fast.generate_batch, inputs, hf.GenerationConfig(max_new_tokens=5), config)
+    assert "ferrule::quantized_paged_attention" in used and is_whole(fast)
+    for tokens, output in zip(inputs, outputs.values(), strict=True):
+        assert together(fast, [tokens], 5) == [output.generated_tokens]
+        logs = stock(torch.tensor([tokens + output.generated_tokens])).logits[0, -6:-1].log_softmax(1)
+        assert (logs[range(5), output.generated_tokens] - torch.tensor(output.logprobs)).abs().max() < 0.15
+
+
+def test_a_shared_prefix_is_computed_once():
+    fast, (first, second) = pair("mistral")[1], prompts((40, 41))
+    with fast.continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+        results(manager, [manager.add_request(first, max_new_tokens=1)])
+        with ferrule.profile() as profile:
+            got = results(manager, [manager.add_request(second, max_new_tokens=1)])
+    assert got == [alone(fast, second, 1)]
+    assert {row.shapes.split("]")[0] for row in profile.rows if row.op == "ferrule::paged_attention"} == {
+        "float32[9, 4, 16"
+    }
+
+
+def test_each_request_has_its_own_options_and_random_numbers():
+    fast, inputs = pair()[1], prompts((3, 9, 20))
+    options = [
+        {"temperature": 0.9, "top_p": 0.8, "seed": 5},
+        {"repetition_penalty": 3.0},
+        {"temperature": 2, "min_p": 0.1, "seed": 1},
+    ]
+    with fast.continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+        mixed = results(
+            manager,
+            [manager.add_request(t, max_new_tokens=20, **o) for t, o in zip(inputs, options, strict=True)],
+        )
+        assert mixed == [
+            results(manager, [manager.add_request(t, max_new_tokens=20, **o)])[0]
+            for t, o in zip(inputs, options, strict=True)
+        ]
+    assert mixed[0] != alone(fast, inputs[0], 20) and mixed[1] == alone(
+        fast, inputs[1], 20, repetition_penalty=3.0
+    )
+
+
+def test_several_return_sequences_continue_the_same_prompt():
+    (stock, fast), (tokens,) = pair(), prompts([21])
+    config = hf.GenerationConfig(max_new_tokens=6, do_sample=True, top_k=0, num_return_sequences=3)
+    outputs = list(fast.generate_batch([tokens], config, batching(return_logprobs=True)).values())
+    assert len({tuple(output.generated_tokens) for output in outputs}) == 3
+    for output in outputs:
+        logs = stock(torch.tensor([tokens + output.generated_tokens])).logits[0, -7:-1].log_softmax(1)
+        torch.testing.assert_close(
+            torch.tensor(output.logprobs), logs[range(6), output.generated_tokens], rtol=0, atol=1e-3
+        )
+
+
+def test_an_adapter_for_each_request_shares_no_prefix_with_the_others():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(), lora, "a")
+    stock.add_adapter("b", lora)
+    fast, (tokens,), names = (
+        ferrule.accelerate(copy.deepcopy(stock.eval())),
+        prompts([30]),
+        ["a", "__base__", "b", None],
+    )
+    wanted = [alone(stock, tokens, adapter_names=[name or "a"]) for name in names]
+    with fast.continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+        for _ in range(2):
+            assert (
+                results(
+                    manager, [manager.add_request(tokens, max_new_tokens=10, adapter=name) for name in names]
+                )
+                == wanted
+            )
+        assert (
+            "must be one of __base__, a, b" in results(manager, [manager.add_request(tokens, adapter="c")])[0]
+        )
+    assert wanted[0] != wanted[1] != wanted[2] and is_whole(fast)
+
+
+def test_a_bad_request_fails_alone():
+    stock = stock_model(max_position_embeddings=100, tie_word_embeddings=False)
+    stock.model.embed_tokens.weight[0] = torch.nan
+    fast, good = ferrule.accelerate(stock), [5, 9, 33]
+    bad = {
+        "one or more tokens": [],
+        "from 0 to 96, got .97": [97],
+        "context of 100": [1] * 100,
+        "KV cache holds at most 64": [1] * 70,
+        "not finite": [0],
+        "filled the KV cache": [2] * 60,
+    }
+    got = together(
+        fast, [tokens for one in bad.values() for tokens in (good, one)], 8, batching(num_blocks=8)
+    )
+    assert got[::2] == [alone(fast, good, 8)] * len(bad)
+    for words, error in zip(bad, got[1::2], strict=True):
+        assert re.search(words, error)
+    assert len(together(fast, [[1] * 97], 8)[0]) == 3
+
+
+def test_requests_go_on_after_cancellations_in_a_full_cache():
+    fast, inputs = pair()[1], prompts((9, 10, 11, 12))
+    with fast.continuous_batching_context_manager(
+        continuous_batching_config=batching(num_blocks=12)
+    ) as manager:
+        names = [manager.add_request(tokens, max_new_tokens=80, streaming=True) for tokens in inputs]
+        next(result for result in manager if len(result.generated_tokens) > 40)
+        for name in names:
+            manager.cancel_request(name)
+        name = manager.add_request(inputs[0], max_new_tokens=5)
+        result = next(
+            r for r in (manager.get_result(timeout=60) for _ in itertools.count()) if r.request_id == name
+        )
+    assert result.generated_tokens == alone(fast, inputs[0], 5)
+
+
+def test_what_cannot_be_honoured_is_refused():
+    fast = pair()[1]
+    with raises("cannot honour num_beams=2", ValueError):
+        together(fast, [[1]], num_beams=2)
+    with raises("cannot honour cpu_offload_space", ValueError):
+        together(fast, [[1]], config=batching(cpu_offload_space=1.0))
+    convolving = hf.AutoModelForCausalLM.from_config(
+        hf.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"])
+    )
+    with raises("cannot run Lfm2ForCausalLM, since it has layers of conv", ValueError):
+        together(ferrule.accelerate(convolving), [[1]])
