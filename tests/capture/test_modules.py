@@ -423,6 +423,7 @@ STEPS = [
     lambda x, n: x.topk(1, n % x.ndim).values + x,
     lambda x, n: torch.tanh(x @ x.mT / 9) if x.ndim > 1 else x,
     lambda x, n: x + x[:1].expand_as(x),
+    lambda x, n: x[(slice(None),) * min(n, x.ndim - 1) + (torch.tensor([0, -1, 0]),)],
     lambda x, n: x.contiguous().view(x.shape[0], -1).clamp(-1, n),
 ]
 

@@ -98,7 +98,8 @@ def is_whole(model):
     """Whether its latest call was one program, with nothing in PyTorch but the preparing of masks and positions."""
     _, latest = next(latest_calls(wrapped_model(model)))
     assert not isinstance(latest, str), latest
-    assert not [function_name(node) for node in latest.in_torch if node.is_late]
+    late = [function_name(node) for node in latest.in_torch if node.is_late]
+    assert not late, late
     return len(latest.programs) == 1
 
 

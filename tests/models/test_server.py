@@ -156,7 +156,7 @@ def test_a_bad_request_or_a_client_that_hangs_up_costs_only_itself(server):
             raw.sendall(
                 b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 4\r\n\r\n{not"
             )
-            assert b" 422 " in raw.recv(100)
+            assert b" 400 " in raw.recv(100)
         hang_up(server)
         text += "".join(chunk.choices[0].text for chunk in stream)
     assert text == server.wanted("w5 w9", 60)

@@ -166,7 +166,9 @@ class Lowering:
                     else self._simplified(item)
                 )
 
-            if param.written and value is not None:
+            if param.written and call.is_effect:
+                arguments.append(self.layout(value))
+            elif param.written and value is not None:
                 x = self.layout(value)
                 x = self.written[call, -1 - index] = (
                     x if x.is_contiguous() and self._is_spent(value) else self._copy(x)

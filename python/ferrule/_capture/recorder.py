@@ -333,12 +333,14 @@ class Recorder(Tracer, TorchFunctionMode):
             return
         values = signature.bind(call.args, call.kwargs)
         written = [i for i, p in enumerate(signature.arguments) if p.written and given[i] is not None]
-        if (
-            writes_state
-            or any(signature.arguments[i].code not in ("T", "?T") for i in written)
-            or len(results) != len(signature.results)
-        ):
-            raise Unfit(f"{op.name} writes a list or a cache, or gives more than tensors")
+        writes_list = any(signature.arguments[i].code not in ("T", "?T") for i in written)
+        if writes_list or len(results) != len(signature.results):
+            raise Unfit(f"{op.name} writes a list, or gives more than tensors")
+        if writes_state:
+            if results or any(values[i].root().kind != "state" for i in written):
+                raise Unfit(f"{op.name} writes a cache and something else")
+            step_rules.step(self.graph, op, values, self._described(op, given, results))[0].is_effect = True
+            return
         changed = [given[i] for i in written]
         if not results and not changed:
             raise Unfit(f"{op.name} has an effect of its own")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ferrule._capture.graph import FLOATS, Graph, Node, OnlyDims, leaves, require
+from ferrule._capture.graph import FLOATS, Call, Graph, Node, OnlyDims, leaves, require
 from ferrule._capture.rules import RULES, rule
 from ferrule._capture.sizes import Dims, product
-from ferrule._capture.view_rules import unsqueeze
+from ferrule._capture.view_rules import index_by_slices, unsqueeze
 from ferrule._torch.operator import Operator
 from ferrule._torch.registry import operator_named
 
@@ -100,6 +100,27 @@ def _embedding(
 ) -> Node:
     require(max_norm is None and len(weight.dims) == 2)
     return _call(g, "take_rows", (*input.dims, weight.dims[1]), dtype, weight, input)
+
+
+def _from_start(index: torch.Tensor, size: int) -> torch.Tensor:
+    return index.where(index >= 0, index + size)
+
+
+@rule("__getitem__")
+def _index(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
+    """Slices, or a vector of rows of a matrix, as when a model keeps some tokens' logits."""
+    parts = index if type(index) is tuple else (index,)
+    at = len(x.dims) - 2
+    if not (x.is_late and 0 <= at < len(parts) and type(parts[at]) is Node):
+        return index_by_slices(g, dtype, x, index)
+    ids, others = parts[at], parts[:at] + parts[at + 1 :]
+    require(ids.dtype == torch.int64 and len(ids.dims) == 1 and not ids.is_late)
+    require(all(type(part) is slice and part == slice(None) for part in others))
+    require(all(g.sizes.equal(size, 1) for size in x.dims[:at]))
+    rows = g.add("torch", ids.dims, ids.dtype)
+    rows.call = Call(_from_start, (ids, x.dims[at]), {})
+    taken = _embedding(g, dtype, rows, g.reshape(x, x.dims[at:]))
+    return g.reshape(taken, (*x.dims[:at], *taken.dims))
 
 
 @rule("topk")

@@ -154,8 +154,7 @@ def _select(g: Graph, dtype: Any, x: Node, dim: int, index: Size) -> Node:
     return g.reshape(_narrow(g, dtype, x, dim, index, 1), x.dims[:dim] + x.dims[dim + 1 :])
 
 
-@rule("__getitem__")
-def _index(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
+def index_by_slices(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
     parts = index if type(index) is tuple else (index,)
     require(all(part is None or part is ... or type(part) is slice or is_size(part) for part in parts))
     dim = 0
@@ -180,7 +179,7 @@ def _copy(g: Graph, dtype: Any, x: Node, src: Node, non_blocking: bool = False) 
 
 @rule("__setitem__")
 def _set_slice(g: Graph, dtype: Any, x: Node, index: Any, value: Node) -> Node:
-    part = _index(g, dtype, x, index)
+    part = index_by_slices(g, dtype, x, index)
     require(x.is_late or value.is_late)
     return g.overwrite(x, part, _copy(g, dtype, part, value))
 

@@ -41,6 +41,8 @@ def serve(loader: Loader, host: str, port: int, cache_tokens: int | None) -> Non
     kinds = handlers.Chat, handlers.Completion, handlers.Response
     app: Any = build_server(engines, *(kind(engines, state) for kind in kinds), None, None)  # type: ignore[arg-type, call-arg]
     app.router.routes[:] = [route for route in app.router.routes if route.path in _PATHS]
+    for kind in handlers.ERRORS:
+        app.add_exception_handler(kind, handlers.error_response)
     app.add_middleware(handlers.BodyLimit, most=engines.most_body_bytes)
 
     async def stop_if_dead() -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import jinja2
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
@@ -100,6 +102,18 @@ class Response(_Strict, ResponseHandler):
     pass
 
 
+ERRORS = HTTPException, RequestValidationError, ValueError
+
+
+def error_response(request: Any, error: Exception) -> JSONResponse:
+    """In OpenAI's form, the only one whose message its clients show."""
+    status, message = getattr(error, "status_code", 400), getattr(error, "detail", error)
+    if isinstance(error, RequestValidationError):
+        message = f"the body must be a JSON object: {error.errors()[0]['msg']}"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return JSONResponse({"error": {"message": str(message), "type": kind}}, status)
+
+
 class BodyLimit:
     def __init__(self, app: Any, most: int) -> None:
         self.app, self.most = app, most
@@ -109,9 +123,8 @@ class BodyLimit:
         while scope["type"] == "http" and (not messages or messages[-1].get("more_body")):
             messages.append(await receive())
             if (size := size + len(messages[-1].get("body", b""))) > self.most:
-                return await JSONResponse({"detail": f"a body must have at most {self.most} bytes"}, 413)(
-                    scope, receive, send
-                )
+                error = HTTPException(413, f"a body must have at most {self.most} bytes")
+                return await error_response(None, error)(scope, receive, send)
 
         async def replay() -> Any:
             return messages.pop(0) if messages else await receive()
