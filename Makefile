@@ -45,8 +45,8 @@ c: install
 	cmake --build $(BUILD)/c
 
 lint: install c
-	$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
-	tools/tidy $(BUILD)/c $(filter %.c,$(C_FILES))
+	@$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
+	@tools/tidy $(BUILD)/c $(filter %.c,$(C_FILES))
 	ruff format --check
 	ruff check
 	mypy
@@ -54,7 +54,7 @@ lint: install c
 	python tools/operator_docs.py --check
 
 format: $(VENV)/.tools
-	$(CLANG_FORMAT) -i $(C_FILES)
+	@$(CLANG_FORMAT) -i $(C_FILES)
 	ruff check --fix-only --quiet
 	ruff format --quiet
 
@@ -65,7 +65,8 @@ docs: install
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
 	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
-	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft
+	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft compressed-tensors
+	$(BUILD)/peers/bin/python -m pip install --quiet --no-deps --no-build-isolation auto-gptq==0.7.1 autoawq==0.2.9
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
 	$(BUILD)/peers/bin/ferrule bench build

@@ -187,6 +187,7 @@ def compare(shapes: list[str], precisions: list[str], quick: bool) -> list[dict[
     )
     print("\nOver the fastest peer (target), and the share of the bandwidth or, in prefill, the FMA peak.")
     print_table(
-        ["model", "weights", *_WORK, "KL (target 1; int4 0.4; files 1.05)"], [_summary(*group) for group in groups if group]
+        ["model", "weights", *_WORK, "KL (target 1; int4 0.4; files 1.05)"],
+        [_summary(*group) for group in groups if group],
     )
     return rows

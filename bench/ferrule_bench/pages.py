@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,26 +38,71 @@ def _calls(work: Any, dtype: torch.dtype) -> tuple[Callable[[], Tensor], Callabl
     queries = list(ops.quantize_per_token(query)) if is_int8 else [query]
     halves = [list(ops.quantize_per_token(half)) if is_int8 else [half.to(dtype)] for half in caches]
     whole = [[part.transpose(1, 2) for part in parts] for parts in halves]
-    paged = [[part.unflatten(2, (-1, _PAGE)).transpose(1, 2).flatten(0, 1)[order].contiguous().transpose(1, 2) for part in parts] for parts in halves]
-    places = order.argsort().view(batch, -1), torch.arange(batch).repeat_interleave(count), torch.arange(length - count, length).repeat(batch)
-    return (
-        _call(ops.quantized_attention if is_int8 else ops.attention, [queries, *whole], length - count, None, True),
-        _call(ops.quantized_paged_attention if is_int8 else ops.paged_attention, [[part.flatten(0, 1) for part in queries], *paged], *places),
+    paged = [
+        [
+            part.unflatten(2, (-1, _PAGE)).transpose(1, 2).flatten(0, 1)[order].contiguous().transpose(1, 2)
+            for part in parts
+        ]
+        for parts in halves
+    ]
+    places = (
+        order.argsort().view(batch, -1),
+        torch.arange(batch).repeat_interleave(count),
+        torch.arange(length - count, length).repeat(batch),
     )
+    return (
+        _call(
+            ops.quantized_attention if is_int8 else ops.attention,
+            [queries, *whole],
+            length - count,
+            None,
+            True,
+        ),
+        _call(
+            ops.quantized_paged_attention if is_int8 else ops.paged_attention,
+            [[part.flatten(0, 1) for part in queries], *paged],
+            *places,
+        ),
+    )
+
+
+def _in_turn(calls: Sequence[Callable[[], Tensor]]) -> Callable[[], list[Tensor]]:
+    return lambda: [call() for call in calls]
 
 
 @torch.inference_mode()
 def compare(quick: bool) -> list[dict[str, Any]]:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for work, dtype in itertools.product(_WORK[: 1 if quick else None], (torch.float16, torch.int8)):
         batch, count, length, (_, kv_heads, width) = work
-        copies = 1 if count > 16 else ROTATED_BYTES // (2 * batch * length * kv_heads * width * dtype.itemsize) + 1
+        copies = (
+            1 if count > 16 else ROTATED_BYTES // (2 * batch * length * kv_heads * width * dtype.itemsize) + 1
+        )
         whole, paged = zip(*(_calls(work, dtype) for _ in range(copies)), strict=True)
         torch.testing.assert_close(paged[0](), whole[0]().flatten(0, 1))
-        times = interleaved({"whole": lambda: [f() for f in whole], "paged": lambda: [f() for f in paged]}, 15)  # noqa: B023
-        rows.append({"work": work, "dtype": str(dtype).removeprefix("torch."), "ratio": times["paged"] / times["whole"]})
+        times = interleaved({"whole": _in_turn(whole), "paged": _in_turn(paged)}, 15)
+        rows.append(
+            {
+                "work": work,
+                "dtype": str(dtype).removeprefix("torch."),
+                "ratio": times["paged"] / times["whole"],
+            }
+        )
     print_table(
-        ["sequences x queries, context", "heads", "cache", f"time in pages of {_PAGE} over contiguous (target 1.1x)"],
-        [["{} x {}, {}".format(*row["work"]), "/".join(map(str, row["work"][3])), row["dtype"], f"{row['ratio']:.2f}x"] for row in rows],
+        [
+            "sequences x queries, context",
+            "heads",
+            "cache",
+            f"time in pages of {_PAGE} over contiguous (target 1.1x)",
+        ],
+        [
+            [
+                "{} x {}, {}".format(*row["work"]),
+                "/".join(map(str, row["work"][3])),
+                row["dtype"],
+                f"{row['ratio']:.2f}x",
+            ]
+            for row in rows
+        ],
     )
     return rows

@@ -39,14 +39,21 @@ Requests = list[tuple[list[int], int]]  # prompts, and the tokens to add to each
 Times = list[list[float]]  # when each request's tokens came
 _REQUESTS, _PROMPTS, _ANSWERS = 16, (16, 192), (64, 192)
 _OURS = "Ferrule generate_batch, int4"
-_TARGETS = {"Ferrule one at a time, int4": 3, "transformers generate_batch, float32": 5, "llama.cpp batched, Q4_0": 1.5}
+_TARGETS = {
+    "Ferrule one at a time, int4": 3,
+    "transformers generate_batch, float32": 5,
+    "llama.cpp batched, Q4_0": 1.5,
+}
 
 
 def _requests(seed: int, scale: float) -> Requests:
     """The lengths are always the same, and the tokens new, so that no prefix is shared."""
     lengths, words = random.Random(0), random.Random(seed)
     return [
-        (words.choices(range(1000), k=int(scale * lengths.randint(*_PROMPTS))), int(scale * lengths.randint(*_ANSWERS)))
+        (
+            words.choices(range(1000), k=int(scale * lengths.randint(*_PROMPTS))),
+            int(scale * lengths.randint(*_ANSWERS)),
+        )
         for _ in range(_REQUESTS)
     ]
 
@@ -55,7 +62,13 @@ def _one_at_a_time(model: Any, requests: Requests) -> Times:
     times = []
     for prompt, count in requests:
         tokens, clock = torch.tensor([prompt]), Clock()
-        model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count, stopping_criteria=[clock], **GREEDY)
+        model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=count,
+            stopping_criteria=[clock],
+            **GREEDY,
+        )
         times.append(clock.times[1:])
     return times
 
@@ -64,15 +77,24 @@ def _batched(manager: Any, requests: Requests) -> Times:
     for prompt, count in requests:
         manager.add_request(prompt, max_new_tokens=count, record_timestamps=True)
     results = {result.request_id: result for result in itertools.islice(manager, len(requests))}
-    return [results[name].timestamps for name in sorted(results, key=lambda name: int(name.removeprefix("req_")))]
+    return [
+        results[name].timestamps for name in sorted(results, key=lambda name: int(name.removeprefix("req_")))
+    ]
 
 
 def _over_http(url: str, requests: Requests) -> Times:
     """The server joins the tokens that wait for a reader, so they are counted in the text."""
 
     def stream(prompt: list[int], count: int) -> list[float]:
-        body = {"prompt": " ".join(f"w{token}" for token in prompt), "max_tokens": count, "temperature": 0, "stream": True}
-        post = urllib.request.Request(f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        body = {
+            "prompt": " ".join(f"w{token}" for token in prompt),
+            "max_tokens": count,
+            "temperature": 0,
+            "stream": True,
+        }
+        post = urllib.request.Request(
+            f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post) as response:
             return [time.perf_counter() for line in response for _ in re.findall(rb'[ "]w\d+', line)]
 
@@ -83,7 +105,9 @@ def _over_http(url: str, requests: Requests) -> Times:
 @contextlib.contextmanager
 def _server(folder: Path) -> Iterator[str]:
     options = "--port", "0", "--kv-cache", "float16", "--threads", str(torch.get_num_threads())
-    with subprocess.Popen([sys.executable, "-m", "ferrule", "serve", folder, *options], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "ferrule", "serve", folder, *options], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             line = ""
             for line in process.stderr or ():
@@ -95,23 +119,37 @@ def _server(folder: Path) -> Iterator[str]:
             process.send_signal(signal.SIGINT)
 
 
-def _contenders(stock: Any, folder: Path, stack: contextlib.ExitStack) -> dict[tuple[str, str], Callable[[Requests], Times]]:
+def _contenders(
+    stock: Any, folder: Path, stack: contextlib.ExitStack
+) -> dict[tuple[str, str], Callable[[Requests], Times]]:
     def manager(model: Any, **options: Any) -> Callable[[Requests], Times]:
         config = transformers.ContinuousBatchingConfig(**options)
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-        return functools.partial(_batched, stack.enter_context(model.continuous_batching_context_manager(greedy, continuous_batching_config=config)))
+        return functools.partial(
+            _batched,
+            stack.enter_context(
+                model.continuous_batching_context_manager(greedy, continuous_batching_config=config)
+            ),
+        )
 
     ours, (alone, theirs, peer) = ferrule.from_pretrained(folder, None, "float16"), _TARGETS
-    contenders = {(_OURS, ""): manager(ours), (alone, ""): functools.partial(_one_at_a_time, ours)}
+    contenders: dict[tuple[str, str], Any] = {
+        (_OURS, ""): manager(ours),
+        (alone, ""): functools.partial(_one_at_a_time, ours),
+    }
     contenders[theirs, ""] = manager(stock, num_blocks=3 * _REQUESTS, max_batch_tokens=512)
     try:
-        contenders["ferrule serve, over HTTP", ""] = functools.partial(_over_http, stack.enter_context(_server(folder)))
+        contenders["ferrule serve, over HTTP", ""] = functools.partial(
+            _over_http, stack.enter_context(_server(folder))
+        )
     except RuntimeError as error:
         print(f"The server is left out: {error}")
     try:
         model = llama_cpp_peer.Model(stock, folder, "Q4_0")
         for flash in (False, True):
-            contenders[peer, f"flash {flash}"] = llama_cpp_peer.Context(model, "float16", flash, _REQUESTS).batch_times
+            contenders[peer, f"flash {flash}"] = llama_cpp_peer.Context(
+                model, "float16", flash, _REQUESTS
+            ).batch_times
     except (ImportError, OSError, RuntimeError) as error:
         print(f"llama.cpp is left out: {error}")
     return contenders
@@ -125,7 +163,10 @@ def _figures(contender: Callable[[Requests], Times], requests: Requests) -> list
         raise RuntimeError(f"a contender made {[len(own) for own in times]} tokens")
     firsts, gaps = [own[0] - start for own in times], numpy.concatenate([numpy.diff(own) for own in times])
     speed = sum(map(len, times)) / (max(own[-1] for own in times) - start)
-    return [speed, *(1e3 * float(numpy.percentile(waits, share)) for waits in (firsts, gaps) for share in (50, 95))]
+    return [
+        speed,
+        *(1e3 * float(numpy.percentile(waits, share)) for waits in (firsts, gaps) for share in (50, 95)),
+    ]
 
 
 def _load(shape: str, stock: Any, folder: Path, turns: int, scale: float) -> list[dict[str, Any]]:
@@ -143,11 +184,21 @@ def _load(shape: str, stock: Any, folder: Path, turns: int, scale: float) -> lis
     print_table(
         [f"{shape}, {_REQUESTS} requests at once", *header, "generate_batch over it (target)"],
         [
-            [name, *(f"{figure:.{int(figure < 100)}f}" for figure in own), f"{best[_OURS][0] / own[0]:.2f}x ({_TARGETS[name]}x)" if name in _TARGETS else ""]
+            [
+                name,
+                *(f"{figure:.{int(figure < 100)}f}" for figure in own),
+                f"{best[_OURS][0] / own[0]:.2f}x ({_TARGETS[name]}x)" if name in _TARGETS else "",
+            ]
             for name, own in best.items()
         ],
     )
-    keys = "tokens a second", "first token median", "first token 95th", "between tokens median", "between tokens 95th"
+    keys = (
+        "tokens a second",
+        "first token median",
+        "first token 95th",
+        "between tokens median",
+        "between tokens 95th",
+    )
     return [{"model": shape, "name": name} | dict(zip(keys, own, strict=True)) for name, own in best.items()]
 
 
@@ -160,7 +211,9 @@ def _start_alone(folder: Path) -> tuple[float, int]:
         importlib.import_module(name)
     transformers.logging.disable_progress_bar()
     tokens, before, start = torch.arange(1, 9)[None], _resident("VmRSS"), time.perf_counter()
-    ferrule.from_pretrained(folder).generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=1, **GREEDY)
+    ferrule.from_pretrained(folder).generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=1, **GREEDY
+    )
     return time.perf_counter() - start, _resident("VmHWM") - before
 
 
@@ -170,9 +223,18 @@ def _start(shape: str, folder: Path) -> dict[str, Any]:
     for _ in range(4):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             rows.append(pool.apply(_start_alone, (folder,)))
-    first, later, peak = rows[0][0], statistics.median(row[0] for row in rows[1:]), max(row[1] for row in rows) / size
+    first, later, peak = (
+        rows[0][0],
+        statistics.median(row[0] for row in rows[1:]),
+        max(row[1] for row in rows) / size,
+    )
     print_table(
-        [f"{shape}, saved in int4", "seconds to the first token (target 1)", "the first time", "peak memory over the file (target 1.15x)"],
+        [
+            f"{shape}, saved in int4",
+            "seconds to the first token (target 1)",
+            "the first time",
+            "peak memory over the file (target 1.15x)",
+        ],
         [[f"{size / 1e6:.0f} MB", f"{later:.2f}", f"{first:.2f}", f"{peak:.2f}x"]],
     )
     return {"model": shape, "first": first, "later": later, "memory": peak}
@@ -182,8 +244,12 @@ def _saved(shape: str, folder: Path) -> Any:
     """Gives the float model. Each token of the tokenizer is a word."""
     stock = transformers.AutoModelForCausalLM.from_config(config_of(shape)).eval()
     stock.save_pretrained(folder / "float")
-    ferrule.from_pretrained(folder / "float", "int4", calibration=torch.arange(64)[None]).save_pretrained(folder)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(stock.config.vocab_size)}, "w0"))
+    ferrule.from_pretrained(folder / "float", "int4", calibration=torch.arange(64)[None]).save_pretrained(
+        folder
+    )
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(stock.config.vocab_size)}, "w0")
+    )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     return stock
@@ -207,7 +273,9 @@ def run(request: Request) -> dict[str, Any]:
                 results.setdefault("start", []).append(_start(shape, folder))
             if "load" in parts:
                 turns = 1 if request.quick or shape == "1.2B" else 3
-                results.setdefault("load", []).extend(_load(shape, stock, folder, turns, 0.25 if request.quick else 1))
+                results.setdefault("load", []).extend(
+                    _load(shape, stock, folder, turns, 0.25 if request.quick else 1)
+                )
         del stock
         gc.collect()
     return results

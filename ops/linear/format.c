@@ -143,8 +143,6 @@ const weight_format *format_of_dtype(fr_dtype dtype) {
 }
 
 const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dtype) {
-    if (!name && !format_of_dtype(dtype))
-        fr_fail(ctx, "format must name the format of a uint8 weight, got None");
     if (!name) return format_of_dtype(dtype);
     for (const weight_format *f = formats + FIRST_NAMED; f < formats + FORMATS; f++)
         if (strcmp(f->name, name) == 0) return f;

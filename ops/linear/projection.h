@@ -71,7 +71,8 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
 
 static inline fr_status project(fr_context *ctx, projection *p, int64_t count, rows x, rows residual,
                                 rows out) {
-    p->rounds_to_bfloat16 = x.dtype == FR_BFLOAT16 && !(p->norm && fr_present(p->norm));
+    p->rounds_to_bfloat16 = x.dtype == FR_BFLOAT16 && !(p->norm && fr_present(p->norm)) &&
+                            (!p->prologue.formula || out.dtype == FR_BFLOAT16);
     FR_TRY(plan_projection(ctx, p, count));
     run_projection(ctx, p, count, x, residual, out);
     return FR_OK;

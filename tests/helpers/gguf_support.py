@@ -39,8 +39,9 @@ CONFIGS = {
 }
 
 
-def small_model(name):
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name](), attn_implementation="eager")
+def small_model(name, **changes):
+    (config := CONFIGS[name]()).update(changes)
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 5 * (parameter.ndim == 1)
     return model.eval().requires_grad_(False)

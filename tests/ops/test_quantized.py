@@ -203,7 +203,7 @@ def test_bad_arguments_are_named():
         (lambda: ops.quantized_embedding(torch.tensor([20]), packed, 20, 100, INT4), "ids"),
         (
             lambda: ops.grouped_linear(x[:, None], packed[None], 20, torch.zeros(2, 1).long()),
-            "format must name",
+            "format is not None",
         ),
         (lambda: ops.quantize_weight(weight, "int4"), "format"),
         (

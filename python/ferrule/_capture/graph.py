@@ -56,7 +56,8 @@ class Node:
     view          of one operand; the detail is a method of Layout and its arguments
     formula       a function, named by the detail, of nodes and numbers
     cat           the operands end to end, along the detail
-    step          a call of a declared operator; the detail is it and its arguments. As an effect, it writes states
+    step          a call of a declared operator; the detail is it and its arguments.
+                  As an effect, it writes states in place
     result        of a step, or for a tensor that the step wrote, its new value; the detail says which
     assign        writes the second operand into the first, a view of a state
     """

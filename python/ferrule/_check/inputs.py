@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from ferrule._check.draw import Drawn, Undrawable
 from ferrule._runtime import abi
 from ferrule._torch.definition import Definition
+from ferrule._torch.encoding import check_shapes
 from ferrule._torch.signature import Param, map_tensors
 
 _BAND = 1024  # elements on each side
@@ -39,14 +42,20 @@ def _random_values(like: torch.Tensor, span: list[float] | None, generator: torc
 
 
 def _made(
-    definition: Definition, code: str, drawn: Drawn, like: torch.Tensor, generator: torch.Generator
+    definition: Definition,
+    code: str,
+    drawn: Drawn,
+    like: torch.Tensor,
+    generator: torch.Generator,
+    is_free: bool,
 ) -> torch.Tensor:
     """Runs an entry's `draw` expression."""
     operators = getattr(torch.ops, definition.name.partition("::")[0])
     scope = {name: getattr(operators, name) for name in operators} | drawn.names | {"torch": torch}
     torch.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
     try:
-        return torch.empty(like.shape, dtype=like.dtype).copy_(eval(code, scope))
+        made = torch.as_tensor(eval(code, scope))
+        return torch.empty(made.shape if is_free else like.shape, dtype=like.dtype).copy_(made)
     except Exception as error:
         raise Undrawable(f"`draw` failed on {code}: {error}") from error
 
@@ -108,11 +117,12 @@ class Inputs:
         self.placed: list[Placed] = []
         generator = torch.Generator().manual_seed(seed)
 
-        def place(name: str, param: Param, like: torch.Tensor) -> torch.Tensor:
+        def place(name: str, param: Param, is_free: bool, like: torch.Tensor) -> torch.Tensor:
             if name in drawn.elements:
                 values = torch.tensor(drawn.elements[name], dtype=like.dtype).view(like.shape)
             elif name in entry.get("draw", ()):
-                values = _made(definition, entry["draw"][name], drawn, like, generator)
+                values = _made(definition, entry["draw"][name], drawn, like, generator, is_free)
+                like = values
             else:
                 values = _random_values(like, entry["ranges"].get(name), generator)
             dense = (
@@ -138,12 +148,18 @@ class Inputs:
             self.placed.append(Placed(name, param.written, tensor, buffer, buffer.clone()))
             return tensor
 
-        self.values = [
-            map_tensors(lambda like, name=argument["name"], param=param: place(name, param, like), value)
-            for argument, param, value in zip(
-                entry["arguments"], definition.signature.arguments, drawn.values, strict=True
-            )
-        ]
+        # A `draw` decides the sizes that the contract leaves free. If that breaks it, the draw is broadcast.
+        params = definition.signature.arguments
+        for is_free in ("draw" in entry, False):
+            self.placed.clear()
+            self.values = [
+                map_tensors(functools.partial(place, argument["name"], param, is_free), value)
+                for argument, param, value in zip(entry["arguments"], params, drawn.values, strict=True)
+            ]
+            with contextlib.suppress(RuntimeError):
+                if is_free:
+                    check_shapes(definition.native, params, self.values)
+                break
 
     def restore(self) -> list[Any]:
         for placed in self.placed:

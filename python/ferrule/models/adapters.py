@@ -120,7 +120,8 @@ def choosable(model: nn.Module) -> tuple[list[str], list[str]]:
         is_head = layer is getattr(model, "lm_head", None)
         if is_head or not (isinstance(layer.forward, MixedForward) and layer.forward.serves(names)):
             raise ValueError(
-                f"an adapter for each request needs plain LoRA on the blocks' linear layers, but one is a {type(layer).__name__} of another kind"
+                "an adapter for each request needs plain LoRA on the blocks' linear layers, but one is a "
+                f"{type(layer).__name__} of another kind"
             )
     return list(names), list(layers[0].active_adapters) if layers else []
 

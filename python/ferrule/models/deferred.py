@@ -146,9 +146,11 @@ def _view(old: Recipe, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return (aten.reshape if func is aten.view.default else func)(old.read(), *args, **kwargs)
 
     if not isinstance(like, Tensor):
-        return [
-            _of(dataclasses.replace(plain, like=t, read=lambda i=i: read()[i])) for i, t in enumerate(like)
-        ]  # type: ignore[misc]
+
+        def item(index: int, part: Tensor) -> Tensor:
+            return _of(dataclasses.replace(plain, like=part, read=lambda: read()[index]))
+
+        return [item(*pair) for pair in enumerate(like)]
     new, geometry = dataclasses.replace(plain, like=like, read=read), (like.shape, like.stride())
     is_whole, item = like.storage_offset() == old.like.storage_offset(), old.item
     if is_whole and geometry == (old.like.shape, old.like.stride()) and func is not aten.transpose.int:

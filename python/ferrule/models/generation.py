@@ -73,7 +73,8 @@ class Options:
             or not 0 < (1 if self.top_p is None else self.top_p) <= 1
         ):
             raise ValueError(
-                "generate needs --max-new-tokens above 0, a --temperature of 0 or more and a --top-p above 0 and up to 1; "
+                "generate needs --max-new-tokens above 0, a --temperature of 0 or more and a --top-p above 0 "
+                "and up to 1; "
                 f"got {self.max_new_tokens}, {temperature} and {self.top_p}"
             )
         warpers = {"temperature": temperature} | ({"top_p": self.top_p, "top_k": 0} if self.top_p else {})
@@ -85,7 +86,8 @@ def _check_kind(checkpoint: Checkpoint) -> None:
     kind = model_class(checkpoint, config)
     if not kind.can_generate() or not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
         raise ValueError(
-            f"generate needs a decoder or an encoder-decoder, but {checkpoint.name} is a {kind.__name__}, which cannot write text"
+            f"generate needs a decoder or an encoder-decoder, but {checkpoint.name} is a {kind.__name__}, "
+            "which cannot write text"
         )
     if kind.main_input_name != "input_ids":
         raise ValueError(

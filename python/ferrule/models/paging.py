@@ -68,15 +68,13 @@ class Batch:
     prompt_lengths: Tensor
     mask: Tensor  # what the model is given, so that it makes none
     adapters: dict[str, Tensor] | None  # for each token, 0 if it uses the adapter, and else -1
-    calls: list[tuple[Any, int, int]] = dataclasses.field(
-        default_factory=list
-    )  # the layer, its heads and width
+    calls: list[tuple[Any, int, int]] = dataclasses.field(default_factory=list)  # layer, heads and width
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, **options: Any
     ) -> Tensor:
         """Each is [tokens, heads, width]."""
-        self.calls.append((getattr(module, "layer_idx", None), *key.shape[1:]))
+        self.calls.append((getattr(module, "layer_idx", None), key.shape[1], key.shape[2]))
         if not self.pages:
             return torch.zeros_like(query)
         room = self.pages.rooms[len(self.calls) - 1]

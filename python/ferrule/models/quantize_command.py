@@ -6,6 +6,7 @@ import contextlib
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from ferrule.models import saving
 from ferrule.models.loading import from_pretrained
@@ -40,7 +41,8 @@ def _texts(path: Path) -> list[str]:
 
 def quantize(name: str, folder: Path, weights: str | None, calibration: Path | None) -> None:
     _check_output(folder)
-    checkpoint, options = Checkpoint(name, {}), {"calibration": _texts(calibration)} if calibration else {}
+    checkpoint = Checkpoint(name, {})
+    options: dict[str, Any] = {"calibration": _texts(calibration)} if calibration else {}
     is_quantized = checkpoint.is_quantized(getattr(checkpoint.config({})[0], "quantization_config", None))
     model = from_pretrained(name, weights or (None if is_quantized else "int4"), **options)
     with saving.replacing(folder) as staging:

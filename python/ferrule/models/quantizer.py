@@ -30,7 +30,8 @@ class FerruleConfig(QuantizationConfigMixin):
         if version != saving.VERSION or unknown:
             found = f"version {version!r}" + "".join(f" and {name}" for name in unknown)
             raise ValueError(
-                f"this Ferrule reads checkpoints of version {saving.VERSION}, but this one has {found}; upgrade Ferrule"
+                f"this Ferrule reads checkpoints of version {saving.VERSION}, but this one has {found}; "
+                "upgrade Ferrule"
             )
         self.quant_method, self.version, self.weights, self.activations = (
             quant_method,
@@ -72,7 +73,9 @@ class FerruleQuantizer(HfQuantizer):
             )
         for name, wanted in model.named_parameters():
             if (shape := self.weights.get(name, wanted).shape) != wanted.shape:
-                raise ValueError(f"the config makes {name} {list(wanted.shape)}, but the file has {list(shape)}")
+                raise ValueError(
+                    f"the config makes {name} {list(wanted.shape)}, but the file has {list(shape)}"
+                )
         ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"\.({'|'.join(saving.PARTS)})$"}
         model._keys_to_ignore_on_load_unexpected = ignored
 

@@ -63,7 +63,8 @@ def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    """The library's writer aligns to 8 bytes, so that each load of a mapped weight would touch two cache lines."""
+    """The library's writer aligns to 8 bytes, so that each load of a mapped weight would touch two cache
+    lines."""
     names = sorted(tensors, key=lambda name: (tensors[name].nbytes % _ALIGNMENT > 0, -tensors[name].itemsize))
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
@@ -84,7 +85,8 @@ def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write in. Only once all is on the disk does it become `folder`, or its files move there."""
+    """Gives a folder to write in. Only once all is on the disk does it become `folder`, or its files move
+    there."""
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"save_pretrained: {folder} must be a folder, but it is a file")
@@ -189,7 +191,7 @@ def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
 
 def map_weights(files: Sequence[str]) -> dict[str, Tensor]:
     """Each packed weight, by its parameter's name. Nothing is read."""
-    tensors, facts = {}, {}
+    tensors, facts = dict[str, Tensor](), dict[str, Any]()
     for path in files:
         with safe_open(path, "pt") as file:
             tensors |= {name: file.get_tensor(name) for name in file.keys() if name.endswith(PARTS)}  # noqa: SIM118

@@ -123,7 +123,8 @@ def describe(model: Any, listing: bool = False) -> str:
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
         (
             "attention",
-            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}{_wider_layers(ours[0], settings.kv_cache)}"
+            f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}"
+            f"{_wider_layers(ours[0], settings.kv_cache)}"
             if ours
             else "the model's own",
         ),

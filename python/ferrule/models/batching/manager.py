@@ -34,9 +34,11 @@ _FOR_ACCELERATORS = (
     "varlen_compile_config",
     "decode_compile_config",
 )
-# The ledger takes every layer for one with full attention, so a window's old pages are kept and can be shared.
-_ONE_LAYER = types.SimpleNamespace(num_hidden_layers=1, _attn_implementation="ferrule")
-_LEDGER_ROW = (1, 1, 1, 64), torch.uint8, torch.device("cpu")
+# The ledger takes every layer for one with full attention, so a window's old pages are kept and can be
+# shared.
+_ONE_LAYER: Any = types.SimpleNamespace(num_hidden_layers=1, _attn_implementation="ferrule")
+_CPU = torch.device("cpu")
+_LEDGER_ROW = torch.Size((1, 1, 1, 64)), torch.uint8, _CPU
 
 
 class _Ledger(PagedAttentionCache):
@@ -46,7 +48,7 @@ class _Ledger(PagedAttentionCache):
     scheduler: Any
 
     def __init__(self, config: Any) -> None:
-        super().__init__(_ONE_LAYER, config, "cpu", {0: [_LEDGER_ROW] * 2}, torch.uint8)
+        super().__init__(_ONE_LAYER, config, _CPU, {0: [_LEDGER_ROW] * 2}, torch.uint8)
         (self.allocator,) = self.cache_allocators.values()
         self.salts: dict[str | None, int] = {None: 0}
 
@@ -69,7 +71,7 @@ class _Ledger(PagedAttentionCache):
         if (
             complete_blocks
             and state.request_id in self.allocator.block_table
-            and not state.status.name == "FINISHED"
+            and state.status.name != "FINISHED"
         ):
             self.allocator.mark_complete_blocks(
                 state.request_id, self._shared_part(state), *complete_blocks.values()
@@ -140,7 +142,7 @@ class Manager(continuous_api.ContinuousBatchingManager):
             self.batch_processor.cache.free_all_requests(clear_ledgers=True)  # the model may have changed
             self.adapters.cache_clear()
             return self.batch_processor
-        config = self.continuous_batching_config
+        config: Any = self.continuous_batching_config
         ledger = _Ledger(config)
         ledger.pages = paging.Pages(
             self.shapes, len(ledger.cache_tensor) // ledger.allocator.bytes_per_block, config.page_size
@@ -149,9 +151,20 @@ class Manager(continuous_api.ContinuousBatchingManager):
             ledger, config.safety_margin, config.max_requests_per_batch
         )
         processor: Any = continuous_api.ContinuousBatchProcessor(
-            ledger, _ONE_LAYER, self.generation_config, config, self.logit_processor, self.input_queue, self.cancel_queue,
-            self.output_router, self.background_thread_status, self.model.device, self.model.dtype, ledger.scheduler, self.distributed_helper,
-        )  # fmt: skip
+            ledger,
+            _ONE_LAYER,
+            self.generation_config,
+            config,
+            self.logit_processor,
+            self.input_queue,
+            self.cancel_queue,
+            self.output_router,
+            self.background_thread_status,
+            self.model.device,
+            self.model.dtype,
+            ledger.scheduler,
+            self.distributed_helper,
+        )
         processor.inputs_and_outputs = Step(self.model, ledger.pages, ledger.allocator.block_table, self)
         return processor
 
@@ -159,16 +172,23 @@ class Manager(continuous_api.ContinuousBatchingManager):
         name = options.get("adapter")
         if name not in (None, requests.BASE, *(self.adapters()[0] if name else ())):
             raise ValueError(
-                f"adapter must be one of {', '.join([requests.BASE, *self.adapters()[0]])}, got {str(name)[:60]}"
+                f"adapter must be one of {', '.join([requests.BASE, *self.adapters()[0]])}, got "
+                f"{str(name)[:60]}"
             )
         return requests.make_request(
             self.model, self.generation_config, length, options, self.seeds.getrandbits(64)
         )
 
     def add_request(
-        self, input_ids: Any, request_id: str | None = None, max_new_tokens: int | None = None, streaming: bool = False,
-        record_timestamps: bool = False, eos_token_id: Any = None, **options: Any,
-    ) -> str | None:  # fmt: skip
+        self,
+        input_ids: Any,
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: Any = None,
+        **options: Any,
+    ) -> str | None:
         """A bad request fails alone. It may also set `seed`, `adapter`, and the usual options of sampling."""
         options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id} | getattr(
             input_ids, "options", {}

@@ -69,7 +69,8 @@ def check(tokens: Sequence[int], options: Mapping[str, Any], vocabulary: int, co
         kind, least, most = _RANGES.get(name, (None, 0, 0))
         if kind and value is not None and not (type(value) in (int, kind) and least <= value <= most):
             raise ValueError(
-                f"{name} must be {'a whole' if kind is int else 'a'} number from {least} to {most}, got {str(value)[:60]}"
+                f"{name} must be {'a whole' if kind is int else 'a'} number from {least} to {most}, got "
+                f"{str(value)[:60]}"
             )
     ends, biases = options.get("eos_token_id"), options.get("sequence_bias") or {}
     if not all(type(token) is int for token in (ends if isinstance(ends, list) else [ends or 0])):

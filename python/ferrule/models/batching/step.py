@@ -173,7 +173,6 @@ class Step:
                 future for future in self.batch if not any(future.state is state for state in failed)
             ]
             kept = [not math.isnan(logprob) for logprob in self.logprobs]
-            self.tokens, self.logprobs = (
-                [*itertools.compress(values, kept)] for values in (self.tokens, self.logprobs)
-            )  # type: ignore[assignment]
+            self.tokens = [*itertools.compress(self.tokens, kept)]
+            self.logprobs = [*itertools.compress(self.logprobs, kept)]
         return failed

@@ -92,7 +92,8 @@ def _own_settings(name: str, stored: dict[str, Any], asked: Settings, calibratio
     settings = asked._replace(weights=config.weights, activations=config.activations)
     if calibration is not None or (asked.weights and asked != settings):
         raise ValueError(
-            f"from_pretrained: {name} was saved with weights={config.weights!r} and activations={config.activations!r}; "
+            f"from_pretrained: {name} was saved with weights={config.weights!r} and "
+            f"activations={config.activations!r}; "
             "for other settings or calibration, load the original"
         )
     return settings
@@ -107,11 +108,11 @@ def from_pretrained(
 ) -> Any:
     """Load a checkpoint as an accelerated model of its own architecture.
 
-    name_or_path: a name on the Hugging Face hub, a folder, or a .gguf file. It may hold float weights, Ferrule's,
-        or those of GPTQ, AWQ or compressed-tensors.
-    weights, kv_cache: as for `accelerate`. Weights that are in 4 bits already keep their values under None or "int4".
-    options: the other options of `accelerate`, and those of transformers' `from_pretrained`, such as dtype, revision
-        or gguf_file.
+    name_or_path: a name on the Hugging Face hub, a folder, or a .gguf file. It may hold float weights,
+        Ferrule's, or those of GPTQ, AWQ or compressed-tensors.
+    weights, kv_cache: as for `accelerate`. Under None or "int4", weights in 4 bits keep their values.
+    options: the other options of `accelerate`, and those of transformers' `from_pretrained`, such as dtype,
+        revision or gguf_file.
     """
     own = {name: options.pop(name) for name in _ACCELERATE_OPTIONS if name in options}
     settings, checkpoint = check_settings(weights, kv_cache, **own), Checkpoint(name_or_path, options)
@@ -133,7 +134,8 @@ def from_pretrained(
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
-            f"from_pretrained: {checkpoint.name} lacks {len(missing)} of {type(model).__name__}'s weights, such as {missing[0]}"
+            f"from_pretrained: {checkpoint.name} lacks {len(missing)} of {type(model).__name__}'s weights, "
+            f"such as {missing[0]}"
         )
     if (settings.weights == "int4" or "calibration" in own) and not all(map(is_rounded, _matrices(model))):
         with contextlib.suppress(OSError, ValueError, TypeError, ImportError):  # calibration says so

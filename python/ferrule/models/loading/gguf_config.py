@@ -1,4 +1,5 @@
-"""A transformers config from GGUF's metadata. A key that would change the model and is not known here is refused."""
+"""A transformers config from GGUF's metadata. A key that would change the model and is not known here is
+refused."""
 
 from __future__ import annotations
 
@@ -47,10 +48,10 @@ class _Keys:
             if key.startswith(f"{name}.")
         }
 
-    def take(self, key: str, default: Any = ..., kind: type = int) -> Any:
+    def take(self, key: str, default: Any = ..., kind: Any = int) -> Any:
         if key not in self.left and default is not ...:
             return default
-        value = self.left.pop(key, None)
+        value: Any = self.left.pop(key, None)
         least = 1 if kind is int and default not in (0, None) else 0
         if type(value) is not kind or (
             kind is not str and not least <= value < (_LARGEST if kind is int else math.inf)

@@ -1,4 +1,5 @@
-"""The GGUF container. The gguf package's reader trusts every count in a file, and takes seconds over a vocabulary."""
+"""The GGUF container. The gguf package's reader trusts every count in a file, and takes seconds over a
+vocabulary."""
 
 from __future__ import annotations
 

@@ -80,7 +80,8 @@ class GgufModel:
                 "output.weight" not in self.entries,
                 factors and _values(factors.blocks, factors.type).float(),
             )
-        self.config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__]
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        self.config.architectures = [kind.__name__]
         self.architecture = self.metadata["general.architecture"]
         if self.config.model_type == "llama":
             self.config.attention_bias, self.config.mlp_bias = (

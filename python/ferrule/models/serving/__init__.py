@@ -7,9 +7,10 @@ import socket
 import sys
 from typing import Any
 
-for _package in ("fastapi", "openai", "uvicorn"):
-    if importlib.util.find_spec(_package) is None:
-        raise ModuleNotFoundError(f"ferrule serve needs {_package}; install Ferrule's `serve` extra")
+if not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
+    raise ModuleNotFoundError(
+        "ferrule serve needs fastapi, openai and uvicorn; install Ferrule's `serve` extra"
+    )
 
 import transformers
 import uvicorn

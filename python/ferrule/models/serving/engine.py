@@ -48,7 +48,8 @@ class Loader:
         model = from_pretrained(self.name, self.weights, self.kv_cache)
         if "init_continuous_batching" not in vars(model):
             raise ValueError(
-                f"ferrule serve needs a causal language model whose attention can be replaced, got {type(model).__name__}"
+                "ferrule serve needs a causal language model whose attention can be replaced, got "
+                f"{type(model).__name__}"
             )
         transformers.logging.disable_progress_bar()
         wrapped: Any = None
@@ -74,7 +75,8 @@ class Engine:
         return getattr(self.client, name)
 
     def _request(self, inputs: Any, options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """It lowers the options' limit to what the context has left, so that the answer ends for its length."""
+        """It lowers the options' limit to what the context has left, so that the answer ends for its
+        length."""
         if len(self.client.pending_requests) >= _MOST_WAITING:
             raise HTTPException(429, f"{_MOST_WAITING} requests are waiting already")
         given, config = dict(options), self.client.model_config.get_text_config(decoder=True)
@@ -111,7 +113,12 @@ class Engine:
                 return await self.client.generate_non_streaming(prompt, options)
             queue, streamer = self.generate_streaming(inputs, options)
             tokens, put, parts = [], streamer.put_token, []
-            streamer.put_token = lambda token: (tokens.append(token), put(token))
+
+            def keep(token: int) -> None:
+                tokens.append(token)
+                put(token)
+
+            streamer.put_token = keep
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(streamer.cancel)
                 while (item := await queue.get()) is not None:
@@ -140,7 +147,7 @@ class Engines(ModelManager):
     def get_engine(self, model: Any) -> Any:
         if model is not None and not (isinstance(model, str) and model in self.names):
             raise HTTPException(404, f"model must be one of {', '.join(self.names)}, got {str(model)[:200]}")
-        return self.names[model or self.force_model]
+        return self.names[model or str(self.force_model)]
 
     def list_models(self, cache_dir: str | None = None) -> list[dict[str, Any]]:
         return [{"id": name, "object": "model", "created": 0, "owned_by": "ferrule"} for name in self.names]

@@ -13,7 +13,8 @@ from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.utils import BaseHandler
 
-# Of the fields that transformers does not use: those that change no answer, and the values that ask for nothing.
+# Of the fields that transformers does not use: those that change no answer, and the values that ask for
+# nothing.
 _HARMLESS = {"metadata", "parallel_tool_calls", "service_tier", "store", "user", "prediction"}
 _NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
@@ -25,7 +26,8 @@ _NEUTRAL: dict[str, list[Any]] = {
     "truncation": ["disabled"],
 }
 _NUMBERS = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "seed"), (int,))
-_KINDS = _NUMBERS | dict.fromkeys(("temperature", "top_p", "frequency_penalty"), (int, float))
+_KINDS: dict[str, tuple[type, ...]] = {**_NUMBERS}
+_KINDS |= dict.fromkeys(("temperature", "top_p", "frequency_penalty"), (int, float))
 _KINDS |= {
     "stream": (bool,),
     "messages": (list,),
@@ -119,7 +121,7 @@ class BodyLimit:
         self.app, self.most = app, most
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        messages, size = [], 0
+        messages, size = list[Any](), 0
         while scope["type"] == "http" and (not messages or messages[-1].get("more_body")):
             messages.append(await receive())
             if (size := size + len(messages[-1].get("body", b""))) > self.most:
