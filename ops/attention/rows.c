@@ -1,10 +1,11 @@
 /* What happens to a query row outside the inner loops: its mask, its parts and its output. */
 #include "problem.h"
 
-enum { LEAST_KEYS_IN_A_PART = 64 };
+/* Short streams read slowly, so once each worker has an item only a long context is worth a split. */
+enum { LEAST_KEYS_IN_A_PART = 64, LEAST_TO_EVEN_OUT = 512 };
 
 int64_t choose_splits(int64_t items, int64_t keys, int workers) {
-    int64_t most = fr_max(keys / LEAST_KEYS_IN_A_PART, 1), best = 1;
+    int64_t most = fr_max(keys / (items < workers ? LEAST_KEYS_IN_A_PART : LEAST_TO_EVEN_OUT), 1), best = 1;
     double least_time = INFINITY;
     /* Try no split, and then the most parts that give each worker one, two, three or four. */
     for (int64_t rounds = 0; rounds <= 4; rounds++) {

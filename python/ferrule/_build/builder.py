@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
-import importlib.util
 import json
 import os
 import platform
 import re
-import shlex
 import shutil
-import subprocess
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferrule._build.nvcc import architecture_flags, architectures, nvcc
-from ferrule._build.paths import include_path, prefix
 from ferrule._build import inputs
+from ferrule._build.nvcc import architecture_flags, architectures, nvcc
+from ferrule._build.paths import include_path
 from ferrule._build.simulated import simulate
-from ferrule._build.tools import BuildError, Outcome, aten_schemas, c_compiler, compile_to, ferrulec, run, simulator, words_of
+from ferrule._build.tools import (
+    BuildError,
+    Outcome,
+    aten_schemas,
+    c_compiler,
+    compile_to,
+    ferrulec,
+    run,
+    simulator,
+    words_of,
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,8 @@ class Request:
 
 
 class Build:
-    """One build into `folder`. `inputs` gathers every path that the result depends on, though nothing be there."""
+    """One build into `folder`. `inputs` gathers every path that the result depends on, though nothing be
+    there."""
 
     def __init__(self, request: Request, folder: Path) -> None:
         self.request, self.folder, self.base = request, folder, request.manifest.parent
@@ -136,7 +143,9 @@ class Build:
                 commands.append([*cc, str(source)])
             elif self.request.simulated:
                 includes = ["-iquote", str(self.folder), *self.includes()]
-                simulated.append(functools.partial(simulate, source, includes, self.plan["nvcc_flags"], self.base))
+                simulated.append(
+                    functools.partial(simulate, source, includes, self.plan["nvcc_flags"], self.base)
+                )
             else:
                 commands.append(self.nvcc_command(source))
         return [*(functools.partial(compile_to, command, self.base) for command in commands), *simulated]
@@ -146,14 +155,18 @@ class Build:
         objects = [scratch / f"{number}.o" for number in range(len(jobs))]
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             outcomes = pool.map(lambda job, target: job(target), jobs, objects)
-            report = pool.submit(run, [*cc, "-E", "-v", "-x", "c", os.devnull, "-o", scratch / "none.i"], self.base)
+            report = pool.submit(
+                run, [*cc, "-E", "-v", "-x", "c", os.devnull, "-o", scratch / "none.i"], self.base
+            )
             said = [outcome[:2] for outcome in outcomes]
         errors = dict.fromkeys(output for passed, output in said if not passed)
         if errors:
             raise BuildError("\n".join(errors))
         for output in dict.fromkeys(output for _, output in said if output):
             warnings.warn(output, stacklevel=1)
-        folders = [f for option in ("-I", "-isystem") for f in inputs.folders_after(option, nvcc_flags, self.base)]
+        folders = [
+            f for option in ("-I", "-isystem") for f in inputs.folders_after(option, nvcc_flags, self.base)
+        ]
         rules = [target.with_suffix(".d") for target in objects]
         self.inputs |= inputs.of_compiler(rules, report.result().output, folders, self.base)
         self.inputs |= inputs.named_in(cc, self.base)
@@ -172,20 +185,26 @@ class Build:
         if self.request.simulated:
             flags += ["-Wl,--whole-archive", str(simulator()), "-Wl,--no-whole-archive", "-lstdc++"]
         elif any(path.suffix == ".cu" for path in self.sources()):
-            flags += re.findall(r'"(-L[^"]+)"', run([nvcc() or "nvcc", "--dryrun", "-shared", "none.o"]).output)
+            flags += re.findall(
+                r'"(-L[^"]+)"', run([nvcc() or "nvcc", "--dryrun", "-shared", "none.o"]).output
+            )
             flags += ["-lcudart_static", "-lstdc++", "-ldl", "-lrt", "-lpthread"]
         return [*flags, "-lm"]
 
     def link(self, objects: list[Path]) -> None:
         flags, target = self.link_flags(), self.folder / f"lib{self.plan['name']}_ops.so"
-        linked = run([*c_compiler(), "-shared", "-Wl,--trace", "-o", target, *objects, *flags], self.base, lists=True)
+        linked = run(
+            [*c_compiler(), "-shared", "-Wl,--trace", "-o", target, *objects, *flags], self.base, lists=True
+        )
         if not linked.passed:
             raise BuildError(self.explain_link_error(linked.output))
         read, folders = inputs.traced(linked.listing, self.base), inputs.folders_after("-L", flags, self.base)
         folders += [self.base / name for name in os.environ.get("LIBRARY_PATH", "").split(":") if name]
         self.inputs |= inputs.of_linker(read, folders) | inputs.named_in(flags, self.base)
         self.shared_libraries = {
-            path for path in read if ".so" in path.suffixes and (path.parent in folders or self.base in path.parents)
+            path
+            for path in read
+            if ".so" in path.suffixes and (path.parent in folders or self.base in path.parents)
         }
 
     def is_portable(self) -> bool:

@@ -23,9 +23,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ferrule._build.builder import Build, Request
-from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compiler, ferrulec
 from ferrule._build.nvcc import architectures, nvcc
 from ferrule._build.paths import include_path
+from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compiler, ferrulec
 
 StrPath = str | os.PathLike[str]
 
@@ -47,7 +47,9 @@ def cache_folder() -> Path:
     try:
         return Path(chosen).expanduser().absolute()
     except RuntimeError:
-        raise BuildError(f"the build cache would be in {chosen}, but this user has no home folder; set FERRULE_CACHE_DIR") from None
+        raise BuildError(
+            f"the build cache would be in {chosen}, but this user has no home folder; set FERRULE_CACHE_DIR"
+        ) from None
 
 
 def _digest(path: Path) -> str | None:
@@ -121,7 +123,9 @@ def _discard(folder: Path) -> None:
 def _publish(build: Build, home: Path) -> Path:
     base, folder = build.base, build.folder
     # The project's own come first, since they are the likeliest to have changed.
-    names = sorted((base not in p.parents, str(p.relative_to(base) if base in p.parents else p)) for p in build.inputs)
+    names = sorted(
+        (base not in p.parents, str(p.relative_to(base) if base in p.parents else p)) for p in build.inputs
+    )
     outputs = {str(path.relative_to(folder)): _digest(path) for path in folder.rglob("*") if path.is_file()}
     made_from = {
         "inputs": {name: _state(name, base) for _, name in names},

@@ -9,7 +9,9 @@ from pathlib import Path
 
 _HAS_INCLUDE = re.compile(rb"""__has_include(?:_next)?\s*\(\s*[<"]([^>"\n\0]+)""")
 # Files that the tools read and do not list.
-_UNLISTED = re.compile(r"(?:^@|,@|--version-script[=, ]|--dynamic-list[=, ]|^-?-specs=|(?:^|,)-T[, ]?)([^,]+)")
+_UNLISTED = re.compile(
+    r"(?:^@|,@|--version-script[=, ]|--dynamic-list[=, ]|^-?-specs=|(?:^|,)-T[, ]?)([^,]+)"
+)
 
 
 def _first_missing(folder: Path, name: Path) -> Path:
@@ -28,7 +30,11 @@ def _candidates(folders: Iterable[Path], names: set[Path]) -> set[Path]:
 def folders_after(option: str, flags: Sequence[str], base: Path) -> list[Path]:
     words = [word for flag in flags for word in (flag.split(",")[1:] if flag.startswith("-Wl,") else [flag])]
     pairs = zip(["", *words], words, strict=False)
-    return [base / (b if a == option else b.removeprefix(option)) for a, b in pairs if a == option or (b != option and b.startswith(option))]
+    return [
+        base / (b if a == option else b.removeprefix(option))
+        for a, b in pairs
+        if a == option or (b != option and b.startswith(option))
+    ]
 
 
 def named_in(flags: Sequence[str], base: Path) -> set[Path]:
@@ -41,10 +47,16 @@ def of_compiler(rules: Iterable[Path], report: str, more_folders: Iterable[Path]
     texts = [os.fsdecode(rule.read_bytes()).replace("\\\n", " ").partition(":")[2] for rule in rules]
     words = {word for text in texts for word in re.findall(r"(?:\\ |\S)+", text)}
     read = {base / re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words}
-    searched = re.findall(r"^ (.+)$", report.partition("search starts here")[2].partition("End of search list")[0], re.M)
+    searched = re.findall(
+        r"^ (.+)$", report.partition("search starts here")[2].partition("End of search list")[0], re.M
+    )
     searched += re.findall(r'^ignoring nonexistent directory "(.+)"$', report, re.M)
     # It shortens the paths of system headers.
-    folders = {Path(form) for name in (*searched, *more_folders) for form in (base / name, os.path.realpath(base / name))}
+    folders = {
+        Path(form)
+        for name in (*searched, *more_folders)
+        for form in (base / name, os.path.realpath(base / name))
+    }
     own = {path for path in read if base in path.parents}
     folders |= {path.parent for path in own}  # for a name in quotes
     names = {path.relative_to(folder) for path in read for folder in path.parents if folder in folders}

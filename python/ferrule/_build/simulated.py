@@ -25,22 +25,34 @@ _FLAGS = (
 _MACROS = "-D__CUDACC__ -D__CUDA_ARCH__=800 -DFR_SIMULATED -include cuda_runtime.h"
 
 
-def simulate(source: Path, includes: Sequence[str], nvcc_flags: Sequence[str], folder: Path, target: Path) -> Outcome:
+def simulate(
+    source: Path, includes: Sequence[str], nvcc_flags: Sequence[str], folder: Path, target: Path
+) -> Outcome:
     """Preprocesses, rewrites what is not C++, and compiles with a check before each load and store."""
     # Of nvcc's flags, only those that change the text mean anything here.
     textual = ("-D", "-U", "-I")
-    kept = [b for a, b in zip(["", *nvcc_flags], nvcc_flags, strict=False) if a in textual or b[:2] in textual]
+    kept = [
+        b for a, b in zip(["", *nvcc_flags], nvcc_flags, strict=False) if a in textual or b[:2] in textual
+    ]
     standard = [flag.replace("--", "-") for flag in nvcc_flags if re.match(r"--?std=", flag)]
     cxx, text = [*cxx_compiler(), "-std=gnu++17", *standard, *_FLAGS.split()], target.with_suffix(".ii")
     # The simulator's cuda_runtime.h must be found before any other.
     own = f"-I{include_path()}/ferrule/simulated"
-    passed, output, _ = compile_to([*cxx, *_MACROS.split(), own, *includes, *kept, "-x", "c++", source], folder, text, "-E")
+    passed, output, _ = compile_to(
+        [*cxx, *_MACROS.split(), own, *includes, *kept, "-x", "c++", source], folder, text, "-E"
+    )
     if passed:
         code = os.fsdecode(text.read_bytes())
         with contextlib.suppress(Untranslatable):
             text.write_bytes(os.fsencode(translate(code)))
-        volatile = ["-mllvm", "-tsan-distinguish-volatile=1"] if "fr_sim_built_with_clang" in code else ["--param", "tsan-distinguish-volatile=1"]
-        passed, output, _ = run([*cxx, "-fsanitize=thread,alignment", *volatile, "-c", text, "-o", target], folder)
+        volatile = (
+            ["-mllvm", "-tsan-distinguish-volatile=1"]
+            if "fr_sim_built_with_clang" in code
+            else ["--param", "tsan-distinguish-volatile=1"]
+        )
+        passed, output, _ = run(
+            [*cxx, "-fsanitize=thread,alignment", *volatile, "-c", text, "-o", target], folder
+        )
     missing = dict.fromkeys(name for found in _UNKNOWN.findall(output) for name in found if name)
     if missing and not passed:
         output = f"cannot simulate {source}: the simulated device has no {', '.join(missing)}\n{output}"

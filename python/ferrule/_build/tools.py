@@ -47,7 +47,9 @@ def words_of(variable: str) -> list[str]:
     try:
         return shlex.split(os.environ.get(variable, ""))
     except ValueError as error:
-        raise BuildError(f"cannot split {variable} into words, as a shell would: {error} in {os.environ[variable]!r}") from None
+        raise BuildError(
+            f"cannot split {variable} into words, as a shell would: {error} in {os.environ[variable]!r}"
+        ) from None
 
 
 def _compiler(language: str, variable: str, usual: tuple[str, str, str]) -> list[str]:
@@ -94,4 +96,6 @@ def run(command: Sequence[str | Path], folder: Path | None = None, lists: bool =
 
 def compile_to(command: Sequence[str | Path], folder: Path, target: Path, stage: str = "-c") -> Outcome:
     """Beside the target goes a rule for make, which lists every file that was read."""
-    return run([*command, stage, "-o", target, "-MD", "-MT", "object", "-MF", target.with_suffix(".d")], folder)
+    return run(
+        [*command, stage, "-o", target, "-MD", "-MT", "object", "-MF", target.with_suffix(".d")], folder
+    )

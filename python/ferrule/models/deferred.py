@@ -147,10 +147,10 @@ def _view(old: Recipe, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
     if not isinstance(like, Tensor):
 
-        def item(index: int, part: Tensor) -> Tensor:
+        def piece(index: int, part: Tensor) -> Tensor:
             return _of(dataclasses.replace(plain, like=part, read=lambda: read()[index]))
 
-        return [item(*pair) for pair in enumerate(like)]
+        return [piece(*pair) for pair in enumerate(like)]
     new, geometry = dataclasses.replace(plain, like=like, read=read), (like.shape, like.stride())
     is_whole, item = like.storage_offset() == old.like.storage_offset(), old.item
     if is_whole and geometry == (old.like.shape, old.like.stride()) and func is not aten.transpose.int:

@@ -147,9 +147,8 @@ class Manager(continuous_api.ContinuousBatchingManager):
         ledger.pages = paging.Pages(
             self.shapes, len(ledger.cache_tensor) // ledger.allocator.bytes_per_block, config.page_size
         )
-        ledger.scheduler = SCHEDULER_MAPPING[config.scheduler_type](
-            ledger, config.safety_margin, config.max_requests_per_batch
-        )
+        scheduler: Any = SCHEDULER_MAPPING[config.scheduler_type]
+        ledger.scheduler = scheduler(ledger, config.safety_margin, config.max_requests_per_batch)
         processor: Any = continuous_api.ContinuousBatchProcessor(
             ledger,
             _ONE_LAYER,
