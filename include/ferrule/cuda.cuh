@@ -41,7 +41,7 @@ static inline fr_status fr_allocate_report(fr_context *ctx, void *memory) {
 
 /* `clause` must be a string literal. */
 static inline fr_status fr_reporter_for(fr_context *ctx, const char *clause, fr_reporter *reporter) {
-    static const fr_state state = {sizeof(fr_report *), fr_allocate_report, false};
+    static const fr_state state = {sizeof(fr_report *), fr_allocate_report, false, NULL};
     fr_report **report = (fr_report **)fr_device_state(ctx, &state);
     if (!report) return FR_ERROR;
     reporter->report = *report;

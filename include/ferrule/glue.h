@@ -63,6 +63,12 @@ typedef struct fr_view {
     bool materialise; /* the layout applies after expanding, not before */
 } fr_view;
 
+/* One item between the brackets of `t[0, 1:, ...]`. */
+typedef struct fr_subscript {
+    enum { FR_SUBSCRIPT_INDEX, FR_SUBSCRIPT_SLICE, FR_SUBSCRIPT_ELLIPSIS } kind;
+    int64_t begin, end;
+} fr_subscript;
+
 typedef struct fr_contract_services {
     fr_status (*refuse)(fr_context *ctx, const char *clause, const fr_named *values);
     fr_status (*settle)(fr_context *ctx, const char *clause, const char *type, void *value,
@@ -81,6 +87,11 @@ typedef struct fr_contract_services {
                           fr_layout layout, fr_ints strides);
     fr_layout (*layout_like)(const fr_tensor *t);
     const int64_t *(*elements)(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
+    /* Since version 2. */
+    const double *(*reals)(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
+    fr_status (*part)(fr_context *ctx, const char *text, fr_tensor *t, const fr_subscript *subscripts,
+                      int count);
+    fr_tensor *(*new_list)(fr_context *ctx, const char *name, int64_t count, fr_tensors *list);
 } fr_contract_services;
 
 #define FR_CONTRACT (ctx->services->contract)
@@ -286,13 +297,17 @@ static inline fr_backend fr_backend_of(fr_device device) {
     }
 
 /* Tier selection. A kernel may be defined in a plain or in a tiered source. Each tier's name has a weak
- * definition that forwards to the plain name; a tiered source replaces it, and the linker drops it. */
+ * definition that forwards to the plain name; a tiered source replaces it, and the linker drops it.
+ * Each dtype of a typed source has a name in the same way. */
+
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
+#define FR_FALLBACK(name, kernel, args_type)                                                                 \
+    __attribute__((visibility("hidden"))) fr_status name(fr_context *ctx, args_type *a);                     \
+    __attribute__((weak)) fr_status name(fr_context *ctx, args_type *a) { return kernel(ctx, a); }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define FR_TIER_FALLBACK(constant, suffix, flags, kernel)                                                    \
-    __attribute__((visibility("hidden"))) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a); \
-    __attribute__((weak)) fr_status kernel##_##suffix(fr_context *ctx, kernel##_fr_args *a) {                \
-        return kernel(ctx, a);                                                                               \
-    }
+    FR_FALLBACK(kernel##_##suffix, kernel, kernel##_fr_args)
 
 /* The last that fits, since a later runtime may name a tier that this library has never heard of. */
 #define FR_TIER_CASE(constant, suffix, flags, kernel)                                                        \

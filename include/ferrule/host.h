@@ -38,6 +38,8 @@ struct fr_host {
 
     /* Fails if the user has asked to stop, as with Ctrl-C. A program calls it now and then between steps. */
     fr_status (*check_interrupt)(fr_context *ctx);
+
+    bool ignores_grain; /* a kernel's loops are split however short, for a host that tests them */
 };
 
 /* Room for a context on the stack. Call fr_context_clear before it goes out of scope. */

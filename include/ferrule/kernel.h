@@ -30,12 +30,37 @@ typedef struct fr_op fr_op;
 /* Does items [begin, end). `worker` is below fr_threads(ctx), and no two tasks hold it at once. */
 typedef void (*fr_task)(void *data, int64_t begin, int64_t end, int worker);
 
+/* What a job is to do, and with what. */
+typedef struct fr_work {
+    fr_context *ctx; /* for fr_fail */
+    const void *args;
+    int64_t begin, end;
+    int worker;
+    void *scratch; /* this worker's own, aligned to 64 and uninitialised */
+    void *partial; /* of a reduction: this job's own, which starts as a copy of the total */
+} fr_work;
+
+typedef fr_status (*fr_job)(const fr_work *work);
+typedef void (*fr_combine)(void *total, const void *partial, int64_t bytes);
+
+typedef struct fr_loop {
+    const void *args;
+    int64_t count, grain, scratch_bytes;
+    fr_job job;
+    void *total;
+    int64_t total_bytes;
+    fr_combine combine;
+} fr_loop;
+
 /* Something that outlives a call, such as a cuBLAS handle. Define one as a static constant. */
 typedef struct fr_state {
     int64_t size;
     /* Sets up `size` zeroed bytes, with the device current. After a failure the next call tries again. */
     fr_status (*init)(fr_context *ctx, void *memory);
     bool exclusive; /* a call has it to itself, and calls that run at once get one each */
+    /* May be NULL. Runs once no call uses the memory, after the library is replaced or as the process exits.
+     */
+    void (*destroy)(void *memory);
 } fr_state;
 
 /* Where a device reports an element that breaks a clause, after its call has returned. See cuda.cuh. */
@@ -68,6 +93,7 @@ typedef struct fr_services {
     void *(*device_state)(fr_context *ctx, const fr_state *state);
     const char *(*watch)(fr_context *ctx, fr_report *report); /* gives the operator's label */
     fr_processor (*processor)(fr_context *ctx);
+    fr_status (*loop)(fr_context *ctx, const fr_loop *loop);
 } fr_services;
 
 struct fr_context {
@@ -95,8 +121,8 @@ static inline int fr_threads(fr_context *ctx) { return ctx->services->threads(ct
 
 static inline fr_processor fr_this_processor(fr_context *ctx) { return ctx->services->processor(ctx); }
 
-/* Equals task(data, 0, count, 0), cut into one range for each of the host's threads. A range has at least
- * `grain` items, so a small count stays on this thread. */
+/* Equals task(data, 0, count, 0), cut into one range for each of the host's threads. `grain` is the fewest
+ * items that are worth a thread, so a small count stays on this one. The result must not depend on it. */
 static inline void fr_parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data) {
     ctx->services->parallel_for(ctx, count, grain, task, data);
 }
@@ -104,6 +130,35 @@ static inline void fr_parallel_for(fr_context *ctx, int64_t count, int64_t grain
 /* For items of unequal cost: up to `workers` threads each take the next item until none is left. */
 static inline void fr_parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data) {
     ctx->services->parallel_queue(ctx, count, workers, task, data);
+}
+
+/* fr_parallel_for, for a job that gets `args`, the context and `scratch_bytes` of its own, and may fail. */
+static inline fr_status fr_parallel(fr_context *ctx, const void *args, int64_t count, int64_t grain,
+                                    int64_t scratch_bytes, fr_job job) {
+    const fr_loop loop = {args, count, grain, scratch_bytes, job, NULL, 0, NULL};
+    return ctx->services->loop(ctx, &loop);
+}
+
+/* The same, with each job's `partial` combined into `total`, which starts as the identity. The cuts and the
+ * order depend only on `count` and `grain`, so the result has the same bits whatever the threads. */
+static inline fr_status fr_parallel_reduce(fr_context *ctx, const void *args, int64_t count, int64_t grain,
+                                           int64_t scratch_bytes, fr_job job, void *total,
+                                           int64_t total_bytes, fr_combine combine) {
+    const fr_loop loop = {args, count, grain, scratch_bytes, job, total, total_bytes, combine};
+    return ctx->services->loop(ctx, &loop);
+}
+
+static inline void fr_add_doubles(void *total, const void *partial, int64_t bytes) {
+    for (size_t i = 0; i < (size_t)bytes / sizeof(double); i++)
+        ((double *)total)[i] += ((const double *)partial)[i];
+}
+
+/* The commonest reduction: each job adds to `width` doubles that start at zero, and `sums` gets their totals.
+ */
+static inline fr_status fr_parallel_sum(fr_context *ctx, const void *args, int64_t count, int64_t grain,
+                                        int64_t scratch_bytes, fr_job job, double *sums, int64_t width) {
+    for (int64_t i = 0; i < width; i++) sums[i] = 0;
+    return fr_parallel_reduce(ctx, args, count, grain, scratch_bytes, job, sums, width * 8, fr_add_doubles);
 }
 
 /* The remaining functions are for the kernel's own thread. Those that return a pointer return NULL once
@@ -125,7 +180,7 @@ static inline void *fr_device_scratch(fr_context *ctx, int64_t count, int64_t si
     return memory ? memory->data : NULL;
 }
 
-/* The call's device's own instance of `state`, made on first use and kept for the life of the process. */
+/* The call's device's own instance of `state`, made on first use. The CPU is one device. */
 static inline void *fr_device_state(fr_context *ctx, const fr_state *state) {
     return ctx->services->device_state(ctx, state);
 }

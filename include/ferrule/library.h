@@ -26,7 +26,8 @@ enum {
     FR_TYPE_DTYPE = 'd',
     FR_TYPE_DEVICE = 'D',
     FR_TYPE_SCALAR = 'S',
-    FR_TYPE_ENUM = 'e' /* Layout or MemoryFormat */
+    FR_TYPE_GENERATOR = 'G', /* never optional, since None means the default one */
+    FR_TYPE_ENUM = 'e'       /* Layout or MemoryFormat */
 };
 
 typedef enum fr_layout {
@@ -43,7 +44,8 @@ enum {
     FR_PARAM_GUARD = 1 << 3,     /* the argument named `device` or `self` */
     FR_PARAM_DESCRIBED = 1 << 4, /* a result, or its generated `out`, that the contract describes */
     FR_PARAM_VIEW = 1 << 5,      /* a result that is a view of `argument` */
-    FR_PARAM_ELEMENTS = 1 << 6   /* a clause reads its elements */
+    FR_PARAM_ELEMENTS = 1 << 6,  /* a clause reads its elements */
+    FR_PARAM_ZEROED = 1 << 7     /* a result that the kernel gets full of zeros */
 };
 
 typedef struct fr_param {
@@ -87,7 +89,13 @@ struct fr_op {
     fr_step prepare;        /* the author's function that finds data-dependent sizes */
     fr_step describe;       /* sets the dtype, sizes and strides of the results */
     fr_kernel kernels[FR_BACKEND_END];
+    /* Since version 2. If not NULL, the library's code is run through it. */
+    fr_status (*catcher)(fr_context *ctx, fr_kernel run, const void *data);
 };
+
+/* Turns an exception into a failure. Only a library that has C++ sources defines it, in catch.h. */
+__attribute__((weak, visibility("hidden"))) fr_status fr_catch(fr_context *ctx, fr_kernel run,
+                                                               const void *data);
 
 /* The memory of a library's own device. `allocate` gives NULL if there is none left. */
 typedef struct fr_allocator {

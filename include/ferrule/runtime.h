@@ -44,6 +44,10 @@ FR_EXPORT const fr_library *fr_library_open(fr_context *ctx, const char *path);
 /* Finds "demo::scale_rows" or "demo::scale_rows.out", or returns NULL. */
 FR_EXPORT const fr_op *fr_library_find(const fr_library *library, const char *name);
 
+/* Destroys the state, of the library that has `op`, that has a destructor. A later call would make it again.
+ */
+FR_EXPORT void fr_retire_state(const fr_op *op);
+
 /* Calls with boxed values. A library's generated `_calls.h` has typed forms of these three. */
 
 /* The whole path: device check, guard, hooks, contract, allocation and kernel. */

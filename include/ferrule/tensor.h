@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* nvcc reads these headers as C++. */
+/* These headers are C++ too. */
 #ifdef __cplusplus
 #define FR_BEGIN_C extern "C" {
 #define FR_END_C }
@@ -48,7 +48,9 @@
     X(FR_FLOAT8_E4M3FN, 17, float8_e4m3fn, 1)                                                                \
     X(FR_FLOAT8_E5M2, 18, float8_e5m2, 1)                                                                    \
     X(FR_FLOAT8_E4M3FNUZ, 19, float8_e4m3fnuz, 1)                                                            \
-    X(FR_FLOAT8_E5M2FNUZ, 20, float8_e5m2fnuz, 1)
+    X(FR_FLOAT8_E5M2FNUZ, 20, float8_e5m2fnuz, 1)                                                            \
+    X(FR_FLOAT8_E8M0FNU, 21, float8_e8m0fnu, 1)                                                              \
+    X(FR_FLOAT4_E2M1FN_X2, 22, float4_e2m1fn_x2, 1)
 
 typedef enum fr_dtype {
     FR_NO_DTYPE = 0, /* an optional tensor that is absent */
@@ -103,13 +105,18 @@ typedef struct fr_tensors {
     int64_t size;
 } fr_tensors;
 
-/* A `Scalar` of one of ATen's operators. Its value is in both forms, as far as each can hold it. */
+/* A `Scalar`. Its value is in both forms, as far as each can hold it. */
 typedef struct fr_scalar {
     fr_dtype dtype; /* FR_BOOL, FR_INT64, FR_FLOAT64 or FR_COMPLEX128 */
     int32_t padding;
     int64_t integer;
     double real, imaginary;
 } fr_scalar;
+
+/* What a call has drawn from a `Generator`. See random.h. */
+typedef struct fr_generator {
+    uint64_t seed, offset;
+} fr_generator;
 
 /* Any other list: of strings, of lists, of optional numbers. */
 typedef struct fr_values {
@@ -128,6 +135,7 @@ typedef struct fr_value {
         fr_dtype dtype;
         fr_device device;
         fr_scalar scalar;
+        fr_generator generator;
         fr_ints ints;
         fr_floats floats;
         fr_bools bools;
@@ -213,6 +221,23 @@ FR_HOST_DEVICE static inline int64_t fr_offset(const fr_tensor *t, int rank, int
         index /= t->sizes[d];
     }
     return rank > 0 ? offset + index * t->strides[0] : 0;
+}
+
+/* The offset of the element at up to six indices, whatever the strides: FR_OFFSET(&a->x, row, column).
+ * Indices that are left out are 0. */
+#define FR_OFFSET(t, ...) FR_OFFSET_OF_SIX(t, __VA_ARGS__, 0, 0, 0, 0, 0, 0)
+#define FR_OFFSET_OF_SIX(t, a, b, c, d, e, f, ...)                                                           \
+    (fr_along(t, 0, a) + fr_along(t, 1, b) + fr_along(t, 2, c) + fr_along(t, 3, d) + fr_along(t, 4, e) +     \
+     fr_along(t, 5, f) + FR_NO_SEVENTH_INDEX(__VA_ARGS__))
+#define FR_NO_SEVENTH_INDEX(...)                                                                             \
+    (0 * (int64_t)sizeof(char[FR_SEVENTH(__VA_ARGS__, 1, 1, 1, 1, 1, 1, 1) ? 1 : -1]))
+#define FR_SEVENTH(a, b, c, d, e, f, g, ...) g
+
+/* That element itself, to read or write: FR_AT(float, &a->x, row, column). */
+#define FR_AT(type, t, ...) (((type *)(t)->data)[FR_OFFSET(t, __VA_ARGS__)])
+
+FR_HOST_DEVICE static inline int64_t fr_along(const fr_tensor *t, int dimension, int64_t index) {
+    return dimension < t->rank ? index * t->strides[dimension] : 0;
 }
 
 FR_HOST_DEVICE static inline bool fr_is_contiguous(const fr_tensor *t) {

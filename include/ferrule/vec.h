@@ -61,8 +61,8 @@ FR_INLINE fr_vf fr_vload(const float *p) {
 }
 
 FR_INLINE void fr_vstore(float *p, fr_vf v) { __builtin_memcpy(p, &v, sizeof v); }
-FR_INLINE fr_vi fr_vload_int(const void *p) { return (fr_vi)fr_vload(p); }
-FR_INLINE void fr_vstore_int(void *p, fr_vi v) { fr_vstore(p, (fr_vf)v); }
+FR_INLINE fr_vi fr_vload_int(const void *p) { return (fr_vi)fr_vload((const float *)p); }
+FR_INLINE void fr_vstore_int(void *p, fr_vi v) { fr_vstore((float *)p, (fr_vf)v); }
 
 FR_INLINE fr_vf fr_vselect(fr_vi mask, fr_vf a, fr_vf b) {
     return (fr_vf)((mask & (fr_vi)a) | (~mask & (fr_vi)b));

@@ -258,7 +258,7 @@ static inline fr_status find_facts(fr_context *ctx, void *memory) {
 }
 
 static inline const device_facts *facts_of(fr_context *ctx) {
-    static const fr_state state = {sizeof(device_facts), find_facts, false};
+    static const fr_state state = {sizeof(device_facts), find_facts, false, NULL};
     return (const device_facts *)fr_device_state(ctx, &state);
 }
 

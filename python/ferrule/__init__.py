@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from ferrule._torch.define import define, register_fake_if_missing
     from ferrule._torch.devices import synchronize
     from ferrule._torch.hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
-    from ferrule._torch.load import load, load_cuda_kernels
+    from ferrule._torch.load import load, load_cuda_kernels, load_inline
+    from ferrule._torch.random import uniform
     from ferrule._torch.unsafe import is_safe, mark_safe, mark_unsafe
     from ferrule.models import accelerate, describe, from_pretrained
 
@@ -32,7 +33,8 @@ _HOMES = {
     "_torch.define": "define register_fake_if_missing",
     "_torch.devices": "synchronize",
     "_torch.hooks": "Call Hook Profile add_hook detect_nonfinite profile",
-    "_torch.load": "load load_cuda_kernels",
+    "_torch.load": "load load_cuda_kernels load_inline",
+    "_torch.random": "uniform",
     "_torch.unsafe": "is_safe mark_safe mark_unsafe",
     "models": "accelerate describe from_pretrained",
 }
@@ -57,6 +59,7 @@ __all__ = [
     "is_safe",
     "load",
     "load_cuda_kernels",
+    "load_inline",
     "mark_safe",
     "mark_unsafe",
     "ops",
@@ -64,6 +67,7 @@ __all__ = [
     "register_fake_if_missing",
     "set_cpu_tier",
     "synchronize",
+    "uniform",
 ]
 
 

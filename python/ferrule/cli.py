@@ -13,27 +13,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule._build import cache, nvcc, paths, tools
+from ferrule._build import cache, desk, nvcc, paths, tools
 from ferrule._runtime.versions import ABI_VERSION
 
 BUILTIN = "builtin"
 
 
 def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
-    given = Path(os.path.expanduser(options.library))
+    given, simulated = Path(os.path.expanduser(options.library)), device == "simulated"
+    sanitize, debug = getattr(options, "sanitize", False), getattr(options, "debug", False)
     if options.library == BUILTIN and not given.exists():
-        if device == "cpu":
-            return paths.builtin_library()
-        given = paths.builtin_cuda_manifest()
-    if device != "simulated":
+        given = paths.builtin_library() if device == "cpu" else paths.builtin_cuda_manifest()
+    if not (simulated or sanitize or debug):
         folder = cache.find_library(given, options.namespace, options.source)
     elif cache.is_built_library(given) and not (given / "ops.yaml").is_file():
-        raise ValueError(
-            f"--device simulated builds a library from its sources, but {given} is built already"
-        )
+        option = "--device simulated" if simulated else "--sanitize" if sanitize else "--debug"
+        raise ValueError(f"{option} builds a library from its sources, but {given} is built already")
     else:
-        request = cache.request_for(given, options.namespace, options.source)
-        folder = cache.built(dataclasses.replace(request, simulated=True))
+        request = cache.request_for(given, options.namespace, options.source, debug)
+        folder = cache.built(dataclasses.replace(request, simulated=simulated, sanitize=sanitize))
     from ferrule._torch.load import load_extended
 
     load_extended(folder, given)
@@ -60,6 +58,7 @@ def _new(options: argparse.Namespace) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     for template in templates:
         (folder / template.name).write_text(template.read_text().replace("NAME", name))
+    desk.lay(cache.request_for(folder))
     print(
         f"Wrote {', '.join(t.name for t in templates)} in {folder}. Next:\n    ferrule check "
         f"{shlex.quote(str(folder))}"
@@ -73,19 +72,32 @@ def _new(options: argparse.Namespace) -> int:
 def _build_library(options: argparse.Namespace) -> int:
     print(
         cache.build(
-            options.library, options.output, namespace=options.namespace, sources=options.source, verbose=True
+            options.library,
+            options.output,
+            namespace=options.namespace,
+            sources=options.source,
+            verbose=True,
+            debug=options.debug,
         )
     )
     return 0
 
 
 def _check(options: argparse.Namespace) -> int:
+    from ferrule._check import sanitize
+
+    if (options.sanitize or options.large) and options.device != "cpu":
+        raise ValueError("--sanitize and --large are for --device cpu")
+    if options.sanitize and not sanitize.is_active():
+        return sanitize.run_again(options.arguments)
     folder = _library(options, options.device)
-    from ferrule._check.run import Options, check
+    from ferrule._check.cases import Options
+    from ferrule._check.run import check
 
     command = ["ferrule", "check", options.library, *(f"--source={source}" for source in options.source)]
     command += [f"--namespace={options.namespace}"] if options.namespace else []
     command += [f"--device={options.device}"] if options.device != "cpu" else []
+    command += ["--sanitize"] * options.sanitize + ["--debug"] * options.debug
     chosen = (
         options.op,
         options.cases,
@@ -94,6 +106,7 @@ def _check(options: argparse.Namespace) -> int:
         options.seed,
         options.timeout,
         options.device,
+        options.large,
     )
     return 0 if check(folder, Options(command, *chosen)) else 1
 
@@ -171,6 +184,14 @@ def _count(text: str) -> int:
     if not text.isdigit():
         raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
     return int(text)
+
+
+def _case(text: str) -> str:
+    if not re.fullmatch(r"(race:)?\d+|(long|large):\w+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number, race:N, long:NAME or large:NAME, got {text!r}"
+        )
+    return text
 
 
 def _positive(text: str) -> int:
@@ -289,7 +310,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--cases", type=_count, default=48, metavar="N", help="cases for each operator (default: 48)"
     )
-    check.add_argument("--case", type=_count, metavar="N", help="only this case")
+    check.add_argument("--case", type=_case, metavar="N", help="only this case, as a finding names it")
+    check.add_argument("--sanitize", action="store_true", help="build and run under ASan and UBSan")
+    check.add_argument("--large", action="store_true", help="also pass more than 2^31 elements")
+    for sub in (build, check):
+        sub.add_argument("--debug", action="store_true", help="build for a debugger, with no optimisation")
     check.add_argument(
         "--device",
         choices=("cpu", "cuda", "simulated"),
@@ -307,8 +332,7 @@ def _parser() -> argparse.ArgumentParser:
         _bench,
         "time a library against its references, or run a suite",
         "a library as for check, or a suite: attention, build, cuda, linear, model, operators, overhead, "
-        "serve "
-        "(outside a library: all but cuda)",
+        "serve (outside a library: all but cuda)",
     )
     bench.add_argument(
         "--op",
@@ -330,6 +354,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    options.arguments = sys.argv[1:] if arguments is None else arguments
     try:
         return options.run(options)
     except KeyboardInterrupt:

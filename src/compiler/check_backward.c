@@ -19,7 +19,9 @@ static void parse_python(formula_parser *p);
 static void use_name(formula_parser *p, token name) {
     compiler *c = p->l.c;
     const symbol *named = find_symbol(p->op, name.text);
-    if (named && named->late) {
+    if (named && named->per_item) {
+        error(c, name.where, "`%s` belongs to one item of a list, so a formula cannot name it", name.text);
+    } else if (named && named->late) {
         error(c, name.where, "`prepare` sets `%s`, so a formula must take it from a result's shape",
               name.text);
     } else if (named && named->field != named->name) {
@@ -112,7 +114,7 @@ static void parse_python(formula_parser *p) {
 }
 
 /* The outputs are the written tensors and the results that are not those tensors again. */
-static void name_outputs(compiler *c, formula_parser *p) {
+static strings name_outputs(compiler *c, formula_parser *p) {
     strings outputs = {0};
     EACH (param, a, p->op->arguments) {
         if (!a->written) continue;
@@ -126,10 +128,11 @@ static void name_outputs(compiler *c, formula_parser *p) {
     }
     EACH (const char *, name, outputs) PUSH(c->memory, p->gradients, format(c->memory, "grad_%s", *name));
     if (outputs.count == 1) p->gradients.items[0] = "grad";
+    return outputs;
 }
 
-static bool has_formula(const op *o, const char *input) {
-    EACH (formula, f, o->formulas)
+static bool has_formula(formulas all, const char *input) {
+    EACH (formula, f, all)
         if (contains(f->inputs, input)) return true;
     return false;
 }
@@ -144,7 +147,7 @@ static strings check_inputs(compiler *c, const op *o, const node *key) {
                   suggest_symbol(c, o, name->text, ""));
         else if (!holds_tensors(&o->arguments.items[named->argument]))
             error(c, name->where, "`%s` is not a tensor, so it has no gradient", name->text);
-        else if (has_formula(o, name->text) || contains(inputs, name->text))
+        else if (has_formula(o->formulas, name->text) || contains(inputs, name->text))
             error(c, name->where, "`%s` already has a formula", name->text);
         PUSH(c->memory, inputs, name->text);
     }
@@ -157,6 +160,19 @@ static bool asks_for_reference(compiler *c, const op *o, const node *n) {
     if (contains(o->tags, "nondeterministic_seeded"))
         error(c, at(n), "the reference would draw other random numbers in backward; write a formula");
     return true;
+}
+
+static void parse_formula(compiler *c, formula_parser *p, const node *text, formula *f) {
+    p->l = start_lexer(c, text, "a formula");
+    p->formula = f;
+    do parse_python(p);
+    while (accept(&p->l, ","));
+    expect_end(&p->l);
+    f->text = text_since(&p->l, at(text));
+    EACH (const char *, use, f->uses)
+        if (find_symbol(p->op, *use) &&
+            (contains(p->gradients, *use) || (starts_with(*use, "new_") && contains(p->special, *use))))
+            error(c, at(text), "in a formula `%s` would mean two things; rename the argument", *use);
 }
 
 void check_backward(compiler *c, const library *lib, op *o) {
@@ -177,18 +193,41 @@ void check_backward(compiler *c, const library *lib, op *o) {
     }
     EACH_PAIR (key, value, as_mapping(c, backward, "`backward`, unless it is the word `reference`,")) {
         formula f = {.inputs = check_inputs(c, o, key)};
-        if (!asks_for_reference(c, o, value)) {
-            p.l = start_lexer(c, value, "a formula");
-            p.formula = &f;
-            do parse_python(&p);
-            while (accept(&p.l, ","));
-            expect_end(&p.l);
-            f.text = text_since(&p.l, at(value));
-        }
-        EACH (const char *, use, f.uses)
-            if (find_symbol(o, *use) &&
-                (contains(p.gradients, *use) || (starts_with(*use, "new_") && contains(p.special, *use))))
-                error(c, at(value), "in a formula `%s` would mean two things; rename the argument", *use);
+        if (!asks_for_reference(c, o, value)) parse_formula(c, &p, value, &f);
         PUSH(c->memory, o->formulas, f);
+    }
+}
+
+void check_jvp(compiler *c, const library *lib, op *o) {
+    const node *jvp = lookup(o->entry, "jvp");
+    if (is_null(jvp)) return;
+    formula_parser p = {.lib = lib, .op = o};
+    const strings outputs = name_outputs(c, &p);
+    p.gradients = (strings){0};
+    EACH (param, a, o->arguments)
+        if (holds_tensors(a)) PUSH(c->memory, p.gradients, format(c->memory, "tangent_%s", a->name));
+    bool has_view = false;
+    EACH (param, r, o->results) has_view |= r->is_view;
+    if (outputs.count == 0 || has_view) {
+        error(c, at(jvp), "`jvp` is for an operator that returns or writes a tensor, and returns no view");
+    } else if (jvp->kind != MAPPING) {
+        formula all = {.inputs = outputs};
+        parse_formula(c, &p, jvp, &all);
+        PUSH(c->memory, o->tangents, all);
+    } else {
+        EACH_PAIR (key, value, jvp) {
+            formula f = {0};
+            const tokens names = parse_names(c, key);
+            EACH (token, name, names) {
+                if (!contains(outputs, name->text))
+                    error(c, name->where, "`%s` is not an output of `%s`%s", name->text, o->label,
+                          suggest(c->memory, name->text, outputs));
+                else if (has_formula(o->tangents, name->text) || contains(f.inputs, name->text))
+                    error(c, name->where, "`%s` already has a formula", name->text);
+                PUSH(c->memory, f.inputs, name->text);
+            }
+            parse_formula(c, &p, value, &f);
+            PUSH(c->memory, o->tangents, f);
+        }
     }
 }

@@ -10,6 +10,11 @@ static const char *const TYPE_WORDS[] = {
 
 static const char *const FUNCTIONS = "len prod min max cdiv is_pow2 broadcast promote";
 
+typedef struct narrowing {
+    const symbol *present;
+    const struct narrowing *outer;
+} narrowing;
+
 static value_type wrong(scope *s, const expr *e, const char *wanted) {
     if (e->type != INVALID) error(s->c, e->where, "expected %s, found %s", wanted, TYPE_WORDS[e->type]);
     return INVALID;
@@ -26,7 +31,9 @@ static bool check_integers(scope *s, expr *e) {
 }
 
 static symbol *use_symbol(scope *s, expr *e) {
-    symbol *named = e->symbol = find_symbol(s->op, e->text);
+    symbol *named = find_symbol(s->op, e->text);
+    if (!named) named = declare_shared_type(s->c, s->op, e->text);
+    e->symbol = named;
     if (!named) {
         const char *near = suggest_symbol(
             s->c, s->op, e->text, "float32 float64 float16 bfloat16 int8 int32 int64 uint8 bool True False");
@@ -42,11 +49,46 @@ static symbol *use_symbol(scope *s, expr *e) {
               e->text);
         return NULL;
     }
+    if (named->per_item && !s->op->in_items) {
+        error(s->c, e->where,
+              "`%s` belongs to one item of a list, so only an `each` pattern or a clause can use it",
+              e->text);
+        return NULL;
+    }
     if (!resolve(s->c, s->op, named, e->where)) return NULL;
     e->may_be_absent = named->maybe;
+    for (const narrowing *known = s->given; known; known = known->outer)
+        e->may_be_absent &= known->present != named;
+    s->has_items |= named->per_item;
     s->is_late |= named->late;
-    s->is_maybe |= named->maybe && e->kind != EXPR_IS_NONE;
+    s->is_narrowed |= named->maybe && !e->may_be_absent;
+    s->is_maybe |= e->may_be_absent && e->kind != EXPR_IS_NONE;
     return named;
+}
+
+static bool holds_floats(const op *o, const symbol *tensor) {
+    const pattern *given = o->arguments.items[tensor->argument].pattern;
+    const expr *dtype = !given ? NULL : (given->target ? given->target : given->forms.items)->dtype;
+    const uint64_t dtypes = dtype ? dtypes_of(o, dtype->text) : 0,
+                   floats = 1u << FR_FLOAT16 | 1u << FR_BFLOAT16 | 1u << FR_FLOAT32 | 1u << FR_FLOAT64;
+    return dtypes && !(dtypes & ~floats);
+}
+
+static bool check_subscripts(scope *s, expr *e) {
+    bool valid = true, has_ellipsis = false;
+    s->allows_elements = false;
+    EACH (expr *, each, e->operands) {
+        expr *item = *each;
+        if (item->kind == EXPR_ELLIPSIS && has_ellipsis)
+            valid = error(s->c, item->where, "`...` can stand only once here");
+        has_ellipsis |= item->kind == EXPR_ELLIPSIS;
+        if (item->kind == EXPR_RANGE)
+            valid &= check_as(s, item->operands.items[0], INT) && check_as(s, item->operands.items[1], INT);
+        else if (item->kind != EXPR_ELLIPSIS)
+            valid &= check_as(s, item, INT);
+    }
+    s->allows_elements = true;
+    return valid;
 }
 
 static value_type check_name(scope *s, expr *e) {
@@ -62,8 +104,10 @@ static value_type check_name(scope *s, expr *e) {
         return INVALID;
     }
     e->kind = EXPR_ELEMENT;
+    e->part = e->operands.count ? format(s->c->memory, "fr_part%zu", e->where.offset) : named->field;
+    if (!e->source) e->source = e->text;
     s->has_elements = true;
-    return INT;
+    return !check_subscripts(s, e) ? INVALID : holds_floats(s->op, named) ? FLOAT : INT;
 }
 
 static bool check_tensor_name(scope *s, expr *e) {
@@ -139,6 +183,35 @@ static value_type check_slice(scope *s, expr *e) {
     return INTS;
 }
 
+static value_type check_subscript(scope *s, expr *e) {
+    const expr *whole = e->operands.items[0], *item = e->operands.items[1];
+    const symbol *named = whole->kind == EXPR_NAME ? find_symbol(s->op, whole->text) : NULL;
+    if (named && named->type == TENSOR) {
+        e->kind = EXPR_NAME, e->text = whole->text, e->where = whole->where;
+        e->operands.items++, e->operands.count--;
+    } else if (e->operands.count > 2 || item->kind == EXPR_ELLIPSIS) {
+        return (value_type)error(s->c, e->where, "a list takes one index or slice");
+    } else if (item->kind == EXPR_RANGE) {
+        e->kind = EXPR_SLICE;
+        e->operands.items[1] = item->operands.items[0];
+        PUSH(s->c->memory, e->operands, item->operands.items[1]);
+    } else {
+        e->kind = EXPR_INDEX;
+    }
+    return check_expression(s, e);
+}
+
+/* One side of `a if test else b`. Where the test shows that an optional is there, it is no longer optional.
+ */
+static value_type check_branch(scope *s, expr *e, const expr *test, bool holds) {
+    for (; test->kind == EXPR_NOT; holds = !holds) test = test->operands.items[0];
+    const narrowing known = {test->kind == EXPR_IS_NONE && !holds ? test->symbol : NULL, s->given};
+    s->given = &known;
+    const value_type type = check_expression(s, e);
+    s->given = known.outer;
+    return type;
+}
+
 static void remember_word(scope *s, const expr *name, const expr *word) {
     bool is_argument = name->kind == EXPR_NAME && name->symbol->origin == FROM_ARGUMENT;
     if (is_argument && word->kind == EXPR_STRING && !contains(name->symbol->words, word->text))
@@ -198,10 +271,11 @@ static value_type find_type(scope *s, expr *e) {
     case EXPR_DTYPE_OF: return check_tensor_name(s, e) ? DTYPE : INVALID;
     case EXPR_IS_NONE:
         if (!use_symbol(s, e)) return INVALID;
-        return e->symbol->maybe
+        return e->symbol->maybe || (e->symbol->origin == FROM_LET && e->symbol->has_flag)
                    ? BOOL
                    : (value_type)error(s->c, e->where, "`%s` is not optional, so it is never None", e->text);
     case EXPR_TUPLE: return check_all(s, e, INT, INTS);
+    case EXPR_SUBSCRIPT: return check_subscript(s, e);
     case EXPR_INDEX: return check_as(s, operands[0], INTS) && check_as(s, operands[1], INT) ? INT : INVALID;
     case EXPR_SLICE: return check_slice(s, e);
     case EXPR_CALL: return check_call(s, e);
@@ -210,10 +284,12 @@ static value_type find_type(scope *s, expr *e) {
     case EXPR_IN: return check_membership(s, e);
     case EXPR_IF: {
         bool valid = check_as(s, operands[1], BOOL);
-        value_type type = check_expression(s, operands[0]);
+        value_type type = check_branch(s, operands[0], operands[1], true);
         if (type >= TENSOR)
             return wrong(s, operands[0], "a number, a truth value, a string, a dtype or a list of integers");
-        return type != INVALID && check_as(s, operands[2], type) && valid ? type : INVALID;
+        if (type != INVALID && check_branch(s, operands[2], operands[1], false) != type)
+            return wrong(s, operands[2], TYPE_WORDS[type]);
+        return valid ? type : INVALID;
     }
     default: return check_all(s, e, BOOL, BOOL);
     }

@@ -1,5 +1,6 @@
 /* Names each operator, runs its checks, and refuses names that clash across the library. */
 #include "model.h"
+#include "writer.h"
 
 typedef struct names {
     map operators, in_c;
@@ -12,7 +13,7 @@ static const char *place_of(compiler *c, const op *o) {
 
 static void name_operator(compiler *c, op *o) {
     const schema *s = o->schema;
-    o->label = format(c->memory, "%s%s%s", s->name, *s->overload ? "." : "", s->overload);
+    o->label = label_of(c->memory, o);
     o->name = format(c->memory, "%s::%s", o->ns, o->label);
     o->c_name = format(c->memory, "%s_%s%s%s", o->ns, s->name, *s->overload ? "_" : "", s->overload);
 }
@@ -102,16 +103,63 @@ static void check_prepares(compiler *c, const op *o) {
               "`prepare` needs a `CPU` function, for the reference and each kernel that has no other");
 }
 
+static const char *read_cast(compiler *c, const node *n) {
+    const char *cast = read_choice(c, n, "`autocast`", "float32 bfloat16 float16 lower");
+    return json_string(c->memory, cast ? cast : "");
+}
+
+static void check_autocast(compiler *c, op *o, const node *n, bool writes) {
+    static const char *const copy = "`autocast` would make the operator write to a copy";
+    if (n->kind != MAPPING) {
+        o->autocast = read_cast(c, n);
+        if (writes) error(c, at(n), "%s; name the arguments to cast, as in {x: lower}", copy);
+        return;
+    }
+    strings pairs = {0};
+    const named_texts casts = read_named_texts(c, n, "`autocast`");
+    EACH (named_text, cast, casts) {
+        const char *name = cast->name.text;
+        const symbol *named = find_symbol(o, name);
+        const param *p =
+            named && named->origin == FROM_ARGUMENT ? &o->arguments.items[named->argument] : NULL;
+        if (!p || !holds_tensors(p))
+            error(c, cast->name.where, "`%s` is not a tensor argument%s", name,
+                  suggest_symbol(c, o, name, ""));
+        else if (p->written)
+            error(c, cast->name.where, "%s of `%s`", copy, name);
+        PUSH(c->memory, pairs, format(c->memory, "\"%s\": %s", name, read_cast(c, cast->text)));
+    }
+    o->autocast = format(c->memory, "{%s}", join(c->memory, pairs, ", "));
+}
+
 static void check_options(compiler *c, op *o) {
     bool writes = false;
     EACH (param, p, o->arguments) writes |= p->written;
     if (o->inlined && (!o->reference.name || writes || o->elements.count || has_prepare(o)))
         error(c, at(lookup(o->entry, "inline")),
               "`inline` needs a `reference`, and an operator that writes no argument and checks no data");
-    if (o->autocast && writes)
-        error(
-            c, at(lookup(o->entry, "autocast")),
-            "`autocast` would make the operator write to a copy; it is for operators that write no argument");
+    if (lookup(o->entry, "autocast")) check_autocast(c, o, lookup(o->entry, "autocast"), writes);
+}
+
+static bool check_declaration(compiler *c, op *o) {
+    name_operator(c, o);
+    o->is_checked = true;
+    /* An extension lists only some of the operators, so it may be the first to need a lender. */
+    if (o->lender && !o->lender->is_checked) check_declaration(c, o->lender);
+    if (!check_signature(c, o)) return false;
+    check_contract(c, o);
+    return true;
+}
+
+static void check_typed_sources(compiler *c, const library *lib) {
+    EACH (typed_source, typed, lib->typed_sources) {
+        bool is_listed = false;
+        EACH (op *, o, lib->ops)
+            is_listed |= find_symbol(*o, typed->variable) && dtypes_of(*o, typed->variable);
+        if (!is_listed && !c->errors)
+            error(c, typed->file.where, "no entry has a dtype variable `%s` that lists its dtypes",
+                  typed->variable);
+    }
 }
 
 static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
@@ -125,11 +173,9 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") ||
         starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
         error(c, o->schema->where, "the namespace `%s` is reserved", o->ns);
-    name_operator(c, o);
-    if (!check_signature(c, o)) return false;
+    if (!check_declaration(c, o)) return false;
     claim_names(c, taken, o);
     if (!o->in_aten) claim_python_name(c, lib, o);
-    check_contract(c, o);
     check_samples(c, o);
     check_options(c, o);
     check_prepares(c, o);
@@ -164,7 +210,9 @@ void check_library(compiler *c, library *lib) {
     EACH (op *, o, lib->ops) {
         claim_kernels(c, &taken, *o);
         if (!lib->extends) check_backward(c, lib, *o);
+        if (!lib->extends) check_jvp(c, lib, *o);
     }
+    check_typed_sources(c, lib);
     if (!lib->name) lib->name = lib->given_namespace;
     EACH (op *, o, lib->ops)
         if (!lib->name && !(*o)->in_aten) lib->name = (*o)->ns;

@@ -7,7 +7,11 @@ static bool is_new_name(const op *o, const expr *e) {
 }
 
 static symbol *bind_name(compiler *c, op *o, const expr *name, value_type type) {
-    return add_symbol(c, o, name->text, name->where, FROM_PATTERN, type);
+    symbol *s = add_symbol(c, o, name->text, name->where, FROM_PATTERN, type);
+    s->per_item = o->in_items;
+    if (s->per_item)
+        s->field = format(c->memory, "each_%s", s->name); /* so that no kernel takes it for all */
+    return s;
 }
 
 /* `earlier` counts the symbols from before this pattern, whose alternatives each bind the same names. */
@@ -172,6 +176,8 @@ static void check_layout(compiler *c, const param *p) {
         EACH (dim, d, f->dims) broadcasts |= d->or_one;
     if (given->like || given->strides.expr)
         error(c, given->layout_at, "`like` and `strides` are for results");
+    if (given->zeroed || given->condition.expr || given->count.expr)
+        error(c, given->layout_at, "`zeroed`, `if` and `times` are for results");
     if (broadcasts && p->written)
         error(c, given->forms.items->where, "`%s` is written, so it cannot be converted or broadcast",
               p->name);
@@ -183,11 +189,32 @@ static void check_layout(compiler *c, const param *p) {
         error(c, given->forms.items->where, "`%s` is returned as a view, so it has one plain form", p->name);
 }
 
+/* The lists with `each` go item by item, so they are as long as the first. */
+static bool check_item_list(compiler *c, op *o, const param *p) {
+    const span where = p->pattern->forms.items->where;
+    if (!is_list(p) || p->pattern->forms.count > 1 || p->pattern->target)
+        return error(c, where, "`each` is for a list of tensors, with no `|` between forms and no `as`");
+    if (o->item_lists.count == 0 && !same(p->code, "[T"))
+        return error(c, where, "the first list with `each` must be a `Tensor[]`, with nothing optional");
+    PUSH(c->memory, o->item_lists, p);
+    if (o->item_lists.count == 1) return true;
+    const char *names[] = {p->name, o->item_lists.items[0]->name};
+    expr *lengths[2];
+    for (int i = 0; i < 2; i++)
+        lengths[i] = new_expr(c->memory, EXPR_CALL, where, "len",
+                              new_expr(c->memory, EXPR_NAME, where, names[i], NULL, NULL), NULL);
+    const clause test = {new_expr(c->memory, EXPR_COMPARE, where, "==", lengths[0], lengths[1]),
+                         format(c->memory, "len(%s) == len(%s)", names[0], names[1]), NULL};
+    PUSH(c->memory, o->bind, (step){.kind = STEP_REQUIRE, .clause = test});
+    return check_as(&(scope){.c = c, .op = o}, test.expr, BOOL);
+}
+
 void check_argument_pattern(compiler *c, op *o, param *p) {
     pattern *given = p->pattern;
-    int earlier = o->symbols.count;
     bool always = !is_optional(p) && !is_list(p);
     check_layout(c, p);
+    o->in_items = given->each && check_item_list(c, o, p);
+    int earlier = o->symbols.count;
     EACH (form, f, given->forms) {
         if (f->dtype) check_as(&(scope){.c = c, .op = o}, f->dtype, DTYPE);
         check_runs(c, o, f, earlier);
@@ -201,9 +228,14 @@ void check_argument_pattern(compiler *c, op *o, param *p) {
     EACH (form, f, given->forms)
         EACH (dim, d, f->dims) {
             if (!d->symbol) continue;
-            d->symbol->maybe = !always;
-            d->symbol->has_flag |= !always;
-            if (is_list(p) && d->action == DIM_BIND) d->action = DIM_BIND_OR_MATCH;
+            if (!d->symbol->per_item) {
+                d->symbol->maybe = !always;
+                d->symbol->has_flag |= !always;
+                if (is_list(p) && d->action == DIM_BIND) d->action = DIM_BIND_OR_MATCH;
+            } else if (!same(p->code, "[T")) {
+                error(c, d->where, "a list that may lack items cannot be the first to bind `%s`",
+                      d->symbol->name);
+            }
             if (is_list(p) && (d->action == DIM_FACTOR || d->axis))
                 error(c, d->where, "a pattern for a list of tensors can only bind plain names");
         }
@@ -218,13 +250,14 @@ void check_argument_pattern(compiler *c, op *o, param *p) {
         }
     check_alternatives(c, given);
     PUSH(c->memory, o->bind, (step){.kind = STEP_MATCH, .param = p});
+    o->in_items = false;
 }
 
-void check_computed_form(compiler *c, op *o, form *f, bool is_result) {
+void check_computed_form(compiler *c, op *o, form *f, bool of_result) {
     scope s = {.c = c, .op = o};
     if (f->dtype)
         check_as(&s, f->dtype, DTYPE);
-    else if (is_result)
+    else if (of_result)
         error(c, f->where, "a result needs a dtype, not `any`");
     EACH (dim, d, f->dims) {
         if (!d->size.expr || d->or_one || d->axis)
@@ -232,6 +265,6 @@ void check_computed_form(compiler *c, op *o, form *f, bool is_result) {
         else
             check_as(&s, d->size.expr, d->is_run ? INTS : INT);
     }
-    if (s.is_late && !is_result)
+    if (s.is_late && !of_result)
         error(c, f->where, "an argument cannot depend on a size that `prepare` sets");
 }

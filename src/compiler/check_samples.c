@@ -6,6 +6,14 @@ static const char *pair(arena *memory, const char *key, const char *value) {
     return format(memory, "%s: %s", json_string(memory, key), value);
 }
 
+/* An entry that lacks the key has its lender's, less the names that it lacks. */
+static const node *guide(const op *o, const char *key, bool *is_own) {
+    const op *owner = o;
+    while (owner->lender && !lookup(owner->entry, key)) owner = owner->lender;
+    *is_own = owner == o;
+    return lookup(owner->entry, key);
+}
+
 static const char *sample_value(compiler *c, const node *n, const symbol *named, value_type type) {
     const char *what = format(c->memory, "`%s`", named->name);
     double number = 0;
@@ -19,7 +27,7 @@ static const char *sample_value(compiler *c, const node *n, const symbol *named,
     if (type == BOOL || (type == TENSOR && named->maybe))
         return as_bool(c, n, what) ? "true" : type == BOOL ? "false" : "null";
     if (type == FLOAT) return as_number(c, n, what, &number) ? print_real(c->memory, number) : "";
-    if (type == INT) {
+    if (type == INT || type == OTHER_LIST) { /* for a list, its length */
         lexer l = start_lexer(c, n, what);
         int64_t sign = accept(&l, "-") ? -1 : 1, value = 0;
         return expect_integer(&l, &value) && expect_end(&l)
@@ -35,16 +43,17 @@ static const char *sample_value(compiler *c, const node *n, const symbol *named,
 
 static const char *read_samples(compiler *c, const op *o) {
     strings samples = {0};
-    EACH (const node *, sample, as_list(c, lookup(o->entry, "samples"), "`samples`")->children) {
+    bool is_own;
+    EACH (const node *, sample, as_list(c, guide(o, "samples", &is_own), "`samples`")->children) {
         strings pairs = {0};
         EACH_PAIR (key, value, as_mapping(c, *sample, "a sample")) {
             const symbol *named = find_symbol(o, same(key->text, "...") ? ELLIPSIS : key->text);
-            if (!named || named->origin == FROM_RESULT || named->late)
-                error(c, at(key), "`%s` is not a name that a sample can set%s", key->text,
-                      suggest_symbol(c, o, key->text, ""));
-            else
+            if (named && named->origin != FROM_RESULT && !named->late)
                 PUSH(c->memory, pairs,
                      pair(c->memory, named->field, sample_value(c, value, named, named->type)));
+            else if (is_own)
+                error(c, at(key), "`%s` is not a name that a sample can set%s", key->text,
+                      suggest_symbol(c, o, key->text, ""));
         }
         PUSH(c->memory, samples, format(c->memory, "{%s}", join(c->memory, pairs, ", ")));
     }
@@ -89,18 +98,19 @@ static const char *read_texts(compiler *c, const node *n) {
 
 static const char *read_ranges(compiler *c, const op *o) {
     strings pairs = {0};
-    EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "ranges"), "`ranges`")) {
+    bool is_own;
+    EACH_PAIR (key, value, as_mapping(c, guide(o, "ranges", &is_own), "`ranges`")) {
         tokens names = parse_names(c, key);
         EACH (token, name, names) {
             const symbol *named = find_symbol(o, name->text);
-            if (!named || (named->origin != FROM_ARGUMENT && named->origin != FROM_PATTERN))
-                error(c, name->where, "`%s` is not an argument or dimension%s", name->text,
-                      suggest_symbol(c, o, name->text, ""));
-            else
+            if (named && (named->origin == FROM_ARGUMENT || named->origin == FROM_PATTERN))
                 PUSH(c->memory, pairs,
                      pair(c->memory, named->field,
                           named->type == TEXT ? read_texts(c, value)
                                               : two_numbers(c, value, "a range", true)));
+            else if (is_own)
+                error(c, name->where, "`%s` is not an argument or dimension%s", name->text,
+                      suggest_symbol(c, o, name->text, ""));
         }
     }
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));
@@ -124,9 +134,24 @@ static const char *read_draw(compiler *c, const op *o) {
     return format(c->memory, "{%s}", join(c->memory, pairs, ", "));
 }
 
+static const char *read_special_values(compiler *c, const node *n) {
+    static const char *const all = "nan infinities zeros ties large";
+    strings kinds = {0}, quoted = {0};
+    if (!n || (n->kind == SCALAR && as_bool(c, n, "`special_values`, unless it is a list,")))
+        kinds = split_words(c->memory, all);
+    else if (n->kind != SCALAR)
+        EACH (const node *, item, as_list(c, n, "`special_values`")->children)
+            PUSH(c->memory, kinds, read_choice(c, *item, "a special value", all));
+    EACH (const char *, kind, kinds)
+        if (*kind) PUSH(c->memory, quoted, json_string(c->memory, *kind));
+    return format(c->memory, "[%s]", join(c->memory, quoted, ", "));
+}
+
 void check_samples(compiler *c, op *o) {
+    bool is_own;
+    o->special_values = read_special_values(c, guide(o, "special_values", &is_own));
     o->samples = read_samples(c, o);
-    o->tolerance = read_tolerance(c, lookup(o->entry, "tolerance"));
+    o->tolerance = read_tolerance(c, guide(o, "tolerance", &is_own));
     o->ranges = read_ranges(c, o);
     o->draw = read_draw(c, o);
 }

@@ -9,32 +9,32 @@ static const struct {
     {"float", FR_TYPE_FLOAT},   {"bool", FR_TYPE_BOOL},
     {"str", FR_TYPE_STRING},    {"ScalarType", FR_TYPE_DTYPE},
     {"Device", FR_TYPE_DEVICE}, {"Layout MemoryFormat", FR_TYPE_ENUM},
+    {"Scalar", FR_TYPE_SCALAR}, {"Generator", FR_TYPE_GENERATOR},
 };
 
 static const struct {
     const char *names, *substitute;
 } SUBSTITUTES[] = {
-    {"Scalar", "`float`, `int` or a 0-dim `Tensor`"},
-    {"complex", "two `float`s or a 0-dim `Tensor`"},
+    {"complex", "`Scalar`"},
     {"SymBool", "`bool`"},
-    {"Generator", "a seed and an offset, as `int`s or a `Tensor`"},
+    {"Generator", "one `Generator?` argument"},
     {"Dimname DimnameList QScheme", "`int`"},
     {"Storage", "a `Tensor` of uint8"},
     {"Stream", "the stream in the kernel's context"},
 };
 
 /* The type as in fr_param, or NULL. */
-static const char *type_code(arena *memory, const op *o, const schema_type *type) {
+static const char *type_code(arena *memory, const schema_type *type) {
     if (type->inner) {
-        const char *inner = type_code(memory, o, type->inner);
+        const char *inner = type_code(memory, type->inner);
+        if (inner && *inner == FR_TYPE_GENERATOR) return type->kind == LIST ? NULL : inner;
         if (!inner || (type->kind == LIST && strchr(inner, FR_TYPE_LIST) && strchr(inner, FR_TYPE_TENSOR)))
             return NULL;
         return format(memory, "%c%s", type->kind == LIST ? FR_TYPE_LIST : FR_TYPE_OPTIONAL, inner);
     }
     for (int i = 0; i < COUNT(CARRIED); i++)
         if (is_among(type->name, CARRIED[i].names)) return format(memory, "%c", CARRIED[i].code);
-    /* ATen's operators reach their kernels through Python, which takes a Scalar apart. */
-    return o->in_aten && same(type->name, "Scalar") ? format(memory, "%c", FR_TYPE_SCALAR) : NULL;
+    return NULL;
 }
 
 /* Another project's entry is passed over; one of ours is an error. */
@@ -49,9 +49,10 @@ static bool add_params(compiler *c, op *o, parameters declared, params *list) {
         const alias *a = alias_of(d->type);
         param p = {.declared = d,
                    .name = d->name,
-                   .code = type_code(c->memory, o, d->type),
+                   .code = type_code(c->memory, d->type),
                    .written = a && a->written,
                    .argument = -1};
+        if (p.code && *p.code == FR_TYPE_GENERATOR && list == &o->results) p.code = NULL;
         const char *substitute = same(leaf_of(d->type)->name, "Tensor")
                                      ? "a flat `Tensor[]` and an `int[]` of lengths"
                                      : "separate arguments or a list";
@@ -77,11 +78,15 @@ static bool fits(const constant *value, const char *code, const schema_type *typ
         EACH (constant, item, value->items)
             if (!fits(item, code + 1, type->inner)) return false;
         if (value->kind == CONSTANT_INT) return type->length >= 0 && code[1] == FR_TYPE_INT;
-        return value->kind == CONSTANT_LIST && strchr("ifb", code[1]);
+        return value->kind == CONSTANT_LIST && strchr("ifbS", code[1]);
     case FR_TYPE_INT: return value->kind == CONSTANT_INT;
     case FR_TYPE_ENUM: return value->kind == CONSTANT_INT && value->integer == 0;
     case FR_TYPE_DTYPE: return value->kind == CONSTANT_INT && *dtype_word(value->integer);
     case FR_TYPE_FLOAT: return value->kind == CONSTANT_REAL || (value->kind == CONSTANT_INT && !value->text);
+    case FR_TYPE_SCALAR:
+        return value->kind == CONSTANT_REAL || value->kind == CONSTANT_BOOL ||
+               (value->kind == CONSTANT_INT && !value->text);
+    case FR_TYPE_GENERATOR: return value->kind == CONSTANT_NONE && type->kind == OPTIONAL;
     case FR_TYPE_BOOL: return value->kind == CONSTANT_BOOL;
     case FR_TYPE_STRING: return value->kind == CONSTANT_STRING;
     case FR_TYPE_DEVICE: return value->kind == CONSTANT_STRING && is_among(value->text, "cpu cuda meta");
@@ -117,6 +122,7 @@ static value_type type_in_contracts(const char *code) {
     switch (*code) {
     case FR_TYPE_TENSOR: return TENSOR;
     case FR_TYPE_INT: return INT;
+    case FR_TYPE_SCALAR:
     case FR_TYPE_FLOAT: return FLOAT;
     case FR_TYPE_BOOL: return BOOL;
     case FR_TYPE_STRING: return TEXT;
@@ -163,7 +169,10 @@ bool check_signature(compiler *c, op *o) {
         follows_default |= p->declared->fallback.kind != NO_DEFAULT;
         p->is_out = p->written && p->declared->keyword_only;
         p->symbol = add_symbol(c, o, p->name, p->declared->where, FROM_ARGUMENT, type_in_contracts(p->code));
+        if (*p->code == FR_TYPE_GENERATOR && !contains(o->tags, "nondeterministic_seeded"))
+            PUSH(c->memory, o->tags, "nondeterministic_seeded");
         p->symbol->argument = i;
+        p->symbol->is_scalar = p->code[is_optional(p)] == FR_TYPE_SCALAR;
         p->symbol->maybe = is_optional(p);
         p->symbol->has_flag = is_optional(p) && p->symbol->type != TENSOR;
     }
@@ -194,7 +203,7 @@ static bool uses_alias_set(const op *o, const char *set) {
 
 void add_out_overload(compiler *c, op *o, span where) {
     bool described = o->results.count > 0 && !o->data_dependent;
-    EACH (param, p, o->results) described &= p->symbol != NULL;
+    EACH (param, p, o->results) described &= p->symbol && same(p->code, "T");
     if (!described || (find_symbol(o, "out") && find_symbol(o, "out")->origin != FROM_RESULT)) {
         error(c, where,
               described

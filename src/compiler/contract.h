@@ -26,11 +26,15 @@ typedef enum expr_kind {
     EXPR_STRING,
     EXPR_NAME, /* the checker turns some into the next two */
     EXPR_DTYPE,
-    EXPR_ELEMENT, /* an integer tensor that stands for each of its elements */
+    EXPR_ELEMENT, /* a tensor that stands for each of its elements; the operands are any subscripts */
     EXPR_SHAPE,
     EXPR_DTYPE_OF,
     EXPR_IS_NONE, /* of the name in `text` */
     EXPR_TUPLE,
+    EXPR_SUBSCRIPT, /* operands: the value and its subscripts; the checker makes it an index, slice or element
+                     */
+    EXPR_RANGE,     /* a subscript; operands: both bounds */
+    EXPR_ELLIPSIS,
     EXPR_INDEX,
     EXPR_SLICE, /* operands: the list and both bounds */
     EXPR_CALL,
@@ -53,8 +57,11 @@ typedef struct expr {
     int weight; /* nodes, with a shared one counted at each use */
     value_type type;
     struct symbol *symbol;
-    bool may_be_absent; /* the symbol, at this point of the contract */
+    bool may_be_absent;        /* the symbol, at this point of the contract */
+    const char *source, *part; /* of an element: as the author wrote it, and as generated code names it */
 } expr;
+
+typedef VECTOR(const expr *) expressions;
 
 /* An expression with the text that messages quote. */
 typedef struct clause {
@@ -101,6 +108,9 @@ typedef struct pattern {
     bool nocopy;
     expr *like;
     clause strides;
+    bool each;               /* a list's new names are bound anew for each item */
+    bool zeroed;             /* the rest are for results */
+    clause condition, count; /* after `if` and `times` */
 } pattern;
 
 /* The name that `...` binds. */

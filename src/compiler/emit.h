@@ -11,6 +11,8 @@ void emit_calls(writer *w, const library *lib);
 void emit_glue(writer *w, const library *lib);
 void emit_python(writer *w, const library *lib);
 void emit_description(writer *w, const library *lib);
+void emit_stub(writer *w, const library *lib);
+void emit_json_schema(writer *w);
 
 /* emit_header.c */
 const char *generated_notice(arena *memory, const library *lib);
@@ -28,11 +30,18 @@ typedef enum absence { SKIPS, IS_ZERO } absence;
 /* emit_c_expression.c */
 const char *c_expression(arena *memory, const expr *e, absence absent);
 const char *c_quoted(arena *memory, const op *o, clause quoted);
-symbols elements_of(arena *memory, const expr *e);
+expressions elements_of(arena *memory, const expr *e);
 
 /* emit_c_contract.c */
 void emit_c_steps(writer *w, const op *o, steps list);
+void emit_c_require(writer *w, const op *o, clause test);
+
+/* emit_c_elements.c */
 void emit_c_element_checks(writer *w, const op *o);
+
+/* emit_c_variants.c. Gives the function to call in place of the author's. */
+const char *emit_selection(writer *w, const library *lib, const op *o, const char *name,
+                           const char *qualifier);
 
 /* emit_python_contract.c */
 const char *python_expression(arena *memory, const expr *e, absence absent);

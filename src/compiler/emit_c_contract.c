@@ -24,6 +24,28 @@ static void open_tensors(writer *w, const param *p) {
     }
 }
 
+/* Binds again, for item `i`, the names of the lists before `last`, or of all. */
+static void emit_item_names(writer *w, const op *o, const param *last, bool includes_last) {
+    arena *memory = w->memory;
+    EACH (const param *, list, o->item_lists) {
+        if (*list == last && !includes_last) return;
+        const char *item = format(memory, "a->%s.data[i]", (*list)->symbol->field);
+        const dialect language = {format(memory, "%s.rank", item), c_length, "a->"};
+        const form *f = (*list)->pattern->forms.items;
+        for (int i = 0; i < f->dims.count; i++) {
+            const dim *d = &f->dims.items[i];
+            if (d->action != DIM_BIND) continue;
+            const char *start = dim_start(memory, f, i, &language);
+            if (d->is_run)
+                line(w, "a->%s = fr_slice(&%s, %s, %s);", d->symbol->field, item, start,
+                     run_length(memory, f, i, &language));
+            else
+                line(w, "a->%s = %s.sizes[%s];", d->symbol->field, item, start);
+        }
+        if (*list == last) return;
+    }
+}
+
 static bool is_plain(const expr *e) {
     return e->kind == EXPR_INT || (e->kind == EXPR_NAME && !e->may_be_absent);
 }
@@ -37,7 +59,9 @@ static const char *lasting(arena *memory, const expr *e, absence absent) {
 /* Gives C for the value, after declaring `name`, and for SKIPS `known`, if evaluating it can fail or be
  * skipped. */
 static const char *evaluate(writer *w, const op *o, clause given, absence absent, const char *name) {
-    const char *code = lasting(w->memory, given.expr, absent), *type = given.expr->type == INTS ? "[i" : "i";
+    const char *code = lasting(w->memory, given.expr, absent), *type = given.expr->type == INTS   ? "[i"
+                                                                       : given.expr->type == BOOL ? "b"
+                                                                                                  : "i";
     if (is_plain(given.expr)) return code;
     line(w, "%s%s;", c_type(type), name);
     if (absent == SKIPS) {
@@ -210,6 +234,7 @@ static const step *emit_pattern(writer *w, const op *o, const step *s, const ste
     comment(w, p->name, given->text);
     open_tensors(w, p);
     line(w, "(void)m;");
+    if (given->each) emit_item_names(w, o, p, s->kind != STEP_BIND);
     for (; s < end && s->param == p && s->kind != STEP_CONVERT; s++) {
         if (s->kind == STEP_BIND) emit_dtype_match(w, given->forms.items->dtype);
         if (s->kind == STEP_BIND) emit_forms(w, o, p, emit_bind_form, true);
@@ -260,6 +285,17 @@ static void emit_result(writer *w, const op *o, const param *p) {
     const pattern *given = p->pattern;
     comment(w, p->name, given->text);
     open_block(w, "{");
+    if (given->condition.expr)
+        open_block(w, "if (%s) {", evaluate(w, o, given->condition, IS_ZERO, "is_given"));
+    if (is_list(p)) {
+        const char *count = given->each ? format(memory, "a->%s.size", o->item_lists.items[0]->symbol->field)
+                                        : evaluate(w, o, given->count, IS_ZERO, "count");
+        line(w, "fr_tensor *items = FR_CONTRACT->new_list(ctx, \"%s\", %s, &a->%s);", p->name, count,
+             p->symbol->field);
+        line(w, "if (!items) return FR_ERROR;");
+        open_block(w, "for (int64_t i = 0; i < a->%s.size; i++) {", p->symbol->field);
+        if (given->each) emit_item_names(w, o, NULL, true);
+    }
     const char *sizes = sizes_of(w, o, given->forms.items->dims, NULL, "size");
     const char *strides =
         given->strides.expr ? evaluate(w, o, given->strides, IS_ZERO, "strides") : "FR_NO_INTS";
@@ -268,8 +304,10 @@ static void emit_result(writer *w, const op *o, const param *p) {
                          : given->strides.expr ? "FR_STRIDED"
                          : given->layout       ? "FR_CHANNELS_LAST"
                                                : "FR_CONTIGUOUS";
-    line(w, "FR_TRY(FR_CONTRACT->describe(ctx, \"%s\", &a->%s, %s, %s, %s, %s));", p->name, p->symbol->field,
+    line(w, "FR_TRY(FR_CONTRACT->describe(ctx, \"%s\", %s, %s, %s, %s, %s));", p->name,
+         is_list(p) ? "&items[i]" : format(memory, "&a->%s", p->symbol->field),
          c_expression(memory, given->forms.items->dtype, IS_ZERO), sizes, layout, strides);
+    if (given->condition.expr || is_list(p)) close_block(w, "}");
     close_block(w, "}");
 }
 
@@ -283,8 +321,15 @@ static void emit_let(writer *w, const op *o, const symbol *named) {
         line(w, "FR_LET(a->%s, \"%s\", %s, %s);", named->field, symbol_code(o, named), value, quoted);
 }
 
-static void emit_require(writer *w, const op *o, clause test) {
+void emit_c_require(writer *w, const op *o, clause test) {
     line(w, "FR_REQUIRE(%s, %s);", c_expression(w->memory, test.expr, SKIPS), c_quoted(w->memory, o, test));
+}
+
+static void emit_require_of_items(writer *w, const op *o, clause test) {
+    open_block(w, "for (int64_t i = 0; i < a->%s.size; i++) {", o->item_lists.items[0]->symbol->field);
+    emit_item_names(w, o, NULL, true);
+    emit_c_require(w, o, test);
+    close_block(w, "}");
 }
 
 void emit_c_steps(writer *w, const op *o, steps list) {
@@ -292,31 +337,11 @@ void emit_c_steps(writer *w, const op *o, steps list) {
         switch (s->kind) {
         case STEP_CHOOSE: emit_choose(w, o, s->symbol); break;
         case STEP_LET: emit_let(w, o, s->symbol); break;
-        case STEP_REQUIRE: emit_require(w, o, s->clause); break;
+        case STEP_REQUIRE: emit_c_require(w, o, s->clause); break;
+        case STEP_REQUIRE_OF_ITEMS: emit_require_of_items(w, o, s->clause); break;
         case STEP_CONVERT: emit_convert(w, o, s->param); break;
         case STEP_RESULT: emit_result(w, o, s->param); break;
         default: s = emit_pattern(w, o, s, list.items + list.count);
         }
-    }
-}
-
-void emit_c_element_checks(writer *w, const op *o) {
-    EACH (step, s, o->elements) {
-        symbols tensors = elements_of(w->memory, s->clause.expr);
-        strings present = {0};
-        EACH (symbol *, t, tensors)
-            PUSH(w->memory, present, format(w->memory, "fr_present(&a->%s)", (*t)->field));
-        const char *first = tensors.items[0]->field;
-        open_block(w, "if (%s) {", join(w->memory, present, " && "));
-        EACH (symbol *, t, tensors) {
-            line(w, "const int64_t *each_%s = FR_CONTRACT->elements(ctx, \"%s\", &a->%s, &a->%s);",
-                 (*t)->field, (*t)->name, (*t)->field, first);
-            line(w, "if (!each_%s) return FR_ERROR;", (*t)->field);
-        }
-        open_block(w, "for (int64_t element = 0, count = fr_numel(&a->%s); element < count; element++)",
-                   first);
-        emit_require(w, o, s->clause);
-        close_block(w, NULL);
-        close_block(w, "}");
     }
 }

@@ -24,10 +24,12 @@ static const char *is_absent(arena *memory, const symbol *s) {
 
 static const char *value_of(arena *memory, const expr *e, absence absent) {
     const symbol *s = e->symbol;
-    const char *value = e->kind == EXPR_SHAPE ? format(memory, "fr_shape(&in[%d].tensor)", s->argument)
-                        : e->kind == EXPR_DTYPE_OF
-                            ? format(memory, "in[%d].tensor.dtype", s->argument)
-                            : format(memory, "a->%s%s", s->field, s->words.count ? "_text" : "");
+    const char *value = e->kind == EXPR_SHAPE      ? format(memory, "fr_shape(&in[%d].tensor)", s->argument)
+                        : e->kind == EXPR_DTYPE_OF ? format(memory, "in[%d].tensor.dtype", s->argument)
+                                                   : format(memory, "a->%s%s", s->field,
+                                                            s->words.count ? "_text"
+                                                            : s->is_scalar ? ".real"
+                                                                           : "");
     return e->may_be_absent && absent == SKIPS
                ? format(memory, "FR_NEEDS(!%s, %s)", is_absent(memory, s), value)
                : value;
@@ -57,8 +59,14 @@ static const char *call(arena *memory, const expr *e, strings operands) {
     return format(memory, "fr_extreme(ctx, %s, %s)", operator_of(e)[2], all);
 }
 
+static const char *element_of(arena *memory, const expr *e) {
+    return e->operands.count ? format(memory, "each_%s[%s.rank ? element : 0]", e->part, e->part)
+                             : format(memory, "each_%s[element]", e->part);
+}
+
 const char *c_expression(arena *memory, const expr *e, absence absent) {
     strings operands = {0};
+    if (e->kind == EXPR_ELEMENT) return element_of(memory, e);
     if (e->kind == EXPR_CALL && same(e->text, "promote")) {
         EACH (expr *, name, e->operands)
             PUSH(memory, operands, format(memory, "in[%d].tensor", (*name)->symbol->argument));
@@ -75,7 +83,6 @@ const char *c_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_BOOL: return e->integer ? "true" : "false";
     case EXPR_STRING: return c_string(memory, e->text);
     case EXPR_DTYPE: return format(memory, "FR_%s", upper_case(memory, e->text));
-    case EXPR_ELEMENT: return format(memory, "each_%s[element]", e->symbol->field);
     case EXPR_IS_NONE: return is_absent(memory, e->symbol);
     case EXPR_TUPLE:
         return operands.count ? format(memory, "FR_INTS(%s)", join(memory, operands, ", ")) : "FR_NO_INTS";
@@ -96,14 +103,13 @@ const char *c_expression(arena *memory, const expr *e, absence absent) {
     }
 }
 
-typedef VECTOR(const expr *) uses;
-
 /* The first use of each name, preferring one that takes its value to one that tests for None. */
-static void collect(arena *memory, const expr *e, uses *found) {
+static void collect(arena *memory, const expr *e, expressions *found) {
     EACH (expr *, operand, e->operands) collect(memory, *operand, found);
     if (!e->symbol) return;
     EACH (const expr *, use, *found) {
-        if ((*use)->symbol != e->symbol || ((*use)->kind == EXPR_ELEMENT) != (e->kind == EXPR_ELEMENT))
+        if ((*use)->symbol != e->symbol || ((*use)->kind == EXPR_ELEMENT) != (e->kind == EXPR_ELEMENT) ||
+            (e->kind == EXPR_ELEMENT && !same((*use)->part, e->part)))
             continue;
         if ((*use)->kind == EXPR_IS_NONE) *use = e;
         return;
@@ -111,19 +117,19 @@ static void collect(arena *memory, const expr *e, uses *found) {
     PUSH(memory, *found, e);
 }
 
-symbols elements_of(arena *memory, const expr *e) {
-    uses found = {0};
-    symbols tensors = {0};
+expressions elements_of(arena *memory, const expr *e) {
+    expressions found = {0}, tensors = {0};
     collect(memory, e, &found);
     EACH (const expr *, use, found)
-        if ((*use)->kind == EXPR_ELEMENT) PUSH(memory, tensors, (*use)->symbol);
+        if ((*use)->kind == EXPR_ELEMENT) PUSH(memory, tensors, *use);
     return tensors;
 }
 
 static const char *named_value(arena *memory, const op *o, const expr *use) {
     const symbol *s = use->symbol;
     if (use->kind == EXPR_ELEMENT)
-        return format(memory, "{\"%s\", \"i\", &each_%s[element]}", s->name, s->field);
+        return format(memory, "{%s, \"%s\", &%s}", c_string(memory, use->source),
+                      use->type == FLOAT ? "f" : "i", element_of(memory, use));
     if (s->type == TENSOR) return format(memory, "{\"%s\", \"T\", &in[%d].tensor}", s->name, s->argument);
     if (use->kind == EXPR_IS_NONE) return format(memory, "{\"%s\", \"?\", &a->has_%s}", s->name, s->field);
     if (s->type == OTHER_LIST) return format(memory, "{\"len(%s)\", \"i\", &a->%s.size}", s->name, s->field);
@@ -133,7 +139,7 @@ static const char *named_value(arena *memory, const op *o, const expr *use) {
 
 /* The trailing arguments of FR_REQUIRE and FR_LET: the clause, and the values that a failure quotes. */
 const char *c_quoted(arena *memory, const op *o, clause quoted) {
-    uses found = {0};
+    expressions found = {0};
     strings parts = {0};
     collect(memory, quoted.expr, &found);
     PUSH(memory, parts, c_string(memory, quoted.text));

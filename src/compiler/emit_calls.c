@@ -3,9 +3,11 @@
 
 static const char *member_of(const char *code) {
     static const char *const members[][2] = {
-        {"fr_tensor ", "tensor"},   {"int64_t ", "integer"}, {"double ", "real"},       {"bool ", "boolean"},
-        {"const char *", "string"}, {"fr_dtype ", "dtype"},  {"fr_device ", "device"},  {"fr_ints ", "ints"},
-        {"fr_floats ", "floats"},   {"fr_bools ", "bools"},  {"fr_tensors ", "tensors"}};
+        {"fr_tensor ", "tensor"},      {"int64_t ", "integer"},    {"double ", "real"},
+        {"bool ", "boolean"},          {"const char *", "string"}, {"fr_dtype ", "dtype"},
+        {"fr_device ", "device"},      {"fr_ints ", "ints"},       {"fr_floats ", "floats"},
+        {"fr_bools ", "bools"},        {"fr_tensors ", "tensors"}, {"fr_scalar ", "scalar"},
+        {"fr_generator ", "generator"}};
     for (int i = 0; i < COUNT(members); i++)
         if (same(c_type(code), members[i][0])) return members[i][1];
     return "values";

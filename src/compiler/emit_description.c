@@ -3,9 +3,11 @@
 #include "emit.h"
 
 /* Contraction is off so that plain C rounds alike on every tier; fr_vfma fuses where that is wanted. */
+#define COMMON_FLAGS                                                                                         \
+    "-fPIC -fvisibility=hidden -ffunction-sections -ffp-contract=off -fno-math-errno -Werror=return-type"
 static const char *const COMPILE_FLAGS =
-    "-std=gnu11 -fPIC -fvisibility=hidden -ffunction-sections -ffp-contract=off -fno-math-errno "
-    "-Werror=implicit-function-declaration -Werror=incompatible-pointer-types -Werror=return-type";
+    "-std=gnu11 " COMMON_FLAGS " -Werror=implicit-function-declaration -Werror=incompatible-pointer-types";
+static const char *const CXX_FLAGS = "-std=gnu++17 " COMMON_FLAGS;
 
 /* Tier selection leaves unused references to kernels, which only section collection removes. */
 static const char *const LINK_FLAGS = "-Wl,--gc-sections -Wl,-Bsymbolic";
@@ -38,7 +40,7 @@ static const char *place(arena *memory, span where) {
 static const char *describe_python_file(arena *memory, const library *lib, int file) {
     strings functions = {0};
     EACH (op *, o, lib->ops) {
-        const python_function named[] = {(*o)->reference, (*o)->fake};
+        const python_function named[] = {(*o)->reference, (*o)->fake, (*o)->vmap};
         for (int i = 0; i < COUNT(named); i++)
             if (named[i].name && named[i].file == file)
                 PUSH(memory, functions,
@@ -60,6 +62,26 @@ static void emit_paths(writer *w, const char *key, const located *paths, int cou
                     place(memory, paths[i].where), shipped));
     }
     line(w, "\"%s\": %s,", key, list_of(memory, items));
+}
+
+/* Each with the flags of its builds. */
+static void emit_typed_sources(writer *w, const library *lib) {
+    arena *memory = w->memory;
+    strings items = {0};
+    EACH (typed_source, typed, lib->typed_sources) {
+        uint64_t dtypes = 0;
+        strings builds = {0};
+        EACH (op *, o, lib->ops) dtypes |= dtypes_of(*o, typed->variable);
+        EACH (const char *, dtype, dtype_constants(memory, dtypes))
+            PUSH(memory, builds,
+                 format(memory, "[\"-DFR_ELEMENT=%s\", \"-DFR_ELEMENT_SUFFIX=%s_%s\"]", *dtype,
+                        typed->variable, *dtype));
+        PUSH(memory, items,
+             format(memory, "{\"path\": %s, \"at\": %s, \"builds\": %s}",
+                    json_string(memory, typed->file.path), place(memory, typed->file.where),
+                    list_of(memory, builds)));
+    }
+    line(w, "\"typed_sources\": %s,", list_of(memory, items));
 }
 
 static const char *code(arena *memory, const expr *e) {
@@ -91,9 +113,11 @@ static const char *describe_params(arena *memory, params list) {
             EACH (form, f, given->forms) PUSH(memory, forms, describe_form(memory, f));
         PUSH(memory, items,
              format(memory,
-                    "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"forms\": %s, \"target\": %s}",
+                    "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"each\": %s, \"forms\": %s, "
+                    "\"target\": %s}",
                     p->symbol ? p->symbol->field : p->name, (long long)required(p->declared->type)->length,
-                    text_or_null(memory, given ? given->text : NULL), list_of(memory, forms),
+                    text_or_null(memory, given ? given->text : NULL), truth(given && given->each),
+                    list_of(memory, forms),
                     given && given->target ? describe_form(memory, given->target) : "null"));
     }
     return list_of(memory, items);
@@ -109,12 +133,20 @@ static const char *describe_names(arena *memory, const op *o) {
             EACH (expr *, choice, s->choices) PUSH(memory, choices, json_string(memory, (*choice)->text));
         EACH (const char *, word, s->words) PUSH(memory, choices, json_string(memory, *word));
         PUSH(memory, items,
-             format(memory, "\"%s\": {\"type\": \"%s\", \"choices\": %s, \"value\": %s, \"text\": %s}",
-                    s->field, symbol_code(o, s), list_of(memory, choices),
+             format(memory,
+                    "\"%s\": {\"type\": \"%s\", \"choices\": %s, \"each\": %s, \"value\": %s, \"text\": %s}",
+                    s->field, symbol_code(o, s), list_of(memory, choices), truth(s->per_item),
                     s->origin == FROM_LET ? code(memory, s->value.expr) : "null",
                     text_or_null(memory, s->origin == FROM_LET ? s->value.text : NULL)));
     }
     return format(memory, "{%s}", join(memory, items, ", "));
+}
+
+static const char *describe_part(arena *memory, const expr *part) {
+    strings items = {0};
+    EACH (expr *, item, part->operands) PUSH(memory, items, python_expression(memory, *item, IS_ZERO));
+    return format(memory, "\"%s\": [\"%s\", %s]", part->part, part->symbol->field,
+                  json_string(memory, python_tuple(memory, items)));
 }
 
 static const char *describe_clauses(arena *memory, const op *o) {
@@ -122,13 +154,15 @@ static const char *describe_clauses(arena *memory, const op *o) {
     const steps lists[] = {o->bind, o->elements, o->describe};
     for (int i = 0; i < COUNT(lists); i++)
         EACH (step, s, lists[i]) {
-            if (s->kind != STEP_REQUIRE) continue;
-            symbols tensors = elements_of(memory, s->clause.expr);
-            strings names = {0};
-            EACH (symbol *, t, tensors) PUSH(memory, names, (*t)->field);
+            if (!is_requirement(s)) continue;
+            strings names = {0}, parts = {0};
+            EACH (const expr *, part, elements_of(memory, s->clause.expr)) {
+                if (!contains(names, (*part)->symbol->field)) PUSH(memory, names, (*part)->symbol->field);
+                PUSH(memory, parts, describe_part(memory, *part));
+            }
             PUSH(memory, items,
-                 format(memory, "{\"text\": %s, \"elements\": %s, \"code\": %s}",
-                        json_string(memory, s->clause.text), texts(memory, names),
+                 format(memory, "{\"text\": %s, \"elements\": %s, \"parts\": {%s}, \"code\": %s}",
+                        json_string(memory, s->clause.text), texts(memory, names), join(memory, parts, ", "),
                         code(memory, names.count ? s->clause.expr : NULL)));
         }
     return list_of(memory, items);
@@ -152,6 +186,7 @@ static void emit_operator(writer *w, const op *o, bool last) {
     line(w, "\"results\": %s,", describe_params(memory, o->results));
     line(w, "\"names\": %s,", describe_names(memory, o));
     line(w, "\"clauses\": %s,", describe_clauses(memory, o));
+    line(w, "\"special_values\": %s,", o->special_values);
     line(w, "\"samples\": %s, \"tolerance\": %s, \"ranges\": %s, \"draw\": %s", o->samples, o->tolerance,
          o->ranges, o->draw);
     close_block(w, last ? "}" : "},");
@@ -189,6 +224,7 @@ void emit_description(writer *w, const library *lib) {
     line(w, "\"manifests\": %s,", texts(memory, manifests));
     emit_paths(w, "sources", lib->sources.items, lib->sources.count, NULL);
     emit_paths(w, "tiered_sources", lib->tiered_sources.items, lib->tiered_sources.count, NULL);
+    emit_typed_sources(w, lib);
     emit_paths(w, "python_files", lib->python_files.items, lib->python_files.count, lib);
     emit_paths(w, "include_dirs", lib->include_dirs.items, lib->include_dirs.count, NULL);
     emit_paths(w, "library_dirs", lib->library_dirs.items, lib->library_dirs.count, NULL);
@@ -196,6 +232,8 @@ void emit_description(writer *w, const library *lib) {
     line(w, "\"nvcc_flags\": %s, \"libraries\": %s,", texts(memory, lib->nvcc_flags),
          texts(memory, lib->libraries));
     line(w, "\"base_cflags\": %s,", texts(memory, split_words(memory, COMPILE_FLAGS)));
+    line(w, "\"cxxflags\": %s,", texts(memory, lib->cxxflags));
+    line(w, "\"base_cxxflags\": %s,", texts(memory, split_words(memory, CXX_FLAGS)));
     line(w, "\"base_ldflags\": %s,", texts(memory, split_words(memory, LINK_FLAGS)));
     emit_tiers(w);
     line(w, "\"extends\": %s,", text_or_null(memory, lib->extends));

@@ -24,19 +24,21 @@ static const char *close_step(writer *w, const op *o, const char *step_name, con
     return format(w->memory, ".%s = fr_%s_%s,", step_name, o->c_name, step_name);
 }
 
-static const char *entry_point(writer *w, const library *lib, const op *o, const kernel *functions,
-                               int backend, const char *qualifier) {
-    const char *name = functions[backend].name;
-    if (!name || !has_tiers(lib, o)) return name;
-    if (!repeats_function(functions, backend))
-        line(w, "FR_TIERED_KERNEL(%s, %s%s_args)", name, qualifier, o->c_name);
-    return format(w->memory, "%s_fr_select", name);
+/* Several back ends may name one function. */
+static void select_functions(writer *w, const library *lib, const op *o, const kernel *functions,
+                             const char *qualifier, const char **selected) {
+    for (int i = 0; i < FR_BACKEND_END; i++) {
+        const char *name = selected[i] = functions[i].name;
+        if (!name || functions[i].optional) continue;
+        int first = 0;
+        while (!functions[first].name || !same(functions[first].name, name)) first++;
+        selected[i] = first < i ? selected[first] : emit_selection(w, lib, o, name, qualifier);
+    }
 }
 
 static const char *emit_prepare(writer *w, const library *lib, const op *o) {
     const char *functions[FR_BACKEND_END] = {0};
-    for (int i = 0; i < FR_BACKEND_END && !lib->extends; i++)
-        functions[i] = entry_point(w, lib, o, o->prepares, i, "");
+    if (!lib->extends) select_functions(w, lib, o, o->prepares, "", functions);
     open_step(w, o, "prepare");
     for (int i = FR_BACKEND_CPU + 1; i < FR_BACKEND_END; i++)
         if (functions[i])
@@ -46,14 +48,14 @@ static const char *emit_prepare(writer *w, const library *lib, const op *o) {
                                                 : "fr_fail(ctx, \"has no `prepare` for this device\")");
 }
 
-static const char *emit_kernel(writer *w, const library *lib, const op *o, int backend) {
+static const char *emit_kernel(writer *w, const library *lib, const op *o, int backend,
+                               const char *function) {
     const kernel *k = &o->kernels[backend];
     if (!k->name) return "NULL";
     if (k->optional) {
         line(w, "#pragma weak %s\n", k->name);
         return format(w->memory, "(fr_kernel)%s", k->name);
     }
-    const char *function = entry_point(w, lib, o, o->kernels, backend, "const ");
     if (!repeats_function(o->kernels, backend))
         line(w, "static fr_status fr_run_%s(fr_context *ctx, const void *args) { return %s(ctx, args); }\n",
              k->name, function);
@@ -92,26 +94,30 @@ static strings emit_functions(writer *w, const library *lib, const op *o) {
         emit_c_steps(w, o, o->describe);
         PUSH(memory, fields, close_step(w, o, "describe", "FR_OK"));
     }
-    for (int i = 0; i < FR_BACKEND_END; i++) PUSH(memory, kernels, emit_kernel(w, lib, o, i));
+    const char *selected[FR_BACKEND_END];
+    select_functions(w, lib, o, o->kernels, "const ", selected);
+    for (int i = 0; i < FR_BACKEND_END; i++) PUSH(memory, kernels, emit_kernel(w, lib, o, i, selected[i]));
     PUSH(memory, fields, format(memory, ".kernels = {%s},", join(memory, kernels, ", ")));
+    PUSH(memory, fields, ".catcher = fr_catch,");
     return fields;
 }
 
 static bool has_checked_elements(arena *memory, const op *o, const param *p) {
     EACH (step, s, o->elements)
-        EACH (symbol *, tensor, elements_of(memory, s->clause.expr))
-            if (*tensor == p->symbol) return true;
+        EACH (const expr *, part, elements_of(memory, s->clause.expr))
+            if ((*part)->symbol == p->symbol) return true;
     return false;
 }
 
-static const char *flags_of(arena *memory, const op *o, const param *p, bool is_result) {
+static const char *flags_of(arena *memory, const op *o, const param *p, bool of_result) {
     strings flags = {0};
-    if (p->written && !is_result) PUSH(memory, flags, "FR_PARAM_WRITTEN");
+    if (p->written && !of_result) PUSH(memory, flags, "FR_PARAM_WRITTEN");
     if (p->viewed || (p->pattern && p->pattern->nocopy)) PUSH(memory, flags, "FR_PARAM_NOCOPY");
     if (p->is_out) PUSH(memory, flags, "FR_PARAM_OUT");
-    if (!is_result && (holds_tensors(p) ? same(p->name, "self") : p->code[is_optional(p)] == FR_TYPE_DEVICE))
+    if (!of_result && (holds_tensors(p) ? same(p->name, "self") : p->code[is_optional(p)] == FR_TYPE_DEVICE))
         PUSH(memory, flags, "FR_PARAM_GUARD");
     if (p->symbol && p->symbol->origin == FROM_RESULT) PUSH(memory, flags, "FR_PARAM_DESCRIBED");
+    if (of_result && p->pattern && p->pattern->zeroed) PUSH(memory, flags, "FR_PARAM_ZEROED");
     if (p->is_view) PUSH(memory, flags, "FR_PARAM_VIEW");
     if (has_checked_elements(memory, declaration_of(o), p)) PUSH(memory, flags, "FR_PARAM_ELEMENTS");
     return flags.count ? join(memory, flags, " | ") : "0";

@@ -26,13 +26,14 @@ const char *c_type(const char *code) {
     case FR_TYPE_DTYPE: return "fr_dtype ";
     case FR_TYPE_DEVICE: return "fr_device ";
     case FR_TYPE_SCALAR: return "fr_scalar ";
+    case FR_TYPE_GENERATOR: return "fr_generator ";
     default: return "int64_t ";
     }
 }
 
 const char *symbol_code(const op *o, const symbol *s) {
-    static const char *const codes[] = {
-        [INT] = "i", [FLOAT] = "f", [BOOL] = "b", [TEXT] = "s", [DTYPE] = "d", [INTS] = "[i", [TENSOR] = "T"};
+    static const char *const codes[] = {[INT] = "i",   [FLOAT] = "f", [BOOL] = "b",   [TEXT] = "s",
+                                        [DTYPE] = "d", [INTS] = "[i", [TENSOR] = "T", [OTHER_LIST] = "[T"};
     if (s->origin != FROM_ARGUMENT) return codes[s->type];
     const param *p = &o->arguments.items[s->argument];
     return p->code + is_optional(p);
@@ -63,6 +64,7 @@ static const char *pattern_comment(arena *memory, const op *o, const symbol *s) 
         if (p->symbol == s) found = p->pattern;
     const char *text = found                       ? found->text
                        : s->origin == FROM_LET     ? s->value.text
+                       : s->per_item               ? "the contract's own; a kernel reads each item's sizes"
                        : s->origin == FROM_PREPARE ? "set by prepare"
                                                    : NULL;
     return text ? format(memory, " /* %s */", comment_text(memory, text)) : "";
@@ -80,11 +82,13 @@ static void emit_prototypes(writer *w, const library *lib, const op *o, const ke
     for (int i = 0; i < FR_BACKEND_END; i++) {
         const char *name = functions[i].name;
         if (!name || repeats_function(functions, i)) continue;
-        if (has_tiers(lib, o)) {
-            line(w, "#ifdef FR_TIER");
-            line(w, "#define %s(...) FR_TIERED(%s)(__VA_ARGS__)", name, name);
-            line(w, "#endif");
-        }
+        bool is_typed = false;
+        EACH (const char *, variable, lib->typed_variables) is_typed |= dtypes_of(o, *variable) != 0;
+        if (is_typed) line(w, "#ifdef FR_ELEMENT\n#define %s(...) FR_TYPED(%s)(__VA_ARGS__)", name, name);
+        if (has_tiers(lib, o))
+            line(w, "%s\n#define %s(...) FR_TIERED(%s)(__VA_ARGS__)",
+                 is_typed ? "#elif defined(FR_TIER)" : "#ifdef FR_TIER", name, name);
+        if (is_typed || has_tiers(lib, o)) line(w, "#endif");
         line(w, "fr_status %s(fr_context *ctx, %s%s_args *a);", name, qualifier, o->c_name);
     }
 }
@@ -99,6 +103,8 @@ static void emit_operator(writer *w, const library *lib, const op *o) {
         if ((*s)->origin <= FROM_RESULT) emit_field(w, o, *s);
     EACH (symbol *, s, o->symbols)
         if ((*s)->origin > FROM_RESULT) emit_field(w, o, *s);
+    if (has_prepare(o) && !find_symbol(o, "prepared"))
+        line(w, "void *prepared; /* for `prepare` to hand on its work */");
     if (o->symbols.count == 0) line(w, "char unused;");
     close_block(w, format(w->memory, "} %s_args;", o->c_name));
     blank_line(w);
@@ -111,6 +117,7 @@ void emit_header(writer *w, const library *lib) {
     line(w, "/* %s */", generated_notice(w->memory, lib));
     line(w, "#ifndef FR_GENERATED_%s_H\n#define FR_GENERATED_%s_H\n", guard, guard);
     line(w, "#include <ferrule/kernel.h>\n");
+    if (lib->typed_sources.count) line(w, "#ifdef FR_ELEMENT\n#include <ferrule/element.h>\n#endif\n");
     line(w, "FR_BEGIN_C\n#pragma GCC visibility push(hidden)");
     if (lib->device_name)
         line(w, "\nvoid *%s(int64_t bytes);\nvoid %s(void *memory);", lib->allocate.name, lib->release.name);

@@ -6,23 +6,25 @@ const char *shipped_path(arena *memory, const library *lib, int file) {
     return format(memory, "references/%d_%s", file, slash ? slash + 1 : path);
 }
 
-static const char *annotation(arena *memory, const schema_type *type, bool is_result) {
+static const char *annotation(arena *memory, const schema_type *type, bool of_result) {
     static const char *const names[][2] = {{"Tensor", "torch.Tensor"},
                                            {"float", "float"},
                                            {"bool", "bool"},
+                                           {"Scalar", "complex"},
+                                           {"Generator", "torch.Generator"},
                                            {"str", "str"},
                                            {"ScalarType", "torch.dtype"},
                                            {"Device", "torch.device"},
                                            {"Layout", "torch.layout"},
                                            {"MemoryFormat", "torch.memory_format"}};
     if (type->kind == OPTIONAL)
-        return format(memory, "%s | None", annotation(memory, type->inner, is_result));
+        return format(memory, "%s | None", annotation(memory, type->inner, of_result));
     if (type->kind == LIST) {
-        bool takes_one = !is_result && type->length >= 0 && same(type->inner->name, "int");
-        return format(memory, "%s[%s]%s", is_result ? "list" : "_fr.Sequence",
-                      annotation(memory, type->inner, is_result), takes_one ? " | int" : "");
+        bool takes_one = !of_result && type->length >= 0 && same(type->inner->name, "int");
+        return format(memory, "%s[%s]%s", of_result ? "list" : "_fr.Sequence",
+                      annotation(memory, type->inner, of_result), takes_one ? " | int" : "");
     }
-    if (!is_result && same(type->name, "Device")) return "torch.device | str";
+    if (!of_result && same(type->name, "Device")) return "torch.device | str";
     for (int i = 0; i < COUNT(names); i++)
         if (same(type->name, names[i][0])) return names[i][1];
     return "int";
@@ -146,7 +148,7 @@ static const char *documentation(arena *memory, const op *o) {
     const steps lists[] = {o->bind, o->elements, o->describe};
     for (int i = 0; i < COUNT(lists); i++)
         EACH (step, s, lists[i])
-            if (s->kind == STEP_REQUIRE) put(&w, "    requires %s\n", s->clause.text);
+            if (is_requirement(s)) put(&w, "    requires %s\n", s->clause.text);
     return text_of(&w);
 }
 
@@ -210,6 +212,7 @@ static const char *emit_names(writer *w, const op *o, strings arguments) {
     EACH (symbol *, s, o->symbols) {
         bool used = false;
         EACH (formula, f, o->formulas) used |= contains(f->uses, (*s)->name);
+        EACH (formula, f, o->tangents) used |= contains(f->uses, (*s)->name);
         if (used && (*s)->origin > FROM_RESULT)
             PUSH(w->memory, pairs, format(w->memory, "\"%s\": %s", (*s)->name, (*s)->field));
     }
@@ -222,22 +225,46 @@ static const char *emit_names(writer *w, const op *o, strings arguments) {
     return format(w->memory, "names=_fr_%s_names", o->c_name);
 }
 
-static const char *emit_formulas(writer *w, const op *o) {
+static const char *emit_formulas(writer *w, const op *o, formulas all, const char *role, const char *key) {
     arena *memory = w->memory;
-    strings formulas = {0};
-    EACH (formula, f, o->formulas) {
-        const char *function =
-            f->text ? format(memory, "_fr_%s_backward%d", o->c_name, formulas.count) : "None";
+    strings made = {0};
+    EACH (formula, f, all) {
+        const char *function = f->text ? format(memory, "_fr_%s_%s%d", o->c_name, role, made.count) : "None";
         if (f->text) {
             open_block(w, "\n\ndef %s(%s) -> _fr.Value:", function, untyped_parameters(memory, f->uses));
             line(w, "return %s", f->text);
             close_block(w, NULL);
         }
-        PUSH(memory, formulas,
+        PUSH(memory, made,
              format(memory, "_fr.Formula(%s, %s, %s)", quoted_tuple(memory, f->inputs),
                     quoted_tuple(memory, f->uses), function));
     }
-    return formulas.count ? format(memory, "formulas=%s", python_tuple(memory, formulas)) : NULL;
+    return made.count ? format(memory, "%s=%s", key, python_tuple(memory, made)) : NULL;
+}
+
+static const char *leading_run(const param *p) {
+    const form *f = p->pattern ? p->pattern->forms.items : NULL;
+    const bool leads = f && f->dims.count && f->dims.items->is_run && !form_axis(f) && !p->pattern->each &&
+                       !p->pattern->target;
+    return leads && f->dims.items->size.expr ? f->dims.items->size.text : NULL;
+}
+
+/* The arguments that vmap can give one more leading dimension: those that start as every output does. */
+static const char *batchable(arena *memory, const op *o) {
+    const char *run = NULL;
+    strings names = {0};
+    const params lists[] = {o->arguments, o->results};
+    for (int i = 0; i < COUNT(lists); i++)
+        EACH (param, p, lists[i]) {
+            if (i == 0 ? !p->written : p->argument >= 0 && !p->is_view) continue;
+            if (!run) run = leading_run(p);
+            if (!leading_run(p) || !same(leading_run(p), run)) return NULL;
+        }
+    EACH (param, p, o->arguments)
+        if (run && leading_run(p) && same(leading_run(p), run)) PUSH(memory, names, p->name);
+    return names.count && !o->vmap_loops && !has_prepare(o)
+               ? format(memory, "batchable=%s", quoted_tuple(memory, names))
+               : NULL;
 }
 
 static const char *function_option(arena *memory, const library *lib, const char *key,
@@ -252,16 +279,20 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
     strings arguments = {0};
     EACH (param, p, o->arguments) PUSH(memory, arguments, p->symbol->field);
     const char *fake = emit_fake(w, o, arguments), *names = emit_names(w, o, arguments),
-               *formulas = emit_formulas(w, o);
+               *gradients = emit_formulas(w, o, o->formulas, "backward", "formulas"),
+               *tangents = emit_formulas(w, o, o->tangents, "jvp", "tangents");
     const char *options[] = {
         format(memory, "digest=\"%016llx\"", (unsigned long long)o->digest),
         fake,
         names,
-        formulas,
+        gradients,
+        tangents,
+        batchable(memory, o),
+        function_option(memory, lib, "vmap", o->vmap),
         function_option(memory, lib, "reference", o->reference),
         function_option(memory, lib, "fake", o->fake),
         o->tags.count ? format(memory, "tags=%s", quoted_tuple(memory, o->tags)) : NULL,
-        o->autocast ? format(memory, "autocast=\"%s\"", o->autocast) : NULL,
+        o->autocast ? format(memory, "autocast=%s", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,
         o->python_keywords && !o->in_aten ? "python_keywords=True" : NULL,
     };
@@ -281,6 +312,19 @@ static void emit_extension(writer *w, const op *o) {
     line(w, "_fr_library.extend(\"%s\", digest=\"%016llx\")", o->name,
          (unsigned long long)declaration_of(o)->digest);
     if (o->out) emit_extension(w, o->out);
+}
+
+void emit_stub(writer *w, const library *lib) {
+    line(w, "# %s", generated_notice(w->memory, lib));
+    line(w, "# mypy: disable-error-code=\"overload-overlap, overload-cannot-match\"");
+    line(w, "import torch\n\nimport ferrule._abi1 as _fr");
+    EACH (op *, first, lib->ops)
+        for (const op *o = (*first)->first_overload ? *first : NULL; o; o = o->next_overload) {
+            open_block(w, "\n%sdef %s%s:", (*first)->next_overload ? "@_fr.overload\n" : "", o->python_name,
+                       signature(w->memory, o));
+            write_docstring(w, documentation(w->memory, o));
+            close_block(w, NULL);
+        }
 }
 
 void emit_python(writer *w, const library *lib) {

@@ -4,6 +4,7 @@
 
 static const char *value_of(arena *memory, const expr *e, absence absent) {
     const char *name = e->symbol->field;
+    if (e->symbol->origin == FROM_PREPARE) return format(memory, "%s()", name);
     if (e->may_be_absent && absent == SKIPS) name = format(memory, "_fr.needs(%s)", name);
     bool defaults = e->may_be_absent && absent == IS_ZERO;
     if (e->kind == EXPR_SHAPE) return format(memory, "_fr.shape(%s)", name);
@@ -34,7 +35,9 @@ const char *python_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_BOOL: return e->integer ? "True" : "False";
     case EXPR_STRING: return json_string(memory, e->text);
     case EXPR_DTYPE: return format(memory, "torch.%s", e->text);
-    case EXPR_ELEMENT: return e->symbol->field;
+    case EXPR_ELEMENT: return e->part;
+    case EXPR_RANGE: return format(memory, "slice(%s, %s)", a, b);
+    case EXPR_ELLIPSIS: return "...";
     case EXPR_IS_NONE: return format(memory, "(%s is None)", e->symbol->field);
     case EXPR_TUPLE: return python_tuple(memory, operands);
     case EXPR_INDEX: return format(memory, "_fr.item(%s, %s)", a, b);
@@ -137,6 +140,32 @@ static const char *new_result(arena *memory, const pattern *given) {
                   layout);
 }
 
+static void emit_result(writer *w, const op *o, const param *p) {
+    arena *memory = w->memory;
+    const pattern *given = p->pattern;
+    const char *field = p->symbol->field, *result = new_result(memory, given);
+    if (given->condition.expr) {
+        line(w, "%s = %s if %s else None", field, result,
+             python_expression(memory, given->condition.expr, IS_ZERO));
+    } else if (given->count.expr) {
+        line(w, "%s = [%s for _ in _fr.counting(%s)]", field, result,
+             python_expression(memory, given->count.expr, IS_ZERO));
+    } else if (given->each) {
+        line(w, "%s = []", field);
+        open_block(w, "for _fr_item in _fr.counting(_fr.length(%s)):", o->item_lists.items[0]->symbol->field);
+        EACH (const param *, list, o->item_lists) {
+            const char *item = format(memory, "%s[_fr_item]", (*list)->symbol->field);
+            if (same((*list)->code, "[T"))
+                emit_form(w, (*list)->pattern->forms.items, STEP_BIND, item,
+                          &(dialect){format(memory, "%s.ndim", item), python_length, ""});
+        }
+        line(w, "%s.append(%s)", field, result);
+        close_block(w, NULL);
+    } else {
+        line(w, "%s = %s", field, result);
+    }
+}
+
 static void emit_assumption(writer *w, const expr *e) {
     if (e->kind != EXPR_AND) {
         line(w, "_fr.assume(lambda: %s)", python_expression(w->memory, e, SKIPS));
@@ -150,8 +179,7 @@ static void emit_steps(writer *w, const op *o, steps list, bool late) {
         if (s->kind == STEP_CHOOSE) emit_choose(w, o, s->symbol);
         if (s->kind == STEP_BIND || s->kind == STEP_DIVIDE) emit_pattern(w, s->param, s->kind);
         if (s->kind == STEP_REQUIRE && late) emit_assumption(w, s->clause.expr);
-        if (s->kind == STEP_RESULT)
-            line(w, "%s = %s", s->param->symbol->field, new_result(w->memory, s->param->pattern));
+        if (s->kind == STEP_RESULT) emit_result(w, o, s->param);
         if (s->kind == STEP_LET)
             line(w, s->symbol->has_flag ? "%s = _fr.maybe(lambda: %s)" : "%s = %s", s->symbol->field,
                  python_expression(w->memory, s->clause.expr, SKIPS));
@@ -164,6 +192,6 @@ void emit_python_bindings(writer *w, const op *o, bool with_results) {
     emit_steps(w, o, o->bind, false);
     if (!with_results) return;
     EACH (symbol *, s, o->symbols)
-        if ((*s)->origin == FROM_PREPARE) line(w, "%s = _fr.unbacked()", (*s)->field);
+        if ((*s)->origin == FROM_PREPARE) line(w, "%s = _fr.lazy_size()", (*s)->field);
     emit_steps(w, o, o->describe, true);
 }

@@ -1,9 +1,6 @@
 /* Reads an operator's schema and the keys that need no scope. The checks read the contract's keys. */
 #include "model.h"
 
-static const char *const KEYS = "func doc types tensors let require dispatch prepare backward reference fake "
-                                "out tags autocast inline device_check element_check "
-                                "samples tolerance ranges draw kernels";
 static const char *const TAGS =
     "core cudagraph_unsafe data_dependent_output dynamic_output_shape flexible_layout generated inplace "
     "inplace_view "
@@ -63,7 +60,7 @@ static python_function read_python_function(compiler *c, library *lib, const nod
     return (python_function){lib->python_files.count - 1, name, at(n)};
 }
 
-static const char *read_choice(compiler *c, const node *n, const char *what, const char *choices) {
+const char *read_choice(compiler *c, const node *n, const char *what, const char *choices) {
     const char *word = as_text(c, n, what);
     if (!word || is_among(word, choices)) return word;
     const char *near = suggest(c->memory, word, split_words(c->memory, choices));
@@ -74,8 +71,14 @@ static const char *read_choice(compiler *c, const node *n, const char *what, con
 
 void read_key(compiler *c, library *lib, op *o, const node *key, const node *value) {
     const char *name = key->text, *what = format(c->memory, "`%s`", name);
-    if (!is_among(name, KEYS)) {
-        report_entry_key(c, key, KEYS, o->foreign);
+    if (!is_among(name, entry_keys(c))) {
+        report_entry_key(c, key, entry_keys(c), o->foreign);
+    } else if (same(name, "borrows")) {
+        find_lender(c, lib, o, value);
+    } else if (same(name, "vmap")) {
+        o->vmap_loops = value->kind == SCALAR && same(value->text, "loop");
+        if (!o->vmap_loops)
+            o->vmap = read_python_function(c, lib, value, "`vmap`, unless it is the word `loop`,");
     } else if (same(name, "doc")) {
         if (!is_null(value)) o->doc = as_text(c, value, what);
     } else if (same(name, "dispatch")) {
@@ -95,8 +98,6 @@ void read_key(compiler *c, library *lib, op *o, const node *key, const node *val
         o->wants_out = as_bool(c, value, what);
     } else if (same(name, "inline")) {
         o->inlined = as_bool(c, value, what);
-    } else if (same(name, "autocast")) {
-        o->autocast = read_choice(c, value, what, "float32 bfloat16 float16 lower");
     } else if (same(name, "device_check")) {
         const char *check = read_choice(c, value, what, "NoCheck ExactSame");
         o->mixed_devices = check && same(check, "NoCheck");
@@ -151,10 +152,14 @@ op *read_operator(compiler *c, library *lib, const node *entry, const node *func
                 error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(key->text, "doc samples tolerance ranges draw"))
+        if (!is_among(key->text, "doc samples tolerance ranges draw special_values"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return NULL;
+    EACH (named_text, type, o->shared_types)
+        o->digest = hash_node(hash_text(o->digest, type->name.text), type->text);
+    if (o->lender)
+        o->digest = hash_text(o->digest, format(c->memory, "%llx", (unsigned long long)o->lender->digest));
     if (*o->schema->ns) o->ns = o->schema->ns;
     if (lib->ops.count == MAX_OPERATORS)
         error(c, at(func), "a library has at most %d operators", MAX_OPERATORS);

@@ -70,14 +70,23 @@ static expr *parse_atom(lexer *l) {
     return e;
 }
 
-static expr *parse_bound(lexer *l, const char *closer, int64_t left_out) {
-    if (!peek(l, closer)) return parse_expression(l);
+static expr *parse_bound(lexer *l, bool is_left_out, int64_t left_out) {
+    if (!is_left_out) return parse_expression(l);
     expr *e = new_expr(l->c->memory, EXPR_INT, l->token.where, "", NULL, NULL);
     e->integer = left_out;
     return e;
 }
 
-/* unary = "-" unary | atom {"[" (expr | [expr] ":" [expr]) "]"} */
+/* subscript = "..." | expr | [expr] ":" [expr] */
+static expr *parse_subscript(lexer *l) {
+    token t = l->token;
+    if (accept(l, "...")) return make(l, EXPR_ELLIPSIS, t, NULL, NULL);
+    expr *first = parse_bound(l, peek(l, ":"), 0);
+    if (!accept(l, ":")) return first;
+    return make(l, EXPR_RANGE, t, first, parse_bound(l, peek(l, "]") || peek(l, ","), INT64_MAX));
+}
+
+/* unary = "-" unary | atom {"[" subscript {"," subscript} "]"} */
 static expr *parse_unary(lexer *l) {
     token t = l->token;
     if (accept(l, "-") && descend(l)) {
@@ -90,13 +99,12 @@ static expr *parse_unary(lexer *l) {
         return operand;
     }
     expr *e = parse_atom(l);
-    for (t = l->token; accept(l, "["); t = l->token) {
-        e = make(l, EXPR_INDEX, t, e, parse_bound(l, ":", 0));
-        if (accept(l, ":")) {
-            e->kind = EXPR_SLICE;
-            add_operand(l->c->memory, e, parse_bound(l, "]", INT64_MAX));
-        }
+    for (token bracket = l->token; accept(l, "["); bracket = l->token) {
+        e = make(l, EXPR_SUBSCRIPT, bracket, e, NULL);
+        do add_operand(l->c->memory, e, parse_subscript(l));
+        while (accept(l, ","));
         expect(l, "]");
+        e->source = text_since(l, t.where);
     }
     return e;
 }

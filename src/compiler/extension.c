@@ -4,16 +4,11 @@
 
 static const char *const KEYS = "op dispatch element_check";
 
-static const char *label_of(arena *memory, const op *o) {
-    const schema *s = o->schema;
-    return format(memory, "%s%s%s", s->name, *s->overload ? "." : "", s->overload);
-}
-
 static op *extend(compiler *c, library *lib, const op *declared, const node *entry) {
     op *o = NEW(c->memory, op);
     *o = *declared;
     memset(o->kernels, 0, sizeof o->kernels);
-    o->reference = o->fake = (python_function){0};
+    o->reference = o->fake = o->vmap = (python_function){0};
     o->inlined = o->guards_elements = false;
     EACH_PAIR (key, value, entry) {
         if (!is_among(key->text, KEYS))

@@ -11,17 +11,20 @@
 enum { SUCCESS, BAD_INPUT, BAD_USAGE };
 
 static const char *const USAGE =
-    "usage: ferrulec MANIFEST (-o DIR | --check | --schemas) [--namespace NAME] [--aten FILE]\n"
+    "usage: ferrulec MANIFEST (-o DIR | --check | --schemas | --stub) [--namespace NAME] [--aten FILE]\n"
+    "       ferrulec --json-schema\n"
     "\n"
     "  -o DIR            write the generated files into DIR\n"
     "  --check           only report errors\n"
     "  --schemas         only parse, and print each schema as PyTorch does\n"
+    "  --stub            print the functions' signatures, for a type checker\n"
+    "  --json-schema     print the JSON Schema of manifests, for an editor\n"
     "  --namespace NAME  the namespace of operators that the manifest gives none\n"
     "  --aten FILE       PyTorch's native_functions.yaml, for the schemas of a back end's operators\n";
 
 typedef struct options {
     const char *manifest, *output, *ns, *aten;
-    bool check, schemas;
+    bool check, schemas, stub;
 } options;
 
 static bool make_folders(compiler *c, const char *path) {
@@ -113,6 +116,8 @@ static const char *parse_options(arena *memory, int count, char **words, options
             given->check = true;
         else if (same(word, "--schemas"))
             given->schemas = true;
+        else if (same(word, "--stub"))
+            given->stub = true;
         else if (*word == '-')
             return format(memory, "unknown option %s", word);
         else if (given->manifest)
@@ -123,10 +128,12 @@ static const char *parse_options(arena *memory, int count, char **words, options
     if (given->ns && !is_name(given->ns)) return "a namespace is a name of letters, digits and underscores";
     if (given->aten && *given->aten != '/') return "--aten needs an absolute path";
     if (!given->manifest) return "no manifest was given";
-    return (given->output != NULL) + given->check + given->schemas == 1
+    return (given->output != NULL) + given->check + given->schemas + given->stub == 1
                ? NULL
-               : "give one of -o, --check and --schemas";
+               : "give one of -o, --check, --schemas and --stub";
 }
+
+static bool print(const writer *text) { return fputs(text_of(text), stdout) >= 0 && fflush(stdout) == 0; }
 
 static int compile(arena *memory, const options *given) {
     compiler c = {.memory = memory};
@@ -139,6 +146,11 @@ static int compile(arena *memory, const options *given) {
         check_library(&c, &lib);
     }
     if (given->output && !c.errors) write_library(&c, &lib, given->output);
+    if (given->stub && !c.errors) {
+        writer text = {.memory = memory};
+        emit_stub(&text, &lib);
+        if (!print(&text)) error(&c, at(NULL), "cannot write the stub: %s", strerror(errno));
+    }
     print_diagnostics(&c, stderr);
     return c.errors ? BAD_INPUT : SUCCESS;
 }
@@ -149,6 +161,13 @@ int main(int count, char **words) {
         return printf("ferrulec %s, library ABI %d\n", FERRULE_VERSION, FR_ABI_VERSION) < 0;
     (void)setvbuf(stderr, NULL, _IOFBF, BUFSIZ);
     arena memory = {0};
+    if (count == 2 && same(words[1], "--json-schema")) {
+        writer text = {.memory = &memory};
+        emit_json_schema(&text);
+        const bool printed = print(&text);
+        release(&memory);
+        return printed ? SUCCESS : BAD_INPUT;
+    }
     options given = {0};
     const char *problem = parse_options(&memory, count, words, &given);
     if (problem) (void)fprintf(stderr, "ferrulec: error: %s\n%s", problem, USAGE);

@@ -5,8 +5,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-static const char *const KEYS = "namespace doc include sources tiered_sources ops cflags ldflags nvcc_flags "
-                                "include_dirs library_dirs libraries extends allocator";
+#define C_OR_CPP ".c .cc .cpp .cxx"
 
 typedef struct reading {
     compiler *c;
@@ -40,10 +39,11 @@ static void read_build_item(compiler *c, library *lib, const char *key, const no
     if (!text) return;
     located place = locate(c, item, text);
     if (same(key, "sources")) {
-        if (!has_suffix(text, ".c .cu")) error(c, at(item), "a source is a .c or .cu file");
+        if (!has_suffix(text, C_OR_CPP " .cu .s .S .o .a"))
+            error(c, at(item), "a source is a .c, .cc, .cpp, .cxx, .cu, .s, .S, .o or .a file");
         PUSH(c->memory, lib->sources, place);
     } else if (same(key, "tiered_sources")) {
-        if (!has_suffix(text, ".c")) error(c, at(item), "a tiered source is a .c file");
+        if (!has_suffix(text, C_OR_CPP)) error(c, at(item), "a tiered source is a C or C++ file");
         PUSH(c->memory, lib->tiered_sources, place);
     } else if (same(key, "include_dirs")) {
         PUSH(c->memory, lib->include_dirs, place);
@@ -56,11 +56,37 @@ static void read_build_item(compiler *c, library *lib, const char *key, const no
         PUSH(c->memory, lib->libraries,
              strchr(text, '/') || has_suffix(text, ".a .so") ? beneath(c->memory, "./", place.path) : text);
     } else {
-        strings *flags = same(key, "cflags")    ? &lib->cflags
-                         : same(key, "ldflags") ? &lib->ldflags
-                                                : &lib->nvcc_flags;
+        strings *flags = same(key, "cflags")     ? &lib->cflags
+                         : same(key, "cxxflags") ? &lib->cxxflags
+                         : same(key, "ldflags")  ? &lib->ldflags
+                                                 : &lib->nvcc_flags;
         PUSH(c->memory, *flags, text);
     }
+}
+
+static void read_typed_sources(compiler *c, library *lib, const node *mapping) {
+    const named_texts lists = read_named_texts(c, mapping, "`typed_sources`");
+    EACH (named_text, files, lists) {
+        const char *variable = files->name.text;
+        if (!contains(lib->typed_variables, variable)) PUSH(c->memory, lib->typed_variables, variable);
+        EACH (const node *, item, as_list(c, files->text, "a variable's typed sources")->children) {
+            const char *path = as_text(c, *item, "a typed source");
+            if (path && !has_suffix(path, C_OR_CPP)) error(c, at(*item), "a typed source is a C or C++ file");
+            if (path) PUSH(c->memory, lib->typed_sources, (typed_source){locate(c, *item, path), variable});
+        }
+    }
+    if (lib->typed_variables.count > MAX_NESTING || lib->typed_sources.count > MAX_ENTRY_ITEMS) {
+        error(c, at(mapping), "a library has at most %d typed sources, of %d variables", MAX_ENTRY_ITEMS,
+              MAX_NESTING);
+        lib->typed_variables.count = lib->typed_sources.count = 0;
+    }
+}
+
+static named_texts read_shared_types(compiler *c, const node *mapping) {
+    const named_texts types = read_named_texts(c, mapping, "`types`");
+    if (types.count <= MAX_ENTRY_ITEMS) return types;
+    error(c, at(mapping), "`types` has more than the limit of %d items", MAX_ENTRY_ITEMS);
+    return (named_texts){0};
 }
 
 static const char *read_namespace(compiler *c, const node *n) {
@@ -114,13 +140,14 @@ static void read_root(reading *r, const node *root, const char *ns) {
         error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns,
               lib->given_namespace);
     if (!lib->name) lib->name = defaults.ns;
+    defaults.shared_types = read_shared_types(c, lookup(root, "types"));
     const bool extends = lookup(root, "extends") != NULL, has_allocator = lookup(root, "allocator") != NULL;
     if (extends) read_extension(r, root, defaults.ns);
     if (has_allocator && !r->extended) read_allocator(c, lib, root);
 
     EACH_PAIR (key, value, root) {
         const char *what = format(c->memory, "`%s`", key->text);
-        if (is_among(key->text, "namespace extends allocator supported official autograd") ||
+        if (is_among(key->text, "namespace types extends allocator supported official autograd") ||
             (extends && same(key->text, "ops")) || (has_allocator && same(key->text, "backend")))
             continue;
         if (is_among(key->text, "ops custom custom_autograd")) {
@@ -133,8 +160,10 @@ static void read_root(reading *r, const node *root, const char *ns) {
                 read_include(r, *item, "an item of `include`", defaults.ns);
         } else if (same(key->text, "doc")) {
             if (root->file->number == 0) lib->doc = as_text(c, value, what);
-        } else if (!is_among(key->text, KEYS)) {
-            report_manifest_key(c, key, KEYS, defaults.foreign);
+        } else if (!is_among(key->text, manifest_keys(c))) {
+            report_manifest_key(c, key, manifest_keys(c), defaults.foreign);
+        } else if (same(key->text, "typed_sources")) {
+            if (!r->extended) read_typed_sources(c, lib, value);
         } else if (!r->extended) {
             EACH (const node *, item, as_list(c, value, what)->children)
                 read_build_item(c, lib, key->text, *item);

@@ -23,9 +23,13 @@ typedef struct symbol {
     origin origin;
     value_type type;
     progress progress;
-    bool maybe;             /* may be absent at this point of the contract */
-    bool has_flag;          /* the kernel's struct says whether it is present */
-    bool late;              /* known only after `prepare` */
+    bool maybe;                /* may be absent at this point of the contract */
+    bool has_flag;             /* the kernel's struct says whether it is present */
+    bool late;                 /* known only after `prepare` */
+    bool is_scalar;            /* a contract sees a `Scalar` as a float */
+    bool per_item;             /* bound anew for each item of a list */
+    const struct op *asked_by; /* the latest entry to borrow this let, and whether it could */
+    bool is_lendable;
     int argument;           /* its index in the schema */
     clause value;           /* of a let */
     clause unpacked;        /* of `start, end: list`, the check of the list's length */
@@ -48,6 +52,27 @@ typedef struct param {
 
 typedef VECTOR(param) params;
 
+/* A name under `tensors`, `types` or `let`, with its text, so that another entry can read that again. */
+typedef struct tensor_pattern {
+    token name;
+    const node *text;
+    param *of;         /* NULL if there is no such tensor */
+    const param *lent; /* whose pattern it was, if it is borrowed */
+} tensor_pattern;
+
+typedef struct named_text {
+    token name;
+    const node *key, *text;
+} named_text;
+
+typedef struct requirement {
+    const node *text;
+    const expr *test;
+} requirement;
+
+typedef VECTOR(tensor_pattern) tensor_patterns;
+typedef VECTOR(named_text) named_texts;
+
 typedef enum step_kind {
     STEP_CHOOSE, /* binds a dtype variable from the tensors that use it */
     STEP_LET,
@@ -56,6 +81,7 @@ typedef enum step_kind {
     STEP_MATCH,   /* the rest of its sizes */
     STEP_CONVERT, /* what follows `as` */
     STEP_REQUIRE,
+    STEP_REQUIRE_OF_ITEMS,
     STEP_RESULT
 } step_kind;
 
@@ -69,10 +95,12 @@ typedef struct step {
 typedef VECTOR(step) steps;
 
 typedef struct formula {
-    strings inputs;
+    strings inputs; /* or for a tangent, the outputs */
     strings uses;
     const char *text; /* NULL: differentiate the reference */
 } formula;
+
+typedef VECTOR(formula) formulas;
 
 typedef struct kernel {
     const char *name;
@@ -85,6 +113,11 @@ typedef struct located {
     const char *path;
     span where;
 } located;
+
+typedef struct typed_source {
+    located file;
+    const char *variable;
+} typed_source;
 
 typedef struct python_function {
     int file; /* in the library's python_files */
@@ -101,20 +134,29 @@ typedef struct op {
     bool in_aten; /* the operator is PyTorch's own, and the entry only gives it a kernel */
     fr_backend default_backend;
 
-    const char *doc, *autocast;
+    const char *doc, *autocast; /* the second as Python */
     strings tags;
     kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END];
-    python_function reference, fake;
+    python_function reference, fake, vmap;
+    bool vmap_loops;
     bool wants_out, mixed_devices, guards_elements, inlined;
     bool takes_any_strides;
     bool python_keywords; /* torch.ops takes `input=` and `out=[a, b]` too, as torch_npu's does */
 
+    struct op *lender;
+    named_texts shared_types; /* its file's and its lender's, each declared at its first use */
+    named_texts types, lets;
+    tensor_patterns patterns;
+    VECTOR(requirement) requirements;
+    bool is_checked, in_items; /* the second while names that belong to an item may be used */
+
     params arguments, results;
+    VECTOR(const param *) item_lists; /* the arguments whose pattern has `each` */
     symbols symbols;
     steps bind, elements, describe;
     bool data_dependent;
-    VECTOR(formula) formulas;
-    const char *samples, *tolerance, *ranges, *draw; /* as JSON */
+    formulas formulas, tangents;
+    const char *samples, *tolerance, *ranges, *draw, *special_values; /* as JSON */
     uint64_t digest;
 
     struct op *out;           /* the generated overload */
@@ -130,7 +172,9 @@ typedef struct library {
     VECTOR(source *) manifests;
     VECTOR(op *) ops; /* generated overloads are not listed */
     VECTOR(located) sources, tiered_sources, python_files, include_dirs, library_dirs;
-    strings cflags, ldflags, nvcc_flags, libraries;
+    VECTOR(typed_source) typed_sources;
+    strings typed_variables;
+    strings cflags, cxxflags, ldflags, nvcc_flags, libraries;
     map python_names;      /* to the first overload */
     const char *extends;   /* the manifest that declares the operators, if this one only adds kernels */
     const char *aten_path; /* PyTorch's native_functions.yaml, or NULL */
@@ -149,7 +193,19 @@ const node *read_yaml_file(compiler *c, library *lib, const char *path);
 /* entry.c */
 void read_entry(compiler *c, library *lib, const node *entry, const op *defaults);
 op *read_operator(compiler *c, library *lib, const node *entry, const node *func, const op *defaults);
+const char *read_choice(compiler *c, const node *n, const char *what, const char *choices);
 void read_key(compiler *c, library *lib, op *o, const node *key, const node *value);
+
+/* keys.c. Word lists. */
+const char *manifest_keys(compiler *c);
+const char *entry_keys(compiler *c);
+
+/* borrow.c */
+void find_lender(compiler *c, const library *lib, op *o, const node *name);
+tensor_patterns borrowed_patterns(compiler *c, op *o, tensor_patterns own);
+/* Makes an argument's pattern fit for a result, or the reverse. */
+void adapt_pattern(compiler *c, const op *o, const param *p, const param *lent);
+bool has_names_of(const op *o, const expr *lent);
 
 /* extension.c: keeps the operators that `entries` name, with the kernels that they give. */
 void extend_operators(compiler *c, library *lib, const node *entries);
@@ -175,6 +231,11 @@ kernel read_kernel_name(compiler *c, const node *n);
 /* Whether an earlier back end has the same function. */
 bool repeats_function(const kernel *functions, int backend);
 fr_dtype find_dtype(const char *name);
+/* A bit for each dtype that a variable or a dtype's name may stand for, or 0 if they are not listed. */
+uint64_t dtypes_of(const op *o, const char *name);
+strings dtype_constants(arena *memory, uint64_t dtypes);
+const char *label_of(arena *memory, const op *o);
+named_texts read_named_texts(compiler *c, const node *mapping, const char *what);
 symbol *find_symbol(const op *o, const char *name);
 symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from, value_type type);
 const char *suggest_symbol(compiler *c, const op *o, const char *name, const char *more);
@@ -184,6 +245,7 @@ void check_library(compiler *c, library *lib);
 bool check_signature(compiler *c, op *o);
 void check_contract(compiler *c, op *o);
 void check_backward(compiler *c, const library *lib, op *o);
+void check_jvp(compiler *c, const library *lib, op *o);
 void check_samples(compiler *c, op *o);
 void add_out_overload(compiler *c, op *o, span where);
 
@@ -192,19 +254,29 @@ typedef struct scope {
     compiler *c;
     op *op;
     bool allows_elements;
-    bool has_elements, is_late, is_maybe; /* what the expression turned out to use */
+    const struct narrowing *given; /* the optionals that an `if` has shown to be there */
+    bool has_elements, has_items, is_late, is_maybe, is_narrowed; /* what the expression turned out to use */
 } scope;
 
 value_type check_expression(scope *s, expr *e);
 bool check_as(scope *s, expr *e, value_type wanted);
+symbol *declare_shared_type(compiler *c, op *o, const char *name);
 bool resolve(compiler *c, op *o, symbol *named, span use);
 void check_argument_pattern(compiler *c, op *o, param *p);
-void check_computed_form(compiler *c, op *o, form *f, bool is_result);
+void check_computed_form(compiler *c, op *o, form *f, bool of_result);
 
 static inline const op *declaration_of(const op *o) { return o->base ? o->base : o; }
+static inline bool is_requirement(const step *s) {
+    return s->kind == STEP_REQUIRE || s->kind == STEP_REQUIRE_OF_ITEMS;
+}
 static inline bool has_prepare(const op *o) {
     for (int i = 0; i < FR_BACKEND_END; i++)
         if (o->prepares[i].name) return true;
+    return false;
+}
+static inline bool is_result(const op *o, const param *p) {
+    EACH (param, result, o->results)
+        if (result == p) return true;
     return false;
 }
 static inline bool is_optional(const param *p) { return p->code[0] == FR_TYPE_OPTIONAL; }

@@ -69,6 +69,44 @@ fr_dtype find_dtype(const char *name) {
     return FR_NO_DTYPE;
 }
 
+static uint64_t dtypes_within(const op *o, const char *name, int depth, int *steps_left) {
+    const symbol *variable = find_symbol(o, name);
+    if (!variable) return find_dtype(name) ? UINT64_C(1) << find_dtype(name) : 0;
+    uint64_t all = 0;
+    EACH (expr *, choice, variable->choices) {
+        const bool may_go_on = depth < MAX_NESTING && --*steps_left > 0;
+        const uint64_t some = may_go_on ? dtypes_within(o, (*choice)->text, depth + 1, steps_left) : 0;
+        if (!some) return 0;
+        all |= some;
+    }
+    return all;
+}
+
+uint64_t dtypes_of(const op *o, const char *name) {
+    return dtypes_within(o, name, 0, &(int){MAX_EXPRESSION_NODES});
+}
+
+strings dtype_constants(arena *memory, uint64_t dtypes) {
+    strings constants = {0};
+    for (int dtype = 1; dtype < FR_DTYPE_END; dtype++)
+        if (dtypes >> dtype & 1) PUSH(memory, constants, upper_case(memory, fr_dtype_name((fr_dtype)dtype)));
+    return constants;
+}
+
+const char *label_of(arena *memory, const op *o) {
+    const schema *s = o->schema;
+    return format(memory, "%s%s%s", s->name, *s->overload ? "." : "", s->overload);
+}
+
+named_texts read_named_texts(compiler *c, const node *mapping, const char *what) {
+    named_texts all = {0};
+    EACH_PAIR (key, value, as_mapping(c, mapping, what)) {
+        const tokens names = parse_names(c, key);
+        EACH (token, name, names) PUSH(c->memory, all, (named_text){*name, key, value});
+    }
+    return all;
+}
+
 symbol *find_symbol(const op *o, const char *name) {
     EACH (symbol *, s, o->symbols)
         if (same((*s)->name, name)) return *s;

@@ -45,7 +45,7 @@ static form parse_form(lexer *l) {
 }
 
 /* layout = ["dense_last" | "channels_last" | "strided" | "like" "(" NAME ")" | "strides" "(" expr ")"]
- * ["nocopy"] */
+ * ["nocopy" | "zeroed"] ["if" expr | "times" expr] */
 static void parse_layout(lexer *l, pattern *p) {
     p->layout_at = l->token.where;
     if (accept(l, "dense_last")) {
@@ -66,16 +66,26 @@ static void parse_layout(lexer *l, pattern *p) {
         accept(l, "contiguous");
     }
     p->nocopy = accept(l, "nocopy");
+    p->zeroed = accept(l, "zeroed");
+    if (accept(l, "if"))
+        p->condition = parse_size(l);
+    else if (accept(l, "times"))
+        p->count = parse_size(l);
     if (l->token.kind == NAME)
         fail(l, l->token.where, "`%s` is not a layout that can stand here%s", l->token.text,
              suggest(l->c->memory, l->token.text,
-                     split_words(l->c->memory, "dense_last channels_last strided like strides nocopy")));
+                     split_words(l->c->memory,
+                                 "dense_last channels_last strided like strides nocopy zeroed times")));
 }
 
-/* pattern = form ({"|" form} | "as" form) layout */
+/* pattern = ["each"] form ({"|" form} | "as" form) layout */
 pattern *parse_pattern(compiler *c, const node *n) {
     lexer l = start_lexer(c, n, "a pattern");
     pattern *p = NEW(c->memory, pattern);
+    if (peek(&l, "each")) {
+        const char *rest = n->text + l.token.end; /* a dtype variable may have that name */
+        p->each = rest[strspn(rest, " ")] != '[' && accept(&l, "each");
+    }
     do PUSH(c->memory, p->forms, parse_form(&l));
     while (accept(&l, "|"));
     if (p->forms.count == 1 && accept(&l, "as")) {

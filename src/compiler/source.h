@@ -61,6 +61,7 @@ typedef struct compiler {
     VECTOR(diagnostic) diagnostics;
     int errors;
     map noted;
+    const char *manifest_keys, *entry_keys; /* word lists, made at their first use */
 } compiler;
 
 static inline span at(const node *n) { return (span){n, 0}; }

@@ -15,6 +15,7 @@ size_t field_size(const char *type) {
     case FR_TYPE_TENSOR: return sizeof(fr_tensor);
     case FR_TYPE_LIST: return sizeof(fr_values);
     case FR_TYPE_SCALAR: return sizeof(fr_scalar);
+    case FR_TYPE_GENERATOR: return sizeof(fr_generator);
     case FR_TYPE_BOOL: return sizeof(bool);
     case FR_TYPE_DTYPE: return sizeof(fr_dtype);
     default: return 8;

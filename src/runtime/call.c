@@ -36,6 +36,18 @@ static fr_status run_step(frame *f, fr_step step) {
     return step ? outcome(f, step(ctx_of(f), f->in, f->args)) : FR_OK;
 }
 
+fr_status run_caught(fr_context *ctx, fr_kernel run, const void *data) {
+    const frame *f = context_of(ctx)->frame;
+    return f && f->op->abi_version > 1 && f->op->catcher ? f->op->catcher(ctx, run, data) : run(ctx, data);
+}
+
+static fr_status call_prepare(fr_context *ctx, const void *data) {
+    const frame *f = data;
+    return f->op->prepare(ctx, f->in, f->args);
+}
+
+static fr_status run_prepare(frame *f) { return outcome(f, run_caught(ctx_of(f), call_prepare, f)); }
+
 /* A `prepare` that was not written for the device gets host copies, and a context that says so. */
 static fr_status prepare_on_host(frame *f) {
     fr_context *ctx = ctx_of(f);
@@ -50,7 +62,7 @@ static fr_status prepare_on_host(frame *f) {
                                 o->param->layout, o->seen));
     }
     ctx->device = (fr_device){FR_DEVICE_CPU, -1};
-    fr_status status = run_step(f, f->op->prepare);
+    fr_status status = run_prepare(f);
     ctx->device = device;
     for (int64_t i = 0; i < f->operand_count; i++) *f->operands[i].seen = kept[i];
     return status;
@@ -60,7 +72,7 @@ static fr_status prepare(frame *f) {
     const fr_device device = kernel_device(f);
     const bool own = device.type == FR_DEVICE_CPU || (f->op->flags & FR_OP_PREPARES(fr_backend_of(device)) &&
                                                       same_device(device, ctx_of(f)->device));
-    return own ? run_step(f, f->op->prepare) : prepare_on_host(f);
+    return own ? run_prepare(f) : prepare_on_host(f);
 }
 
 static fr_backend serving(const frame *f, fr_backend backend) {
@@ -87,7 +99,7 @@ static fr_status run_kernel(frame *f, fr_backend backend) {
     FR_TRY(check_call(f, backend));
     FR_TRY(announce_writes(f));
     FR_TRY(allocate_results(f));
-    FR_TRY(outcome(f, kernel(ctx_of(f), f->args)));
+    FR_TRY(outcome(f, run_caught(ctx_of(f), kernel, f->args)));
     FR_TRY(copy_back(f));
     return collect_results(f, true);
 }

@@ -121,6 +121,7 @@ static const fr_services services = {
     .device_state = device_state,
     .watch = watch_report,
     .processor = processor_in_use,
+    .loop = run_loop,
 };
 
 void context_start(context *self, const fr_host *host) {

@@ -27,7 +27,7 @@ typedef struct context {
     const char *label;   /* prefixed to messages */
     arena arena;
     owned *tensors;
-    struct instance *borrowed; /* of exclusive state */
+    struct loan *borrowed; /* state that is exclusive, or has a destructor */
     atomic_bool failed;
     fr_failure failure;
     char message[MESSAGE_SIZE];
@@ -59,8 +59,23 @@ void *take(context *self, int64_t count, size_t size);
 
 /* parallel.c */
 int thread_count(fr_context *ctx);
+int64_t grain_in_use(fr_context *ctx, int64_t grain);
+int64_t range_start(int64_t count, int64_t ranges, int64_t index);
+void parallel_ranges(fr_context *ctx, int64_t count, int64_t most_workers, fr_task task, void *data);
 void parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data);
 void parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data);
+
+/* work.c */
+fr_status run_loop(fr_context *ctx, const fr_loop *loop);
+
+/* call.c. Runs code of the library whose call this is, which may throw if it is C++. */
+fr_status run_caught(fr_context *ctx, fr_kernel run, const void *data);
+
+/* elements.c */
+fr_status take_part(fr_context *ctx, const char *source, fr_tensor *t, const fr_subscript *subscripts,
+                    int count);
+const int64_t *integer_elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
+const double *real_elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
 
 /* team.c. Calls `lead` on this thread, with a host whose parallel loops go to threads that are already
  * waiting. */

@@ -10,6 +10,7 @@
 static fr_ints ints_of(const fr_named *named) {
     if (named->type[0] == FR_TYPE_TENSOR) return fr_shape(named->value);
     if (named->type[0] == FR_TYPE_INT) return (fr_ints){named->value, 1};
+    if (named->type[0] == FR_TYPE_SCALAR) return (fr_ints){&((const fr_scalar *)named->value)->integer, 1};
     return strcmp(named->type, "[i") == 0 ? *(const fr_ints *)named->value : FR_NO_INTS;
 }
 
@@ -24,6 +25,7 @@ static void add_value(text *out, const fr_named *named) {
     switch (named->type[0]) {
     case FR_TYPE_INT: text_add(out, "%lld", (long long)*(const int64_t *)value); break;
     case FR_TYPE_FLOAT: text_add_real(out, *(const double *)value); break;
+    case FR_TYPE_SCALAR: text_add_real(out, ((const fr_scalar *)value)->real); break;
     case FR_TYPE_BOOL: text_add(out, *(const bool *)value ? "True" : "False"); break;
     case FR_TYPE_STRING:
         text_add(out, "\"%s\"", *(const char *const *)value ? *(const char *const *)value : "");
@@ -250,27 +252,18 @@ static fr_layout layout_like(const fr_tensor *t) {
     return !fr_is_contiguous(t) && has_layout(t, FR_CHANNELS_LAST) ? FR_CHANNELS_LAST : FR_CONTIGUOUS;
 }
 
-/* The elements of an integer tensor as contiguous int64. It must have the sizes of `like`. */
-static const int64_t *elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like) {
-    char got[256], wanted[256];
-    if (t->dtype >= FR_UINT64 || !same_ints(fr_shape(t), fr_shape(like))) {
-        fr_fail(ctx, "%s must be an integer tensor of sizes %s, got %s", name,
-                show_ints(wanted, sizeof wanted, fr_shape(like)), show_tensor(got, sizeof got, t));
+static fr_tensor *new_list(fr_context *ctx, const char *name, int64_t count, fr_tensors *list) {
+    enum { MOST_TENSORS = 1 << 20 };
+    if (fr_unknown(ctx, count)) count = 0;
+    if (count < 0 || count > MOST_TENSORS) {
+        fr_fail(ctx, "%s must have from 0 to %d tensors, but would have %lld", name, MOST_TENSORS,
+                (long long)count);
+        fr_classify(ctx, FR_FAILURE_PATTERN, name);
         return NULL;
     }
-    fr_tensor readable = *t;
-    const char *reader = "a clause on its elements; with `element_check: NoCheck` the kernel guards them";
-    if (copy_to_host(context_of(ctx), name, reader, FR_CONTIGUOUS, &readable) != FR_OK) return NULL;
-    t = &readable;
-    if (!t->data) {
-        fr_fail(ctx, "%s has no data", name);
-        return NULL;
-    }
-    if (t->dtype == FR_INT64 && fr_is_contiguous(t)) return t->data;
-    int64_t strides[FR_MAX_RANK];
-    dense_strides(fr_shape(t), FR_CONTIGUOUS, strides);
-    fr_tensor wide = {fr_scratch(ctx, fr_numel(t), 8), FR_INT64, t->rank, t->sizes, strides, t->device, NULL};
-    return wide.data && copy_tensor(ctx, &wide, t) == FR_OK ? wide.data : NULL;
+    fr_tensor *items = take(context_of(ctx), count, sizeof *items);
+    if (items) *list = (fr_tensors){memset(items, 0, (size_t)count * sizeof *items), count};
+    return items;
 }
 
 const fr_contract_services contract_services = {
@@ -287,5 +280,8 @@ const fr_contract_services contract_services = {
     .view = request_view,
     .describe = describe,
     .layout_like = layout_like,
-    .elements = elements,
+    .elements = integer_elements,
+    .reals = real_elements,
+    .part = take_part,
+    .new_list = new_list,
 };

@@ -174,7 +174,7 @@ fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *fro
     plan_copy(&job, to, from);
     int64_t tiles = count / job.rows / job.columns * fr_ceil_div(job.rows, TILE) *
                     fr_ceil_div(job.columns, job.tile_columns);
-    parallel_for(ctx, tiles, ELEMENTS_PER_THREAD / (fr_min(job.rows, TILE) * job.tile_columns), copy_tiles,
-                 &job);
+    const int64_t grain = fr_max(ELEMENTS_PER_THREAD / (fr_min(job.rows, TILE) * job.tile_columns), 1);
+    parallel_ranges(ctx, tiles, tiles / grain, copy_tiles, &job);
     return FR_OK;
 }

@@ -3,6 +3,8 @@
 #include "context.h"
 
 typedef struct loop {
+    fr_context *ctx;
+    fr_kernel run; /* on a share */
     fr_task task;
     void *data;
     int64_t count;
@@ -10,34 +12,61 @@ typedef struct loop {
     atomic_int_fast64_t next;
 } loop;
 
+typedef struct share {
+    loop *of;
+    int worker;
+} share;
+
 int thread_count(fr_context *ctx) { return (int)fr_max(context_of(ctx)->host->threads(), 1); }
 
-static void run_range(void *data, int worker) {
-    const loop *l = data;
-    int64_t share = l->count / l->workers, spare = l->count % l->workers;
-    int64_t begin = worker * share + fr_min(worker, spare);
-    l->task(l->data, begin, begin + share + (worker < spare), worker);
+int64_t grain_in_use(fr_context *ctx, int64_t grain) {
+    return HOST_HAS(context_of(ctx)->host, ignores_grain) ? 1 : fr_max(grain, 1);
 }
 
-static void run_queue(void *data, int worker) {
-    loop *l = data;
+int64_t range_start(int64_t count, int64_t ranges, int64_t index) {
+    return index * (count / ranges) + fr_min(index, count % ranges);
+}
+
+static fr_status run_range(fr_context *ctx, const void *data) {
+    (void)ctx;
+    const share *s = data;
+    const loop *l = s->of;
+    l->task(l->data, range_start(l->count, l->workers, s->worker),
+            range_start(l->count, l->workers, s->worker + 1), s->worker);
+    return FR_OK;
+}
+
+static fr_status run_queue(fr_context *ctx, const void *data) {
+    (void)ctx;
+    const share *s = data;
+    loop *l = s->of;
     for (int64_t item; (item = atomic_fetch_add_explicit(&l->next, 1, memory_order_relaxed)) < l->count;)
-        l->task(l->data, item, item + 1, worker);
+        l->task(l->data, item, item + 1, s->worker);
+    return FR_OK;
 }
 
-static void start(fr_context *ctx, loop *l, int64_t wanted, void (*run)(void *, int)) {
+static void run_share(void *data, int worker) {
+    loop *l = data;
+    run_caught(l->ctx, l->run, &(share){l, worker});
+}
+
+static void start(loop *l, int64_t wanted) {
     if (l->count <= 0) return;
-    l->workers = wanted > 1 ? (int)fr_min(wanted, thread_count(ctx)) : 1;
+    l->workers = wanted > 1 ? (int)fr_min(fr_min(wanted, l->count), thread_count(l->ctx)) : 1;
     if (l->workers == 1)
-        run(l, 0);
+        run_share(l, 0);
     else
-        context_of(ctx)->host->parallel(l->workers, run, l);
+        context_of(l->ctx)->host->parallel(l->workers, run_share, l);
+}
+
+void parallel_ranges(fr_context *ctx, int64_t count, int64_t most_workers, fr_task task, void *data) {
+    start(&(loop){.ctx = ctx, .run = run_range, .task = task, .data = data, .count = count}, most_workers);
 }
 
 void parallel_for(fr_context *ctx, int64_t count, int64_t grain, fr_task task, void *data) {
-    start(ctx, &(loop){.task = task, .data = data, .count = count}, count / fr_max(grain, 1), run_range);
+    parallel_ranges(ctx, count, count / grain_in_use(ctx, grain), task, data);
 }
 
 void parallel_queue(fr_context *ctx, int64_t count, int workers, fr_task task, void *data) {
-    start(ctx, &(loop){.task = task, .data = data, .count = count}, fr_min(count, workers), run_queue);
+    start(&(loop){.ctx = ctx, .run = run_queue, .task = task, .data = data, .count = count}, workers);
 }

@@ -5,8 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static fr_tensor *field_of(const frame *f, const fr_param *param) {
-    return (fr_tensor *)(f->args + param->offset);
+/* A result as the contract has described it: a tensor, a list of them or none. */
+static fr_tensors described(const frame *f, const fr_param *result) {
+    const void *field = f->args + result->offset;
+    return *result->type == FR_TYPE_LIST ? *(const fr_tensors *)field
+                                         : (fr_tensors){field, fr_present(field)};
 }
 
 static fr_status check_resizable(frame *f, const operand *o, fr_ints sizes) {
@@ -59,20 +62,35 @@ static fr_status place_out(frame *f, operand *o) {
     return allocate_tensor(&f->context, o->seen);
 }
 
-fr_status allocate_results(frame *f) {
-    for (int i = 0; i < f->op->result_count; i++) {
-        const fr_param *result = &f->op->results[i];
-        if (!(result->flags & FR_PARAM_DESCRIBED) || result->argument >= 0) continue;
-        fr_tensor *t = field_of(f, result);
-        const fr_tensor *place = f->places ? &f->places[i] : NULL;
-        if (place && place->dtype == t->dtype && same_ints(fr_shape(place), fr_shape(t)) &&
-            same_strides(place, t))
-            t->data = place->data;
-        else
-            FR_TRY(allocate_tensor(&f->context, t));
+static fr_status allocate_result(frame *f, fr_tensor *t, const fr_tensor *place) {
+    if (!place || place->dtype != t->dtype || !same_ints(fr_shape(place), fr_shape(t)) ||
+        !same_strides(place, t))
+        return allocate_tensor(&f->context, t);
+    t->data = place->data;
+    return FR_OK;
+}
+
+static fr_status fill_with_zeros(frame *f, const fr_tensor *t) {
+    if (t->device.type == FR_DEVICE_CPU && fr_is_contiguous(t)) {
+        memset(t->data, 0, (size_t)(fr_numel(t) * fr_dtype_size(t->dtype)));
+        return FR_OK;
     }
+    int64_t zero[2] = {0};
+    return copy_tensor(ctx_of(f), t, &(fr_tensor){zero, t->dtype, 0, zero, zero, {FR_DEVICE_CPU, -1}, NULL});
+}
+
+fr_status allocate_results(frame *f) {
     for (int64_t i = 0; i < f->operand_count; i++)
         if (is_generated_out(&f->operands[i])) FR_TRY(place_out(f, &f->operands[i]));
+    for (int i = 0; i < f->op->result_count; i++) {
+        const fr_param *result = &f->op->results[i];
+        if (!(result->flags & FR_PARAM_DESCRIBED)) continue;
+        const fr_tensors tensors = described(f, result);
+        for (fr_tensor *t = (fr_tensor *)tensors.data; t < tensors.data + tensors.size; t++) {
+            if (result->argument < 0) FR_TRY(allocate_result(f, t, f->places ? &f->places[i] : NULL));
+            if (result->flags & FR_PARAM_ZEROED) FR_TRY(fill_with_zeros(f, t));
+        }
+    }
     return FR_OK;
 }
 
@@ -194,9 +212,15 @@ fr_status collect_results(frame *f, bool with_data) {
                                result->name);
             FR_TRY(check_kernel_result(f, result, &f->out[i]));
         } else if ((result->flags & FR_PARAM_DESCRIBED) && (result->argument < 0 || !with_data)) {
-            f->out[i].tensor = *field_of(f, result);
-            owned *entry = with_data ? owner_of(f, &f->out[i].tensor) : NULL;
-            if (entry) entry->tensor.data = NULL;
+            const fr_tensors tensors = described(f, result);
+            if (*result->type == FR_TYPE_LIST)
+                f->out[i].tensors = tensors;
+            else
+                f->out[i] = (fr_value){.tensor = *tensors.data, .absent = tensors.size == 0};
+            for (int64_t item = 0; with_data && item < tensors.size; item++) {
+                owned *entry = owner_of(f, &tensors.data[item]);
+                if (entry) entry->tensor.data = NULL;
+            }
         } else {
             f->out[i] = f->in[result->argument];
         }

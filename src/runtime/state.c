@@ -1,17 +1,26 @@
 /* State that outlives a call. The list only grows, so finding an instance takes no lock. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include "context.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+enum { RETIRED = 1 << 30 };
+
 typedef struct instance {
-    struct instance *next, *next_borrowed;
+    struct instance *next;
     const fr_state *state;
     fr_device device;
-    atomic_bool lent;
+    atomic_int users; /* the calls that have it, and RETIRED once no more may */
     _Alignas(64) char memory[];
 } instance;
+
+typedef struct loan {
+    struct loan *next;
+    instance *of;
+} loan;
 
 static instance *_Atomic instances;
 
@@ -20,20 +29,37 @@ static bool serves(const instance *i, const fr_state *state, fr_device device) {
            (device.type == FR_DEVICE_CPU || i->device.index == device.index);
 }
 
-static instance *borrow(context *self, instance *i) {
-    i->next_borrowed = self->borrowed;
-    return self->borrowed = i;
+static bool is_counted(const fr_state *state) { return state->exclusive || state->destroy; }
+
+static bool claim(instance *i) {
+    for (int users = atomic_load(&i->users); users < (i->state->exclusive ? 1 : RETIRED);)
+        if (atomic_compare_exchange_weak(&i->users, &users, users + 1)) return true;
+    return false;
 }
 
-static instance *find(context *self, const fr_state *state) {
-    for (instance *i = self->borrowed; i; i = i->next_borrowed)
-        if (serves(i, state, self->base.device)) return i;
-    for (instance *i = atomic_load(&instances); i; i = i->next) {
-        if (!serves(i, state, self->base.device)) continue;
-        if (!state->exclusive) return i;
-        if (!atomic_exchange(&i->lent, true)) return borrow(self, i);
-    }
+static instance *find(const context *self, const fr_state *state) {
+    for (instance *i = atomic_load(&instances); i; i = i->next)
+        if (serves(i, state, self->base.device) && (!is_counted(state) || claim(i))) return i;
     return NULL;
+}
+
+static const void *library_of(const void *address) {
+    Dl_info found;
+    return dladdr(address, &found) ? found.dli_fbase : NULL;
+}
+
+void fr_retire_state(const fr_op *op) {
+    for (instance *i = atomic_load(&instances); i; i = i->next)
+        if (i->state->destroy && (!op || library_of(op->name) == library_of(i->state)) &&
+            atomic_fetch_or(&i->users, RETIRED) == 0)
+            i->state->destroy(i->memory);
+}
+
+static void retire_all(void) { fr_retire_state(NULL); }
+
+static fr_status initialise(fr_context *ctx, const void *data) {
+    instance *i = (instance *)data;
+    return i->state->init ? i->state->init(ctx, i->memory) : FR_OK;
 }
 
 static instance *create(context *self, const fr_state *state) {
@@ -45,32 +71,44 @@ static instance *create(context *self, const fr_state *state) {
     instance *i = memset(memory, 0, sizeof(instance) + (size_t)state->size);
     i->state = state;
     i->device = self->base.device;
-    atomic_init(&i->lent, true);
-    if (state->init && state->init(&self->base, i->memory) != FR_OK) {
+    atomic_init(&i->users, 1);
+    if (run_caught(&self->base, initialise, i) != FR_OK) {
         free(i);
         return NULL;
     }
+    /* Each time, so that it runs before the exit handlers of whatever `init` has started. */
+    if (state->destroy) (void)atexit(retire_all);
     i->next = atomic_load(&instances);
     atomic_store(&instances, i);
-    return state->exclusive ? borrow(self, i) : i;
+    return i;
 }
 
-void *device_state(fr_context *ctx, const fr_state *state) {
+static instance *find_or_create(context *self, const fr_state *state) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static _Thread_local int depth; /* one state's `init` may ask for another */
-    context *self = context_of(ctx);
     instance *found = find(self, state);
-    if (found) return found->memory;
+    if (found) return found;
     if (depth++ == 0) pthread_mutex_lock(&lock);
     found = find(self, state);
     if (!found) found = create(self, state);
     if (--depth == 0) pthread_mutex_unlock(&lock);
+    return found;
+}
+
+void *device_state(fr_context *ctx, const fr_state *state) {
+    context *self = context_of(ctx);
+    for (const loan *l = self->borrowed; l; l = l->next)
+        if (serves(l->of, state, ctx->device)) return l->of->memory;
+    loan *l = take(self, 1, sizeof *l);
+    instance *found = l ? find_or_create(self, state) : NULL;
+    if (found && is_counted(state)) {
+        *l = (loan){self->borrowed, found};
+        self->borrowed = l;
+    }
     return found ? found->memory : NULL;
 }
 
 void return_state(context *self) {
-    for (instance *i = self->borrowed, *next; i; i = next) {
-        next = i->next_borrowed;
-        atomic_store(&i->lent, false);
-    }
+    for (const loan *l = self->borrowed; l; l = l->next)
+        if (atomic_fetch_sub(&l->of->users, 1) == RETIRED + 1) l->of->state->destroy(l->of->memory);
 }

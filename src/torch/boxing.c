@@ -28,11 +28,12 @@ static boxed list_item(void *list, size_t index) {
     return item;
 }
 
-/* PyTorch's ABI cannot carry a Scalar, so Python sends and receives its fr_scalar as an `int[]`. */
+/* PyTorch's ABI cannot carry a Scalar or a Generator, so Python sends the words of its struct as an `int[]`.
+ */
 enum { SCALAR_WORDS = sizeof(fr_scalar) / sizeof(int64_t) };
 
 void discard(const char *type, boxed value) {
-    if (*type == FR_TYPE_SCALAR) type = "[i";
+    if (*type == FR_TYPE_SCALAR || *type == FR_TYPE_GENERATOR) type = "[i";
     void *pointer = unbox_pointer(value);
     if (*type == FR_TYPE_TENSOR) shim.aoti_torch_delete_tensor_object(pointer);
     if (*type == FR_TYPE_STRING) shim.torch_delete_string(pointer);
@@ -86,6 +87,13 @@ static fr_status unbox_string(const site *at, void *string, fr_value *out) {
     return strlen(copy) == length ? FR_OK : refuse(at, "must not contain a NUL character");
 }
 
+static fr_status unbox_words(const site *at, boxed value, size_t bytes, fr_value *out) {
+    FR_TRY(unbox(at, "[i", value, out));
+    if ((size_t)out->ints.size * sizeof(int64_t) != bytes) return refuse(at, "has the wrong number of words");
+    memcpy(out, out->ints.data, bytes);
+    return FR_OK;
+}
+
 fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
     void *pointer = unbox_pointer(value);
     *out = (fr_value){.tensor = {0}};
@@ -103,11 +111,8 @@ fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
         return unbox(at, type + 1, value, out);
     case FR_TYPE_LIST: return unbox_list(at, type + 1, pointer, out);
     case FR_TYPE_STRING: return unbox_string(at, pointer, out);
-    case FR_TYPE_SCALAR:
-        FR_TRY(unbox(at, "[i", value, out));
-        if (out->ints.size != SCALAR_WORDS) return refuse(at, "is not a Scalar");
-        memcpy(&out->scalar, out->ints.data, sizeof out->scalar);
-        return FR_OK;
+    case FR_TYPE_SCALAR: return unbox_words(at, value, sizeof out->scalar, out);
+    case FR_TYPE_GENERATOR: return unbox_words(at, value, sizeof out->generator, out);
     case FR_TYPE_BOOL: out->boolean = (value & 0xFF) != 0; return FR_OK;
     case FR_TYPE_ENUM: out->integer = (int32_t)value; return FR_OK;
     case FR_TYPE_DTYPE:

@@ -71,6 +71,10 @@ typedef struct held_program {
 
 void run_program(boxed *stack, uint64_t arguments, uint64_t results);
 
+/* schedule.c */
+int scheduled_threads(void);
+void scheduled_parallel(int workers, void (*run)(void *data, int worker), void *data);
+
 /* What the Python package calls. */
 
 FR_EXPORT const fr_host *fr_torch_host(void);
@@ -106,6 +110,10 @@ FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocator, int64_t by
 
 /* Guards later allocations with `byte`, or stops for -1. Gives the overruns found since the last call. */
 FR_EXPORT int64_t fr_torch_guard(int byte);
+
+/* While allocations are guarded, every loop is split among so many workers, which run in this way. */
+typedef enum fr_schedule { FR_IN_ORDER, FR_IN_REVERSE, FR_LOCKSTEP } fr_schedule;
+FR_EXPORT void fr_torch_schedule(int threads, fr_schedule order);
 
 /* PyTorch's ABI cannot turn a handle into a Python object or back, but an operator call does both. These
  * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int, and for

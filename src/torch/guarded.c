@@ -2,6 +2,7 @@
  * and lies between two bands of it, which are examined when it is released. For one calling thread. */
 #include "bridge.h"
 
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,16 @@ typedef struct allocation {
 static allocation *live;
 static unsigned char fill;
 static int64_t overruns;
+
+/* AddressSanitizer's, if the process has it. Then reading a band is a fault too. */
+typedef void (*marker)(const volatile void *start, size_t bytes);
+static marker poison, unpoison;
+
+static void mark_bands(const allocation *entry, marker mark) {
+    if (!mark || entry->device.type != FR_DEVICE_CPU) return;
+    mark(entry->start, BAND);
+    mark(entry->start + BAND + entry->bytes, BAND);
+}
 
 static const fr_device CPU = {FR_DEVICE_CPU, -1};
 
@@ -46,7 +57,7 @@ static fr_status allocate(fr_context *ctx, fr_tensor *t, int64_t bytes) {
         return fr_fail(ctx, "out of memory for a guarded tensor");
     }
     *entry = (allocation){live, t->handle, whole.data, bytes, t->device};
-    live = entry;
+    mark_bands(live = entry, poison);
     return FR_OK;
 }
 
@@ -69,6 +80,7 @@ static void release(void *handle) {
     while (*link && (*link)->handle != handle) link = &(*link)->next;
     allocation *entry = *link;
     if (entry) {
+        mark_bands(entry, unpoison);
         overruns += !is_intact(entry->start, entry->device) ||
                     !is_intact(entry->start + BAND + entry->bytes, entry->device);
         *link = entry->next;
@@ -82,7 +94,12 @@ int64_t fr_torch_guard(int byte) {
     guarded = torch_host;
     guarded.allocate = allocate;
     guarded.release = release;
-    guarded.allocates_scratch = true;
+    guarded.threads = scheduled_threads;
+    guarded.parallel = scheduled_parallel;
+    guarded.allocates_scratch = guarded.ignores_grain = true;
+    void *program = dlopen(NULL, RTLD_NOW);
+    find_symbol(program, "__asan_poison_memory_region", &poison);
+    find_symbol(program, "__asan_unpoison_memory_region", &unpoison);
     fill = (unsigned char)byte;
     host_in_use = byte < 0 ? &torch_host : &guarded;
     int64_t seen = overruns;

@@ -48,8 +48,8 @@ static fr_status number_instance(fr_context *ctx, void *memory) {
 }
 
 static void test_exclusive_state_is_lent_to_one_context_at_a_time(void) {
-    static const fr_state lent = {sizeof(int), number_instance, true},
-                          common = {sizeof(int), number_instance, false};
+    static const fr_state lent = {sizeof(int), number_instance, true, NULL},
+                          common = {sizeof(int), number_instance, false, NULL};
     fr_context *first = fr_context_new(&fenced_host), *second = fr_context_new(&fenced_host);
     int *own = fr_device_state(first, &lent);
     EXPECT(*own == 1 && fr_device_state(first, &lent) == own && *(int *)fr_device_state(second, &lent) == 2);

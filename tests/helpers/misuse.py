@@ -7,8 +7,8 @@ import os
 import torch
 
 from ferrule._build.paths import builtin_library
+from ferrule._check.cases import draw_examination
 from ferrule._check.inputs import Inputs, Placed
-from ferrule._check.run import _draw_examination
 from ferrule._torch.operator import Operator
 from ferrule._torch.registry import operator_named
 from ferrule._torch.signature import map_tensors, tensors
@@ -36,7 +36,7 @@ def label_of(value):
 
 def valid_call(op, entry, seed, number):
     """The samples are large, so they are left out. Dtypes take turns, so long steps reach more of them."""
-    values = _draw_examination(entry | {"samples": []}, seed, 43 * number)[1].inputs.restore()
+    values = draw_examination(entry | {"samples": []}, seed, 43 * number)[1].inputs.restore()
     outs = op.definition.describe(torch.device("meta"), *values) if op.definition.base else ()
     return [*values, *(torch.full([*t.shape, 1 + number % 2], 3, dtype=t.dtype)[..., 0] for t in outs)]
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import uuid
 from pathlib import Path
 
 import pytest
@@ -122,3 +123,18 @@ class GraphLog:
     def __call__(self, graph, inputs):
         self.graphs.append(graph)
         return graph.forward
+
+
+def inline(manifest, source, reference=""):
+    """A library in a namespace of its own, which is NS in the texts. Gives its module."""
+    name = f"inline_{uuid.uuid4().hex[:8]}"
+    files = source if isinstance(source, dict) else {"kernels.c": f'#include "NS.h"\n{source}'}
+    files |= {"reference.py": "import torch, ferrule\n" + textwrap.dedent(reference)}
+
+    def named(text):
+        return re.sub(r"\bNS(?=\b|_)", name, text)
+
+    return ferrule.load_inline(
+        named("namespace: NS\n" + textwrap.dedent(manifest)),
+        {file: named(text) for file, text in files.items()},
+    )

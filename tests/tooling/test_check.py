@@ -6,7 +6,8 @@ import shlex
 import pytest
 
 import ferrule
-from ferrule._check.run import draw_case, entries_of
+from ferrule._check.cases import draw_case
+from ferrule._check.run import entries_of
 from support import Project, cli
 
 LOOP = "for (int64_t i = 0; i < a->N; i++) out[i] = 2 * x[i];"

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from support import ROOT, cli, python
+from support import ROOT, cli, ferrulec, python
 
 
 @pytest.mark.slow
@@ -36,3 +36,11 @@ def test_the_readmes_operator_works_as_written(tmp_path):
         python(blocks["python"] + "print(y.tolist())", cwd=tmp_path).stdout
         == "[[0.0, 1.0, 2.0], [0.0, 1.0, 2.0]]\n"
     )
+
+
+def test_each_example_in_the_manifest_reference_compiles(tmp_path):
+    examples = re.findall(
+        r"^```yaml\n(- func: .*?)^```", (ROOT / "docs/manifest.md").read_text(), re.M | re.S
+    )
+    (tmp_path / "ops.yaml").write_text("namespace: manual\nops:\n" + "".join(examples))
+    assert len(examples) >= 10 and ferrulec(tmp_path / "ops.yaml", "--check").stderr == ""

@@ -27,29 +27,31 @@ FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
 FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return _mm256_blendv_ps(b, a, (__m256)mask); }
 
 FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
-    return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p));
+    return (fr_vi)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)p));
 }
 FR_INLINE fr_vi fr_vload_i8(const int8_t *p) {
-    return (fr_vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)p));
+    return (fr_vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p));
 }
-FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)p)); }
+FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p));
+}
 FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) {
-    return (fr_vi)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)p));
+    return (fr_vi)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)p));
 }
 
 FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) {
-    _mm_storeu_si128((void *)p, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
-                                                 _mm256_extracti128_si256((__m256i)v, 1)));
+    _mm_storeu_si128((__m128i *)p, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                                                    _mm256_extracti128_si256((__m256i)v, 1)));
 }
 
 FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) {
     __m128i words =
         _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
-    _mm_storel_epi64((void *)p, _mm_packs_epi16(words, words));
+    _mm_storel_epi64((__m128i *)p, _mm_packs_epi16(words, words));
 }
 
 FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
-    _mm_storeu_si128((void *)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128((__m128i *)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);

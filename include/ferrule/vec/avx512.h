@@ -36,26 +36,26 @@ FR_INLINE void fr_vstore_bytes(void *p, fr_vi v, int64_t count) {
 }
 
 FR_INLINE fr_vi fr_vload_u16(const uint16_t *p) {
-    return (fr_vi)_mm512_maskz_cvtepu16_epi32(FR_ALL_LANES, _mm256_loadu_si256((const void *)p));
+    return (fr_vi)_mm512_maskz_cvtepu16_epi32(FR_ALL_LANES, _mm256_loadu_si256((const __m256i *)p));
 }
 FR_INLINE fr_vi fr_vload_i8(const int8_t *p) {
-    return (fr_vi)_mm512_maskz_cvtepi8_epi32(FR_ALL_LANES, _mm_loadu_si128((const void *)p));
+    return (fr_vi)_mm512_maskz_cvtepi8_epi32(FR_ALL_LANES, _mm_loadu_si128((const __m128i *)p));
 }
 FR_INLINE fr_vf fr_vload_f16(const uint16_t *p) {
-    return _mm512_maskz_cvtph_ps(FR_ALL_LANES, _mm256_loadu_si256((const void *)p));
+    return _mm512_maskz_cvtph_ps(FR_ALL_LANES, _mm256_loadu_si256((const __m256i *)p));
 }
 FR_INLINE fr_vi fr_vload_i8_pairs(const int8_t *p) {
-    return (fr_vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)p));
+    return (fr_vi)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)p));
 }
 
 FR_INLINE void fr_vstore_u16(uint16_t *p, fr_vi v) {
-    _mm256_storeu_si256((void *)p, _mm512_maskz_cvtepi32_epi16(FR_ALL_LANES, (__m512i)v));
+    _mm256_storeu_si256((__m256i *)p, _mm512_maskz_cvtepi32_epi16(FR_ALL_LANES, (__m512i)v));
 }
 FR_INLINE void fr_vstore_i8(int8_t *p, fr_vi v) {
-    _mm_storeu_si128((void *)p, _mm512_maskz_cvtepi32_epi8(FR_ALL_LANES, (__m512i)v));
+    _mm_storeu_si128((__m128i *)p, _mm512_maskz_cvtepi32_epi8(FR_ALL_LANES, (__m512i)v));
 }
 FR_INLINE void fr_vstore_f16(uint16_t *p, fr_vf v) {
-    _mm256_storeu_si256((void *)p, _mm512_maskz_cvtps_ph(FR_ALL_LANES, v, _MM_FROUND_TO_NEAREST_INT));
+    _mm256_storeu_si256((__m256i *)p, _mm512_maskz_cvtps_ph(FR_ALL_LANES, v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {

@@ -14,13 +14,13 @@ FR_INLINE void fr_move_few_bytes(char *to, const char *from, int64_t count) {
 
 FR_INLINE fr_vi fr_vload_bytes(const void *p, int64_t count) {
     fr_vi v[2] = {{0}}; /* the second only shows the compiler that every piece is in bounds */
-    fr_move_few_bytes((char *)v, p, count);
+    fr_move_few_bytes((char *)v, (const char *)p, count);
     return v[0];
 }
 
 FR_INLINE void fr_vstore_bytes(void *p, fr_vi v, int64_t count) {
     fr_vi both[2] = {v};
-    fr_move_few_bytes(p, (const char *)both, count);
+    fr_move_few_bytes((char *)p, (const char *)both, count);
 }
 
 #endif

@@ -26,11 +26,15 @@ from ferrule._build.tools import (
     aten_schemas,
     c_compiler,
     compile_to,
+    cxx_compiler,
     ferrulec,
     run,
     simulator,
     words_of,
 )
+
+_CXX, _ASSEMBLY, _BUILT = (".cc", ".cpp", ".cxx"), (".s", ".S"), (".o", ".a")
+_SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Request:
     namespace: str | None = None
     sources: tuple[Path, ...] = ()
     simulated: bool = False  # .cu sources are built for the simulated device
+    debug: bool = False
+    sanitize: bool = False
 
 
 class Build:
@@ -65,15 +71,22 @@ class Build:
     def files(self, key: str) -> list[Path]:
         return list(dict.fromkeys(self.base / item["path"] for item in self.plan[key]))
 
-    def generate(self) -> None:
+    def compiler_command(self) -> list[str | Path]:
         options = ["--namespace", self.request.namespace] if self.request.namespace else []
         options += ["--aten", str(schemas)] if (schemas := aten_schemas()) else []
-        passed, self.notes, _ = run([ferrulec(), self.request.manifest, "-o", self.folder, *options])
+        return [ferrulec(), self.request.manifest, *options]
+
+    def generate(self) -> None:
+        passed, self.notes, _ = run([*self.compiler_command(), "-o", self.folder])
         if not passed:
             raise BuildError(self.notes)
         self.plan = json.loads((self.folder / "library.json").read_text("utf-8", errors="surrogateescape"))
         self.inputs |= {self.base / path for path in self.plan["manifests"]}
-        listed = [item for key in ("sources", "tiered_sources", "python_files") for item in self.plan[key]]
+        listed = [
+            item
+            for key in ("sources", "tiered_sources", "typed_sources", "python_files")
+            for item in self.plan[key]
+        ]
         errors = [
             self.diagnostic(item["at"], f"there is no file {self.base / item['path']}")
             for item in listed
@@ -111,6 +124,12 @@ class Build:
     def sources(self) -> list[Path]:
         return [*self.files("sources"), *self.request.sources]
 
+    def has_cxx(self) -> bool:
+        return any(
+            path.suffix in _CXX
+            for path in (*self.sources(), *self.files("tiered_sources"), *self.files("typed_sources"))
+        )
+
     def includes(self) -> list[str]:
         return [f"-I{path}" for path in [include_path(), *self.files("include_dirs")]]
 
@@ -126,29 +145,53 @@ class Build:
         fixed = ["-O3", "-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{self.folder}"]
         return [cuda, *fixed, *self.includes(), *targets, *own, str(source)]
 
-    def c_command(self, *defaults: str) -> list[str]:
+    def c_command(self, *defaults: str, is_cxx: bool = False) -> list[str]:
+        compiler, key = (cxx_compiler(), "cxxflags") if is_cxx else (c_compiler(), "cflags")
         folders = ["-iquote", str(self.folder), *self.includes()]
-        own = [*self.plan["cflags"], *words_of("CFLAGS")]
-        return [*c_compiler(), *self.plan["base_cflags"], "-pipe", *folders, *defaults, *own]
+        own = [*self.plan[key], *words_of(key.upper())]
+        own += ["-O1", "-g", "-fno-omit-frame-pointer", *_SANITIZERS] * self.request.sanitize
+        own += ["-O0", "-g3"] * self.request.debug
+        return [*compiler, *self.plan[f"base_{key}"], "-pipe", *folders, *defaults, *own]
 
-    def compile_jobs(self) -> list[Callable[[Path], Outcome]]:
-        cc = self.c_command("-O3", "-Wall")
-        commands = [[*self.c_command("-O1"), "-w", str(self.folder / f"{self.plan['name']}_glue.c")]]
+    def variants(self, source: Path) -> list[list[str]]:
+        """The flags of each of a source's builds."""
         tiers = self.plan["tiers"]["any"] | self.plan["tiers"].get(platform.machine(), {})
-        for source in self.files("tiered_sources"):
-            commands += [[*cc, *flags, f"-DFR_TIER={tier}", str(source)] for tier, flags in tiers.items()]
-        simulated = []
-        for source in self.sources():
-            if source.suffix != ".cu":
-                commands.append([*cc, str(source)])
-            elif self.request.simulated:
-                includes = ["-iquote", str(self.folder), *self.includes()]
-                simulated.append(
-                    functools.partial(simulate, source, includes, self.plan["nvcc_flags"], self.base)
-                )
-            else:
-                commands.append(self.nvcc_command(source))
-        return [*(functools.partial(compile_to, command, self.base) for command in commands), *simulated]
+        by_tier = [
+            [*flags, f"-DFR_TIER={tier}"]
+            for tier, flags in tiers.items()
+            if source in self.files("tiered_sources")
+        ]
+        typed = [item for item in self.plan["typed_sources"] if self.base / item["path"] == source]
+        by_dtype = [flags for item in typed for flags in item["builds"]]
+        varied = [[*a, *b] for a in by_dtype or [[]] for b in by_tier or [[]]] * bool(by_dtype or by_tier)
+        return varied + [[]] * (source in self.sources())
+
+    def commands(self, with_cuda: bool) -> list[tuple[Path, list[str]]]:
+        """Each source, with a command that compiles it once."""
+        commands = []
+        for source in dict.fromkeys(
+            [*self.files("typed_sources"), *self.files("tiered_sources"), *self.sources()]
+        ):
+            if source.suffix == ".cu" and with_cuda:
+                commands.append((source, self.nvcc_command(source)))
+            elif source.suffix not in (".cu", *_BUILT):
+                own = ["-Wa,--noexecstack"] if source.suffix in _ASSEMBLY else ["-O3", "-Wall"]
+                command = self.c_command(*own, is_cxx=source.suffix in _CXX)
+                commands += [(source, [*command, *flags, str(source)]) for flags in self.variants(source)]
+        return commands
+
+    def compile_jobs(self) -> Sequence[Callable[[Path], Outcome]]:
+        commands = [[*self.c_command("-O1"), "-w", str(self.folder / f"{self.plan['name']}_glue.c")]]
+        commands += [command for _, command in self.commands(not self.request.simulated)]
+        if self.has_cxx():
+            catcher = Path(include_path()) / "ferrule/catch.h"
+            commands.append([*self.c_command("-O1", is_cxx=True), "-fexceptions", "-x", "c++", str(catcher)])
+        includes = ["-iquote", str(self.folder), *self.includes()]
+        return [functools.partial(compile_to, command, self.base) for command in commands] + [
+            functools.partial(simulate, source, includes, self.plan["nvcc_flags"], self.base)
+            for source in self.sources()
+            if source.suffix == ".cu" and self.request.simulated
+        ]
 
     def compile(self, scratch: Path) -> list[Path]:
         jobs, cc, nvcc_flags = self.compile_jobs(), self.c_command(), self.plan["nvcc_flags"]
@@ -167,14 +210,20 @@ class Build:
         folders = [
             f for option in ("-I", "-isystem") for f in inputs.folders_after(option, nvcc_flags, self.base)
         ]
-        rules = [target.with_suffix(".d") for target in objects]
+        rules = filter(
+            Path.exists, (target.with_suffix(".d") for target in objects)
+        )  # plain assembly has none
+        self.inputs |= {*self.sources(), *([Path(cxx_compiler()[0]).resolve()] if self.has_cxx() else [])}
         self.inputs |= inputs.of_compiler(rules, report.result().output, folders, self.base)
         self.inputs |= inputs.named_in(cc, self.base)
-        return objects
+        built = sorted(
+            (path for path in self.sources() if path.suffix in _BUILT), key=lambda path: path.suffix == ".a"
+        )
+        return objects + built
 
     def link_flags(self) -> list[str]:
         flags = [*self.plan["base_ldflags"], *self.plan["cflags"], *self.plan["ldflags"]]
-        flags += [*words_of("CFLAGS"), *words_of("LDFLAGS")]
+        flags += [*words_of("CFLAGS"), *words_of("LDFLAGS"), *_SANITIZERS * self.request.sanitize]
         # A sanitizer's runtime comes from the program that loads the library.
         flags += [] if any(flag.startswith("-fsanitize") for flag in flags) else ["-Wl,--no-undefined"]
         for folder in self.files("library_dirs"):
@@ -182,6 +231,7 @@ class Build:
         for name in self.plan["libraries"]:
             if not (self.request.simulated and name in ("cuda", "cudart", "cudart_static")):
                 flags.append(str(self.base / name) if "/" in name else f"-l{name}")
+        flags += ["-lstdc++"] * (self.has_cxx() and "-stdlib=libc++" not in self.plan["cxxflags"])
         if self.request.simulated:
             flags += ["-Wl,--whole-archive", str(simulator()), "-Wl,--no-whole-archive", "-lstdc++"]
         elif any(path.suffix == ".cu" for path in self.sources()):
@@ -223,7 +273,15 @@ class Build:
             errors.append(f"and {len(kernels) - 20} more kernels that no source defines")
         if not kernels or undefined - {kernel["name"] for kernel in kernels}:
             errors.append(output)
-        if self.plan["tiered_sources"] and ("multiple definition" in output or "duplicate symbol" in output):
+        if self.plan["typed_sources"] and ("multiple definition" in output or "duplicate symbol" in output):
+            errors.append(
+                "A typed source is compiled once for each dtype: make its helpers static, or name them with "
+                "FR_TYPED. "
+                "Each kernel in it needs that variable in its entry."
+            )
+        elif self.plan["tiered_sources"] and (
+            "multiple definition" in output or "duplicate symbol" in output
+        ):
             errors.append(
                 "A tiered source is compiled once for each tier: make its helpers static, or name them "
                 "with FR_TIERED."

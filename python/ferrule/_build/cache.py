@@ -22,6 +22,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from ferrule._build import desk
 from ferrule._build.builder import Build, Request
 from ferrule._build.nvcc import architectures, nvcc
 from ferrule._build.paths import include_path
@@ -30,7 +31,8 @@ from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compi
 StrPath = str | os.PathLike[str]
 
 _ENVIRONMENT = (
-    "CFLAGS LDFLAGS CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_RUN_PATH COMPILER_PATH "
+    "CFLAGS CXX CXXFLAGS LDFLAGS CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH LD_RUN_PATH "
+    "COMPILER_PATH "
     "GCC_EXEC_PREFIX NVCC_APPEND_FLAGS NVCC_PREPEND_FLAGS"
 )
 _RECORD = "record.json"
@@ -88,7 +90,7 @@ def _key(request: Request) -> str:
         [_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
         include_path(),
         platform.machine(),
-        request.simulated,
+        [request.simulated, request.debug, request.sanitize],
         str(aten_schemas()),
         [_identity(word) for word in [*c_compiler(), *(cxx_compiler() if request.simulated else [nvcc()])]],
         [os.environ.get(name) for name in _ENVIRONMENT.split()],
@@ -175,6 +177,8 @@ def built(request: Request, verbose: bool = False) -> Path:
                 "FERRULE_CACHE_DIR"
             ) from error
         try:
+            if (request.manifest.parent / desk.FOLDER / request.manifest.stem).is_dir():
+                desk.lay(request)
             build, started = Build(request, private / "library"), time.time_ns()
             build.run()
             if verbose and build.notes:
@@ -207,17 +211,20 @@ def _export(entry: Path, output: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             # A new file each time: writing into a loaded shared object would crash its process.
             os.replace(shutil.copy(path, f"{target}.{os.getpid()}.new"), target)
+    (output / "py.typed").touch()
     shutil.rmtree(output / "__pycache__", ignore_errors=True)
 
 
-def request_for(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Request:
+def request_for(
+    path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
+) -> Request:
     manifest = Path(os.path.expanduser(path)).absolute()
     if manifest.is_dir():
         manifest /= "ops.yaml"
     if not manifest.is_file():
         raise FileNotFoundError(f"there is no manifest at {manifest}")
     listed = [sources] if isinstance(sources, str | os.PathLike) else sources
-    return Request(manifest, namespace, tuple(Path(source).absolute() for source in listed))
+    return Request(manifest, namespace, tuple(Path(source).absolute() for source in listed), debug=debug)
 
 
 def build(
@@ -227,20 +234,26 @@ def build(
     namespace: str | None = None,
     sources: Iterable[StrPath] = (),
     verbose: bool = False,
+    debug: bool = False,
 ) -> Path:
     """Build a manifest, or a folder with an ops.yaml, and return the built library's folder.
 
     That is in the cache, or `output` if given. `namespace` and `sources` serve manifests that have none.
+    `debug` builds it for a debugger. The files that an editor needs are written beside the manifest.
     """
-    entry = built(request_for(path, namespace, sources), verbose)
+    request = request_for(path, namespace, sources, debug)
+    desk.lay(request)
+    entry = built(request, verbose)
     if output is None:
         return entry
     _export(entry, Path(output))
     return Path(output)
 
 
-def find_library(path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> Path:
+def find_library(
+    path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
+) -> Path:
     folder = Path(os.path.expanduser(path))
     if is_built_library(folder) and not (folder / "ops.yaml").is_file():
         return folder.resolve()
-    return build(folder, namespace=namespace, sources=sources)
+    return built(request_for(folder, namespace, sources, debug))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -38,7 +39,7 @@ def folders_after(option: str, flags: Sequence[str], base: Path) -> list[Path]:
 
 
 def named_in(flags: Sequence[str], base: Path) -> set[Path]:
-    pairs = [*flags, *(f"{a} {b}" for a, b in zip(flags, flags[1:], strict=False) if a == "-T")]
+    pairs = [*flags, *(f"{a} {b}" for a, b in itertools.pairwise(flags) if a == "-T")]
     return {base / name for flag in pairs for name in _UNLISTED.findall(flag)}
 
 

@@ -6,6 +6,7 @@ Names take random values, the contract's own C judges them, and a name in the fa
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import math
 import random
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ferrule._check.elements import draw_elements
 from ferrule._runtime.abi import Refusal
 from ferrule._torch import symbolic
 from ferrule._torch.definition import Definition
@@ -43,8 +45,21 @@ class _Circular(Exception):
 @dataclass
 class Drawn:
     values: list[Any]  # tensors are on the meta device
-    elements: dict[str, list[int]]  # for the tensors that a clause reads, their elements
+    elements: dict[str, list[Any]]  # for the tensors that a clause reads, their elements
     names: dict[str, Any]
+    drawer: Drawer
+
+    def summary(self) -> str:
+        return ", ".join(f"{name}={str(value).removeprefix('torch.')}" for name, value in self.names.items())
+
+    def resized(self, name: str, factor: int) -> list[Any]:
+        """The same arguments, with a pinned size multiplied."""
+        drawer = copy.copy(self.drawer)
+        size = drawer.pinned[name]
+        drawer.pinned = drawer.pinned | {
+            name: [size[0] * factor] if isinstance(size, list) else size * factor
+        }
+        return drawer.shapes()
 
 
 class _Names(dict[str, Any]):
@@ -88,6 +103,7 @@ class Drawer:
         text = " ".join(clause["text"] for clause in entry["clauses"])
         self.literals = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,3}(?![\w.])", text)]
         self.wants_long = False  # one size, to reach past any blocking and onto several threads
+        self.item = ""  # of the list being drawn, for the names that each item has its own of
         self.pinned: dict[str, Any] = {}
         self.picks: dict[str, Any] = {}
         self.scope = _Names(self)
@@ -141,7 +157,9 @@ class Drawer:
                 if span
                 else rng.choice((0, 0, 1, 2, -1, self.size(), self.size(), self.size()))
             )
-        if code == "f":
+        if code == "S" and not span and rng.random() < 0.3:
+            return rng.choice((0, 1, 2, -1))
+        if code in ("f", "S"):
             return rng.uniform(*span) if span else rng.choice((1.0, 0.5, 0.25, 2.0, 0.125, -0.5, 0.0))
         if code == "b" and span:
             return bool(rng.randint(math.ceil(span[0]), int(span[1])))
@@ -153,6 +171,7 @@ class Drawer:
             "s": span or choices or ["text"],
             "D": [torch.device("cpu")],
             "e": [None],
+            "G": [None],
         }
         return self.size(name) if code == "i" else rng.choice(fixed[code])
 
@@ -204,12 +223,18 @@ class Drawer:
             return None
         if code == "T":
             return self.tensor(name, argument)
-        return [
-            None
-            if code == "[?T" and self.pick(f"{name}:{i}:absent", lambda: self.rng.random() < 0.25)
-            else self.tensor(f"{name}:{i}", argument)
-            for i in range(self.pick(f"{name}:count", self.list_length))
-        ]
+        lists = (
+            [n for n, (a, _) in self.arguments.items() if a.get("each")] if argument.get("each") else [name]
+        )
+        counts = [self.pinned[n] for n in lists if n in self.pinned]
+        items: list[torch.Tensor | None] = []
+        for i in range(counts[0] if counts else self.pick(f"{lists[0]}:count", self.list_length)):
+            self.item = f":{i}"
+            for own in (n for n, facts in self.entry["names"].items() if facts.get("each")):
+                self.scope.pop(own, None)
+            is_absent = code == "[?T" and self.pick(f"{name}:{i}:absent", lambda: self.rng.random() < 0.25)
+            items.append(None if is_absent else self.tensor(f"{name}:{i}", argument))
+        return items
 
     def value_of(self, name: str) -> Any:
         argument, param = self.arguments.get(name, ({"length": -1}, None))
@@ -223,7 +248,7 @@ class Drawer:
             value = self.pinned[name]
         else:
             value = self.pick(
-                name,
+                name + self.item * described.get("each", 0),
                 lambda: (
                     self.shape(name)
                     if code == "[i" and not param
@@ -238,55 +263,7 @@ class Drawer:
             )
         return tuple(value) if isinstance(value, list) else value
 
-    def draw_elements(self) -> dict[str, list[int]]:
-        clauses = [
-            c
-            for c in self.entry["clauses"]
-            if c["elements"] and all(self.scope[name] is not None for name in c["elements"])
-        ]
-        groups: list[set[str]] = []
-        for clause in clauses:
-            linked = [group for group in groups if group & {*clause["elements"]}]
-            groups = [group for group in groups if group not in linked] + [
-                set(clause["elements"]).union(*linked)
-            ]
-        known = [value for value in self.scope.values() if type(value) is int] + self.literals + [0, 1]
-        elements: dict[str, list[int]] = {}
-        for group in map(sorted, groups):
-            given = {name: self.scope[name] for name in group}
-            codes = [clause["code"] for clause in clauses if clause["elements"][0] in group]
-            valid = []
-            for _ in range(300):
-                row = {name: self.element(name, known, given[name].dtype) for name in group}
-                if all(
-                    symbolic.maybe(functools.partial(self.evaluate, code, **row)) is not False
-                    for code in codes
-                ):
-                    valid.append(row)
-            self.scope.update(given)
-            count = given[group[0]].numel()
-            if count and not valid:
-                text = " and ".join(clause["text"] for clause in clauses)
-                refusal = Refusal(f"{text} holds for no elements that were tried")
-                refusal.clause = text
-                raise refusal
-            rows = self.rng.choices(valid, k=count) if count else []
-            elements |= {name: [row[name] for row in rows] for name in group}
-        return elements
-
-    def element(self, name: str, known: list[int], dtype: torch.dtype) -> int:
-        bound, span = self.rng.choice(known), self.entry["ranges"].get(name)
-        near = self.rng.choice(
-            (bound - 1, bound, self.rng.randint(-2, abs(bound) + 1), self.rng.randint(-2, abs(bound) + 1))
-        )
-        value = self.rng.randint(math.ceil(span[0]), int(span[1])) if span else near
-        return (
-            value % 2
-            if dtype == torch.bool
-            else min(max(value, torch.iinfo(dtype).min), torch.iinfo(dtype).max)
-        )
-
-    def attempt(self) -> Drawn:
+    def shapes(self) -> list[Any]:
         self.scope = _Names(self)
         # Tensors first, since a pattern with an axis decides that argument.
         for name, (_, param) in self.arguments.items():
@@ -294,6 +271,10 @@ class Drawer:
                 self.scope[name]
         values = [self.scope[name] for name in self.arguments]
         check_shapes(self.definition.native, self.definition.signature.arguments, values)
+        return values
+
+    def attempt(self) -> Drawn:
+        values = self.shapes()
         results: Any = ()
         with contextlib.suppress(RuntimeError):  # sizes that depend on data
             results = (
@@ -304,9 +285,9 @@ class Drawer:
         shown = {
             name: value
             for name, value in self.scope.items()
-            if name in self.entry["names"] and not any(True for _ in tensors([value]))
+            if name in self.entry["names"] and not tensors([value])
         }
-        return Drawn(values, self.draw_elements(), shown)
+        return Drawn(values, draw_elements(self), shown, self)
 
     def blamed(self, error: Exception) -> list[str]:
         """The picks that the failure depends on."""
@@ -321,7 +302,9 @@ class Drawer:
         for _ in range(3):
             texts = [self.entry["names"][word]["text"] or "" for word in words if word in self.entry["names"]]
             words |= set(re.findall(r"\w+", " ".join(texts)))
-        return [key for key in self.picks if key.partition(":")[0] in words]
+        return [
+            key for key in self.picks if words & {(name := key.partition(":")[0]), name.removeprefix("each_")}
+        ]
 
     def solve_equation(self, clause: str) -> bool:
         """If the clause has a `name == arithmetic`, gives the name that value."""
@@ -335,11 +318,11 @@ class Drawer:
                             return True
         return False
 
-    def draw(self, pinned: dict[str, Any], preferred: dict[str, Any]) -> Drawn:
+    def draw(self, pinned: dict[str, Any], preferred: dict[str, Any], tries: int = _TRIES) -> Drawn:
         """`preferred` values are pinned too, unless nothing can be found with them."""
         objection = ""
-        for attempt in range(_TRIES):
-            self.pinned = (preferred if attempt < _TRIES // 8 else {}) | pinned
+        for attempt in range(tries):
+            self.pinned = (preferred if attempt < tries // 8 else {}) | pinned
             if attempt % _RESTART_EVERY == 0:
                 self.picks.clear()
             try:

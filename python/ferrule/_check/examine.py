@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ferrule._check.inputs import Inputs, bytes_of
+from ferrule._check.progress import Progress
 from ferrule._check.targets import CURRENT_TIER, Fault, Target
 from ferrule._torch import bridge, private
 from ferrule._torch.fake import untraceable
@@ -26,7 +27,24 @@ _TOLERANCES = {
     torch.bfloat16: 1.6e-2,
 }
 
+LOOSE = 0.02  # the least tolerance where inputs are chosen to be hard
+IN_LOCKSTEP = 2
+
 Outputs = list[tuple[str, Any]]
+
+
+class Schedule(NamedTuple):
+    """How a kernel's loops are run."""
+
+    threads: int
+    order: int  # an fr_schedule
+
+    def __str__(self) -> str:
+        order = ("in order", "in reverse", "at once")[self.order]
+        return f"with each loop split among {self.threads} workers {order}"
+
+
+_ALONE = Schedule(1, 0)
 
 
 class Refused(Exception):
@@ -39,16 +57,23 @@ def _position(mask: torch.Tensor) -> list[int]:
 
 class Examination:
     def __init__(
-        self, op: Operator, entry: dict[str, Any], inputs: Inputs, target: Target = CURRENT_TIER
+        self,
+        op: Operator,
+        entry: dict[str, Any],
+        inputs: Inputs,
+        target: Target = CURRENT_TIER,
+        progress: Progress | None = None,
     ) -> None:
         self.op, self.entry, self.inputs, self.target = op, entry, inputs, target
         self.first_outputs: Outputs | None = None
         self.in_graph: list[bool] = []  # for each output: one whose gradient no formula names is not
         self.definition = op.definition
-        self.signature = op.definition.signature
+        self.signature, self.progress = op.definition.signature, progress or Progress()
+        self.compares = bool(op.definition.reference and op.definition.backends)
 
     def call(self, values: list[Any]) -> Any:
-        return self.target.run(self.call_here, self.signature, values)
+        with self.progress.running("kernel" if self.definition.backends else "reference"):
+            return self.target.run(self.call_here, self.signature, values)
 
     def call_here(self, values: list[Any]) -> Any:
         args, kwargs = self.signature.split(values)
@@ -56,7 +81,8 @@ class Examination:
 
     def call_reference(self, values: list[Any]) -> Any:
         assert self.definition.reference
-        return self.definition.call(self.definition.reference, values)
+        with self.progress.running("reference"):
+            return self.definition.call(self.definition.reference, values)
 
     def outputs(self, function: Callable[[list[Any]], Any], values: list[Any]) -> Outputs:
         """The new results and then the written arguments, with lists taken apart."""
@@ -78,7 +104,36 @@ class Examination:
             )
         ]
 
-    def difference(self, name: str, got: Any, wanted: Any, slack: float = 1) -> str | None:
+    def wrong(
+        self, got: torch.Tensor, wanted: torch.Tensor, slack: float = 1, floor: float = 0
+    ) -> torch.Tensor:
+        chosen = self.entry["tolerance"]
+        default = _TOLERANCES.get(got.dtype, 0.13 * got.is_floating_point())
+        rtol, atol = (
+            chosen.get(str(got.dtype).removeprefix("torch."))
+            or (default and chosen.get("any"))
+            or (default, default)
+        )
+        if got.dtype == torch.float4_e2m1fn_x2:  # which PyTorch cannot convert
+            return got.view(torch.uint8) != wanted.view(torch.uint8)
+        if not (got.is_floating_point() or got.is_complex()):
+            return (got.long() - wanted.long()).abs() > atol
+        floor = max(floor, default if slack > 1 else 0)  # a gradient is rounded, however exact the operator
+        rtol, atol, tiny = max(rtol, floor), max(atol, floor), torch.finfo(got.dtype).tiny
+        got, wanted = (
+            t.detach().to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, wanted)
+        )
+        # A long sum's error follows the size of its terms, not of a result that happens to be small.
+        typical = wanted.abs().nan_to_num(0, 0).square().mean().sqrt().item() if got.numel() else 0
+        # Few results, or a gradient, may be small only by cancellation.
+        scale = (
+            typical if slack == 1 and not floor and got.numel() >= 16 and typical > 1e-12 else max(typical, 1)
+        )
+        return ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(scale, tiny), equal_nan=True)
+
+    def difference(
+        self, name: str, got: Any, wanted: Any, slack: float = 1, wrong: torch.Tensor | None = None
+    ) -> str | None:
         if isinstance(got, float) and isinstance(wanted, float | int | torch.Tensor):
             got, wanted = torch.tensor(got), torch.as_tensor(wanted, dtype=torch.float64)
         if not isinstance(got, torch.Tensor) or not isinstance(wanted, torch.Tensor):
@@ -89,34 +144,15 @@ class Examination:
             )
         if got.shape != wanted.shape:
             return f"{name} has sizes {list(got.shape)}, expected {list(wanted.shape)}"
-        chosen = self.entry["tolerance"]
-        default = _TOLERANCES.get(got.dtype, 0.13 * got.is_floating_point())
-        rtol, atol = (
-            chosen.get(str(got.dtype).removeprefix("torch."))
-            or (default and chosen.get("any"))
-            or (default, default)
-        )
-        if slack > 1:  # a gradient is rounded, however exact the operator
-            rtol, atol = max(rtol, default), max(atol, default)
-        if got.is_floating_point() or got.is_complex():
-            tiny = torch.finfo(got.dtype).tiny
-            got, wanted = (
-                t.detach().to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, wanted)
-            )
-            # A long sum's error follows the size of its terms, not of a result that happens to be small.
-            typical = wanted.abs().nan_to_num(0, 0).square().mean().sqrt().item() if got.numel() else 0
-            # Few results, or a gradient, may be small only by cancellation.
-            scale = typical if slack == 1 and got.numel() >= 16 and typical > 1e-12 else max(typical, 1)
-            wrong = ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(scale, tiny), equal_nan=True)
-        else:
-            wrong = (got.long() - wanted.long()).abs() > atol
+        wrong = self.wrong(got, wanted, slack) if wrong is None else wrong
         if not wrong.any():
             return None
         at = tuple(_position(wrong))
-        return (
-            f"{name}{list(at)} is {got[at].item():.9g}, expected {wanted[at].item():.9g} "
-            f"({int(wrong.sum())} of {wrong.numel()} differ)"
+        a, b = (
+            (t.view(torch.uint8) if t.dtype == torch.float4_e2m1fn_x2 else t)[at].item()
+            for t in (got, wanted)
         )
+        return f"{name}{list(at)} is {a:.9g}, expected {b:.9g} ({int(wrong.sum())} of {wrong.numel()} differ)"
 
     def first_difference(self, got: Outputs, wanted: Outputs, slack: float = 1) -> str | None:
         if len(got) != len(wanted):
@@ -140,8 +176,11 @@ class Examination:
                 outcomes.append(error)
         return outcomes
 
-    def guarded_run(self, fill: int) -> tuple[Outputs, list[str]]:
-        values = self.inputs.restore()
+    def guarded_call(
+        self, values: list[Any], fill: int = _FILLS[0], schedule: Schedule = _ALONE
+    ) -> tuple[Outputs, int]:
+        """And how many allocations it wrote beside."""
+        bridge.lib.fr_torch_schedule(*schedule)
         bridge.lib.fr_torch_guard(fill)
         try:
             outputs = self.outputs(self.call, values)
@@ -149,37 +188,69 @@ class Examination:
             raise Refused(str(error)) from None
         finally:
             overruns = bridge.lib.fr_torch_guard(-1)
-        findings = (
-            ["write out of bounds: memory beside a result, a copied argument or scratch changed"]
-            if overruns
-            else []
-        )
+        return outputs, overruns
+
+    def guarded_run(self, fill: int = _FILLS[0], schedule: Schedule = _ALONE) -> tuple[Outputs, list[str]]:
+        outputs, overruns = self.guarded_call(self.inputs.restore(), fill, schedule)
+        findings = [
+            "write out of bounds: memory beside a result, a copied argument or scratch changed"
+        ] * bool(overruns)
         findings += filter(None, (placed.stray_write() for placed in self.inputs.placed))
         return [(name, map_tensors(torch.clone, value)) for name, value in outputs], findings
 
-    def kernel_findings(self) -> Iterator[str]:
-        (first, findings), (second, more) = (self.guarded_run(fill) for fill in _FILLS)
-        yield from dict.fromkeys(findings + more)
+    def two_runs(self, schedule: Schedule = _ALONE) -> tuple[Outputs, Outputs, list[str]]:
+        """On one thread and under the schedule, over different fills. And what they did to memory."""
+        first, findings = self.guarded_run()
+        self.progress.at(
+            condition=self.progress.place.condition or (str(schedule) if schedule != _ALONE else "")
+        )
+        second, more = self.guarded_run(_FILLS[1], schedule)
+        findings += [f"{finding}, {schedule}" for finding in more if finding not in findings]
         for (name, a), (_, b) in zip(first, second, strict=False):
             if isinstance(a, torch.Tensor) and a.shape == b.shape:
                 untouched = ((bytes_of(a) == _FILLS[0]) & (bytes_of(b) == _FILLS[1])).all(1).view(a.shape)
                 if untouched.any():
-                    yield (
-                        f"output left unwritten: {name}{_position(untouched)} ({int(untouched.sum())} of "
-                        f"{a.numel()} elements)"
+                    count = f"{int(untouched.sum())} of {a.numel()} elements"
+                    return (
+                        first,
+                        second,
+                        [*findings, f"output left unwritten: {name}{_position(untouched)} ({count})"],
                     )
-                    return
-        if self.definition.reference and self.definition.backends:
-            usable = [outcome for outcome in self.expected if not isinstance(outcome, Exception)]
-            differences = [self.first_difference(first, outcome) for outcome in usable]
-            if not usable:
-                yield f"disagrees with reference: the reference raised {self.expected[-1]!r}"
-            elif all(differences):
-                yield f"disagrees with reference: {differences[0]}"
-        elif self.target.aligns:
+        return first, second, findings
+
+    def disagreement(self, got: Outputs) -> str | None:
+        usable = [outcome for outcome in self.expected if not isinstance(outcome, Exception)]
+        differences = [self.first_difference(got, outcome) for outcome in usable]
+        return (
+            f"the reference raised {self.expected[-1]!r}"
+            if not usable
+            else differences[0]
+            if all(differences)
+            else None
+        )
+
+    def kernel_findings(self, schedule: Schedule = _ALONE) -> Iterator[str]:
+        first, second, findings = self.two_runs(schedule)
+        self.progress.at()
+        yield from findings
+        if any(finding.startswith("output left") for finding in findings):
+            return
+        if self.compares and (difference := self.disagreement(first)):
+            yield f"disagrees with reference: {difference}"
+        elif self.target.aligns and not self.compares:
             self.first_outputs = self.first_outputs or first
             if difference := self.first_difference(first, self.first_outputs):
                 yield f"race: the results change with the order of threads: {difference}"
+        elif (difference := self.first_difference(second, first)) and (
+            self.disagreement(second)
+            if self.compares
+            else not any(tag.startswith("nondeterministic") for tag in self.definition.tags)
+        ):
+            if self.first_difference(self.guarded_run(_FILLS[1])[0], first):
+                yield f"reads what it never wrote: with other bytes in results and scratch, {difference}"
+            else:
+                kind = "race" if schedule.order == IN_LOCKSTEP else "depends on the threads"
+                yield f"{kind}: {schedule}, {difference}"
 
     def reference_refuses(self) -> bool:
         return bool(self.definition.reference) and all(
@@ -237,7 +308,8 @@ class Examination:
         loss = self.project(outputs)
         if not loss.requires_grad:
             return [(name, torch.zeros_like(leaf)) for name, leaf in leaves]
-        grads = torch.autograd.grad(loss, [leaf for _, leaf in leaves], materialize_grads=True)
+        with self.progress.running("kernel" if function == self.call else "reference"):
+            grads = torch.autograd.grad(loss, [leaf for _, leaf in leaves], materialize_grads=True)
         return [(name, grad) for (name, _), grad in zip(leaves, grads, strict=True)]
 
     def slope_mismatch(self, got: Outputs) -> str | None:

@@ -26,7 +26,17 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return flat.view(torch.uint8).view(tensor.numel(), tensor.element_size())
 
 
+def laid_out(values: torch.Tensor, param: Param) -> torch.Tensor:
+    """A dense copy that the runtime will pass to the kernel as it is."""
+    order = list(range(values.ndim))
+    if param.layout == _CHANNELS_LAST and 3 <= values.ndim <= 5:
+        order.append(order.pop(0 if values.ndim == 3 else 1))
+    return torch.empty_permuted(values.shape, order, dtype=values.dtype).copy_(values)
+
+
 def _random_values(like: torch.Tensor, span: list[float] | None, generator: torch.Generator) -> torch.Tensor:
+    if like.dtype == torch.float4_e2m1fn_x2:
+        return torch.randint(256, like.shape, generator=generator, dtype=torch.uint8).view(like.dtype)
     if like.dtype.is_floating_point or like.dtype.is_complex:
         if span:
             return (torch.rand(like.shape, generator=generator) * (span[1] - span[0]) + span[0]).to(
@@ -91,6 +101,11 @@ class Placed:
     def restore(self) -> None:
         self.buffer.copy_(self.original)
 
+    def replace(self, values: torch.Tensor) -> None:
+        self.restore()
+        self.tensor.copy_(values)
+        self.original.copy_(self.buffer)
+
     def stray_write(self) -> str | None:
         changed = (bytes_of(self.buffer) != bytes_of(self.original)).any(1)
         inside = changed.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
@@ -125,12 +140,7 @@ class Inputs:
                 like = values
             else:
                 values = _random_values(like, entry["ranges"].get(name), generator)
-            dense = (
-                values.contiguous(memory_format=torch.channels_last)
-                if param.layout == _CHANNELS_LAST and like.ndim == 4
-                else values
-            )
-            strides = _strides(like.shape, param, rng) if rng else dense.stride()
+            strides = _strides(like.shape, param, rng) if rng else laid_out(values, param).stride()
             span = (
                 1 + sum((n - 1) * stride for n, stride in zip(like.shape, strides, strict=True))
                 if like.numel()
@@ -168,6 +178,10 @@ class Inputs:
 
     def copies(self, widen: bool) -> list[Any]:
         def copy(t: torch.Tensor) -> torch.Tensor:
-            return t.double().clone() if widen and t.is_floating_point() else t.clone()
+            return (
+                t.double().clone()
+                if widen and t.is_floating_point() and t.dtype != torch.float4_e2m1fn_x2
+                else t.clone()
+            )
 
         return [map_tensors(copy, value) for value in self.restore()]

@@ -30,6 +30,7 @@ class Target:
 
     backends: tuple[str, ...] = ("CPU", COMPOSITE)
     option = "--tier"  # that repeats one variant
+    is_cpu = True
     aligns = False  # whether some cases should suit wide loads
 
     def __init__(self, variants: list[str]) -> None:
@@ -60,7 +61,7 @@ def cpu(tier: str | None, tiered: bool) -> Target:
 class _Device(Target):
     backends: tuple[str, ...] = ("CUDA",)
     option = ""
-    aligns = True
+    aligns, is_cpu = True, False
 
     def serves(self, definition: Definition) -> bool:
         return any(key in self.backends for key in definition.backends)

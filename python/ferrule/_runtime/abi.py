@@ -18,7 +18,8 @@ FAILURE_CLAUSE, FAILURE_PATTERN = 1, 2
 BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 DTYPES = (
     "None bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 "
-    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
+    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz "
+    "float8_e8m0fnu float4_e2m1fn_x2"
 )
 
 
@@ -63,6 +64,7 @@ class _Payload(c.Union):
         d=c.c_int32,
         D=Device,
         S=Scalar,
+        G=c.c_uint64 * 2,
         list=List,
     )
 
@@ -99,6 +101,7 @@ class Op(c.Structure):
         args_size=c.c_int64,
         steps=c.c_void_p * 4,
         kernels=c.c_void_p * len(BACKENDS),
+        catcher=c.c_void_p,
     )
 
 
@@ -154,6 +157,8 @@ lib = declare(
     fr_check_shapes=[status, pointer, pointer, pointer, integer],
     fr_check_call=[status, pointer, pointer, pointer, integer],
     fr_check_elements=[status, pointer, pointer, pointer, integer],
+    fr_redispatch=[status, pointer, integer, pointer, pointer, integer, pointer],
+    fr_retire_state=[None, pointer],
     fr_check_reports=[status, pointer],
     fr_runnable_tier=[text, integer, c.c_bool],
     fr_current_tier_name=[status, pointer, pointer],

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch.autograd import forward_ad
 from ferrule._runtime import abi
 from ferrule._torch import encoding, private
 from ferrule._torch.definition import Definition, Formula
+from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like
 from ferrule._torch.signature import apart_from, map_tensors, storages, tensors
-from ferrule._torch.unharmed import call_unharmed
 
 _Run = Callable[[list[Any]], Any]
+_local = threading.local()
 
 
 class _Slot:
@@ -34,18 +36,54 @@ def _fill(value: Any, source: Iterator[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _refusing_randomness(definition: Definition, grads: tuple[torch.Tensor, ...]) -> Iterator[None]:
-    real = all(type(grad) is torch.Tensor for grad in grads)
-    before = torch.get_rng_state() if real else None
-    yield
-    if before is not None and not torch.equal(before, torch.get_rng_state()):
-        label = definition.signature.label
-        raise RuntimeError(f"{label}: its reference draws random numbers, so backward cannot run it again")
+def _transforming(is_on: bool) -> Iterator[None]:
+    """Tells the calls that this one makes that they are part of a transform, wherever PyTorch no longer
+    shows it."""
+    outer = getattr(_local, "is_transforming", False)
+    _local.is_transforming = outer or is_on
+    try:
+        yield
+    finally:
+        _local.is_transforming = outer
 
 
-def _without_autocast(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with private.autocast_off():
-        return function(*args, **kwargs)
+def _is_transforming() -> bool:
+    return private.transforms_active() or getattr(_local, "is_transforming", False)
+
+
+def _with_tangents(arguments: Named) -> list[str]:
+    return [
+        name
+        for name, value in (arguments.items() if private.in_dual_level() else ())
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors(value))
+    ]
+
+
+def _lacks_formula(definition: Definition, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{definition.signature.label}: {name} requires grad, but the operator has no backward formula for "
+        "it. "
+        f"Call it under torch.no_grad(), detach {name}, or add a `backward` to its declaration."
+    )
+
+
+def _can_use_reference(definition: Definition) -> bool:
+    return bool(
+        definition.has_contract and definition.reference and "nondeterministic_seeded" not in definition.tags
+    )
+
+
+def _formulas_for(definition: Definition, names: Sequence[str]) -> list[Formula]:
+    """An input that has none gets the reference, or one that raises. torch.func records everything that
+    backward
+    does, whether or not anything will differentiate that, so the refusal cannot come sooner."""
+    formulas = [f for f in definition.formulas if not set(f.inputs).isdisjoint(names)]
+    others = tuple(name for name in names if not any(name in f.inputs for f in formulas))
+
+    def refuse() -> None:
+        raise _lacks_formula(definition, others[0])
+
+    return formulas + [Formula(others, (), None if _can_use_reference(definition) else refuse)] * bool(others)
 
 
 class _Call:
@@ -66,12 +104,23 @@ class _Call:
         self.order = self.written + [
             p.name for p in signature.arguments if p.holds_tensors and p.name not in self.written
         ]
-        wanted = [name for name in self.order if any(t.requires_grad for t in tensors(self.arguments[name]))]
-        self.formulas = [f for f in definition.formulas if not set(f.inputs).isdisjoint(wanted)]
+        wanted = [name for name in self.order if private.needs_grad(tuple(tensors(self.arguments[name])), {})]
+        self.formulas, self.dual = _formulas_for(definition, wanted), _with_tangents(self.arguments)
         self.uses = {name for f in self.formulas for name in (f.uses if f.function else self.arguments)}
+        if self.dual:
+            self.uses |= {
+                *self.arguments,
+                *(name for f in definition.formulas + definition.tangents for name in f.uses),
+            }
+        self.is_transformed, self.grad_enabled = (
+            bool(self.dual) or _is_transforming(),
+            torch.is_grad_enabled(),
+        )
         # A tracer would take a write inside the Function for one under no_grad, and drop its gradient.
         written = tensors([self.arguments[name] for name in self.written])
-        self.in_place = len(written) == 1 and not self.results and private.is_real(written[0])
+        self.in_place = (
+            len(written) == 1 and not self.results and private.is_real(written[0]) and not self.dual
+        )
         self.complex = [t.is_complex() for t in tensors([self.arguments[name] for name in self.order])]
 
     def gradient_name(self, output: str) -> str:
@@ -79,7 +128,7 @@ class _Call:
 
     def is_differentiable(self, output: str) -> bool:
         formulas = self.definition.formulas
-        return any(
+        return not formulas or any(
             not f.function or not f.uses or output in f.inputs or self.gradient_name(output) in f.uses
             for f in formulas
         )
@@ -88,7 +137,7 @@ class _Call:
         for name in self.written:
             for tensor in tensors(self.arguments[name]):
                 base = private.view_base(tensor)
-                if tensor.requires_grad and (tensor if base is None else base).is_leaf:
+                if self.grad_enabled and tensor.requires_grad and (tensor if base is None else base).is_leaf:
                     label = self.definition.signature.label
                     raise RuntimeError(
                         f"{label}: {name} is written in place, but it is a leaf that requires grad, or a "
@@ -112,9 +161,15 @@ class _Call:
 
     def forward(self, ctx: Any, saved: dict[str, Any]) -> tuple[torch.Tensor, ...]:
         arguments = self.arguments
-        if not self.in_place:
-            arguments = arguments | {name: map_tensors(torch.clone, arguments[name]) for name in self.written}
-        returned = self.definition.signature.unpack(self.run(list(arguments.values())))
+        with contextlib.ExitStack() as stack:
+            if private.transforms_active():
+                stack.enter_context(private.recording_below(self.grad_enabled))
+                stack.enter_context(_transforming(True))
+            if not self.in_place:
+                arguments = arguments | {
+                    name: map_tensors(torch.clone, arguments[name]) for name in self.written
+                }
+            returned = self.definition.signature.unpack(self.run(list(arguments.values())))
         outputs = {name: arguments[name] for name in self.written} | {
             name: returned[i] for i, name in self.results.items()
         }
@@ -126,87 +181,79 @@ class _Call:
         afterwards |= {name: returned[i] for i, name in self.results.items()}
         saved = {name: value for name, value in afterwards.items() if name in self.uses} | saved
         ctx.save_for_backward(*tensors(list(saved.values())))
+        if self.dual:
+            ctx.save_for_forward(*tensors([*saved.values(), *outputs.values()]))
         self.saved = {name: _hollow(value) for name, value in saved.items()}
         self.outputs = {name: _hollow(value) for name, value in outputs.items()}
         self.returned = [_hollow(value) for value in returned]
         self.arguments = {name: _hollow(value) for name, value in self.arguments.items()}
         return tuple(tensors(list(outputs.values())))
 
-    def through_reference(
-        self, formula: Formula, scope: dict[str, Any], grads: tuple[torch.Tensor, ...]
-    ) -> list[Any]:
-        assert self.definition.reference
-        again = torch.is_grad_enabled()
-
-        def traced(t: torch.Tensor) -> torch.Tensor:
-            return t.view_as(t) if again and t.requires_grad else t.detach().requires_grad_(_has_fractions(t))
-
-        with torch.enable_grad():
-            inputs = {
-                name: map_tensors(traced, scope[name]) if name in formula.inputs else scope[name]
-                for name in self.arguments
-            }
-            values = inputs | {name: map_tensors(torch.clone, inputs[name]) for name in self.written}
-            with _refusing_randomness(self.definition, grads):
-                returned = self.definition.call(self.definition.reference, list(values.values()))
-        results = self.definition.signature.unpack(returned) if self.results else []
-        outputs = tensors([[values[name] for name in self.written], [results[i] for i in self.results]])
-        pairs = [(out, grad) for out, grad in zip(outputs, grads, strict=True) if out.requires_grad]
-        leaves = tensors([inputs[name] for name in formula.inputs])
-        wanted = [leaf for leaf in leaves if leaf.requires_grad]
-        if not pairs:
-            raise RuntimeError(
-                f"{self.definition.signature.label}: autograd cannot differentiate its reference"
-            )
-        found = iter(
-            _without_autocast(
-                torch.autograd.grad,
-                [o for o, _ in pairs],
-                wanted,
-                [g for _, g in pairs],
-                create_graph=again,
-                materialize_grads=True,
-            )
-        )
-        source = iter([next(found) if leaf.requires_grad else None for leaf in leaves])
-        return [_fill(self.arguments[name], source) for name in formula.inputs]
-
-    def through_formula(self, formula: Formula, scope: dict[str, Any]) -> list[Any]:
-        assert formula.function
-        result = call_unharmed(formula.function, [scope[name] for name in formula.uses])
-        return self.definition.signature.unpack(result, len(formula.inputs))
+    def derivatives(self, saved: Iterator[Any]) -> Derivatives:
+        scope = {name: _fill(value, saved) for name, value in self.saved.items()}
+        return Derivatives(self.definition, scope, {name: self.gradient_name(name) for name in self.outputs})
 
     def backward(self, ctx: Any, grads: tuple[torch.Tensor, ...]) -> list[Any]:
-        saved, incoming = iter(ctx.saved_tensors), iter(grads)
-        scope = {name: _fill(value, saved) for name, value in self.saved.items()}
-        for name, value in self.outputs.items():
-            scope[self.gradient_name(name)] = _fill(value, incoming)
-        found: dict[str, Any] = {}
-        for formula in self.formulas:
-            results = (
-                self.through_formula(formula, scope)
-                if formula.function
-                else self.through_reference(formula, scope, grads)
+        derivatives, incoming = self.derivatives(iter(ctx.saved_tensors)), iter(grads)
+        with _transforming(self.is_transformed):
+            found = derivatives.gradients(
+                self.formulas, {name: _fill(value, incoming) for name, value in self.outputs.items()}
             )
-            found |= zip(formula.inputs, results, strict=True)
-        flat: list[Any] = []
-        for name in self.order:
-            places, grad = self.arguments[name], found.get(name)
-            if not isinstance(places, list):
-                flat += [grad] if places is _Slot else []
-            elif grad is not None and len(grad) != len(places):
-                raise RuntimeError(
-                    f"{self.definition.signature.label}: {name} has {len(places)} tensors, but its formula "
-                    f"gave {len(grad)} gradients"
-                )
-            else:
-                flat += [
-                    None if grad is None else grad[i] for i, place in enumerate(places) if place is _Slot
-                ]
+        flat = [
+            grad
+            for name in self.order
+            for grad in derivatives.items(name, found.get(name), self.arguments[name])
+        ]
         return [
             grad.real if isinstance(grad, torch.Tensor) and grad.is_complex() and not is_complex else grad
             for grad, is_complex in zip(flat, self.complex, strict=True)
         ]
+
+    def derived_tangents(self, derivatives: Derivatives, tangents: Named, outputs: Named) -> Named:
+        """The formulas come first, since they may differ from the reference on purpose."""
+        routes = [_formulas_for(self.definition, self.dual)]
+        routes += [[Formula(tuple(self.dual), (), None)]] * _can_use_reference(self.definition)
+        for formulas in routes:
+            try:
+                return derivatives.transposed(formulas, {name: tangents[name] for name in self.dual}, outputs)
+            except RuntimeError as error:
+                cause = error
+        raise NotImplementedError(
+            f"{self.definition.signature.label}: {self.dual[0]} has a tangent, but the operator has no "
+            "forward-mode "
+            "derivative. Give it a `jvp`, a `reference`, or a `backward` that can be differentiated."
+        ) from cause
+
+    def jvp(self, primals: list[Any], given: list[Any]) -> tuple[Any, ...]:
+        saved = iter(primals)
+        derivatives, incoming = self.derivatives(saved), iter(given)
+        outputs = {name: _fill(value, saved) for name, value in self.outputs.items()}
+        tangents = {name: _fill(self.arguments[name], incoming) for name in self.order}
+        for name in self.order:  # PyTorch gives zeros where there is no tangent, except for integers
+            each = iter(tensors(derivatives.scope[name]))
+            tangents[name] = _zeros_for_none(self.arguments[name], tangents[name], each)
+        for name in self.written:  # the write will change these, and an outer transform may keep them
+            tangents[name] = map_tensors(torch.clone, tangents[name])
+        wanted = [
+            n for n, v in outputs.items() if self.is_differentiable(n) and any(map(has_fractions, tensors(v)))
+        ]
+        found = derivatives.by_tangent_formulas(tangents)
+        if not found.keys() >= {*wanted}:
+            found = self.derived_tangents(derivatives, tangents, outputs) | found
+        return tuple(
+            tangent_like(output, tangent) if name in wanted and has_fractions(output) else None
+            for name, value in outputs.items()
+            for output, tangent in zip(
+                tensors(value), derivatives.items(name, found.get(name), value), strict=True
+            )
+        )
+
+
+def _zeros_for_none(places: Any, tangents: Any, primals: Iterator[torch.Tensor]) -> Any:
+    if isinstance(places, list):
+        return [_zeros_for_none(*pair, primals) for pair in zip(places, tangents, strict=True)]
+    primal = next(primals) if places is _Slot else None
+    return torch.zeros_like(primal) if primal is not None and tangents is None else tangents
 
 
 @functools.cache
@@ -225,39 +272,35 @@ def _function_for(name: str) -> Any:
             None,
         )
 
-    return type(
-        name,
-        (torch.autograd.Function,),
-        {"forward": staticmethod(forward), "backward": staticmethod(backward)},
-    )
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        with _transforming(True):
+            return private.on_primals(ctx.call.jvp, ctx.saved_tensors, tangents)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    return type(name, (torch.autograd.Function,), methods)
 
 
-def _has_fractions(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _obstacle(definition: Definition, values: list[Any]) -> tuple[type[RuntimeError], str] | None:
+def _obstacle(definition: Definition, values: list[Any]) -> RuntimeError | None:
     """Why the call cannot be differentiated."""
     signature = definition.signature
-    given = {param.name: tensors(value) for param, value in zip(signature.arguments, values, strict=True)}
-    for name, held in given.items() if private.in_dual_level() else ():
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in held):
-            return NotImplementedError, (
-                f"{name} has a tangent, but the operator has no forward-mode derivative"
-            )
-    if not private.needs_grad(tuple(values), {}):
-        return None
-    if any(param.described for param in signature.arguments):
-        return RuntimeError, ("an argument requires grad, but calls with out= cannot be differentiated")
-    if private.transforms_active():
-        return RuntimeError, ("torch.func cannot differentiate this operator; use torch.autograd.grad")
-    for name, held in given.items():
-        if any(t.requires_grad for t in held) and not any(name in f.inputs for f in definition.formulas):
-            return RuntimeError, (
-                f"{name} requires grad, but the operator has no backward formula for it. "
-                f"Call it under torch.no_grad(), detach {name}, or add a `backward` to its declaration."
-            )
-    return None
+    given = {param.name: value for param, value in zip(signature.arguments, values, strict=True)}
+    dual = _with_tangents(given)
+    wanted = [name for name, value in given.items() if private.needs_grad(tuple(tensors(value)), {})]
+    if (dual or wanted) and any(param.described for param in signature.arguments):
+        return RuntimeError(
+            f"{signature.label}: an argument requires grad, but calls with out= cannot be differentiated"
+        )
+    has_view = any(param.flags & abi.VIEW for param in signature.results)
+    if dual and (
+        has_view or not (definition.formulas or definition.tangents or _can_use_reference(definition))
+    ):
+        return NotImplementedError(
+            f"{signature.label}: {dual[0]} has a tangent, but the operator has no forward-mode derivative"
+        )
+    lacking = [name for name in wanted if not any(name in f.inputs for f in definition.formulas)]
+    return (
+        _lacks_formula(definition, lacking[0]) if lacking and (has_view or not _is_transforming()) else None
+    )
 
 
 def _run_if_constant(definition: Definition, values: list[Any], run: _Run) -> list[Any] | None:
@@ -265,17 +308,17 @@ def _run_if_constant(definition: Definition, values: list[Any], run: _Run) -> li
     signature = definition.signature
     outputs = tensors([value for p, value in zip(signature.arguments, values, strict=True) if p.written])
     new = [p for p in signature.results if p.holds_tensors and not p.returns_argument]
-    if any(map(_has_fractions, outputs)):
+    if any(map(has_fractions, outputs)):
         return None
     if new and definition.describe and not definition.native.flags & abi.DATA_DEPENDENT:
         encoding.check_shapes(definition.native, signature.arguments, values)
-        if any(map(_has_fractions, definition.describe(torch.device("meta"), *definition.inputs(values)))):
+        if any(map(has_fractions, definition.describe(torch.device("meta"), *definition.inputs(values)))):
             return None
         new = [p for p in new if not p.described]
     if new and outputs:  # only running it would tell, and a refusal must come before any write
         return None
     results = signature.unpack(run(values))
-    return None if any(map(_has_fractions, tensors(results))) else results
+    return None if any(map(has_fractions, tensors(results))) else results
 
 
 def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
@@ -287,11 +330,11 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
     if obstacle := _obstacle(definition, values):
         constants = _run_if_constant(definition, values, run)
         if constants is None:
-            raise obstacle[0](f"{signature.label}: {obstacle[1]}")
+            raise obstacle
         return signature.pack(constants)
-    if not private.needs_grad(tuple(values), {}):
-        return run(values)
     call = _Call(definition, values, run)
+    if not call.dual and not private.needs_grad(tuple(values), {}):
+        return run(values)
     call.refuse_leaves()
     given = call.arguments
     if definition.has_contract and (definition.names or (call.written and not call.in_place)):
@@ -301,7 +344,11 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
             definition.native, signature.arguments, values
         )
     function = _function_for(definition.name.replace("::", "_").replace(".", "_"))
-    source = iter(function.apply(*tensors([given[name] for name in call.order]), call, call.inputs_to_save()))
+    source = iter(
+        private.apply_at_this_level(
+            function, *tensors([given[name] for name in call.order]), call, call.inputs_to_save()
+        )
+    )
     for tensor in tensors([given[name] for name in call.written]):
         new = next(source)
         if not call.in_place:

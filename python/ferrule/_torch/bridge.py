@@ -28,6 +28,7 @@ lib = abi.declare(
     fr_torch_intercept=[None, pointer, pointer],
     fr_torch_device_memory=[pointer, pointer, c.c_int64],
     fr_torch_guard=[c.c_int64, integer],
+    fr_torch_schedule=[None, integer, integer],
     fr_torch_adopt=[status, pointer, text, pointer, pointer],
     fr_python_add_hook=[c.c_int64, c.py_object, c.c_bool, c.c_bool],
     fr_python_run_hooked=[status, pointer, pointer, pointer, pointer, c.py_object],

@@ -32,10 +32,13 @@ class Definition:
     reference: Function | None = None
     fake: Function | None = None
     tags: tuple[str, ...] = ()
-    autocast: str | None = None
+    autocast: str | dict[str, str] | None = None
     inline: bool = False
     base: str | None = None  # of a generated .out overload
     python_keywords: bool = False  # torch.ops takes `input=` and `out=[a, b]` too
+    tangents: tuple[Formula, ...] = ()  # whose `inputs` are outputs
+    vmap: Function | None = None
+    batchable: tuple[str, ...] = ()  # the arguments whose leading dimensions every output has
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
 
     @property

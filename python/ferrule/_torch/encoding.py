@@ -11,7 +11,7 @@ import torch
 from ferrule._runtime import abi
 from ferrule._runtime.abi import lib
 from ferrule._torch import bridge, private
-from ferrule._torch.signature import Param
+from ferrule._torch.signature import Param, Signature
 
 _DTYPES = [getattr(torch, name, None) for name in abi.DTYPES.split()]
 _DEVICES = ["cpu", "cuda", "privateuseone", "meta", "xpu", "mps"]
@@ -51,6 +51,8 @@ def decode_device(device: abi.Device) -> torch.device | None:
 
 def encode_scalar(value: Any) -> abi.Scalar:
     value = value.item() if isinstance(value, torch.Tensor) else private.hint(value)
+    if value is None:  # it depends on data
+        return abi.Scalar(_DTYPES.index(torch.int64), abi.UNKNOWN, 0, 0)
     dtype = next(dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind))
     whole = int(value.real) if abs(value.real) < 2**64 else 0
     return abi.Scalar(_DTYPES.index(dtype), whole, value.real, value.imag)
@@ -124,6 +126,8 @@ class Encoder:
         return _device(torch.device(value)) if code == "D" else 0
 
     def value(self, code: str, value: Any) -> abi.Value:
+        if code == "G":  # only a kernel draws from it
+            return abi.Value()
         encoded = abi.Value(absent=value is None)
         code = code.removeprefix("?")
         if value is not None and code[0] == "[":
@@ -160,6 +164,8 @@ def decode(code: str, value: abi.Value) -> Any:
         return decode_device(value.D)
     if code == "S":
         return decode_scalar(value.S)
+    if code == "G":
+        return tuple(value.G)
     plain = getattr(value, code)
     return plain.decode(errors="replace") if code == "s" else _DTYPES[plain] if code == "d" else plain
 
@@ -176,6 +182,19 @@ def check_call(op: abi.Op, params: Sequence[Param], values: Sequence[Any]) -> No
     with bridge.context() as ctx:
         encoder = Encoder(op.label.decode(), ctx)
         ctx.check(lib.fr_check_call(ctx, c.byref(op), encoder.values(params, values), len(params)))
+
+
+def call_unhooked(op: abi.Op, signature: Signature, values: Sequence[Any]) -> list[Any]:
+    """Runs the CPU's kernel, and gives its new results."""
+    with bridge.context() as ctx:
+        encoder, results = Encoder(signature.label, ctx), (abi.Value * len(signature.results))()
+        arguments = encoder.values(signature.arguments, values)
+        ctx.check(lib.fr_redispatch(ctx, 0, c.byref(op), arguments, len(values), results))
+        return [
+            decode(p.code, result)
+            for p, result in zip(signature.results, results, strict=True)
+            if p.argument < 0
+        ]
 
 
 def check_elements(op: abi.Op, params: Sequence[Param], values: Sequence[Any]) -> None:

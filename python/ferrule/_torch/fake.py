@@ -10,6 +10,7 @@ from ferrule._runtime import abi
 from ferrule._torch import private
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
+from ferrule._torch.signature import tensors
 
 
 def resize_out(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -35,14 +36,15 @@ def _results(definition: Definition, values: list[Any]) -> list[Any]:
             f"{signature.label}: cannot be traced, since only its kernel knows what `{unknown[0]}` will be. "
             "In the manifest, describe its tensors under `tensors:`, or add `fake: fakes.py:function`."
         )
-    described = iter(
+    described = (
         definition.describe(signature.device(values), *definition.inputs(values))
         if definition.describe
         else ()
     )
     if definition.native.flags & abi.DATA_DEPENDENT:
-        private.forget_sizes_that_are_known()
-    return [next(described) if p.described else values[p.argument] for p in signature.results]
+        private.forget_sizes_not_in(tensors(described))
+    each = iter(described)
+    return [next(each) if p.described else values[p.argument] for p in signature.results]
 
 
 def fake_call(definition: Definition, values: list[Any]) -> Any:

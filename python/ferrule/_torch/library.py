@@ -100,15 +100,20 @@ class Library:
         reference: tuple[str, str] | None = None,
         fake: tuple[str, str] | None = None,
         tags: tuple[str, ...] = (),
-        autocast: str | None = None,
+        autocast: str | dict[str, str] | None = None,
         inline: bool = False,
         python_keywords: bool = False,
+        tangents: tuple[Formula, ...] = (),
+        vmap: tuple[str, str] | None = None,
+        batchable: tuple[str, ...] = (),
     ) -> Operator:
         native = self._native(name)
         traces_reference = inline or any(formula.function is None for formula in formulas)
-        for traced in (fake, reference if traces_reference else None):
+        for traced in (fake, vmap, reference if traces_reference else None):
             digest += self.file(traced[0]).digest if traced else ""
-        functions = [self.file(found[0]).function(found[1]) if found else None for found in (reference, fake)]
+        functions = [
+            self.file(found[0]).function(found[1]) if found else None for found in (reference, fake, vmap)
+        ]
         self.definitions[name] = Definition(
             native,
             Signature(native),
@@ -122,6 +127,9 @@ class Library:
             autocast,
             inline,
             python_keywords=python_keywords,
+            tangents=tangents,
+            vmap=functions[2],
+            batchable=batchable,
         )
         return registry.operator_named(name)
 
@@ -132,6 +140,9 @@ class Library:
             native=native,
             signature=Signature(native),
             formulas=(),
+            tangents=(),
+            vmap=None,
+            batchable=(),
             inline=False,
             base=base,
         )

@@ -7,10 +7,11 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 
+from ferrule._build import inline
 from ferrule._build.cache import StrPath, find_library, is_built_library
 from ferrule._build.paths import builtin_cuda_manifest, builtin_library
 from ferrule._runtime.versions import ABI_VERSION, too_new
@@ -49,15 +50,27 @@ def load_extended(folder: Path, given: Path) -> None:
         load((given if given.is_dir() else given.parent) / description["extends"])
 
 
-def load(path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = ()) -> ModuleType:
+def load(
+    path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
+) -> ModuleType:
     """Register a library's operators with PyTorch, and return a module of typed functions.
 
     `path` is a manifest, a folder with an ops.yaml, or a built library. A manifest is built unless the cache
-    has it, and loading it again after an edit replaces its kernels in this process.
+    has it, and loading it again after an edit replaces its kernels in this process. `debug` builds it for a
+    debugger.
     """
-    folder = find_library(path, namespace, sources)
+    folder = find_library(path, namespace, sources, debug)
     load_extended(folder, Path(os.path.expanduser(path)))
     return load_builtins() if folder == builtin_library() else _open(folder)
+
+
+def load_inline(manifest: str, source: str | Mapping[str, str], *, debug: bool = False) -> ModuleType:
+    """`load`, for a manifest and its C source as text, such as a notebook has.
+
+    For several files, another language or a reference, `source` is a dict from file names to texts.
+    """
+    folder, unlisted = inline.write(manifest, source)
+    return load(folder, sources=unlisted, debug=debug)
 
 
 @functools.cache

@@ -6,19 +6,18 @@ import collections
 import ctypes
 import dataclasses
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ferrule._runtime import abi
-from ferrule._torch import autograd, bridge, compiling, entries, private
+from ferrule._torch import autograd, bridge, carrier, compiling, entries, private, vmap
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes, device_kind
 from ferrule._torch.fake import fake_call, resize_out
 from ferrule._torch.reference import reference_call
-from ferrule._torch.signature import map_tensors, tensors
+from ferrule._torch.signature import map_tensors, tensors, without_defaults
 
 COMPOSITE = "CompositeExplicitAutograd"
 TWIN_PREFIX = "_ferrule_"
@@ -53,6 +52,7 @@ class Operator:
         self.twin_namespace = TWIN_PREFIX + self.namespace
         self.slot = -1
         self.defined = False
+        self.carrier: carrier.Carrier | None = None
         self.extensions: dict[int, Extension] = {}
         self.libraries: list[torch.library.Library] = []
         self.native_kernels: dict[tuple[str, str], int] = {}
@@ -88,17 +88,20 @@ class Operator:
             guards = abi.GUARDS_ELEMENTS << backend
             native.kernels[backend] = more.native.kernels[backend]
             native.flags = native.flags & ~guards | more.native.flags & guards
+            native.catcher = more.native.catcher or (native.catcher if native.abi_version > 1 else None)
         _merged.append(native)
         return dataclasses.replace(definition, native=native)
 
     def install(self, definition: Definition) -> None:
-        self.declared = definition
+        old, self.declared = self.declared if self.defined else definition, definition
         self.definition = definition = self.extended(definition)
         if definition.has_contract:
             bridge.lib.fr_torch_set_slot(self.slot, ctypes.byref(definition.native))
         if not self.defined:
             self.define()
         self.register_kernels()
+        if old.has_contract and ctypes.addressof(old.native) != ctypes.addressof(self.declared.native):
+            abi.lib.fr_retire_state(ctypes.byref(old.native))
 
     def define(self) -> None:
         schema = self.definition.native.schema.decode()
@@ -116,6 +119,10 @@ class Operator:
         torch.library.register_fake(self.name, self.fake, lib=own)
         own.impl(self.short_name, self.autograd, "Autograd", with_keyset=True)
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
+        # An alias key, so that a rule which a user registers takes its place.
+        own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
+        if carrier.is_needed(self.definition):
+            self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)
         if self.definition.base and getattr(torch.Tag, "out", None) not in public.tags:
@@ -138,12 +145,14 @@ class Operator:
         native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
         native += ["NestedTensorCPU"] * definition.has_contract  # so that the refusal is ours
         python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
+        if self.carrier:
+            python, native = python | dict.fromkeys(native, self.carry), []
         if definition.autocast:
             python |= {
                 f"Autocast{key}": functools.partial(self.autocast, key) for key in private.AUTOCAST_DEVICES
             }
         namespaces = (self.namespace, self.twin_namespace)
-        for place in [place for place in self.python_kernels if place[1] not in python]:
+        for place in [place for place in self.python_kernels if place[1] not in python or self.carrier]:
             private.unregister(self.python_kernels.pop(place))
         for place in [place for place in self.native_kernels if place[1] not in native]:
             bridge.lib.fr_torch_unregister(self.native_kernels.pop(place))
@@ -206,6 +215,15 @@ class Operator:
             [resize_out(out, result).copy_(result) for out, result in zip(outs, results, strict=True)]
         )
 
+    def carry(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.carrier
+        definition = self.definition
+        return self.carrier(definition, definition.signature.bind(args, kwargs))
+
+    def batched(self, *args: Any, **kwargs: Any) -> Any:
+        definition = self.definition
+        return vmap.batched_call(definition, self.call_public, definition.signature.bind(args, kwargs))
+
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         compiling.tag_caches()
         definition = self.definition
@@ -234,27 +252,25 @@ class Operator:
 
     def autocast(self, key: str, /, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
-        wanted, device = definition.autocast or "lower", torch.device(private.AUTOCAST_DEVICES[key]).type
-        dtype = torch.get_autocast_dtype(device) if wanted == "lower" else getattr(torch, wanted)
+        signature, device = definition.signature, torch.device(private.AUTOCAST_DEVICES[key]).type
+        casts = definition.autocast
+        if not isinstance(casts, dict):
+            casts = {p.name: casts or "lower" for p in signature.arguments if not p.written}
 
-        def cast(t: torch.Tensor) -> torch.Tensor:
-            return (
-                t.to(dtype)
-                if t.device.type == device and t.is_floating_point() and t.dtype != torch.float64
-                else t
-            )
+        def cast(wanted: str, t: torch.Tensor) -> torch.Tensor:
+            if t.device.type != device or not t.is_floating_point() or t.dtype == torch.float64:
+                return t
+            return t.to(torch.get_autocast_dtype(device) if wanted == "lower" else getattr(torch, wanted))
 
-        pairs = zip(definition.signature.arguments, definition.signature.bind(args, kwargs), strict=True)
-        positional, keywords = definition.signature.split(
-            [map_tensors(cast, v) if p.holds_tensors and not p.written else v for p, v in pairs]
+        pairs = zip(signature.arguments, signature.bind(args, kwargs), strict=True)
+        positional, keywords = signature.split(
+            [
+                map_tensors(functools.partial(cast, casts[p.name]), v) if p.name in casts else v
+                for p, v in pairs
+            ]
         )
         with private.autocast_off():
             return self.public(*positional, **keywords)
-
-
-def without_defaults(schema: str) -> str:
-    """With no defaults and no keywords, which PyTorch is slow to look up."""
-    return re.sub(r"""=(?:"(?:\\.|[^"\\])*"|\[.*?\]|[^,)]*)|(?<=[( ])\*, """, "", schema)
 
 
 def _tags(definition: Definition) -> list[torch.Tag]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,6 +44,13 @@ _jit_tracing = torch._C._is_tracing
 _overrides = torch.overrides.has_torch_function
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _after_autograd = torch._C._after_autograd_keyset
+_functorch = torch._C._functorch
+_is_wrapped = _functorch.is_functorch_wrapped_tensor
+
+
+def _keys(*names: str) -> Any:
+    sets = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets)
 
 
 def watched(*tensors: Any) -> bool:
@@ -59,6 +69,68 @@ def needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether these may be part of something that `detach` would cut them off from."""
+    return transforms_active() or in_dual_level() or any(map(_is_wrapped, tensors))
+
+
+def apply_at_this_level(function: Any, *args: Any) -> Any:
+    """Under torch.func, an Autograd kernel is called once for each transform, as PyTorch's own are."""
+    if not transforms_active():
+        return function.apply(*args)
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*args)
+
+
+@contextlib.contextmanager
+def recording_below(grad_enabled: bool) -> Iterator[None]:
+    """A Function's forward turns both kinds of derivative off, for the outer transforms too."""
+    with torch.set_grad_enabled(grad_enabled), forward_ad._set_fwd_grad_enabled(True), _below_autograd():
+        yield
+
+
+def on_primals(function: Callable[..., Any], *groups: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
+    """For a Function's jvp, within a kernel. Calls `function` on these lists less their tangents, as code
+    that may
+    start transforms of its own, and that outer transforms differentiate."""
+
+    def each(change: Callable[[torch.Tensor], Any], tensors: Iterable[torch.Tensor | None]) -> list[Any]:
+        return [None if t is None else change(t) for t in tensors]
+
+    with forward_ad._set_fwd_grad_enabled(True):
+        if not transforms_active():
+            return tuple(
+                function(*(each(lambda t: forward_ad.unpack_dual(t).primal, group) for group in groups))
+            )
+        interpreter = retrieve_current_functorch_interpreter()
+        if interpreter.key() != _functorch.TransformType.Jvp:
+            raise NotImplementedError(
+                "a Ferrule operator takes no dual tensor made inside torch.func.grad; use torch.func.jvp"
+            )
+        level = interpreter.level()
+        # Within a transform's kernel nearly every key is off, even those of conjugates and of lazy zeros.
+        included = torch._C._dispatch_tls_local_include_set()
+        with torch._C._ForceDispatchKeyGuard(included, _AUTOCAST), interpreter.lower():
+            results = function(
+                *(each(lambda t: _functorch._unwrap_for_grad(t, level), group) for group in groups)
+            )
+        return tuple(each(lambda t: _functorch._wrap_for_grad(t, level), results))
+
+
+outside_transforms = torch._C._DisableFuncTorch
+batched, unbatched = _functorch._add_batch_dim, _functorch._unwrap_batched
+
+
+def innermost_vmap() -> tuple[int, int, str]:
+    """Its level, batch size and randomness."""
+    interpreter: Any = retrieve_current_functorch_interpreter()
+    return interpreter.level(), interpreter.batch_size(), interpreter.randomness()
+
+
+def below_vmap() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_keys("FuncTorchBatched"))
 
 
 def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -83,12 +155,16 @@ def untracked() -> Any:
 
 def storage_of(tensor: torch.Tensor) -> int:
     """A number that tensors share if they share a storage."""
+    while _is_wrapped(tensor) and not torch._is_functional_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 def is_real(tensor: torch.Tensor) -> bool:
     """False for a subclass, and for what a tracer has put in a tensor's place."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(tensor)
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (
+        torch._is_functional_tensor(tensor) or _is_wrapped(tensor)
+    )
 
 
 class EagerMode(TorchDispatchMode):
@@ -127,11 +203,14 @@ def hint(value: Any) -> Any:
     return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
 
 
-def forget_sizes_that_are_known() -> None:
-    """A new size that a clause has since tied to others is no longer for the tracer to find in a result."""
-    sizes = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
-    pending = sizes.pending_fresh_unbacked_symbols  # type: ignore[union-attr]
-    pending[:] = [symbol for symbol in pending if symbol not in sizes.replacements]  # type: ignore[union-attr]
+def forget_sizes_not_in(results: list[torch.Tensor]) -> None:
+    """A new size that no result has, or that a clause has tied to others, is not for the tracer to find."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    mode = torch._guards.detect_fake_mode()
+    if mode and mode.shape_env:
+        pending, used = mode.shape_env.pending_fresh_unbacked_symbols, free_unbacked_symbols(results)
+        pending[:] = [s for s in pending if s in used and s not in mode.shape_env.replacements]
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -237,10 +316,7 @@ def functionalize_as(
 
 # The end of each dispatch key's name, and its device.
 AUTOCAST_DEVICES = {"CPU": "cpu", "CUDA": "cuda", "XPU": "xpu", "MPS": "mps", "PrivateUse1": "privateuseone"}
-_AUTOCAST = functools.reduce(
-    operator.or_,
-    (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{key}")) for key in AUTOCAST_DEVICES),
-)
+_AUTOCAST = _keys(*(f"Autocast{key}" for key in AUTOCAST_DEVICES))
 
 
 def autocast_off() -> Any:

@@ -19,21 +19,29 @@ def conform(definition: Definition, values: list[Any], results: list[Any]) -> li
     if not definition.describe or definition.native.flags & abi.DATA_DEPENDENT:
         return results
     promised = iter(definition.describe(torch.device("meta"), *definition.inputs(values)))
-    for i, param in enumerate(signature.results):
-        if not param.described:
-            continue
-        wanted, got = next(promised), results[i]
-        if not isinstance(got, torch.Tensor) or got.shape != wanted.shape:
-            found = list(got.shape) if isinstance(got, torch.Tensor) else type(got).__name__
+
+    def fitted(name: str, got: Any, wanted: Any) -> Any:
+        if isinstance(wanted, list) and isinstance(got, list | tuple) and len(got) == len(wanted):
+            return [fitted(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(got, wanted, strict=True))]
+        if wanted is None:
+            return None
+        if not (
+            isinstance(got, torch.Tensor) and isinstance(wanted, torch.Tensor) and got.shape == wanted.shape
+        ):
+            expected = f"{len(wanted)} tensors" if isinstance(wanted, list) else f"sizes {list(wanted.shape)}"
+            found: Any = list(got.shape) if isinstance(got, torch.Tensor) else type(got).__name__
+            found = len(got) if isinstance(got, list | tuple) else found
             raise RuntimeError(
-                f"{signature.label}: the contract gives {param.name} sizes {list(wanted.shape)}, but the "
-                f"reference returned {found}"
+                f"{signature.label}: the contract gives {name} {expected}, but the reference returned {found}"
             )
-        if got.dtype != wanted.dtype or got.stride() != wanted.stride():
-            results[i] = torch.empty_strided(
-                wanted.shape, wanted.stride(), dtype=wanted.dtype, device=got.device
-            ).copy_(got)
-    return results
+        if got.dtype == wanted.dtype and got.stride() == wanted.stride():
+            return got
+        return torch.empty_strided(
+            wanted.shape, wanted.stride(), dtype=wanted.dtype, device=got.device
+        ).copy_(got)
+
+    pairs = zip(signature.results, results, strict=True)
+    return [fitted(p.name, result, next(promised)) if p.described else result for p, result in pairs]
 
 
 def _check(definition: Definition, values: list[Any]) -> None:

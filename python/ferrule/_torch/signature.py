@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -133,6 +134,11 @@ class Signature:
         if not isinstance(returned, tuple | list) or len(returned) != count:
             raise RuntimeError(f"{self.label}: expected {count} results, got {type(returned).__name__}")
         return list(returned)
+
+
+def without_defaults(schema: str) -> str:
+    """With no defaults and no keywords, which PyTorch is slow to look up."""
+    return re.sub(r"""=(?:"(?:\\.|[^"\\])*"|\[.*?\]|[^,)]*)|(?<=[( ])\*, """, "", schema)
 
 
 def tensors(value: Any) -> list[torch.Tensor]:

@@ -22,6 +22,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }  # fmt: skip
 
 length = len
+counting = range
 prod = math.prod
 negate: Callable[[Any], Any] = torch.sym_not
 
@@ -202,3 +203,8 @@ def unbacked() -> Any:
     if ctx is None:
         raise RuntimeError("a result's size depends on the data, so it has none on the meta device")
     return ctx.new_dynamic_size()
+
+
+def lazy_size() -> _Thunk:
+    """In `M if n is None else n`, a call that gives n has no size that depends on data."""
+    return functools.cache(unbacked)

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=.ferrule/ops.schema.json
 namespace: NAME
 sources: [kernels.c] # or `tiered_sources`, to compile it once for each CPU tier
 ops:

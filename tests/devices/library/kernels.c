@@ -117,7 +117,7 @@ static fr_status start_counting(fr_context *ctx, void *memory) {
 }
 
 fr_status count_calls(fr_context *ctx, const on_device_count_calls_args *a) {
-    static const fr_state counter = {2 * sizeof(int64_t), start_counting, false};
+    static const fr_state counter = {2 * sizeof(int64_t), start_counting, false, NULL};
     init_fails = a->fail;
     int64_t *counts = fr_device_state(ctx, &counter);
     if (!counts) return FR_ERROR;

@@ -1,0 +1,195 @@
+"""An operator's cases, and the checks that each one gets."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule._check import fences, scaling, special, targets, transforms
+from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
+from ferrule._check.examine import IN_LOCKSTEP, Examination, Refused, Schedule
+from ferrule._check.inputs import Inputs
+from ferrule._check.progress import Progress
+from ferrule._check.targets import Target
+from ferrule._torch.registry import operator_named
+
+_MOST_ELEMENTS = 1 << 17
+_REDRAWS = 100
+_THREADS = 2, 3, 7, 19
+# Two workers get equal shares, and finish within the instructions that lockstep can afford.
+_TINY = 2, 2, 4
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]  # the start of a reproducer
+    ops: list[str]
+    cases: int
+    case: str | None
+    tier: str | None
+    seed: int
+    timeout: float
+    device: str = "cpu"
+    large: bool = False
+
+
+def draw_case(
+    entry: dict[str, Any],
+    seed: int,
+    number: int,
+    redraw: int = 0,
+    aligns: bool = False,
+    is_tiny: bool = False,
+) -> tuple[Drawn, Inputs]:
+    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long.
+
+    A device's kernel often has a path of its own for round sizes at aligned addresses, which chance seldom
+    finds. With `aligns`, two cases in five are for that path."""
+    definition = operator_named(entry["name"]).definition
+    rng = random.Random(f"{seed} {entry['name']} {number}" + "'" * redraw)
+    is_sample = number < len(entry["samples"]) and not is_tiny
+    aligned = is_tiny or (aligns and number % 5 in (0, 3))
+    sizes = (
+        _TINY
+        if is_tiny
+        else (0, 0, 0, *SMALL)
+        if number % 6 == 5 and not is_sample
+        else ROUND
+        if aligned
+        else SMALL
+    )
+    preferred, turn = {}, number
+    for name, described in entry["names"].items():
+        if described["choices"] and not is_sample:
+            turn, index = divmod(turn, len(described["choices"]))
+            preferred[name] = described["choices"][(index + number // 12) % len(described["choices"])]
+    drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
+    drawer.wants_long = number % 6 == 2 and not is_tiny
+    drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred, *[400] * is_tiny)
+    return drawn, Inputs(definition, entry, drawn, None if aligned else rng, rng.getrandbits(32))
+
+
+def draw_examination(
+    entry: dict[str, Any],
+    seed: int,
+    number: int,
+    target: Target = targets.CURRENT_TIER,
+    progress: Progress | None = None,
+    is_tiny: bool = False,
+) -> tuple[Drawn, Examination]:
+    """A kernel may have rules that no contract can state. So that most cases still run, three in four are
+    drawn again while the reference refuses them."""
+    op = operator_named(entry["name"])
+    for redraw in range(_REDRAWS if op.definition.backends and number % 4 != 3 else 1):
+        drawn, inputs = draw_case(entry, seed, number, redraw, target.aligns, is_tiny)
+        examination = Examination(op, entry, inputs, target, progress)
+        if progress:
+            progress.at(names=drawn.summary())
+        if not op.definition.backends or not examination.reference_refuses():
+            break
+    return drawn, examination
+
+
+class Cases:
+    def __init__(self, entry: dict[str, Any], options: Options, target: Target, progress: Progress) -> None:
+        self.entry, self.options, self.target, self.progress = entry, options, target, progress
+        self.op, self.tiers = operator_named(entry["name"]), target.variants
+        self.kinds = entry.get("special_values", list(special.KINDS))
+        self.has_kernel = bool(self.op.definition.backends)
+
+    def names(self) -> list[str]:
+        """Numbers, and then those that look for one kind of fault."""
+        count, dimensions = self.options.cases, scaling.dimensions(self.entry) * self.has_kernel
+        names = [*map(str, range(count))]
+        if self.target.is_cpu and self.has_kernel:
+            names += [f"race:{number}" for number in range(count // 6)]
+            names += [f"long:{name}" for name in dimensions[: count // 4]]
+            for name in dimensions[count // 4 :]:
+                self.progress.gap(f"a long {name}")
+        return names + [f"large:{name}" for name in dimensions if self.options.large]
+
+    def refusal(self, examination: Examination, error: Refused) -> Iterator[str]:
+        definition = self.op.definition
+        may_refuse = not definition.native.steps[0] or definition.native.steps[2]
+        if examination.reference_refuses() and self.has_kernel if definition.reference else may_refuse:
+            self.progress.send(("refused", None))
+        else:
+            yield f"refused inputs that the contract allows: {error}"
+
+    def ordinary(self, number: int) -> Iterator[str]:
+        progress, target = self.progress, self.target
+        drawn, examination = draw_examination(self.entry, self.options.seed, number, target, progress)
+        schedule = Schedule(_THREADS[number % len(_THREADS)], number // len(_THREADS) % 2)
+        try:
+            for tier in self.tiers:
+                progress.at(tier=tier)
+                target.select(tier)
+                yield from examination.kernel_findings(schedule)
+        except Refused as error:
+            yield from self.refusal(examination, error)
+            return
+        yield from examination.fake_findings()
+        yield from examination.gradient_findings()
+        yield from transforms.findings(examination)
+        if self.has_kernel and target.is_cpu:
+            fences.run(examination, number % 4 != 3, progress, self.tiers)
+        if self.has_kernel and self.kinds:
+            rng = random.Random(f"{self.options.seed} {number}")
+            yield from special.findings(
+                examination, self.kinds[number % len(self.kinds)], rng, progress, self.tiers
+            )
+        progress.covers(*((name, str(value).removeprefix("torch.")) for name, value in drawn.names.items()))
+        progress.send(("ran", None))
+
+    def race(self, number: int) -> Iterator[str]:
+        try:
+            _, examination = draw_examination(
+                self.entry, self.options.seed, number, self.target, self.progress, True
+            )
+            yield from examination.kernel_findings(Schedule(2, IN_LOCKSTEP))
+        except Undrawable:
+            self.progress.gap("races, since no tiny inputs satisfy the contract")
+        except Refused:
+            pass
+
+    def findings(self, case: str) -> Iterable[str]:
+        kind, _, which = case.rpartition(":")
+        self.progress.at(case=case, tier=self.tiers[-1], names="")
+        self.target.select(self.tiers[-1])
+        if kind in ("", "race") and which.isdigit():
+            return (self.race if kind else self.ordinary)(int(which))
+        if kind not in ("long", "large") or which not in self.entry["names"]:
+            return [f"not checked: it has no case {case}"]
+        find = scaling.long_findings if kind == "long" else scaling.large_findings
+        return find(self.op, self.entry, which, self.options.seed, self.target, self.progress)
+
+    def gaps(self) -> Iterator[str]:
+        definition, covered = self.op.definition, self.progress.covered
+        for name, facts in self.entry["names"].items():
+            # One that names another variable shows as a dtype.
+            missed = [
+                c for c in facts["choices"] if c not in self.entry["names"] and (name, c) not in covered
+            ]
+            yield from [f"{name} = {', '.join(missed)}"] * bool(missed)
+        missed = [words for kind, words in special.KINDS.items() if kind not in covered]
+        if missed and self.has_kernel and "floats" in covered:
+            yield ", ".join(missed)
+        if definition.tangents and not definition.reference:
+            yield "its `jvp`, for lack of a reference"
+
+    def run(self) -> None:
+        for case in self.names() if self.options.case is None else [self.options.case]:
+            try:
+                for text in self.findings(case):
+                    self.progress.send(("finding", text))
+            except Undrawable as error:
+                self.progress.send(
+                    ("finding", f"no inputs satisfy the contract; add `samples` or `ranges` ({error})")
+                )
+                return
+            if not case.isdigit() and self.options.case:
+                self.progress.send(("ran", None))
+        for gap in self.gaps() if self.options.case is None else ():
+            self.progress.gap(gap)

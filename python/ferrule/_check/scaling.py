@@ -1,0 +1,188 @@
+"""Cases in which one dimension is very long: past any buffer on the stack, or past 2^31 elements."""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule._check.draw import Drawer, Drawn, Undrawable
+from ferrule._check.examine import LOOSE, Examination, Outputs, Refused
+from ferrule._check.inputs import Inputs
+from ferrule._check.progress import Progress
+from ferrule._check.targets import Target
+from ferrule._torch.operator import Operator
+from ferrule._torch.signature import map_tensors, tensors
+
+_LENGTHS = [1 << bits for bits in range(9, 18, 2)]
+# The next length may take 16 times the time and the memory, so each stops once it has taken this long.
+_MOST_SECONDS = {"kernel": 0.2, "reference": 0.025}
+_POOLS = (1, 2, 2, 3), (1, 2, 4, 8, 16, 32, 64)
+_TILE = 3072  # not a power of two, so an offset that wraps lands elsewhere in it
+
+
+def dimensions(entry: dict[str, Any]) -> list[str]:
+    """The names that a draw chooses, and that a tensor's size depends on."""
+    patterns = [p["pattern"] or "" for p in (*entry["arguments"], *entry["results"])]
+    words = set(re.findall(r"\w+", " ".join(patterns).replace("...", "ellipsis")))
+    return [
+        name
+        for name, facts in entry["names"].items()
+        if facts["type"] in ("i", "[i")
+        and not facts["value"]
+        and name.removeprefix("each_" * facts.get("each", 0)) in words
+    ]
+
+
+def _draw(
+    op: Operator, entry: dict[str, Any], name: str, length: int, seed: int, preferred: dict[str, Any]
+) -> Drawn:
+    low, high = entry["ranges"].get(name, (length, length))
+    pinned = {name: [length] if entry["names"][name]["type"] == "[i" else length}
+    for pool in _POOLS if low <= length <= high else ():
+        try:
+            return Drawer(entry, op.definition, random.Random(f"{seed} {name}"), pool, 1 << 22).draw(
+                pinned, preferred, 200
+            )
+        except Undrawable:
+            pass
+    raise Undrawable
+
+
+def _garbled(examination: Examination, got: Outputs) -> str | None:
+    """Long sums drift and close choices flip, so only many results that are far off count."""
+    problem = None
+    for wanted in examination.expected:
+        if isinstance(wanted, Exception):
+            continue
+        for (name, a), (_, b) in zip(got, wanted, strict=False):
+            if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape and a.numel():
+                wrong = examination.wrong(a, b, floor=LOOSE) & b.to(torch.complex128).isfinite()
+                if wrong.float().mean() > 0.05:
+                    problem = examination.difference(name, a, b, wrong=wrong)
+                    break
+        else:
+            return None
+    return problem
+
+
+def long_findings(
+    op: Operator, entry: dict[str, Any], name: str, seed: int, target: Target, progress: Progress
+) -> Iterator[str]:
+    compares, reached = True, 0
+    first = {n: facts["choices"][0] for n, facts in entry["names"].items() if facts["choices"]}
+    for length in _LENGTHS:
+        try:
+            drawn = _draw(op, entry, name, length, seed, first)
+            examination = Examination(
+                op, entry, Inputs(op.definition, entry, drawn, None, seed), target, progress
+            )
+        except Undrawable:  # a bound of the contract's is no gap
+            if name in entry["ranges"]:
+                progress.gap(f"{name} outside its `ranges`")
+            return
+        held = f"with {name} = {length}"
+        progress.at(names=drawn.summary(), condition=held)
+        try:
+            got, _, problems = examination.two_runs()
+        except Refused:
+            return
+        if not problems and compares and examination.compares and (problem := _garbled(examination, got)):
+            problems = [f"disagrees with reference: {problem}"]
+        if problems:
+            yield from (f"{problem}, {held}" for problem in problems)
+            return
+        reached = length if compares else reached
+        compares &= progress.seconds["reference"] < _MOST_SECONDS["reference"] or not examination.compares
+        if progress.seconds["kernel"] > _MOST_SECONDS["kernel"] and length < _LENGTHS[-1]:
+            progress.gap(f"{name} above {length}, where the kernel is slow")
+            return
+    if reached < _LENGTHS[-1]:
+        progress.gap(f"values for {name} above {reached}, where the reference is slow")
+
+
+def _free_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+
+
+def _repeats(whole: Any, tile: Any) -> bool:
+    """Whether `whole` is `tile` over and over along one dimension, by its first, middle and last copies."""
+    if not isinstance(whole, Tensor) or whole.shape == tile.shape:
+        return False
+    (dim, *others) = [d for d, (m, n) in enumerate(zip(whole.shape, tile.shape, strict=True)) if m != n]
+    if others or whole.shape[dim] % tile.shape[dim]:
+        return False
+    copies = whole.unflatten(dim, (-1, tile.shape[dim])).unbind(dim)
+    picked = (copies[0], copies[len(copies) // 2], copies[-1])
+    return all(
+        torch.allclose(copy.cdouble(), tile.cdouble(), LOOSE, LOOSE, equal_nan=True) for copy in picked
+    )
+
+
+def large_findings(
+    op: Operator, entry: dict[str, Any], name: str, seed: int, target: Target, progress: Progress
+) -> Iterator[str]:
+    """The inputs are a small case's, repeated. A result that repeats with two copies must do so with all."""
+    narrowest = {
+        n: min(facts["choices"], key=lambda choice: getattr(getattr(torch, choice, None), "itemsize", 99))
+        for n, facts in entry["names"].items()
+        if facts["choices"] and facts["type"] == "d"
+    }
+    try:
+        drawn = _draw(op, entry, name, _TILE, seed, narrowest)
+        examination = Examination(
+            op, entry, Inputs(op.definition, entry, drawn, None, seed), target, progress
+        )
+        doubled = drawn.resized(name, 2)
+    except (Undrawable, RuntimeError):
+        return progress.gap(f"a large {name}, which the contract rules out")
+
+    def outputs(copies: int) -> Outputs:
+        values = drawn.resized(name, copies)
+        likes = iter(tensors(values))
+
+        def repeated(t: Tensor) -> Tensor:
+            counts = [m // max(n, 1) for m, n in zip(next(likes).shape, t.shape, strict=True)]
+            return t.repeat(counts) if counts else t.clone()
+
+        pairs = zip(examination.inputs.restore(), values, strict=True)
+        return examination.outputs(
+            examination.call,
+            [map_tensors(repeated, small) if tensors(small) else new for small, new in pairs],
+        )
+
+    try:
+        once, twice = outputs(1), outputs(2)
+        pairs = zip(
+            tensors([drawn.values, [v for _, v in once]]),
+            tensors([doubled, [v for _, v in twice]]),
+            strict=True,
+        )
+        growing = [small for small, large in pairs if large.numel() == 2 * small.numel() > 0]
+        copies = (1 << 31) // max((t.numel() for t in growing), default=1 << 31) + 2
+        needed = copies * sum(t.nbytes for t in growing)
+        if not growing or any(
+            large.numel() > 2 * small.numel()
+            for small, large in zip(
+                tensors([v for _, v in once]), tensors([v for _, v in twice]), strict=True
+            )
+        ):
+            return progress.gap(f"a large {name}, since the tensors do not grow in proportion to it")
+        if needed > _free_bytes():
+            return progress.gap(f"a large {name}, which needs {needed / 2**30:.0f} GiB")
+        progress.at(
+            names=f"{drawn.summary()}, and then {name} = {copies * _TILE}", condition="past 2^31 elements"
+        )
+        got = outputs(copies)
+    except RuntimeError as error:
+        return progress.gap(f"a large {name}, which was refused ({error})")
+    for (label, whole), (_, tile), (_, pair) in zip(got, once, twice, strict=True):
+        if not _repeats(pair, tile):
+            progress.gap(f"the values of {label} for a large {name}, which cannot be predicted")
+        elif not _repeats(whole, tile):
+            yield f"wrong past 2^31 elements: {label} is not a small case's, repeated; use 64-bit offsets"

@@ -1,0 +1,63 @@
+"""PyTorch's C ABI carries neither a Scalar nor a Generator. So an operator that has one gets a Python kernel,
+which turns each into the words of its struct, and calls a private operator that takes those as an `int[]`."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ferrule._runtime import abi
+from ferrule._torch import bridge, encoding, private, random
+from ferrule._torch.definition import Definition
+from ferrule._torch.signature import Param, without_defaults
+
+_Words = ctypes.c_int64 * (ctypes.sizeof(abi.Scalar) // 8)
+
+
+def is_needed(definition: Definition) -> bool:
+    signature = definition.signature
+    return definition.has_contract and any(
+        p.code[-1] in "SG" for p in (*signature.arguments, *signature.results)
+    )
+
+
+def _map_scalars(function: Callable[[Any], Any], code: str, value: Any) -> Any:
+    code = code.removeprefix("?")
+    if value is None or not code.endswith("S"):
+        return value
+    return function(value) if code == "S" else [_map_scalars(function, code[1:], item) for item in value]
+
+
+def _to_words(value: Any) -> list[int]:
+    return list(_Words.from_buffer_copy(encoding.encode_scalar(value)))
+
+
+def _from_words(words: list[int]) -> Any:
+    return encoding.decode_scalar(abi.Scalar.from_buffer_copy(_Words(*words)))
+
+
+class Carrier:
+    def __init__(self, namespace: str, definition: Definition, slot: int) -> None:
+        schema, name = without_defaults(definition.native.schema.decode()), definition.name.partition("::")[2]
+        head, _, rest = schema.partition("(")
+        self.library = private.lasting_library(namespace, "FRAGMENT")
+        self.library.define(f"{head}(" + re.sub(r"(^|\(|, |-> )(Scalar\b|Generator\b\??)", r"\1int[]", rest))
+        self.op = private.defined_operator(f"{namespace}::{name}")
+        with bridge.context() as ctx:
+            names = (text.encode() for text in (namespace, name, abi.BACKENDS[-1]))
+            ctx.check(not bridge.lib.fr_torch_register(ctx, slot, *names))
+
+    def __call__(self, definition: Definition, values: list[Any]) -> Any:
+        signature = definition.signature
+
+        def carried(param: Param, value: Any) -> Any:
+            if param.code == "G":
+                return random.draw(value, signature.device(values))
+            return _map_scalars(_to_words, param.code, value)
+
+        # The runtime picks the device's kernel itself, so any key will do.
+        returned = private.call_kernel(self.op, "CPU", list(map(carried, signature.arguments, values)))
+        pairs = zip(signature.results, signature.unpack(returned), strict=True)
+        return signature.pack([_map_scalars(_from_words, param.code, value) for param, value in pairs])

@@ -1,0 +1,50 @@
+"""What a kernel draws from a `Generator`, and the same numbers in PyTorch for its reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+_WORD = 0xFFFFFFFF
+
+
+def draw(generator: torch.Generator | None, device: torch.device) -> list[int]:
+    """Advances the generator, and gives an fr_generator's seed and offset."""
+    if generator is None and device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        generator = torch.cuda.default_generators[index]
+    if generator is None or generator.device.type == "cpu":
+        return (
+            torch.empty(2, dtype=torch.int64, device="cpu")
+            .random_(-(2**63), None, generator=generator)
+            .tolist()
+        )
+    # A device's generator is Philox already, and counts four numbers for each of our offsets.
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    return [(generator.initial_seed() + 2**63) % 2**64 - 2**63, offset // 4]
+
+
+def uniform(
+    sizes: Sequence[int], generator: torch.Generator | None = None, device: torch.device | str = "cpu"
+) -> torch.Tensor:
+    """The float32 numbers that a kernel would get from `fr_uniform`, for a reference to use.
+
+    It advances the generator as one call of an operator does.
+    """
+    (seed, offset), count = draw(generator, torch.device(device)), math.prod(sizes)
+    blocks = torch.arange((count + 3) // 4, device=device)
+    a, b = (torch.full_like(blocks, word & _WORD) for word in (offset, offset >> 32))
+    c, d = blocks & _WORD, blocks >> 32
+    for turn in range(10):
+        low, high = seed + turn * 0x9E3779B9 & _WORD, (seed >> 32) + turn * 0xBB67AE85 & _WORD
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (
+            (second >> 32 & _WORD) ^ b ^ low,
+            second & _WORD,
+            (first >> 32 & _WORD) ^ d ^ high,
+            first & _WORD,
+        )
+    return (torch.stack([a, b, c, d], 1).flatten()[:count] >> 8).float().view(tuple(sizes)) * 2**-24
