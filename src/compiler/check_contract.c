@@ -19,7 +19,8 @@ static void resolve_choice(compiler *c, op *o, symbol *variable) {
     if (!used && variable->choices.count == 1) {
         variable->origin = FROM_LET;
         variable->value = (clause){variable->choices.items[0], variable->choices.items[0]->text, NULL};
-        variable->maybe = variable->has_flag = s.is_maybe;
+        variable->maybe = s.is_maybe;
+        variable->has_flag = s.is_maybe || s.is_narrowed;
         PUSH(c->memory, o->bind, (step){STEP_LET, variable, NULL, variable->value});
         return;
     }

@@ -61,7 +61,7 @@ static symbol *use_symbol(scope *s, expr *e) {
         e->may_be_absent &= known->present != named;
     s->has_items |= named->per_item;
     s->is_late |= named->late;
-    s->is_narrowed |= named->maybe && !e->may_be_absent;
+    s->is_narrowed |= named->maybe ? !e->may_be_absent : named->origin == FROM_LET && named->has_flag;
     s->is_maybe |= e->may_be_absent && e->kind != EXPR_IS_NONE;
     return named;
 }

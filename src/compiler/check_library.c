@@ -78,6 +78,20 @@ static void claim_kernel(compiler *c, names *taken, op *o, kernel *k, bool share
     map_add(c->memory, &taken->in_c, renamed, o);
 }
 
+static bool has_our_keys(const op *o) {
+    return lookup(o->entry, "tensors") || lookup(o->entry, "require") || lookup(o->entry, "backward");
+}
+
+/* Libraries were built from other projects' files with no kernels for the entries that have these types. */
+static bool is_optional_entry(const op *o) {
+    if (!o->foreign || o->in_aten || has_our_keys(o)) return false;
+    bool found = false;
+    EACH (param, p, o->arguments)
+        found |= p->code && (strchr(p->code, FR_TYPE_SCALAR) || strchr(p->code, FR_TYPE_GENERATOR));
+    EACH (param, p, o->results) found |= p->code && strchr(p->code, FR_TYPE_SCALAR);
+    return found;
+}
+
 static void claim_kernels(compiler *c, names *taken, op *o) {
     bool any = o->reference.name != NULL;
     for (int i = 0; i < FR_BACKEND_END; i++) any |= o->kernels[i].name != NULL;
@@ -85,6 +99,7 @@ static void claim_kernels(compiler *c, names *taken, op *o) {
         o->kernels[o->default_backend] =
             (kernel){format(c->memory, "%s_kernel", o->c_name), o->schema->where, o->in_aten};
     for (int i = 0; i < FR_BACKEND_END; i++) {
+        o->kernels[i].optional |= o->is_optional;
         claim_kernel(c, taken, o, &o->kernels[i], repeats_function(o->kernels, i));
         claim_kernel(c, taken, o, &o->prepares[i], repeats_function(o->prepares, i));
     }
@@ -147,6 +162,7 @@ static bool check_declaration(compiler *c, op *o) {
     /* An extension lists only some of the operators, so it may be the first to need a lender. */
     if (o->lender && !o->lender->is_checked) check_declaration(c, o->lender);
     if (!check_signature(c, o)) return false;
+    o->is_optional = is_optional_entry(o);
     check_contract(c, o);
     return true;
 }
@@ -173,7 +189,8 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") ||
         starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
         error(c, o->schema->where, "the namespace `%s` is reserved", o->ns);
-    if (!check_declaration(c, o)) return false;
+    const int errors = c->errors;
+    if (!check_declaration(c, o) || (o->is_optional && c->errors > errors)) return false;
     claim_names(c, taken, o);
     if (!o->in_aten) claim_python_name(c, lib, o);
     check_samples(c, o);
@@ -191,9 +208,8 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
 static bool check_or_pass_over(compiler *c, library *lib, names *taken, op *o) {
     const int errors = c->errors, first = c->diagnostics.count;
     const bool kept = check_operator(c, lib, taken, o);
-    if (c->errors == errors || !o->in_aten || !o->kernels[FR_BACKEND_PRIVATE_USE1].optional ||
-        lookup(o->entry, "tensors") || lookup(o->entry, "require") || lookup(o->entry, "backward"))
-        return kept;
+    const bool is_listed = o->in_aten && o->kernels[FR_BACKEND_PRIVATE_USE1].optional && !has_our_keys(o);
+    if (c->errors == errors || !(is_listed || (o->is_optional && !o->python_name))) return kept;
     const diagnostic cause = c->diagnostics.items[first];
     c->errors = errors;
     c->diagnostics.count = first;

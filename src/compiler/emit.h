@@ -21,7 +21,7 @@ const char *symbol_code(const op *o, const symbol *s);
 const char *word_constant(arena *memory, const op *o, const symbol *s, int word);
 /* A vendor's kernel for ATen is no CPU kernel, so it has no tiers. */
 static inline bool has_tiers(const library *lib, const op *o) {
-    return lib->tiered_sources.count && !o->in_aten;
+    return lib->tiered_sources.count && !o->in_aten && !o->is_optional;
 }
 
 /* An absent optional either skips the statement, or counts as zero. */

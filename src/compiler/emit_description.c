@@ -180,6 +180,7 @@ static void emit_operator(writer *w, const op *o, bool last) {
     open_block(w, "{");
     line(w, "\"name\": \"%s\", \"function\": %s, \"out\": %s,", o->name, text_or_null(memory, o->python_name),
          text_or_null(memory, o->out ? o->out->name : NULL));
+    if (o->is_optional) line(w, "\"optional\": true,");
     line(w, "\"doc\": %s,", text_or_null(memory, o->doc));
     line(w, "\"kernels\": %s,", list_of(memory, kernels));
     line(w, "\"arguments\": %s,", describe_params(memory, o->arguments));

@@ -295,6 +295,7 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
         o->autocast ? format(memory, "autocast=%s", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,
         o->python_keywords && !o->in_aten ? "python_keywords=True" : NULL,
+        o->is_optional ? "optional=True" : NULL,
     };
     if (o->in_aten)
         open_block(w, "\n\n_fr_library.aten_kernel(");
@@ -327,6 +328,16 @@ void emit_stub(writer *w, const library *lib) {
         }
 }
 
+/* The quoted names of a wrapper's operators, or NULL if one of them always exists. */
+static const char *optional_operators(arena *memory, const op *first) {
+    strings names = {0};
+    for (const op *o = first; o; o = o->next_overload) {
+        if (!o->is_optional) return NULL;
+        PUSH(memory, names, json_string(memory, o->name));
+    }
+    return join(memory, names, ", ");
+}
+
 void emit_python(writer *w, const library *lib) {
     line(w, "# %s", generated_notice(w->memory, lib));
     line(w, "# mypy: disable-error-code=\"no-any-return, overload-overlap, overload-cannot-match\"");
@@ -335,7 +346,7 @@ void emit_python(writer *w, const library *lib) {
     line(w, "\nfrom __future__ import annotations\n\nimport torch\n\nimport ferrule._abi1 as _fr\n");
     line(w, "_fr_compiling = _fr.compiling\n_fr_watched = _fr.watched");
     line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\")", lib->name);
-    strings names = {0};
+    strings names = {0}, optional = {0};
     if (lib->device_name) line(w, "_fr_library.device(\"%s\")", lib->device_name);
     EACH (op *, o, lib->ops) {
         if (lib->extends)
@@ -347,10 +358,16 @@ void emit_python(writer *w, const library *lib) {
         const op *o = *each;
         if (!o->first_overload || lib->extends) continue;
         PUSH(w->memory, names, json_string(w->memory, o->python_name));
+        const char *operators = optional_operators(w->memory, o);
+        if (operators)
+            PUSH(w->memory, optional, format(w->memory, "\"%s\": (%s,)", o->python_name, operators));
         if (o->next_overload)
             emit_overloads(w, o);
         else
             emit_wrapper(w, o, o->python_name);
     }
-    line(w, "\n\n__all__ = [%s]\n\n_fr_library.register()", join(w->memory, names, ", "));
+    line(w, "\n\n__all__ = [%s]\n", join(w->memory, names, ", "));
+    if (optional.count)
+        line(w, "_fr_library.drop_undefined(globals(), {%s})", join(w->memory, optional, ", "));
+    line(w, "_fr_library.register()");
 }

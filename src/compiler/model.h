@@ -130,8 +130,9 @@ typedef struct op {
     schema *schema;
     const char *ns, *label, *name, *c_name; /* demo, scale.out, demo::scale.out, demo_scale_out */
     const char *python_name;
-    bool foreign; /* from a manifest in another project's format */
-    bool in_aten; /* the operator is PyTorch's own, and the entry only gives it a kernel */
+    bool foreign;     /* from a manifest in another project's format */
+    bool is_optional; /* it exists only if a source defines a kernel */
+    bool in_aten;     /* the operator is PyTorch's own, and the entry only gives it a kernel */
     fr_backend default_backend;
 
     const char *doc, *autocast; /* the second as Python */

@@ -51,6 +51,7 @@ set_tests_properties(call_from_c PROPERTIES PASS_REGULAR_EXPRESSION
 # Each public header must compile alone.
 file(GLOB headers RELATIVE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/include/ferrule/*.h)
 add_library(header_test OBJECT)
+target_compile_definitions(header_test PRIVATE FR_ELEMENT=BFLOAT16)
 target_link_libraries(header_test PRIVATE headers)
 foreach(header IN LISTS headers)
   file(CONFIGURE OUTPUT ${header}.c CONTENT "#include <${header}>\n")

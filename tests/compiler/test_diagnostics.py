@@ -14,13 +14,9 @@ X = F + "tensors:\n  x: float32[N]\n"
 ENTRIES = [
     ("func: f(^Tensr x) -> ()", "unknown type `Tensr`; did you mean `Tensor`?"),
     ("func: f(Tensor x ^int n) -> ()", "expected `,` or `)`, found `int`"),
-    (
-        'func: "f(Tensor x, ^Scalar alpha) -> ()"',
-        "cannot carry `Scalar` to a C kernel; use `float`, `int` or a 0-dim `Tensor`",
-    ),
-    ("func: >-\n  f(Tensor x,\n  ^Generator? g) -> ()", "use a seed and an offset"),
+    ('func: "f(Tensor x, ^complex z) -> ()"', "cannot carry `complex` to a C kernel; use `Scalar`"),
+    ("func: >-\n  f(Tensor x,\n  ^Generator[] g) -> ()", "use one `Generator?` argument"),
     ("func: f(^SymBool b) -> ()", "use `bool`"),
-    ("func: f(^complex z) -> ()", "use two `float`s"),
     ("func: f(^Tensor[][] t) -> ()", "use a flat `Tensor[]`"),
     ("func: f(int ^register) -> ()", "`register` is reserved in C"),
     ("func: f(int ^lambda) -> ()", "`lambda` is reserved in Python"),
@@ -213,4 +209,4 @@ def test_it_does_not_overwrite_an_authors_file(tmp_path):
 
 def test_bad_usage():
     done = ferrulec("ops.yaml", check=False)
-    assert done.returncode == 2 and "give one of -o, --check and --schemas" in done.stderr
+    assert done.returncode == 2 and "give one of -o, --check, --schemas and --stub" in done.stderr

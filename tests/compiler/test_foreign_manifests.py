@@ -55,17 +55,36 @@ fr_status NS_fast_kernel(fr_context *ctx, const NS_fast_args *a) { return fr_fai
 def test_executorchs_list_builds_what_it_can(project):
     manifest, source = project.write("list.yaml", EXECUTORCH), project.write("triple.c", TRIPLE)
     notes = ferrulec(manifest, "--check").stderr
-    assert (
-        "1:7: note: `add.out` has no schema" in notes
-        and "note: `variants` belongs" in notes
-        and "note: `fill.out` is passed over" in notes
-    )
+    assert "1:7: note: `add.out` has no schema" in notes and "note: `variants` belongs" in notes
     library = ferrule.load(manifest, sources=[source])
     out = torch.empty(0)
     assert library.triple(input=torch.ones(2), output=out) is out and out.tolist() == [3, 3]
     assert library.__all__ == ["triple"]
     with raises("add `fake: fakes.py:function`"):
         library.triple(torch.ones(2, device="meta"), output=torch.ones(2, device="meta"))
+
+
+def test_an_entry_with_a_scalar_is_defined_if_a_source_has_its_kernel(project):
+    manifest = project.write("list.yaml", EXECUTORCH)
+    without = ferrule.load(manifest, sources=[project.write("triple.c", TRIPLE)])
+    assert not hasattr(getattr(torch.ops, project.namespace), "fill") and not hasattr(without, "fill")
+    fill = """
+fr_status custom_fill_out(fr_context *ctx, const NS_fill_out_args *a) {
+    for (int64_t i = 0; i < fr_numel(&a->out); i++) ((float *)a->out.data)[i] = (float)a->value.real;
+    return FR_OK;
+}"""
+    library = ferrule.load(manifest, sources=[project.write("both.c", TRIPLE + fill)])
+    assert library.fill(2.5, out=torch.zeros(2)).tolist() == [2.5, 2.5]
+    assert library.__all__ == ["triple", "fill"]
+
+
+def test_an_overload_with_no_kernel_leaves_the_others(project):
+    manifest = project.write(
+        "functions.yaml", "- func: op.Scalar(Scalar n) -> int\n- func: op(int n) -> int\n"
+    )
+    body = "fr_status NS_op_kernel(fr_context *ctx, const NS_op_args *a) { fr_result(ctx, 0)->integer = a->n; return FR_OK; }"
+    source = project.write("kernel.c", '#include "NS.h"\n' + body)
+    assert ferrule.load(manifest, namespace=project.namespace, sources=[source]).op(3) == 3
 
 
 def test_torch_npus_sections(project):

@@ -100,7 +100,7 @@ def plain(x, w):
 
 def route(ops, name):
     def in_place(x, w):
-        ops.in_place_(y := x * w.exp() / w.exp(), w)
+        ops.in_place_(y := (x * w.exp() / w.exp()).clone(), w)
         return y
 
     return {"in_place": in_place, "several": lambda x, w: ops.several([x, w], None)[0]}.get(name) or getattr(

@@ -29,8 +29,9 @@ from ferrule._torch.registry import operator_named
 
 def entries_of(folder: Path, names: list[str]) -> list[dict[str, Any]]:
     """Loads a built library and gives the descriptions of the named operators, or of all."""
-    load(folder)
+    defined = load(folder)._fr_library.definitions
     entries = json.loads((folder / "library.json").read_bytes())["ops"]
+    entries = [entry for entry in entries if entry["name"] in defined or not entry.get("optional")]
     for name in names:
         if not any(name in (entry["name"], entry["name"].partition("::")[2]) for entry in entries):
             raise ValueError(f"the library has no operator {name!r}")
@@ -166,9 +167,9 @@ def _not_covered(description: dict[str, Any], options: Options) -> list[str]:
 
 def simulate(folder: Path) -> targets.Simulated:
     """Loads a library that was built for the simulated device."""
-    load(folder)
+    entries = entries_of(folder, [])
     description = json.loads((folder / "library.json").read_bytes())
-    names = [name for entry in description["ops"] for name in (entry["name"], entry["out"]) if name]
+    names = [name for entry in entries for name in (entry["name"], entry["out"]) if name]
     return targets.Simulated(folder / f"lib{description['name']}_ops.so", names)
 
 

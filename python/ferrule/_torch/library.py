@@ -106,8 +106,11 @@ class Library:
         tangents: tuple[Formula, ...] = (),
         vmap: tuple[str, str] | None = None,
         batchable: tuple[str, ...] = (),
+        optional: bool = False,
     ) -> Operator:
         native = self._native(name)
+        if optional and not reference and not any(native.kernels):
+            return registry.operator_named(name)
         traces_reference = inline or any(formula.function is None for formula in formulas)
         for traced in (fake, vmap, reference if traces_reference else None):
             digest += self.file(traced[0]).digest if traced else ""
@@ -160,6 +163,13 @@ class Library:
     def extend(self, name: str, *, digest: str) -> None:
         self.extensions.append(Extension(self._native(name), digest))
 
+    def drop_undefined(self, module: dict[str, Any], names: dict[str, tuple[str, ...]]) -> None:
+        """Removes each wrapper, by its name, whose operators are all optional and have no kernel."""
+        for name, operators in names.items():
+            if not self.definitions.keys() & operators:
+                del module[name]
+                module["__all__"].remove(name)
+
     def register(self) -> None:
         registry.extend(self.extensions)
         if self.device_name:
@@ -182,14 +192,15 @@ class Overloads:
         self.choices = choices
 
     def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-        for op, wrapper in self.choices:
+        choices = [(op, wrapper) for op, wrapper in self.choices if op.defined]
+        for op, wrapper in choices:
             params = op.definition.signature.arguments
             keywords = op.definition.signature.keywords(kwargs)
             if "out" in (wrapper.__kwdefaults__ or {}) and all(param.name != "out" for param in params):
                 keywords.pop("out", None)
             if private.accepts(op.public, args, keywords):
                 return wrapper
-        schemas = "".join(f"\n    {op.definition.signature.schema}" for op, _ in self.choices)
+        schemas = "".join(f"\n    {op.definition.signature.schema}" for op, _ in choices)
         raise TypeError(
             f"{self.choices[0][0].short_name.partition('.')[0]}: the arguments match none of its "
             f"overloads:{schemas}"
