@@ -27,10 +27,10 @@ static void read_float(const weight_format *f, const char *span, int64_t output,
 static void read_int8(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
     (void)f;
     const float scale = fr_load_float(span + SCALES_OFFSET, output, FR_BFLOAT16);
-    for (int64_t k = 0; k < count; k++)
-        to[k] =
-            (float)(((const uint8_t *)span)[k % QUADS * QUAD_BYTES + 4 * output + k / QUADS] - LEVEL_BIAS) *
-            scale;
+    for (int64_t k = 0; k < count; k++) {
+        const int level = ((const uint8_t *)span)[k % QUADS * QUAD_BYTES + 4 * output + k / QUADS];
+        to[k] = (float)(level - LEVEL_BIAS) * scale;
+    }
 }
 
 static void read_rotated_int8(const weight_format *f, const char *span, int64_t output, int64_t count,
@@ -159,7 +159,7 @@ fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *p
     const int64_t padded = fr_round_up(inputs, f->padding), spare = f->dtype == FR_INT8 ? padded - inputs : 0;
     const int64_t bytes = fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) +
                           padded * f->bits / 8 + spare,
-                  depth = bytes / fr_dtype_size(f->dtype), got = packed->sizes[packed->rank - 2];
+                  depth = bytes / fr_max(fr_dtype_size(f->dtype), 1), got = packed->sizes[packed->rank - 2];
     if (packed->dtype == f->dtype && got == depth) return FR_OK;
     return fr_fail(ctx,
                    "%s must be %s with a depth of %lld, as %s packs %lld inputs, got %s with a depth of %lld",

@@ -75,7 +75,8 @@ static float largest_of(const float *logits, int64_t count) {
     fr_vi nans = {0};
     for (int64_t i = 0; i < count; i += FR_LANES) {
         const fr_vf v = logits_at(logits, i, count);
-        largest = fr_vmax(largest, v), nans |= ~(v == v);
+        largest = fr_vmax(largest, v);
+        nans |= v != v; /* NOLINT(misc-redundant-expression) */
     }
     return fr_vany(nans) ? NAN : fr_vlargest(largest);
 }

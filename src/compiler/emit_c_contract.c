@@ -28,7 +28,7 @@ static void open_tensors(writer *w, const param *p) {
 static void emit_item_names(writer *w, const op *o, const param *last, bool includes_last) {
     arena *memory = w->memory;
     EACH (const param *, list, o->item_lists) {
-        if (*list == last && !includes_last) return;
+        if (last && *list == last && !includes_last) return;
         const char *item = format(memory, "a->%s.data[i]", (*list)->symbol->field);
         const dialect language = {format(memory, "%s.rank", item), c_length, "a->"};
         const form *f = (*list)->pattern->forms.items;

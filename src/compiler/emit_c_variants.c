@@ -12,15 +12,15 @@ static const char *by_dtype(writer *w, const library *lib, const op *o, const ch
                             const char *variable, const char *untyped) {
     arena *memory = w->memory;
     const strings dtypes = dtype_constants(memory, dtypes_of(o, variable));
-    if (dtypes.count == 0) return untyped;
     strings functions = {0};
     EACH (const char *, dtype, dtypes) {
         const char *typed = format(memory, "%s_%s_%s", name, variable, *dtype);
         line(w, "FR_FALLBACK(%s, %s, %s)", typed, untyped, type);
         PUSH(memory, functions, by_tier(w, lib, o, typed, type));
     }
+    if (functions.count == 0) return untyped;
     open_block(w, "static fr_status %s_fr_by_%s(fr_context *ctx, %s *a) {", name, variable, type);
-    for (int i = 1; i < dtypes.count; i++)
+    for (int i = 1; i < functions.count; i++)
         line(w, "if (a->%s == FR_%s) return %s(ctx, a);", variable, dtypes.items[i], functions.items[i]);
     line(w, "return %s(ctx, a);", functions.items[0]);
     close_block(w, "}");

@@ -1,5 +1,5 @@
 /* State that outlives a call. The list only grows, so finding an instance takes no lock. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#define _GNU_SOURCE
 #include "context.h"
 
 #include <dlfcn.h>

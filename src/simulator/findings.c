@@ -1,5 +1,5 @@
 /* The first thing that went wrong, with the thread and the place in the library's code. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp) */
+#define _GNU_SOURCE
 #include "simulator.h"
 
 #include <link.h>

@@ -1,7 +1,7 @@
 /* Threads for `ferrule check`. Each schedule is one that a host may really use, so a right kernel gives the
  * same result under all. Two workers in lockstep each run one instruction at a time, which makes a race of a
  * few instructions certain. That needs x86's trap flag; elsewhere they only start together. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#define _GNU_SOURCE
 #include "bridge.h"
 
 #include <errno.h>

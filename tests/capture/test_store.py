@@ -75,7 +75,8 @@ def test_a_stored_trace_is_used_and_is_never_stale(tmp_path):
     # Other weights need no new trace. What a user's function remembers is out of sight, so the last two do.
     assert traced(1, "pass", *CHANGES) == [False] + [True] * len(CHANGES)
     (tmp_path / "tweak.py").write_text(TWEAK.replace("tanh", "relu"))
-    assert traced(2, "pass", "pass") == [True, False]
+    bad_index = "import pytest; pytest.raises(IndexError, model, torch.full((2, 5), 31))"
+    assert traced(2, "pass", "pass", bad_index) == [True, False, False]
     for path in tmp_path.glob("traces/*/*.trace"):
         path.write_bytes(path.read_bytes().replace(b"rsqrt", b"floor"))
     assert traced(3, "pass") == [True]

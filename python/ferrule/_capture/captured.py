@@ -55,6 +55,16 @@ def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     return bool((got - wanted).where(counted, 0).norm() <= tolerance * wanted.where(counted, 0).norm() + 1e-6)
 
 
+def _run(replay: Replay, arguments: Arguments) -> Any:
+    try:
+        return replay.run(arguments)
+    except RuntimeError as error:
+        if replay.has_effects or lib.fr_has_hooks():
+            raise
+        # So that a bad input, such as an index, raises what the module's callers expect.
+        raise Unfit(f"its program raised {error}") from None
+
+
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
     """A collection would run others' code within the trace, and find little."""
@@ -102,14 +112,7 @@ class Captured:
                 raise Unfit("autocast, a mode or a transform is on")
             arguments = Arguments(args, kwargs)
             for replay in self.replays.get(arguments.key, ()):
-                try:
-                    outcome = replay.run(arguments)
-                except RuntimeError as error:
-                    if replay.has_effects or lib.fr_has_hooks():
-                        raise
-                    # So that a bad input, such as an index, raises what the module's callers expect.
-                    raise Unfit(f"its program raised {error}") from None
-                if outcome:
+                if outcome := _run(replay, arguments):
                     self._used(arguments.key, replay)
                     return replay.finish(arguments, *outcome)
             if arguments.need_gradients([*module.parameters()] if module and torch.is_grad_enabled() else []):
@@ -187,10 +190,17 @@ class Captured:
             return function(*args, **kwargs)
         for record, watcher in shelf.records():
             replay = Replay(record, watcher)
-            if outcome := replay.run(arguments):
+            try:
+                outcome = _run(replay, arguments)
+            except Unfit as reason:
+                self._note(str(reason))
+                break
+            if outcome:
                 self._keep(arguments.key, replay)
                 return replay.finish(arguments, *outcome)
-        return self._trace(shelf, function, arguments, args, kwargs)
+        else:
+            return self._trace(shelf, function, arguments, args, kwargs)
+        return function(*args, **kwargs)
 
     def _trace(
         self,
