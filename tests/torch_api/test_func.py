@@ -1,5 +1,7 @@
 """torch.func and dual tensors, against the same transforms of plain PyTorch."""
 
+import warnings
+
 import pytest
 import torch
 from torch import func
@@ -61,6 +63,50 @@ OTHERS = """
     tensors: {"x, return": "float64[..., D]"}
     dispatch: {CPU: centre_cpu}
 """
+SAVING = """
+  - func: NAME(Tensor x, Tensor w) -> (Tensor y, Tensor cosine)
+    tensors: {"x, y, cosine": "float64[..., D]", w: "float64[D]"}
+    dispatch: {CPU: NAME_cpu}
+"""
+SAVING_KERNEL = """
+fr_status NAME_cpu(fr_context *ctx, const NS_NAME_args *a) {
+    for (int64_t i = 0; i < fr_numel(&a->x); i++) {
+        const double angle = ((double *)a->x.data)[i] * FR_AT(double, &a->w, i % a->D);
+        ((double *)a->y.data)[i] = sin(angle), ((double *)a->cosine.data)[i] = cos(angle);
+    }
+    return FR_OK;
+}
+"""
+USES_COSINE = "backward: {x: grad_y * cosine * w, w: grad_y * cosine * x}"
+CALLS_SLOPE = "backward: {x: 'slope(grad_y, x, w, cosine) * w', w: 'slope(grad_y, x, w, cosine) * x'}"
+SAVING_ROUTES = {
+    "saves": f"{USES_COSINE}\n    reference: reference.py:both",
+    "saves_as_aten": f"{CALLS_SLOPE}\n    reference: reference.py:both",
+    "saves_as_aten_alone": CALLS_SLOPE,
+    "saves_alone": USES_COSINE,
+}
+OTHERS += """
+  - func: slope(Tensor g, Tensor x, Tensor w, Tensor cosine) -> Tensor
+    tensors: {"g, x, cosine, return": "float64[..., D]", w: "float64[D]"}
+    reference: reference.py:slope
+    backward: {g: 'slope(grad, x, w, cosine)', x: -grad * g * (x * w).sin() * w, w: -grad * g * (x * w).sin() * x}
+  - func: by_total(Tensor x) -> Tensor
+    tensors: {"x, return": "float64[...]"}
+    reference: reference.py:by_total
+  - func: clip(Tensor x, float most) -> Tensor
+    tensors: {"x, return": "float64[...]"}
+    reference: reference.py:clip
+  - func: running(Tensor x) -> Tensor
+    tensors: {"x, return": "float64[...]"}
+    reference: reference.py:running
+  - func: noisy(Tensor x) -> Tensor
+    tensors: {"x, return": "float64[...]"}
+    tags: [nondeterministic_seeded]
+    reference: reference.py:noisy
+"""
+OTHERS = (
+    "".join(f"{SAVING.replace('NAME', name)}    {keys}\n" for name, keys in SAVING_ROUTES.items()) + OTHERS
+)
 CENTRE = """
 fr_status centre_cpu(fr_context *ctx, const NS_centre_args *a) {
     double sum = 0, *x = a->x.data;
@@ -75,6 +121,12 @@ def grads(grad, x, w): return grad * (x * w).cos() * w, (grad * (x * w).cos() * 
 def in_place_(x, w): x.copy_(plain(x.clone(), w))
 def several(xs, unused): return plain(*xs), xs[0].argsort()
 def softmax(x, dim): return x.softmax(dim)
+def both(x, w): return plain(x, w), (x * w).cos()
+def slope(g, x, w, cosine): return g * cosine
+def by_total(x): return x / x.abs().sum()
+def clip(x, most): return x * (most / x.norm()).clamp(max=1)
+def running(x): return x.flatten().cummin(0).values.view_as(x)
+def noisy(x): return x + x.new_empty(x.shape).uniform_()
 def rule(info, dims, x, w):
     x = x.expand(info.batch_size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
     return plain(x, w if dims[1] is None else w.movedim(dims[1], 0).view(-1, *[1] * (x.ndim - 2), x.shape[-1])), 0
@@ -91,6 +143,7 @@ def ops():
     )
     source = "".join(KERNEL.replace("NAME", name) for name in ROUTES)
     source += "".join(GRADS_KERNEL.replace("NAME", name) for name in ("grads", "opaque_grads"))
+    source += "".join(SAVING_KERNEL.replace("NAME", name) for name in SAVING_ROUTES)
     return inline(f"ops:{manifest}{OTHERS}", f"#include <math.h>\n{source}{CENTRE}", REFERENCES)
 
 
@@ -103,6 +156,8 @@ def route(ops, name):
         ops.in_place_(y := (x * w.exp() / w.exp()).clone(), w)
         return y
 
+    if name in SAVING_ROUTES:
+        return lambda x, w: getattr(ops, name)(x, w)[0]
     return {"in_place": in_place, "several": lambda x, w: ops.several([x, w], None)[0]}.get(name) or getattr(
         ops, name
     )
@@ -152,7 +207,18 @@ def inputs():
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize(
-    "name", ["by_formula", "by_reference", "only_reference", "by_kernel", "with_rules", "in_place", "several"]
+    "name",
+    [
+        "by_formula",
+        "by_reference",
+        "only_reference",
+        "by_kernel",
+        "with_rules",
+        "in_place",
+        "several",
+        "saves",
+        "saves_as_aten",
+    ],
 )
 def test_each_transform_by_each_route(ops, inputs, name, transform):
     torch.testing.assert_close(
@@ -160,7 +226,7 @@ def test_each_transform_by_each_route(ops, inputs, name, transform):
     )
 
 
-@pytest.mark.parametrize("name", ["by_formula", "by_reference", "in_place"])
+@pytest.mark.parametrize("name", ["by_formula", "by_reference", "in_place", "saves", "saves_as_aten"])
 def test_gradcheck_in_every_mode(ops, inputs, name):
     inputs = [t.requires_grad_() for t in inputs]
     assert torch.autograd.gradcheck(route(ops, name), inputs, check_forward_ad=True)
@@ -185,12 +251,38 @@ def test_a_formula_outranks_the_reference_and_plain_autograd_needs_one(ops, inpu
         ops.only_reference(x.requires_grad_(), w)
 
 
-def test_compiled_transforms(ops, inputs):
-    for transform in ("grad", "for each sample"):
-        got = compiled(
-            lambda x, w, run=TRANSFORMS[transform]: run(ops.by_formula, x, w), "aot_eager", dynamic=False
-        )(*inputs)
-        torch.testing.assert_close(got, TRANSFORMS[transform](plain, *inputs))
+def test_a_saved_result_is_not_silently_a_constant(ops, inputs):
+    f = route(ops, "saves_alone")
+    for name in (*FIRST_REVERSE, "jvp", "jacfwd"):
+        torch.testing.assert_close(TRANSFORMS[name](f, *inputs), TRANSFORMS[name](plain, *inputs))
+    for name in ("hessian", "jacrev twice", "jacfwd twice"):
+        with raises("would take its result cosine for a constant"):
+            TRANSFORMS[name](f, *inputs)
+    x, w = (t.requires_grad_() for t in inputs)
+    (slope,) = torch.autograd.grad(f(x, w).sum(), x, create_graph=True)
+    with pytest.warns(UserWarning, match="would take its result cosine for a constant"):
+        slope.sum().backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.autograd.gradgradcheck(route(ops, "saves_as_aten_alone"), (x, w))
+
+
+@pytest.mark.parametrize(
+    ("name", "transform", "backend"),
+    [
+        ("by_formula", each, "aot_eager")
+        for each in ("grad", "for each sample", "jvp", "jacfwd", "hessian", "dual")
+    ]
+    + [
+        ("by_reference", "grad", "aot_eager"),
+        ("by_formula", "dual", "eager"),
+        ("by_formula", "jvp", "eager"),
+    ],
+)
+def test_compiled_transforms(ops, inputs, name, transform, backend):
+    run, op = TRANSFORMS[transform], getattr(ops, name)
+    got = compiled(lambda x, w: run(lambda x, w: op(x, w) + x, x, w), backend, dynamic=False)(*inputs)
+    torch.testing.assert_close(got, run(lambda x, w: plain(x, w) + x, *inputs))
 
 
 def calls(function, *args):
@@ -226,8 +318,34 @@ def test_vmap_loops_where_rows_meet(ops):
     torch.testing.assert_close(func.vmap(ops.centre)(x), x - x.mean((1, 2), keepdim=True))
 
 
+def test_vmap_loops_where_rows_meet_only_slightly_or_sometimes(ops):
+    x = torch.randn(4, 4096, dtype=torch.float64)
+    for f, samples in [
+        (ops.by_total, x),
+        (ops.running, x[:, :3]),
+        (lambda t: ops.clip(t, 1e6), x[:, :3] * 1e6),
+        (lambda t: ops.clip(t, 10.0), x[:, :3] * 100),
+    ]:
+        torch.testing.assert_close(func.vmap(f)(samples), torch.stack([*map(f, samples)]))
+
+
+def test_vmap_gives_random_operators_the_randomness_asked_for(ops):
+    x, rows = torch.zeros(8, dtype=torch.float64), torch.zeros(3, 8, dtype=torch.float64)
+    for f, randomness, distinct in [
+        (lambda _: ops.noisy(x), "different", 3),
+        (lambda _: ops.noisy(x), "same", 1),
+        (ops.noisy, "different", 3),
+    ]:
+        assert len(func.vmap(f, randomness=randomness)(rows).unique(dim=0)) == distinct
+    with raises("cannot give its samples the same random numbers"):
+        func.vmap(ops.noisy, randomness="same")(rows)
+    with pytest.warns(UserWarning, match="give vmap its `randomness`"):
+        func.vmap(ops.noisy)(rows)
+
+
 def test_a_users_own_rule_takes_the_place_of_ours(ops):
     torch.library.register_vmap(
-        ops._fr_library.definitions.copy().popitem()[0], lambda info, dims, x: (x + 1, dims[0])
+        next(name for name in ops._fr_library.definitions if name.endswith("::centre")),
+        lambda info, dims, x: (x + 1, dims[0]),
     )
     assert torch.equal(func.vmap(ops.centre)(torch.zeros(2, 1)), torch.ones(2, 1))

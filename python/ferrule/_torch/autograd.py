@@ -12,7 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ferrule._runtime import abi
-from ferrule._torch import encoding, private
+from ferrule._torch import encoding, intermediates, private
 from ferrule._torch.definition import Definition, Formula
 from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like
 from ferrule._torch.signature import apart_from, map_tensors, storages, tensors
@@ -116,6 +116,13 @@ class _Call:
             bool(self.dual) or _is_transforming(),
             torch.is_grad_enabled(),
         )
+        self.intermediates = [
+            name for name in self.results.values() if name in self.uses and not self.is_differentiable(name)
+        ]
+        if self.intermediates and not any(map(private.may_be_differentiated_twice, tensors(values))):
+            self.intermediates = []
+        if self.intermediates and self.is_transformed:
+            self.uses |= {*self.arguments}
         # A tracer would take a write inside the Function for one under no_grad, and drop its gradient.
         written = tensors([self.arguments[name] for name in self.written])
         self.in_place = (
@@ -180,6 +187,7 @@ class _Call:
         afterwards = {f"new_{name}": arguments[name] for name in self.overwritten}
         afterwards |= {name: returned[i] for i, name in self.results.items()}
         saved = {name: value for name, value in afterwards.items() if name in self.uses} | saved
+        self.intermediates = [n for n in self.intermediates if any(map(has_fractions, tensors(saved[n])))]
         ctx.save_for_backward(*tensors(list(saved.values())))
         if self.dual:
             ctx.save_for_forward(*tensors([*saved.values(), *outputs.values()]))
@@ -189,12 +197,19 @@ class _Call:
         self.arguments = {name: _hollow(value) for name, value in self.arguments.items()}
         return tuple(tensors(list(outputs.values())))
 
-    def derivatives(self, saved: Iterator[Any]) -> Derivatives:
+    def derivatives(self, saved: Iterator[Any], grads: Sequence[torch.Tensor] = ()) -> Derivatives:
         scope = {name: _fill(value, saved) for name, value in self.saved.items()}
-        return Derivatives(self.definition, scope, {name: self.gradient_name(name) for name in self.outputs})
+        found = Derivatives(self.definition, scope, {name: self.gradient_name(name) for name in self.outputs})
+        if self.intermediates and (torch.is_grad_enabled() or private.in_dual_level()):
+            # Where no argument is saved, the gradients are all that is in the graph.
+            more = () if self.is_transformed else grads
+            found.tie_to_arguments(
+                self.intermediates, _can_use_reference(self.definition), self.is_transformed, more
+            )
+        return found
 
     def backward(self, ctx: Any, grads: tuple[torch.Tensor, ...]) -> list[Any]:
-        derivatives, incoming = self.derivatives(iter(ctx.saved_tensors)), iter(grads)
+        derivatives, incoming = self.derivatives(iter(ctx.saved_tensors), grads), iter(grads)
         with _transforming(self.is_transformed):
             found = derivatives.gradients(
                 self.formulas, {name: _fill(value, incoming) for name, value in self.outputs.items()}
@@ -327,6 +342,7 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
         p.holds_tensors for p in signature.results
     ):
         return run(values)
+    values = intermediates.detached_where_accounted_for(definition, values)
     if obstacle := _obstacle(definition, values):
         constants = _run_if_constant(definition, values, run)
         if constants is None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._torch import private
+from ferrule._torch import intermediates, private
 from ferrule._torch.definition import Definition, Formula
 from ferrule._torch.signature import map_tensors, tensors
 from ferrule._torch.unharmed import call_unharmed
@@ -28,7 +28,7 @@ def _fitted(value: Tensor, like: Tensor) -> Tensor:
 @contextlib.contextmanager
 def _refusing_randomness(definition: Definition, grads: Sequence[Tensor]) -> Iterator[None]:
     def state() -> bytes | None:
-        with private.outside_transforms():
+        with private.unwatched():
             return torch.get_rng_state().numpy().tobytes() if all(type(g) is Tensor for g in grads) else None
 
     before = state()
@@ -44,8 +44,9 @@ class Derivatives:
     def __init__(self, definition: Definition, scope: Named, gradient_names: dict[str, str]) -> None:
         self.definition, self.signature, self.scope = definition, definition.signature, scope
         self.gradient_names = gradient_names  # of the outputs in the graph
+        self.intermediates: Sequence[str] = ()
 
-    def _reference_outputs(self, inputs: Named, grads: Sequence[Tensor]) -> list[Tensor]:
+    def _reference_outputs(self, inputs: Named, grads: Sequence[Tensor]) -> Named:
         assert self.definition.reference
         values = {}
         for p in self.signature.arguments:
@@ -59,7 +60,24 @@ class Derivatives:
             if p.name in self.gradient_names and not p.returns_argument
         ]
         values |= {name: self.signature.unpack(returned)[i] for i, name in new}
-        return tensors([values[name] for name in self.gradient_names])
+        return {name: values[name] for name in self.gradient_names}
+
+    def tie_to_arguments(
+        self, names: Sequence[str], by_reference: bool, raises: bool, more: Sequence[Tensor]
+    ) -> None:
+        """For a derivative that may be differentiated in turn: see `intermediates`."""
+        self.intermediates = names
+        if by_reference and all(p.name in self.scope for p in self.signature.arguments):
+            outputs = self._reference_outputs({}, ())
+            self.scope |= {name: outputs[name] for name in names}
+            return
+        known = [self.scope.get(p.name) for p in self.signature.arguments]
+        sources = [*filter(has_fractions, [*tensors(known), *more])]
+        for name in names:
+            self.scope[name] = map_tensors(
+                lambda t, name=name: intermediates.underived(self.signature.label, name, t, sources, raises),
+                self.scope[name],
+            )
 
     def _through_reference(self, names: Sequence[str], grads: Sequence[Tensor]) -> list[Any]:
         given = [self.scope[name] for name in names]
@@ -73,7 +91,8 @@ class Derivatives:
             ]
 
         def outputs(*leaves: Tensor) -> list[Tensor]:
-            return self._reference_outputs(dict(zip(names, with_floats(leaves, True), strict=True)), grads)
+            inputs = dict(zip(names, with_floats(leaves, True), strict=True))
+            return tensors([*self._reference_outputs(inputs, grads).values()])
 
         if private.is_transformed([*floats, *grads]):
             flags = [*map(has_fractions, grads)]
@@ -104,7 +123,15 @@ class Derivatives:
 
     def _evaluate(self, formula: Formula, more: Named) -> Named:
         assert formula.function
-        result = call_unharmed(formula.function, [(self.scope | more)[name] for name in formula.uses])
+        values = [(self.scope | more)[name] for name in formula.uses]
+        if self.intermediates:
+            copies = {
+                n: map_tensors(torch.clone, value) for n, value in zip(formula.uses, values, strict=True)
+            }
+            with intermediates.in_use([copies.get(name) for name in self.intermediates]):
+                result = formula.function(*copies.values())
+        else:
+            result = call_unharmed(formula.function, values)
         return dict(zip(formula.inputs, self.signature.unpack(result, len(formula.inputs)), strict=True))
 
     def gradients(self, formulas: Sequence[Formula], grads: Named) -> Named:

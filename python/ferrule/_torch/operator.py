@@ -121,6 +121,8 @@ class Operator:
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         # An alias key, so that a rule which a user registers takes its place.
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
+        if "nondeterministic_seeded" in self.definition.tags:
+            own.impl(self.short_name, self.random_in_vmap, "FuncTorchVmapMode")
         if carrier.is_needed(self.definition):
             self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
@@ -224,6 +226,10 @@ class Operator:
         definition = self.definition
         return vmap.batched_call(definition, self.call_public, definition.signature.bind(args, kwargs))
 
+    def random_in_vmap(self, *args: Any, **kwargs: Any) -> Any:
+        definition = self.definition
+        return vmap.random_call(definition, self.call_public, definition.signature.bind(args, kwargs))
+
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         compiling.tag_caches()
         definition = self.definition
@@ -241,6 +247,9 @@ class Operator:
 
     def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
+        if private.in_compiled_dual_level():
+            with private.known_dual_level():
+                return self.autograd(keys, *args, **kwargs)
         if not private.in_dual_level() and not private.needs_grad(args, kwargs):
             return private.call_below_autograd(self.public, keys, args, kwargs)
         signature = definition.signature

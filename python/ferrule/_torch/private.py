@@ -71,6 +71,47 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+_has_traced_duals = False
+
+
+def in_compiled_dual_level() -> bool:
+    """A graph from torch.compile enters its level without telling forward_ad. Asking C++ takes an exception,
+    so we ask only once a tracer has been seen within a level."""
+    global _has_traced_duals
+    if forward_ad._current_level >= 0:
+        _has_traced_duals = _has_traced_duals or (
+            "torch._dynamo" in sys.modules and torch._guards.TracingContext.try_get() is not None
+        )
+        return False
+    if transforms_active() and any(
+        each.key() == _functorch.TransformType.Jvp for each in _functorch.get_interpreter_stack()
+    ):
+        return True
+    if not _has_traced_duals:
+        return False
+    with contextlib.suppress(RuntimeError), unwatched(), torch.inference_mode(False):
+        torch._make_dual(torch.empty(0), torch.empty(0), level=0)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def known_dual_level() -> Iterator[None]:
+    forward_ad._current_level = 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = -1
+
+
+def may_be_differentiated_twice(tensor: torch.Tensor) -> bool:
+    levels = 0
+    while _functorch.is_gradtrackingtensor(tensor) or _functorch.is_batchedtensor(tensor):
+        levels += _functorch.is_gradtrackingtensor(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return levels > 1 or tensor.requires_grad
+
+
 def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether these may be part of something that `detach` would cut them off from."""
     return transforms_active() or in_dual_level() or any(map(_is_wrapped, tensors))
@@ -119,7 +160,13 @@ def on_primals(function: Callable[..., Any], *groups: Iterable[torch.Tensor | No
         return tuple(each(lambda t: _functorch._wrap_for_grad(t, level), results))
 
 
-outside_transforms = torch._C._DisableFuncTorch
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """No transform or dispatch mode sees the calls within."""
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        yield
+
+
 batched, unbatched = _functorch._add_batch_dim, _functorch._unwrap_batched
 
 
@@ -131,6 +178,10 @@ def innermost_vmap() -> tuple[int, int, str]:
 
 def below_vmap() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_keys("FuncTorchBatched"))
+
+
+def below_vmap_mode() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(_keys("FuncTorchVmapMode"))
 
 
 def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:

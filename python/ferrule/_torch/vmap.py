@@ -3,16 +3,16 @@ loop."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ferrule._torch import encoding, private
+from ferrule._torch import private
 from ferrule._torch.definition import Definition
+from ferrule._torch.independence import treats_samples_apart
 from ferrule._torch.signature import map_tensors, tensors
 
 _Call = Callable[..., Any]
@@ -23,13 +23,6 @@ class Info(NamedTuple):
 
     batch_size: int
     randomness: str
-
-
-class _Form(NamedTuple):
-    """Of a tensor, in one sample."""
-
-    sizes: tuple[int, ...]
-    dtype: torch.dtype
 
 
 def _pairwise(function: Callable[[Any, Any], Any], value: Any, dims: Any) -> Any:
@@ -44,82 +37,6 @@ def _is_batched(dims: Any) -> bool:
     return any(map(_is_batched, dims)) if isinstance(dims, list) else dims is not None
 
 
-def _outputs(definition: Definition, values: list[Any]) -> list[Tensor]:
-    """Of a call that no hook sees, on copies."""
-    signature, values = definition.signature, [map_tensors(torch.clone, value) for value in values]
-    if {"CPU", "CompositeExplicitAutograd"} & {*definition.backends}:
-        results = encoding.call_unhooked(definition.native, signature, values)
-    else:
-        assert definition.reference
-        results = definition.call(definition.reference, values)
-    return tensors([results, [v for p, v in zip(signature.arguments, values, strict=True) if p.written]])
-
-
-def _agrees_with_a_loop(definition: Definition, forms: Sequence[Any]) -> bool:
-    generator, params = torch.Generator().manual_seed(0), definition.signature.arguments
-
-    def made(form: Any, is_batched: bool) -> Any:
-        if not isinstance(form, _Form):
-            return [made(item, is_batched) for item in form] if isinstance(form, tuple) else form
-        # The second sample is larger, so that a mean over both differs from a mean over either.
-        first, second = (torch.rand(form.sizes, generator=generator) * scale + 0.5 for scale in (1, 3))
-        values = torch.stack([first, second]) if is_batched else first
-        return (values if form.dtype.is_floating_point else values % 2).to(form.dtype)
-
-    flags = [param.name in definition.batchable for param in params]
-    values = [made(*pair) for pair in zip(forms, flags, strict=True)]
-    samples = (
-        _outputs(
-            definition,
-            [
-                map_tensors(lambda t, i=i: t[i], v) if flag else v
-                for v, flag in zip(values, flags, strict=True)
-            ],
-        )
-        for i in range(2)
-    )
-    return all(
-        whole.shape[1:] == first.shape
-        and torch.allclose(
-            whole.to(torch.complex128), torch.stack([first, second]).to(torch.complex128), 0.02, 1e-3
-        )
-        for whole, first, second in zip(_outputs(definition, values), *samples, strict=True)
-    )
-
-
-@functools.lru_cache(4096)
-def _verdicts(definition: Definition, key: Hashable) -> list[bool]:
-    return []
-
-
-def _treats_samples_apart(definition: Definition, values: list[Any], dims: list[Any]) -> bool:
-    """A contract gives only sizes, and a softmax over dimension 0 has a leading `...` too. So each kind of
-    call is
-    tried once on two made-up samples, in a thread that no mode or transform sees."""
-
-    def form(value: Any, dim: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(map(form, value, dim if isinstance(dim, list) else [None] * len(value)))
-        if not isinstance(value, Tensor):
-            return private.hint(value)
-        return _Form(tuple(private.hint(n) for d, n in enumerate(value.shape) if d != dim), value.dtype)
-
-    def kind(form: Any) -> Hashable:
-        if isinstance(form, _Form):
-            return len(form.sizes), form.dtype
-        return (
-            tuple(map(kind, form)) if isinstance(form, tuple) else None if isinstance(form, float) else form
-        )
-
-    forms = form(values, dims)
-    known = _verdicts(definition, kind(forms))
-    if not known:
-        with ThreadPoolExecutor(1) as pool:
-            trial = pool.submit(_agrees_with_a_loop, definition, forms)
-        known.append(not trial.exception() and trial.result())
-    return known[0]
-
-
 def _is_one_call(definition: Definition, values: list[Any], dims: list[Any]) -> bool:
     pairs = zip(definition.signature.arguments, dims, strict=True)
     return (
@@ -130,7 +47,7 @@ def _is_one_call(definition: Definition, values: list[Any], dims: list[Any]) -> 
             for tensor, dim in zip(values, dims, strict=True)
             if isinstance(tensor, Tensor)
         )
-        and _treats_samples_apart(definition, values, dims)
+        and treats_samples_apart(definition, values, dims)
     )
 
 
@@ -174,13 +91,28 @@ def _in_a_loop(
     return [None if param.returns_argument else stacked(items) for param, items in columns]
 
 
-def batched_call(definition: Definition, call: _Call, given: list[Any]) -> Any:
+def random_call(definition: Definition, call: _Call, given: list[Any]) -> Any:
+    """Within vmap, whether or not an argument is batched."""
+    level, _, randomness = private.innermost_vmap()
+    if randomness == "error":  # not an error, since such calls have always run
+        warnings.warn(
+            f"{definition.signature.label} draws random numbers, so give vmap its `randomness`", stacklevel=2
+        )
+    with private.below_vmap_mode():
+        if randomness == "different" and all(private.unbatched(t, level)[1] is None for t in tensors(given)):
+            return batched_call(definition, call, given, even_if_unbatched=True)
+        return call(*given)
+
+
+def batched_call(
+    definition: Definition, call: _Call, given: list[Any], even_if_unbatched: bool = False
+) -> Any:
     signature, (level, size, randomness) = definition.signature, private.innermost_vmap()
     info = Info(size, randomness)
     values = [map_tensors(lambda t: private.unbatched(t, level)[0], value) for value in given]
     dims = [map_tensors(lambda t: private.unbatched(t, level)[1], v) if tensors(v) else None for v in given]
     with private.below_vmap():
-        if not _is_batched(dims):
+        if not _is_batched(dims) and not even_if_unbatched:
             return call(*given)
         for param, value, dim in zip(signature.arguments, values, dims, strict=True):
             if param.written and tensors(_pairwise(lambda t, d: t if d is None else None, value, dim)):
@@ -189,7 +121,7 @@ def batched_call(definition: Definition, call: _Call, given: list[Any]) -> Any:
                 )
         if "nondeterministic_seeded" in definition.tags and info.randomness == "same" and not definition.vmap:
             raise RuntimeError(f"{signature.label}: vmap cannot give its samples the same random numbers")
-        if definition.vmap:
+        if definition.vmap and _is_batched(dims):
             returned, places = definition.vmap(info, tuple(dims), *values)
             results = signature.unpack(returned)
             places = (
