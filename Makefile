@@ -26,7 +26,7 @@ slow-tests: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.tools: requirements-dev.txt tools/setup
+$(VENV)/.tools: requirements-dev.txt tools/setup tools/install-torch
 	tools/setup $(VENV)
 	touch $@
 
@@ -78,6 +78,11 @@ bench:
 
 clean:
 	rm -rf $(BUILD) $(VENV)
+
+# The sdist and the manylinux wheel, in build/dist, each tried in a new environment. ROUTES=wheel tries only that.
+.PHONY: ship
+ship: $(VENV)/.tools
+	tools/ship $(BUILD)/dist $(ROUTES)
 
 # One wheel under several releases of PyTorch, such as RELEASES="2.12 newest". It needs micromamba.
 .PHONY: versions

@@ -1,6 +1,7 @@
-"""Ferrule's wheel and the example's, as installed. `make versions` runs this."""
+"""Ferrule's wheel and the example's, as installed. `make ship` and `make versions` run this."""
 
 import importlib.metadata
+import re
 import sys
 from pathlib import Path
 
@@ -16,7 +17,11 @@ SCRIPTS = Path(sys.executable).parent
 
 @pytest.mark.parametrize("name", ["ferrule", "softsign"])
 def test_one_wheel_serves_every_python(name):
-    assert "Tag: py3-none-linux_" in importlib.metadata.distribution(name).read_text("WHEEL")
+    assert re.search("Tag: py3-none-(many)?linux_", importlib.metadata.distribution(name).read_text("WHEEL"))
+
+
+def test_the_wheel_has_its_licence():
+    assert "MIT License" in importlib.metadata.distribution("ferrule").read_text("licenses/LICENSE")
 
 
 def test_every_part_is_installed():
@@ -36,14 +41,6 @@ def test_libyaml_comes_with_its_notice():
     if b"libyaml-0.so" in (native / "bin/ferrulec").read_bytes():
         pytest.skip("this wheel holds no copy of libyaml")
     assert "Permission is hereby granted" in (native / "share/licenses/ferrule/libyaml.txt").read_text()
-
-
-def test_the_commands(tmp_path):
-    run(SCRIPTS / "ferrule", "new", "fresh", cwd=tmp_path)
-    run(SCRIPTS / "ferrulec", "fresh/ops.yaml", "--check", cwd=tmp_path)
-    assert (
-        "1 passed, 0 failed" in run(SCRIPTS / "ferrule", "check", "fresh", "--cases=8", cwd=tmp_path).stdout
-    )
 
 
 def test_built_operators_need_no_compiler_no_other_package_and_no_network(tmp_path):

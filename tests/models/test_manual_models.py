@@ -1,0 +1,115 @@
+"""The manual's examples with a model. A folder with a small one stands for each name on the hub."""
+
+import shlex
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import ferrule
+from ferrule.cli import main
+from gguf_support import small_model, write_gguf
+from manual import blocks, commands
+from model_support import newest_transformers, prompt, save_tokenizer, stock_model
+from server_support import serving
+from support import run
+
+pytestmark = newest_transformers
+NAMES = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@pytest.fixture
+def stock(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = stock_model()
+    model.generation_config.max_new_tokens = 6
+    for name in NAMES:
+        model.save_pretrained(name), save_tokenizer(name)
+    return model
+
+
+def executed(code, **names):
+    names |= {"ferrule": ferrule, "torch": torch}
+    exec(code, names)
+    return names
+
+
+def is_accelerated(model):
+    with ferrule.profile() as profile:
+        model(prompt())
+    return any("attention" in row.op for row in profile.rows)
+
+
+def test_loading_and_accelerating(stock):
+    write_gguf("model-Q4_K_M.gguf", "llama", small_model("llama"), "Q4_0")
+    examples = (
+        blocks("README", "python")[1:] + blocks("checkpoints", "python") + blocks("models", "python")[:1]
+    )
+    for code in [*examples, *blocks("quantization", "python")[0].splitlines()]:
+        loaded = hf.AutoModelForCausalLM.from_pretrained(NAMES[0])
+        assert is_accelerated(
+            executed(code, model=loaded, name=NAMES[0], batch={"input_ids": prompt()})["model"]
+        )
+
+
+def test_programs(stock):
+    names, x = (
+        executed(blocks("programs", "python")[0], model=stock, function=lambda x: x.exp() * 2),
+        torch.ones(3),
+    )
+    assert is_accelerated(names["model"]) and torch.allclose(names["function"](x), x.exp() * 2)
+
+
+def test_adapters(stock, capsys):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    (stock := peft.get_peft_model(stock, lora, "french")).add_adapter("sql", lora)
+    stock.eval().save_pretrained("adapters")
+    base, batch = hf.AutoModelForCausalLM.from_pretrained(NAMES[0]), {"input_ids": prompt(3)}
+    *setup, last = blocks("models", "python")[1].splitlines()
+    names = executed("\n".join(setup), PeftModel=peft.PeftModel, base=base, batch=batch)
+    assert torch.equal(eval(last, names), eval(last, {"model": stock, "batch": batch}))
+
+
+@pytest.mark.slow
+def test_generating_from_the_shell(stock):
+    for line in commands("models"):
+        words = [sys.executable, "-m", *shlex.split(line, comments=True)]
+        assert "w" in subprocess.run(words, input="w3\n", capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_several_processes(stock, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import ferrule, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained({NAMES[0]!r})
+tokens = torch.arange(5)[None]
+wanted = model(tokens).logits
+{blocks("models", "python")[2]}
+print("agrees:", torch.allclose(model(tokens).logits, wanted, atol=1e-3))
+""")
+    options = (
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    said = run(
+        sys.executable, "-m", "torch.distributed.run", *options, "script.py", GLOO_SOCKET_IFNAME="lo"
+    ).stdout
+    assert said.count("True") == 2
+
+
+@pytest.mark.slow
+def test_serving(stock, tmp_path, capsys):
+    _, quantize, serve = map(shlex.split, commands("serving"))
+    client_code, batching = blocks("serving", "python")
+    assert main(quantize[1:]) == 0
+    with serving(*serve[2:], log=tmp_path / "log") as (_, client):
+        capsys.readouterr()
+        executed(client_code.replace("http://127.0.0.1:8000/v1", str(client.base_url)))
+        assert "w" in capsys.readouterr().out
+    names = executed(batching, prompts=prompt(2).tolist(), GenerationConfig=hf.GenerationConfig)
+    assert [len(output.generated_tokens) for output in names["outputs"].values()] == [64, 64]
