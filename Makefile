@@ -73,7 +73,7 @@ bench:
 	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
 	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png
 	$(BUILD)/peers/bin/ferrule bench linear --json $(BUILD)/linear.json
-	$(BUILD)/peers/bin/ferrule bench model --json $(BUILD)/model.json
+	$(BUILD)/peers/bin/ferrule bench model --json $(BUILD)/model.json --plot $(BUILD)/model.png
 	$(BUILD)/peers/bin/ferrule bench serve --json $(BUILD)/serve.json
 
 clean:

@@ -10,6 +10,7 @@ from typing import Any
 
 SUITES = ("operators", "overhead", "build", "attention", "linear", "model", "serve")
 DEVICE_SUITES = ("cuda",)  # run only when named
+_PLOTTED = {"attention", "model"}
 
 
 def run(
@@ -33,6 +34,7 @@ def run(
         everything |= {suite: results} if len(suites) > 1 else results
         if json_path:
             json_path.write_text(json.dumps(everything, indent=1))
-        if plot and suite == "attention":
-            importlib.import_module("ferrule_bench.plot").attention({"machine": facts, **results}, plot)
+        if plot and suite in _PLOTTED:
+            path = plot.with_stem(f"{plot.stem}-{suite}") if suite != min({*suites} & _PLOTTED) else plot
+            getattr(importlib.import_module("ferrule_bench.plot"), suite)(results, path)
     return 0

@@ -43,3 +43,33 @@ def attention(results: dict[str, Any], path: Path) -> None:
     axes[0].set_ylabel("ms for one token, heads 32/8/128")
     axes[0].legend(fontsize="small")
     figure.savefig(path, dpi=90)
+
+
+def model(results: dict[str, Any], path: Path) -> None:
+    """A row of panels for each model: the quantised contenders' speeds, and their sizes and divergences."""
+    rows = [row for row in results["speeds"] if row["precision"] in ("int4", "int8")]
+    if not rows:
+        print("No plot was drawn, since it needs the int4 or int8 rows.")
+        return
+    shapes = list(dict.fromkeys(row["model"] for row in rows))[::-1]
+    works = [
+        key for key in sorted(rows[0], key=len) if key.startswith(("decode", "prefill")) and "," not in key
+    ]
+    figure = Figure(figsize=(11, 0.6 + 0.36 * len(rows)), layout="constrained")
+    groups = [[row for row in rows if row["model"] == shape] for shape in shapes]
+    grid = figure.subplots(
+        len(shapes), len(works), sharey="row", squeeze=False, height_ratios=[len(group) for group in groups]
+    )
+    for panels, group in zip(grid, groups, strict=True):
+        labels = [
+            f"{row['name']}, {row['bytes'] / 1e6:.0f} MB" + (f", KL {row['KL']:.2g}" if row["KL"] else "")
+            for row in group
+        ]
+        colours = ["C0" if row["name"].startswith("Ferrule") else "0.7" for row in group]
+        for panel, work in zip(panels, sorted(works, key=lambda name: name[0]), strict=True):
+            panel.bar_label(panel.barh(labels, [row[work] for row in group], color=colours), fmt="%.0f")
+            panel.set(title=f"{group[0]['model']}, {work}: tokens a second", xticks=[])
+            panel.title.set_fontsize("medium")
+            panel.margins(x=0.15)
+        panels[0].invert_yaxis()
+    figure.savefig(path, dpi=90)

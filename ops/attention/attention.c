@@ -31,11 +31,15 @@ plan plan_problem(fr_context *ctx, problem *p) {
         products += (double)(keys.end - keys.begin + 8) * (double)(p->queries * p->heads * p->width);
     }
     int workers = workers_for(ctx, products, PRODUCTS_PER_WORKER);
+    const fr_processor processor = processor_of(ctx);
+    p->tuning = tuning_for(&processor);
+    p->in_pairs = p->tuning->uses_pairs && (processor.features & FR_HAS_AVX512_BF16) &&
+                  p->query.values->dtype == FR_BFLOAT16 && p->key.values->dtype == FR_BFLOAT16;
     /* Narrow heads leave decoding's sums across lanes too little arithmetic to hide behind. */
     const bool decodes =
         !p->is_prompt &&
         p->queries * p->group <= (p->width <= NARROW_HEAD ? fr_min(MOST_DECODE_ROWS, 15) : MOST_DECODE_ROWS);
-    return decodes ? plan_decode(ctx, p, longest, workers) : plan_prefill(p, longest, workers);
+    return decodes ? plan_decode(p, longest, workers) : plan_prefill(p, longest, workers);
 }
 
 static fr_status attend(fr_context *ctx, problem *p, const limits *given, preamble before) {

@@ -6,8 +6,6 @@
  */
 #include "decode.h"
 
-#include "../common/tuning.h"
-
 #include <string.h>
 
 enum { STRETCH_BYTES = 64 << 10, MOST_SCORES = 64 << 10, MOST_SUMS = 32 << 10 };
@@ -281,7 +279,7 @@ static void run_item(const plan *pl, int64_t index, int worker) {
     finish_item(&it, split);
 }
 
-plan plan_decode(fr_context *ctx, problem *p, int64_t keys, int workers) {
+plan plan_decode(problem *p, int64_t keys, int workers) {
     const fr_tensor *cache = p->key.values;
     plan pl = {.p = p,
                .run_item = run_item,
@@ -289,8 +287,7 @@ plan plan_decode(fr_context *ctx, problem *p, int64_t keys, int workers) {
                .dtype = cache->dtype,
                .rows = p->queries * p->group,
                .heads = 1};
-    const fr_processor processor = fr_this_processor(ctx);
-    pl.ahead = tuning_for(&processor)->cache_ahead;
+    pl.ahead = p->tuning->cache_ahead;
     pl.scored_rows = pl.rows + (pl.dtype == FR_INT8 ? KEY_SUM_ROWS : 0);
     pl.padded = fr_round_up(p->width, pl.dtype == FR_INT8 ? INT8_STEP : PAIR);
     /* Where a token's heads lie together they are read together, as far as their sums stay in cache. */

@@ -64,6 +64,8 @@ typedef struct strip {
     strip_state *state;
 } strip;
 
+static int64_t words_in_a_key(const problem *p) { return in_pairs(p) ? (p->width + 1) / 2 : p->width; }
+
 static int64_t line_length(const plan *pl) { return fr_max(pl->padded, BLOCK); }
 
 /* Returns the bytes needed. */
@@ -109,10 +111,23 @@ FR_INLINE void widen_rows(const item *it, const operand *o, fr_dtype dtype, plac
     }
 }
 
-/* Copies rows to float32. Even float32 rows gain: in a cache, one head's rows often share their cache sets.
- */
+static void copy_pairs(const item *it, const operand *o, place at, int64_t count, int64_t head, float *to,
+                       int64_t pitch) {
+    const int64_t width = it->plan->p->width;
+    const char *row = row_at(o->values, at, head);
+    for (int64_t j = 0; j < count; j++, row += 2 * o->values->strides[1], to += pitch)
+        for (int64_t i = 0; i * PAIR < width; i++)
+            fr_vstore_int(to + i * FR_LANES, load_pairs(row, i, width));
+}
+
+/* Copies rows to float32, or to pairs. Even float32 rows gain: in a KV cache, one head's rows often share
+ * their sets in the CPU's. */
 static void pack(const item *it, const operand *o, place at, int64_t count, int64_t head, float *to,
                  int64_t pitch) {
+    if (in_pairs(it->plan->p) && o != &it->plan->p->value) {
+        copy_pairs(it, o, at, count, head, to, pitch);
+        return;
+    }
     switch (o->values->dtype) {
     case FR_FLOAT32: widen_rows(it, o, FR_FLOAT32, at, count, head, to, pitch); break;
     case FR_BFLOAT16: widen_rows(it, o, FR_BFLOAT16, at, count, head, to, pitch); break;
@@ -143,11 +158,12 @@ static void start_strip(const item *it, const strip *pn) {
             pack(it, &p->query, (place){it->batch, row / p->group, 1}, 1,
                  it->head * p->group + row % p->group, it->lines + lane * line_length(pl), 0);
         }
-        for (int64_t d = 0; d < pl->padded; d += FR_LANES) {
+        for (int64_t d = 0; d < words_in_a_key(p); d += FR_LANES) {
             fr_vf square[FR_LANES];
             lines_to_lanes(it, d, square);
             FR_UNROLL
-            for (int i = 0; i < FR_LANES; i++) pn->queries[(d + i) * VECTORS + v] = square[i] * p->scale;
+            for (int i = 0; i < FR_LANES; i++)
+                pn->queries[(d + i) * VECTORS + v] = in_pairs(p) ? square[i] : square[i] * p->scale;
         }
         pn->state->peak[v] = fr_vsplat(-INFINITY);
         pn->state->total[v] = fr_vsplat(0);
@@ -179,7 +195,15 @@ typedef struct broadcast {
     const float *data;
     int64_t column_step, k_step;
     upcoming *next;
+    bool in_pairs; /* then so is the other matrix, and their product is scaled */
+    float scale;
 } broadcast;
+
+FR_INLINE fr_vf add_product(bool pairs, const float *word, fr_vf right, fr_vf sum) {
+    int32_t bits;
+    memcpy(&bits, word, sizeof bits);
+    return pairs ? add_pairs(sum, fr_vsplat_int(bits), (fr_vi)right) : fr_vfma(fr_vsplat(*word), right, sum);
+}
 
 /* to[column] = keep * to[column] + the sum over k of left(column, k) * right[k]. NULL keeps nothing. */
 FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to,
@@ -196,9 +220,9 @@ FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t
             for (int v = 0; v < vectors; v++) loaded[v] = fr_vin_register(b[v]);
             FR_UNROLL
             for (int c = 0; c < at_once; c++) {
-                fr_vf factor = fr_vsplat(a[c * left.column_step]);
                 FR_UNROLL
-                for (int v = 0; v < vectors; v++) sums[c][v] = fr_vfma(factor, loaded[v], sums[c][v]);
+                for (int v = 0; v < vectors; v++)
+                    sums[c][v] = add_product(left.in_pairs, a + c * left.column_step, loaded[v], sums[c][v]);
             }
             a += left.k_step;
         }
@@ -208,7 +232,9 @@ FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t
         for (int c = 0; c < at_once; c++) {
             FR_UNROLL
             for (int v = 0; v < vectors; v++)
-                to[c * VECTORS + v] = keep ? fr_vfma(keep[v], to[c * VECTORS + v], sums[c][v]) : sums[c][v];
+                to[c * VECTORS + v] = keep            ? fr_vfma(keep[v], to[c * VECTORS + v], sums[c][v])
+                                      : left.in_pairs ? sums[c][v] * left.scale
+                                                      : sums[c][v];
         }
     }
 }
@@ -225,13 +251,19 @@ FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int
 
 __attribute__((noinline)) static void score_strip(const item *it, const strip *pn, int64_t offset,
                                                   int64_t count) {
-    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next};
-    multiply_any(pn->vectors, keys, pn->queries, it->plan->p->width, it->scores, count, NULL);
+    const problem *p = it->plan->p;
+    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next, false, p->scale};
+    if (in_pairs(p)) {
+        keys.in_pairs = true; /* a constant, for a loop of its own */
+        multiply_any(pn->vectors, keys, pn->queries, words_in_a_key(p), it->scores, count, NULL);
+    } else {
+        multiply_any(pn->vectors, keys, pn->queries, p->width, it->scores, count, NULL);
+    }
 }
 
 __attribute__((noinline, nonnull)) static void weigh_strip(const item *it, const strip *pn, int64_t offset,
                                                            int64_t count, const fr_vf *keep) {
-    broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch, it->next};
+    broadcast values = {it->values + offset * it->plan->pitch, 1, it->plan->pitch, it->next, false, 1};
     multiply_any(pn->vectors, values, it->scores, count, pn->sums, it->plan->p->width, keep);
 }
 

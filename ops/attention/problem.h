@@ -5,7 +5,9 @@
 #define FERRULE_ATTENTION_PROBLEM_H
 
 #include "../common/floats.h"
+#include "../common/pairs.h"
 #include "../common/softmax.h"
+#include "../common/tuning.h"
 #include "../common/work.h"
 
 #include <math.h>
@@ -44,6 +46,9 @@ typedef struct problem {
     /* A prompt's rows come out the same however it is cut into calls, and whatever the threads. */
     bool is_prompt;
 
+    const tuning *tuning;
+    bool in_pairs; /* bfloat16 queries and keys are multiplied as they are, and the scores scaled */
+
     /* With the context split, each part's unnormalised output, largest score and sum wait here. */
     int64_t splits;
     float *partials;
@@ -58,6 +63,8 @@ typedef struct problem {
     .group = (a)->Hq / (a)->Hkv, .width = (a)->D, .softcap = (float)(a)->softcap,                            \
     .scale = (float)((a)->has_scale ? (a)->scale : 1 / sqrt((double)(a)->D)),                                \
     .window = (a)->has_window ? (a)->window : INT64_MAX
+
+FR_INLINE bool in_pairs(const problem *p) { return WITH_PAIRS && p->in_pairs; }
 
 typedef struct range {
     int64_t begin, end;
@@ -158,7 +165,7 @@ fr_status run_plans(fr_context *ctx, plan *plans, int64_t count, preamble before
 /* attention.c, decode.c and prefill.c. The number of query rows picks the algorithm. */
 
 plan plan_problem(fr_context *ctx, problem *p);
-plan plan_decode(fr_context *ctx, problem *p, int64_t keys, int workers);
+plan plan_decode(problem *p, int64_t keys, int workers);
 plan plan_prefill(problem *p, int64_t keys, int workers);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef FERRULE_COMMON_TUNING_H
 #define FERRULE_COMMON_TUNING_H
 
+#include <ferrule/kernel.h>
 #include <ferrule/tier.h>
 #include <stdbool.h>
 
@@ -20,6 +21,16 @@ typedef struct tuning {
 
     int64_t cache_ahead; /* the bytes by which attention prefetches each stream of a KV cache */
 } tuning;
+
+static inline fr_processor processor_of(fr_context *ctx) {
+#ifdef FR_STAND_INS
+    extern uint32_t stand_in_features;
+    (void)ctx;
+    return (fr_processor){stand_in_features | FR_HAS_AVX512, FR_VENDOR_AMD, .family = 0x19};
+#else
+    return fr_this_processor(ctx);
+#endif
+}
 
 static inline const tuning *tuning_for(const fr_processor *processor) {
     /* The first that fits. */

@@ -11,8 +11,23 @@ static inline int workers_for(fr_context *ctx, double work, double share) {
     return work >= threads * share ? threads : (int)(work / share);
 }
 
-/* The grain with which fr_parallel_for uses no more than `workers`. */
-static inline int64_t grain_for(int64_t count, int workers) { return count / (workers + 1) + 1; }
+typedef struct ranges {
+    fr_task task;
+    void *data;
+    int64_t count, parts;
+} ranges;
+
+static inline void run_range(void *data, int64_t part, int64_t end, int worker) {
+    const ranges *r = data;
+    const int64_t size = r->count / r->parts, longer = r->count % r->parts;
+    r->task(r->data, part * size + fr_min(part, longer), end * size + fr_min(end, longer), worker);
+}
+
+/* fr_parallel_for, for a task that has scratch memory for only so many workers. */
+static inline void parallel_among(fr_context *ctx, int64_t count, int64_t workers, fr_task task, void *data) {
+    const int64_t parts = fr_min(workers, count);
+    fr_parallel_queue(ctx, parts, (int)parts, run_range, &(ranges){task, data, count, parts});
+}
 
 /* The size of nearly equal parts of `count`, none above `most`. */
 static inline int64_t even_part(int64_t count, int64_t most) {

@@ -161,6 +161,6 @@ fr_status evaluate_cpu(fr_context *ctx, const ferrule_evaluate__args *a) {
     const int workers = workers_for(ctx, (double)blocks * (double)j.block_size * j.f.count, TERMS_PER_WORKER);
     j.scratch = fr_scratch(ctx, workers * (j.inputs + j.f.slots), j.block_size * (int64_t)sizeof(float));
     if (!j.scratch) return FR_ERROR;
-    fr_parallel_for(ctx, blocks, grain_for(blocks, workers), evaluate_blocks, &j);
+    parallel_among(ctx, blocks, workers, evaluate_blocks, &j);
     return FR_OK;
 }

@@ -1,5 +1,5 @@
-/* bfloat16 inputs and weights, a pair of inputs to a word, on AVX-512 BF16. The instruction adds a word's
- * high product and then its low one, so the earlier input goes high. It takes subnormal numbers for zero. */
+/* bfloat16 inputs and weights, a pair of inputs to a word, on AVX-512 BF16. The earlier input
+ * goes high, since that product is added first. */
 #include "tiles.h"
 
 #ifdef WITH_AMX
@@ -37,16 +37,6 @@ void expand_to_pairs(const char *spans, int64_t inputs, char *to) {
     for (int64_t at = 0; at < fr_round_up(bytes, STEPS * QUAD_BYTES); at += QUAD_BYTES)
         fr_vstore_int(to + at, at < bytes ? paired(fr_vload_bytes(spans + at, fr_min(bytes - at, QUAD_BYTES)))
                                           : (fr_vi){0});
-}
-
-FR_INLINE fr_vf add_pairs(fr_vf sum, fr_vi a, fr_vi b) {
-#ifdef FR_STAND_INS
-    sum = fr_vfma((fr_vf)(a & -0x10000), (fr_vf)(b & -0x10000), sum);
-    sum = fr_vfma((fr_vf)((fr_vu)a << 16), (fr_vf)((fr_vu)b << 16), sum);
-#else
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#endif
-    return sum;
 }
 
 FR_INLINE int spare_registers(int kind) {

@@ -8,12 +8,10 @@
 
 enum { PRODUCTS_PER_WORKER = 1 << 15, PRODUCTS_PER_ITEM = 1 << 21 };
 
+enum { INPUTS_PER_WORKER = 4096 };
+
 /* With enough rows, workers share those and not the panels, so that no input crosses between cores. */
 enum { LEAST_OWN_ROWS = 96, LEAST_OWN_ROWS_IF_SMALL = 24, SMALL_BYTES = 2 << 20, MOST_OWN_ROWS = 144 };
-
-#ifdef FR_STAND_INS
-extern uint32_t stand_in_features;
-#endif
 
 static int64_t longest_expanded_chunk(const projection *p) {
     return fr_max(p->tuning->longest_chunk, p->kernels.expanded_bytes);
@@ -151,8 +149,8 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
         fr_parallel_queue(ctx, passes, p->workers, run_passes_alone, &all);
     for (int64_t index = 0; !p->by_rows && index < passes; index++) {
         pass s = pass_of(&all, index, p->workers);
-        int64_t grain = fr_max(4096 / (s.tile_rows * p->inputs + 1), grain_for(s.tiles, p->workers));
-        fr_parallel_for(ctx, s.tiles, grain, write_inputs, &s);
+        const int64_t shares = fr_max(s.count * p->inputs / INPUTS_PER_WORKER, 1);
+        parallel_among(ctx, s.tiles, fr_min(shares, p->workers), write_inputs, &s);
         fr_parallel_queue(ctx, s.row_items * s.column_items, p->workers, run_item, &s);
     }
 }
@@ -169,10 +167,7 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     if (count == 0 || p->panels == 0) return FR_OK;
     const double products = (double)fr_min(count, MOST_ROWS) * (double)p->inputs * (double)p->panels * PANEL;
     p->workers = p->serial ? 1 : workers_for(ctx, products, PRODUCTS_PER_WORKER);
-    fr_processor processor = fr_this_processor(ctx);
-#ifdef FR_STAND_INS
-    processor = (fr_processor){stand_in_features | FR_HAS_AVX512, FR_VENDOR_AMD, .family = 0x19};
-#endif
+    const fr_processor processor = processor_of(ctx);
     p->tuning = tuning_for(&processor);
     p->is_cold = p->of_many || p->bytes > processor.cache_bytes[2] / 4 * 3;
     p->kernels = choose_kernels(p->format, processor.features, p->tuning, count, p->rounds_to_bfloat16);

@@ -12,6 +12,7 @@
 #define FERRULE_LINEAR_TILES_H
 
 #include "../common/floats.h"
+#include "../common/pairs.h"
 #include "layout.h"
 
 #include <ferrule/tier.h>
@@ -99,7 +100,7 @@ tile_function multiply_int8_avx_vnni, multiply_int4_avx_vnni, multiply_affine_av
 tile_function multiply_int8_i8mm;
 #endif
 
-#if FR_LANES == 16 && (defined(FR_STAND_INS) || defined(FR_BYTE_DOT))
+#if WITH_PAIRS
 #define WITH_AMX
 #define write_bfloat16_pairs FR_TIERED(write_bfloat16_pairs)
 #define expand_to_pairs FR_TIERED(expand_to_pairs)

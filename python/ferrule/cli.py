@@ -343,7 +343,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     bench.add_argument(
-        "--plot", type=Path, metavar="FILE", help="for attention: also plot time against context"
+        "--plot", type=Path, metavar="FILE", help="for attention or model: also draw the figures"
     )
     bench.add_argument("--quick", action="store_true", help="fewer shapes and repeats")
 

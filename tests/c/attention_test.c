@@ -291,6 +291,7 @@ static void test_tier(const char *tier) {
 
 int main(int count, char **words) {
     if (count > 1) only_seed = strtoll(words[1], NULL, 10);
+    tries_stand_ins = true;
     for_each_tier(test_tier);
     EXPECT(fenced_live == 0);
     return finish();

@@ -1,7 +1,6 @@
 """What each process of test_tensor_parallel.py runs."""
 
 import copy
-import re
 import sys
 from pathlib import Path
 
@@ -62,14 +61,12 @@ for name, most in (("float", 1e-5), ("int4", 0.03), ("Q4_0.gguf", 0.03)):
     assert (share(tokens).logits - whole(tokens).logits).norm() < most * whole(tokens).logits.norm(), name
     assert held_bytes(share) < 0.6 * held_bytes(whole), name
 
-with ferrule.profile() as profile:
-    ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=True)
-shapes = " ".join(
-    row.shapes for row in profile.rows if row.op in ("ferrule::quantize_weight", "ferrule::matmul")
-)
-assert "[512, 512]" in shapes and not re.search(r"\[(1024, 512|512, 1024)\]", shapes), (
-    "a rank read a whole MLP"
-)
+for shared in (False, True):
+    with ferrule.profile() as profile:
+        ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=shared)
+    for op, whole in (("quantize_weight", "[1024, 512]"), ("matmul", "[128, 1024]")):  # a weight; its inputs
+        shapes = " ".join(row.shapes for row in profile.rows if row.op == f"ferrule::{op}")
+        assert (whole in shapes) != shared, "only a model that is not shared may read a whole MLP"
 
 torch.manual_seed(distributed.get_rank())
 sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)

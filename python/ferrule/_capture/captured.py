@@ -14,18 +14,16 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ferrule._capture import guard, tracer
-from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Abandon, Node, Unfit, Unsupported, map_leaves
+from ferrule._capture.arguments import Arguments
+from ferrule._capture.attempt import Attempt
+from ferrule._capture.graph import Abandon, Unfit, Unsupported
 from ferrule._capture.guard import Guard
-from ferrule._capture.record import ARGUMENTS
-from ferrule._capture.recorder import Recorder
 from ferrule._capture.replay import Replay
 from ferrule._capture.store import Shelf
-from ferrule._capture.traced_int import settle, traced
-from ferrule._capture.tracer import Tracer
+from ferrule._capture.traced_int import settle
 from ferrule._runtime.abi import lib
 from ferrule._torch import private
 
@@ -36,23 +34,6 @@ _LONG_TRACE = 1 << 25
 _FREE_TRACES, _LONGEST_WAIT = 12, 1 << 12
 _MOST_FAILURES = 5
 _log = logging.getLogger("ferrule")
-
-
-def _rounds_coarsely(node: Node) -> bool:
-    """After a 16-bit value, an int8 cache or a weight with 8-bit inputs, a last bit's difference grows."""
-    is_small = (node.kind, node.dtype) in (("state", torch.int8), ("weight", torch.uint8))
-    return is_small or node.dtype in (torch.bfloat16, torch.float16)
-
-
-def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    if got.shape != wanted.shape or got.dtype != wanted.dtype:
-        return False
-    if got.is_complex():
-        got, wanted = (torch.view_as_real(t.resolve_conj()) for t in (got, wanted))
-    got, wanted = got.float(), wanted.float()
-    # PyTorch lets a NaN that a mask hides spread.
-    counted = wanted.isfinite() & (wanted.abs() < 1e18)
-    return bool((got - wanted).where(counted, 0).norm() <= tolerance * wanted.where(counted, 0).norm() + 1e-6)
 
 
 def _run(replay: Replay, arguments: Arguments) -> Any:
@@ -199,120 +180,65 @@ class Captured:
                 self._keep(arguments.key, replay)
                 return replay.finish(arguments, *outcome)
         else:
-            return self._trace(shelf, function, arguments, args, kwargs)
+            return self._trace(shelf, function, Attempt(shelf.guard, arguments, args, kwargs))
         return function(*args, **kwargs)
 
-    def _trace(
-        self,
-        shelf: Shelf,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        trace, watcher, undo = Recorder(arguments.parts), shelf.guard, arguments.undoer()
-        inputs = [
-            trace.add_input(t, "input", ARGUMENTS, range(t.ndim * (type(t) is nn.Parameter)))
-            for t in arguments.tensors
-        ]
-        counts = [trace.sizes.symbol(count, ARGUMENTS) for count in arguments.counts]
-        symbols = iter(counts)
-        given = (
-            map_leaves(
-                lambda v: traced(trace.sizes, next(symbols)) if type(v) is Count else v, (args, kwargs)
-            )
-            if counts
-            else (args, kwargs)
-        )
-
-        def again(reason: str) -> Any:
-            """From the start, with no tracer. The cache's length has not changed."""
-            self._fail(arguments.key, reason)
-            undo()
-            return function(*args, **kwargs)
-
-        def as_traced(reason: str) -> Any:
-            self._fail(arguments.key, reason)
-            self.failures[arguments.key].guard = watcher if watcher.holds() else None
-            for access in trace.commits:
-                access.function(arguments.parts[access.part], *map_leaves(trace.example, access.arguments))
-            return result
-
-        failure = ""
+    def _run_traced(self, attempt: Attempt, function: Callable[..., Any]) -> str:
+        """Gives the reason if the call must start again, with no tracer."""
         try:
-            with trace.recording(), watcher.observing():
-                result = function(*given[0], **given[1])
+            attempt.run(function)
         except BaseException as error:  # if the fault is the call's own, it comes again
             failure = str(error) if isinstance(error, Abandon) else f"tracing raised {error!r}"
-            if trace.wrote_outside or not isinstance(error, Abandon | Exception):
-                settle(trace.sizes)
-                self._fail(arguments.key, failure, _MOST_FAILURES * trace.wrote_outside)
-                if isinstance(error, Abandon):
-                    raise RuntimeError(
-                        f"the call could not be traced, since {failure}; a second call will run its own code"
-                    ) from None
-                raise
-        del given
-        if failure:
-            settle(trace.sizes)
-            watcher.restore()
-            torch.set_rng_state(trace.random_state)
+            if not attempt.trace.wrote_outside and isinstance(error, Abandon | Exception):
+                return failure
+            settle(attempt.trace.sizes)
+            self._fail(attempt.arguments.key, failure, _MOST_FAILURES * attempt.trace.wrote_outside)
+            if isinstance(error, Abandon):
+                raise RuntimeError(
+                    f"the call could not be traced, since {failure}; a second call will run its own code"
+                ) from None
+            raise
+        return ""
+
+    def _trace(self, shelf: Shelf, function: Callable[..., Any], attempt: Attempt) -> Any:
+        key, watcher = attempt.arguments.key, attempt.guard
+
+        def again(reason: str, weight: int = 1) -> Any:
+            """From the start, with no tracer. The cache's length has not changed."""
+            self._fail(key, reason, weight)
+            attempt.undo()
+            return function(*attempt.given[0], **attempt.given[1])
+
+        if failure := self._run_traced(attempt, function):
+            attempt.abandon()
             return again(failure)
         try:
-            template = Template(result, arguments)
-        except Unfit as reason:
-            settle(trace.sizes)
-            return as_traced(str(reason))
-        wanted, after = template.tensors, [table.copy() for table in arguments.tables]
-        if template.sizes:
-            result = template.fill(wanted, [*map(trace.sizes.example, template.sizes)], arguments)
-        settle(trace.sizes)
-        try:
-            self._check(trace, watcher, template, arguments, Arguments(args, kwargs))
-            record = trace.record(inputs, counts, after, template)
+            attempt.describe_result()
+            wanted = attempt.template.tensors
+            attempt.check()
+            if attempt.trace.elements > _LONG_TRACE and not self.has_put_off:
+                self.has_put_off = True
+                raise Unfit("its first call was a long one")
+            record = attempt.record()
             replay = Replay(record, watcher)
         except (Unfit, Unsupported) as reason:
-            return as_traced(str(reason))
-        tolerance = 0.2 if any(map(_rounds_coarsely, trace.graph.nodes)) else 0.01
+            self._fail(key, str(reason))
+            self.failures[key].guard = watcher if watcher.holds() else None
+            return attempt.own_result()
         try:
-            outcome = replay.run(arguments)
-            problem = (
-                ""
-                if outcome and all(_agree(*pair, tolerance) for pair in zip(outcome[0], wanted, strict=True))
-                else "gave another result"
-            )
-        except RuntimeError as error:
-            problem = f"raised {error}"
-        if problem and not watcher.holds():  # another thread, or a finalizer, has just changed something
+            outcome = attempt.verify(replay, wanted)
+        except Unfit as reason:
+            problem = str(reason)
+        else:
+            if not replay.has_effects:  # ranks must not differ in whether they trace
+                shelf.save(record)
+            replay.effects = None
+            self._keep(key, replay)
+            return replay.finish(attempt.arguments, *outcome)
+        if not watcher.holds():  # another thread, or a finalizer, has just changed something
             return again(f"{watcher.difference()} changed")
-        if problem:
-            warnings.warn(
-                f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.",
-                stacklevel=1,
-            )
-            self._fail(arguments.key, problem, _MOST_FAILURES)
-            return again(f"its program {problem}")
-        assert outcome
-        if not replay.has_effects:  # ranks must not differ in whether they trace
-            shelf.save(record)
-        replay.effects = None
-        self._keep(arguments.key, replay)
-        return replay.finish(arguments, *outcome)
-
-    def _check(
-        self, trace: Tracer, watcher: Guard, template: Template, arguments: Arguments, again: Arguments
-    ) -> None:
-        """Raises Unfit unless replaying the trace would do all that the call did."""
-        if watcher.obstacle:
-            raise Unfit(watcher.obstacle)
-        trace.finish(template.tensors)
-        watcher.checked = None
-        if not watcher.holds():
-            raise Unfit(f"it changes {watcher.difference()}")
-        if any(tensor.requires_grad for tensor in template.tensors):
-            raise Unfit("it needs gradients")
-        if list(map(id, again.tensors)) != list(map(id, arguments.tensors)) or again.form != arguments.form:
-            raise Unfit("it changes an argument")
-        if trace.elements > _LONG_TRACE and not self.has_put_off:
-            self.has_put_off = True
-            raise Unfit("its first call was a long one")
+        warnings.warn(
+            f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.",
+            stacklevel=1,
+        )
+        return again(f"its program {problem}", _MOST_FAILURES)

@@ -18,7 +18,7 @@ from ferrule._torch.builtin import ops
 from ferrule.models.deferred import Deferred, place_of, values_of
 from ferrule.models.packed import Packable
 
-_PASSAGE, _ARBITRARY_TOKENS = 512, 128
+_PASSAGE, _ARBITRARY_TOKENS, _PARTS = 512, 128, 4
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -58,13 +58,19 @@ class _Observer(TorchFunctionMode):
             self.latest = x, weight
         if weight not in self.seen:
             self.seen[weight] = Inputs(torch.zeros(count, rows.shape[1], dtype=torch.float32), self.latest[1])
-        squares = rows.float().square()
-        squares = (squares / ops.matmul(squares, torch.ones_like(squares[0])[:, None])).nan_to_num_(0, 0, 0)
-        self.seen[weight].squares[index] += ops.matmul(torch.ones_like(squares[:, 0])[None], squares)[0]
+        self.seen[weight].squares[index] += _summed_squares(rows)
         if weight in self.heads:
             return x.new_zeros(()).expand(shape)
-        product = ops.matmul(rows, values_of(matrix).to(x.dtype).T).view(shape)
+        # In parts, so that no whole matrix is widened.
+        parts = [ops.matmul(rows, part.to(x.dtype).T) for part in values_of(matrix).chunk(_PARTS)]
+        product = torch.cat(parts, 1).view(shape)
         return product if bias is None else product.add_(bias)
+
+
+def _summed_squares(rows: Tensor) -> Tensor:
+    squares = rows.float().square()
+    squares.div_(ops.matmul(squares, torch.ones_like(squares[0])[:, None])).nan_to_num_(0, 0, 0)
+    return ops.matmul(torch.ones_like(squares[:, 0])[None], squares)[0]
 
 
 def each_matrix(matrices: Tensor) -> list[Tensor]:

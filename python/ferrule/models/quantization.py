@@ -29,9 +29,8 @@ def _floored(squares: Tensor) -> Tensor:
 def _column_variances(matrices: Sequence[Tensor]) -> Tensor:
     """What is left of each column's size once the rows have been divided by theirs, in turns."""
     stride = -(-sum(map(len, matrices)) // _BALANCE_ROWS)
-    squares = (
-        torch.cat([values_of(matrix)[::stride] for matrix in matrices]).float().square_().nan_to_num_(0, 0, 0)
-    )
+    samples = [values_of(matrix)[::stride] for matrix in matrices]
+    squares = torch.cat(samples, out=torch.empty(0, dtype=torch.float32)).square_().nan_to_num_(0, 0, 0)
     columns = torch.ones_like(squares[0])
     for _ in range(_BALANCE_ROUNDS):
         rows = (1 / ops.matmul(1 / columns[None], squares.T)).nan_to_num_(0, 0, 0)
