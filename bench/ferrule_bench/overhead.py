@@ -49,7 +49,7 @@ def run(request: Request) -> dict[str, Any]:
     wrapper = times["Ferrule's wrapper"]
     print(
         f"\nUnder no_grad the wrapper costs {wrapper / times['torch.neg']:.2f}x torch.neg (target: at most "
-        "2x),"
+        "1.3x),"
     )
     print(
         f"and is {times['torch.library.custom_op'] / wrapper:.2f}x quicker than custom_op (target: at least "

@@ -3,7 +3,7 @@
 
 #include "problem.h"
 
-enum { MOST_DECODE_ROWS = 2 * FR_LANES, NARROW_HEAD = 32, PRODUCTS_PER_WORKER = 1 << 15 };
+enum { NARROW_HEAD = 32, PRODUCTS_PER_WORKER = 1 << 15 };
 
 /* The arguments that the operators share, and that decide which keys are attended. */
 typedef struct limits {

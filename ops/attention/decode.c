@@ -1,9 +1,9 @@
 /* Attention for a few query rows, where the cost is reading the cache. Each K and V row is read once for its
  * whole group of rows, and in the order that it lies in memory.
  *
- * The context goes by in blocks. A block is FR_LANES stretches of `steps` keys, read side by side, since one
- * stream cannot fill the memory bus: lane i of tile t is key i * steps + t. Softmax does not mind the order.
- */
+ * The context goes by in blocks, each of `steps` tiles of FR_LANES keys. Some processors read a block fastest
+ * in order, prefetched far ahead. Others need it as FR_LANES stretches, side by side, to fill the memory bus.
+ * Softmax does not mind the order. */
 #include "decode.h"
 
 #include <string.h>
@@ -83,7 +83,8 @@ static tile pad_tile(const item *it, tile t, int64_t count, int64_t offsets[FR_L
         if (lane < count) memcpy(to, t.first + t.offsets[lane], used);
         memset(to + (lane < count ? used : 0), 0, padded - (lane < count ? used : 0));
     }
-    return (tile){it->spare_tile, offsets, t.width, 0};
+    t.first = it->spare_tile, t.offsets = offsets;
+    return t;
 }
 
 FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float *vectors, fr_vf *scores,
@@ -96,29 +97,32 @@ FR_INLINE void run_tile(tile t, fr_dtype dtype, bool of_values, int rows, float 
         score_tile(t, dtype, rows, vectors, scores, stride);
 }
 
-/* Where each lane reads, from `step` rows past the start of the cache, and the step at which it leaves its
- * page. */
+/* Where each lane reads, from `step` tiles past the start of the cache, and the step at which it leaves its
+ * page. Each group of query rows prefetches its share of a tile, so that memory is busy through them all. */
 typedef struct streams {
     int64_t offsets[FR_LANES], ends[FR_LANES];
+    int64_t groups, upcoming[(MOST_DECODE_ROWS / ROWS_AT_ONCE + 1) * FR_LANES];
 } streams;
 
 /* Gives the next step at which it is needed. */
 static int64_t turn_pages(const item *it, const fr_tensor *cache, block b, int64_t step, streams *s) {
     const problem *p = it->plan->p;
-    const int64_t token_step = cache->strides[1] * fr_vwidth(it->plan->dtype);
+    const int64_t tile_step = b.step_keys * cache->strides[1] * fr_vwidth(it->plan->dtype);
     int64_t next = b.steps;
     for (int64_t lane = 0; lane < FR_LANES; lane++) {
         if (step == 0 || s->ends[lane] == step) {
-            const int64_t key = b.first + fr_min(lane * b.steps + step, b.count - 1);
+            const int64_t key = b.first + fr_min(lane * b.lane_keys + step * b.step_keys, b.count - 1);
             const place at = place_of(p, it->batch, key);
             s->offsets[lane] =
-                (char *)row_at(cache, at, it->first_head) - (char *)cache->data - step * token_step;
-            s->ends[lane] = step + at.run;
-            if (s->ends[lane] < b.steps)
+                (char *)row_at(cache, at, it->first_head) - (char *)cache->data - step * tile_step;
+            s->ends[lane] = step + (b.step_keys == 1 ? at.run : fr_ceil_div(at.run, FR_LANES));
+            if (s->ends[lane] < b.steps && (lane == 0 || !it->plan->in_order))
                 prefetch_bytes(row_at(cache, place_of(p, it->batch, key + at.run), it->first_head),
                                it->plan->ahead);
         }
         next = fr_min(next, s->ends[lane]);
+        for (int64_t group = 0; group < s->groups; group++)
+            s->upcoming[lane * s->groups + group] = s->offsets[lane];
     }
     return next;
 }
@@ -129,22 +133,23 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const fr_tensor *cache = of_values ? pl->p->value.values : pl->p->key.values;
     const int64_t rows = of_values ? pl->rows : pl->scored_rows, size = group_size(rows), padded = pl->padded,
                   stride = pl->steps;
-    const int64_t token_step = cache->strides[1] * fr_vwidth(dtype),
+    const int64_t token_step = cache->strides[1] * fr_vwidth(dtype), tile_step = b.step_keys * token_step,
                   head_step = cache->strides[2] * fr_vwidth(dtype);
-    streams s;
     int64_t padded_offsets[FR_LANES], turn = 0;
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
     /* Where other heads lie between this item's, the bytes just ahead are not the ones to fetch. */
-    const int64_t run = it->heads * pl->p->width * fr_vwidth(dtype);
-    const int64_t ahead = token_step == run ? pl->ahead : fr_ceil_div(pl->ahead, run) * token_step;
+    const int64_t run = b.step_keys * it->heads * pl->p->width * fr_vwidth(dtype);
+    const int64_t ahead =
+        tile_step == run && !pl->in_order ? pl->ahead : fr_ceil_div(pl->ahead, run) * tile_step;
+    streams s;
+    s.groups = fr_ceil_div(rows, size);
     for (int64_t step = 0; step < b.steps; step++) {
         if (step == turn) turn = turn_pages(it, cache, b, step, &s);
         for (int64_t h = 0; h < it->heads; h++) {
-            tile t = {(const char *)cache->data + step * token_step + h * head_step, s.offsets, padded,
-                      ahead};
-            if (!whole) prefetch_tile(t, pl->p->width * fr_vwidth(dtype));
+            const char *first = (const char *)cache->data + step * tile_step + h * head_step;
+            tile t = {first, s.offsets, padded, first + ahead, s.upcoming};
             if (!whole) t = pad_tile(it, t, b.count, padded_offsets);
-            for (int64_t row = 0; row < rows; row += size) {
+            for (int64_t row = 0; row < rows; row += size, t.upcoming_offsets += FR_LANES) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
                 fr_vf *scores = it->scores + (h * pl->scored_rows + row) * stride + step;
                 switch (fr_min(size, rows - row)) {
@@ -185,8 +190,8 @@ static void mask_scores(const item *it, block b, int64_t h, int64_t row, fr_vf *
     int32_t begin = (int32_t)fr_min(fr_max(keys.begin - b.first, 0), b.count),
             end = (int32_t)fr_max(fr_min(keys.end - b.first, b.count), 0);
     if (begin == 0 && end == b.steps * FR_LANES) return;
-    fr_vi key = fr_viota() * (int32_t)b.steps;
-    for (int64_t step = 0; step < b.steps; step++, key += 1)
+    fr_vi key = fr_viota() * (int32_t)b.lane_keys;
+    for (int64_t step = 0; step < b.steps; step++, key += (int32_t)b.step_keys)
         scores[step] = fr_vselect((key >= begin) & (key < end), scores[step], fr_vsplat(-INFINITY));
 }
 
@@ -215,7 +220,7 @@ static void online_softmax(const item *it, block b, int64_t h, int64_t row, fr_v
 /* The loops prefetch along each stream, but cannot fetch its start, or the numbers that go with it. */
 static void prefetch_starts(const item *it, const operand *o, block b) {
     const problem *p = it->plan->p;
-    for (int64_t key = b.first; key < b.first + b.count; key += b.steps)
+    for (int64_t key = b.first; key < b.first + (it->plan->in_order ? 1 : b.count); key += b.steps)
         prefetch_bytes(row_at(o->values, place_of(p, it->batch, key), it->first_head), it->plan->ahead);
     if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
     const place at = place_of(p, it->batch, b.first);
@@ -272,7 +277,8 @@ static void run_item(const plan *pl, int64_t index, int worker) {
     while (keys.begin < keys.end) {
         int64_t left = keys.end - keys.begin, vectors = fr_max(left / FR_LANES, 1);
         int64_t steps = fr_ceil_div(vectors, fr_ceil_div(vectors, pl->steps));
-        block b = {keys.begin, fr_min(left, steps * FR_LANES), steps};
+        block b = {keys.begin, fr_min(left, steps * FR_LANES), steps, pl->in_order ? 1 : steps,
+                   pl->in_order ? FR_LANES : 1};
         attend_block(&it, b);
         keys.begin += b.count;
     }
@@ -288,6 +294,7 @@ plan plan_decode(problem *p, int64_t keys, int workers) {
                .rows = p->queries * p->group,
                .heads = 1};
     pl.ahead = p->tuning->cache_ahead;
+    pl.in_order = p->tuning->cache_in_order;
     pl.scored_rows = pl.rows + (pl.dtype == FR_INT8 ? KEY_SUM_ROWS : 0);
     pl.padded = fr_round_up(p->width, pl.dtype == FR_INT8 ? INT8_STEP : PAIR);
     /* Where a token's heads lie together they are read together, as far as their sums stay in cache. */

@@ -36,13 +36,16 @@ typedef struct item {
     row_state *states;
 } item;
 
+/* Lane i of tile t is key `first + i * lane_keys + t * step_keys`. */
 typedef struct block {
-    int64_t first, count, steps;
+    int64_t first, count, steps, lane_keys, step_keys;
 } block;
 
 /* Gathers one number for each key of a block, in the block's order. Keys that it lacks get zero. */
 FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b, fr_vf *to) {
     int64_t step = 0;
+    for (; stride == 1 && b.lane_keys == 1 && step < b.count / FR_LANES; step++)
+        to[step] = fr_vload_as(first, step * FR_LANES, dtype);
     for (; stride == 1 && step + FR_LANES <= b.steps; step += FR_LANES) {
         fr_vf square[FR_LANES];
         FR_UNROLL
@@ -54,7 +57,7 @@ FR_INLINE void gather(const void *first, fr_dtype dtype, int64_t stride, block b
     }
     for (int64_t lane = 0; lane < FR_LANES; lane++) {
         for (int64_t rest = step; rest < b.steps; rest++) {
-            int64_t index = (lane * b.steps + rest) * stride;
+            int64_t index = (lane * b.lane_keys + rest * b.step_keys) * stride;
             to[rest][lane] = lane >= b.count    ? 0
                              : dtype == FR_INT8 ? (float)((const int8_t *)first)[index]
                                                 : ((const float *)first)[index];

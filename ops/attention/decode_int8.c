@@ -32,7 +32,8 @@ FR_INLINE void gather_heads(const void *first, fr_dtype dtype, int64_t stride, i
             fr_vf square[FR_LANES];
             FR_UNROLL
             for (int lane = 0; lane < FR_LANES; lane++) {
-                int64_t key = lane * b.steps + step, left = (b.count - 1 - key) * stride + heads - head;
+                int64_t key = lane * b.lane_keys + step * b.step_keys,
+                        left = (b.count - 1 - key) * stride + heads - head;
                 square[lane] = lane < FR_LANES - 1 && heads >= FR_LANES
                                    ? fr_vload_as(first, key * stride + head, dtype)
                                    : fr_vload_some(first, key * stride + head, dtype, left);

@@ -1,4 +1,4 @@
-/* The inner loops of decode. A tile is FR_LANES keys, each from a stream of its own, against up to
+/* The inner loops of decode. A tile is FR_LANES keys, each at an offset of its own, against up to
  * ROWS_AT_ONCE query rows held in registers. Every `dtype` and `rows` here is a constant once inlined. */
 #ifndef FERRULE_ATTENTION_DECODE_TILES_H
 #define FERRULE_ATTENTION_DECODE_TILES_H
@@ -16,14 +16,17 @@ typedef struct tile {
     const char *first;
     const int64_t *offsets; /* of each key, in bytes */
     int64_t width;          /* a multiple of every step that the loops take */
-    int64_t ahead;          /* bytes to what a stream reads soon */
+    /* The rows to prefetch meanwhile, in the same form. */
+    const char *upcoming;
+    const int64_t *upcoming_offsets;
 } tile;
 
-/* For rows that are copied first. */
-FR_INLINE void prefetch_tile(tile t, int64_t bytes) {
-    for (int lane = 0; lane < FR_LANES; lane++)
-        for (int64_t line = 0; line < bytes; line += 64)
-            __builtin_prefetch(t.first + t.offsets[lane] + line + t.ahead);
+FR_INLINE void find_rows(tile t, int lane, int count, const char *first[], const char *upcoming[]) {
+    FR_UNROLL
+    for (int i = 0; i < count; i++) {
+        first[i] = t.first + t.offsets[lane + i];
+        upcoming[i] = t.upcoming + t.upcoming_offsets[lane + i];
+    }
 }
 
 /* scores[r * stride] = queries[r] . key, for each key of the tile. */
@@ -32,9 +35,8 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
     const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
     fr_vf partial[ROWS_AT_ONCE][FR_LANES];
     for (int lane = 0; lane < FR_LANES; lane += at_once) {
-        const char *first[4];
-        FR_UNROLL
-        for (int i = 0; i < at_once; i++) first[i] = keys.first + keys.offsets[lane + i];
+        const char *first[4], *upcoming[4];
+        find_rows(keys, lane, at_once, first, upcoming);
         fr_vf sums[ROWS_AT_ONCE][4] = {{{0}}};
         const float *q = queries;
         int64_t d = 0;
@@ -42,7 +44,7 @@ FR_INLINE void score_tile(tile keys, fr_dtype dtype, int rows, const float *quer
             fr_vf k[4][2];
             FR_UNROLL
             for (int i = 0; i < at_once; i++) {
-                prefetch_elements(first[i] + keys.ahead + d * fr_vwidth(dtype), PAIR, dtype);
+                prefetch_elements(upcoming[i] + d * fr_vwidth(dtype), PAIR, dtype);
                 load_pair(first[i], d, dtype, k[i]);
             }
             FR_UNROLL
@@ -81,9 +83,8 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
     const int at_once = rows <= 2 || FR_REGISTERS > 16 ? 4 : 2;
     fr_vi partial[ROWS_AT_ONCE][FR_LANES];
     for (int lane = 0; lane < FR_LANES; lane += at_once) {
-        const char *first[4];
-        FR_UNROLL
-        for (int i = 0; i < at_once; i++) first[i] = keys.first + keys.offsets[lane + i];
+        const char *first[4], *upcoming[4];
+        find_rows(keys, lane, at_once, first, upcoming);
         fr_vi sums[ROWS_AT_ONCE][4] = {{{0}}};
         const float *q = queries;
         int64_t d = 0;
@@ -91,7 +92,7 @@ FR_INLINE void score_integer_tile(tile keys, int rows, const float *queries, fr_
             fr_vi k[4];
             if (d % 64 == 0) {
                 FR_UNROLL
-                for (int i = 0; i < at_once; i++) __builtin_prefetch(first[i] + d + keys.ahead);
+                for (int i = 0; i < at_once; i++) __builtin_prefetch(upcoming[i] + d);
             }
             FR_UNROLL
             for (int i = 0; i < at_once; i++) k[i] = load_integers(first[i] + d);
@@ -130,7 +131,8 @@ FR_INLINE void weigh_columns(tile t, fr_dtype dtype, int rows, int vectors, floa
     for (int lane = 0; lane < FR_LANES; lane++) {
         const char *row = t.first + ((const int64_t *)fr_opaque(t.offsets))[lane];
         fr_vf w[ROWS_AT_ONCE], x[4];
-        prefetch_elements(row + t.ahead, vectors * FR_LANES, dtype);
+        prefetch_elements(t.upcoming + ((const int64_t *)fr_opaque(t.upcoming_offsets))[lane],
+                          vectors * FR_LANES, dtype);
         FR_UNROLL
         for (int n = 0; n < rows * vectors; n++) {
             const int r = rows <= vectors ? n % rows : n / vectors,
@@ -156,9 +158,11 @@ FR_INLINE void weigh_tile(tile t, fr_dtype dtype, int rows, float *sums, const f
     for (int r = 0; r < rows; r++) fr_vstore(near[r], weights[r * stride]);
     const int64_t size = fr_vwidth(dtype);
     for (; (rows <= 3 || FR_REGISTERS > 16) && t.width >= 2 * PAIR;
-         t.width -= 2 * PAIR, t.first += 2 * PAIR * size, sums += rows * 2 * PAIR)
+         t.width -= 2 * PAIR, t.first += 2 * PAIR * size, t.upcoming += 2 * PAIR * size,
+         sums += rows * 2 * PAIR)
         weigh_columns(t, dtype, rows, 4, sums, fr_opaque(near));
-    for (; t.width > 0; t.width -= PAIR, t.first += PAIR * size, sums += rows * PAIR)
+    for (; t.width > 0;
+         t.width -= PAIR, t.first += PAIR * size, t.upcoming += PAIR * size, sums += rows * PAIR)
         weigh_columns(t, dtype, rows, 2, sums, fr_opaque(near));
 }
 

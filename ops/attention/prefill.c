@@ -16,6 +16,12 @@ enum {
     TILE_FLOATS = 48 << 10 /* of queries, and as many of sums: with a block, they stay in L2 */
 };
 
+#if FR_LANES < 16
+#define UNROLLED_IF_NARROW _Pragma("GCC unroll 2")
+#else
+#define UNROLLED_IF_NARROW _Pragma("GCC unroll 1") /* or GCC spills the sums */
+#endif
+
 typedef struct strip_state {
     fr_vf peak[VECTORS], total[VECTORS];
 } strip_state;
@@ -214,7 +220,7 @@ FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t
         fr_vf sums[8][VECTORS] = {{{0}}};
         const float *a = left.data + column * left.column_step;
         const fr_vf *b = right, *end = right + depth * VECTORS;
-        _Pragma("GCC unroll 2") do {
+        UNROLLED_IF_NARROW do {
             fr_vf loaded[VECTORS];
             FR_UNROLL
             for (int v = 0; v < vectors; v++) loaded[v] = fr_vin_register(b[v]);

@@ -20,6 +20,8 @@
 #define finish_row FR_TIERED(finish_row)
 #define load_mask FR_TIERED(load_mask)
 
+enum { MOST_DECODE_ROWS = 2 * FR_LANES };
+
 /* [B, S or L, H, D], with the parameters of int8 values. */
 typedef struct operand {
     const fr_tensor *values, *zero_points, *scales;
@@ -47,7 +49,8 @@ typedef struct problem {
     bool is_prompt;
 
     const tuning *tuning;
-    bool in_pairs; /* bfloat16 queries and keys are multiplied as they are, and the scores scaled */
+    bool in_pairs; /* in prefill, bfloat16 queries and keys are multiplied as they are, and the scores scaled
+                    */
 
     /* With the context split, each part's unnormalised output, largest score and sum wait here. */
     int64_t splits;
@@ -153,6 +156,7 @@ typedef struct plan {
     /* Decode. */
     fr_dtype dtype;
     int64_t scored_rows, heads; /* heads that one item takes together */
+    bool in_order;              /* a block is one stream */
     int64_t steps, ahead;       /* the most steps in a block; bytes to what a stream reads soon */
 
     /* Prefill. */

@@ -19,14 +19,17 @@ typedef struct tuning {
     bool fetches_once; /* weights that one row reads go past the caches, which keep the caller's data */
     bool uses_pairs;   /* AVX-512 BF16 is known to be faster than FMA */
 
-    int64_t cache_ahead; /* the bytes by which attention prefetches each stream of a KV cache */
+    bool cache_in_order; /* attention reads a KV cache as one stream, and not as one for each lane */
+    int64_t cache_ahead; /* the bytes by which it prefetches each */
 } tuning;
 
 static inline fr_processor processor_of(fr_context *ctx) {
 #ifdef FR_STAND_INS
     extern uint32_t stand_in_features;
     (void)ctx;
-    return (fr_processor){stand_in_features | FR_HAS_AVX512, FR_VENDOR_AMD, .family = 0x19};
+    /* Two families, so that tests take both ways through a KV cache. */
+    return (fr_processor){stand_in_features | FR_HAS_AVX512, FR_VENDOR_AMD,
+                          .family = stand_in_features ? 0x1A : 0x19};
 #else
     return fr_this_processor(ctx);
 #endif
@@ -35,11 +38,10 @@ static inline fr_processor processor_of(fr_context *ctx) {
 static inline const tuning *tuning_for(const fr_processor *processor) {
     /* The first that fits. */
     static const tuning kinds[] = {
-        /* Zen 5, as Zen 4 but that it loses a third of its bandwidth to software prefetch in a plain loop. */
-        {FR_VENDOR_AMD, 0x1A, 0, 2 << 10, 24 << 10, 6, 0, false, true, 128},
-        {FR_VENDOR_AMD, 0x19, FR_HAS_AVX512, 2 << 10, 24 << 10, 6, 320, true, true, 128}, /* Zen 4 */
-        {FR_VENDOR_AMD, 0, 0, 1 << 10, 24 << 10, 1, 384, true, false, 256},               /* Zen 3 */
-        {FR_VENDOR_OTHER, 0, 0, 1 << 10, 24 << 10, 1, 384, false, false, 256},            /* Skylake */
+        {FR_VENDOR_AMD, 0x1A, 0, 2 << 10, 24 << 10, 6, 1024, false, true, true, 8 << 10},        /* Zen 5 */
+        {FR_VENDOR_AMD, 0x19, FR_HAS_AVX512, 2 << 10, 24 << 10, 6, 320, true, true, false, 128}, /* Zen 4 */
+        {FR_VENDOR_AMD, 0, 0, 1 << 10, 24 << 10, 1, 384, true, false, false, 256},               /* Zen 3 */
+        {FR_VENDOR_OTHER, 0, 0, 1 << 10, 24 << 10, 1, 384, false, false, false, 256},            /* Skylake */
     };
     const tuning *t = kinds;
     while (t->vendor != FR_VENDOR_OTHER &&

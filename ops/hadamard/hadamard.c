@@ -34,6 +34,7 @@ FR_INLINE fr_vf subtract(bool wide, fr_vf a, fr_vf b) { return wide ? (fr_vf)((f
 
 FR_INLINE fr_vf butterflies_within(bool wide, fr_vf v, int distance) {
     fr_vi negated = (fr_viota() & distance) != 0;
+    if (!wide && FR_FUSED) return fr_vfma(v, fr_vfrom_int(negated | 1), fr_vswap(v, distance));
     if (wide) negated &= (fr_viota() & 1) != 0;
     return add(wide, (fr_vf)((fr_vi)v ^ (negated & INT32_MIN)), fr_vswap(v, distance));
 }

@@ -51,7 +51,7 @@ FR_INLINE void multiply(fr_dtype dtype, int tokens, const workspace *w, tile_sum
         for (int64_t k = 0; k < whole; k += PAIR, next += PAIR * fr_vwidth(dtype), next_x += PAIR * x_size) {
             __builtin_prefetch(next_x, 0, 2);
             FR_UNROLL
-            for (int r = 0; r < at_once; r++) __builtin_prefetch(next + r * step);
+            for (int r = 0; r < at_once; r++) prefetch_bytes(next + r * step, PAIR * fr_vwidth(dtype));
             add_products(dtype, tokens, at_once, w, rows, k, sums);
             add_products(dtype, tokens, at_once, w, rows, k + FR_LANES, sums);
         }

@@ -24,7 +24,7 @@ static const struct tier {
 } tiers[] = {
     {FR_TIER_PORTABLE, 0, NULL, false},
     {FR_TIER_AVX2, FR_HAS_AVX2, NULL, false},
-    {FR_TIER_AVX2, FR_HAS_AVX2 | FR_HAS_AVX_VNNI, "avx_vnni", true},
+    {FR_TIER_AVX2, FR_HAS_AVX2 | FR_HAS_AVX_VNNI, "avx_vnni", false},
     {FR_TIER_AVX512, AVX512, NULL, false},
     {FR_TIER_AVX512_VNNI, AVX512_VNNI, NULL, false},
     {FR_TIER_AVX512_VNNI, AVX512_VNNI | FR_HAS_AVX512_BF16, "avx512_bf16", false},

@@ -1,5 +1,6 @@
 """The manual's examples with a model. A folder with a small one stands for each name on the hub."""
 
+import re
 import shlex
 import subprocess
 import sys
@@ -50,6 +51,7 @@ def test_loading_and_accelerating(stock):
     )
     for code in [*examples, *blocks("quantization", "python")[0].splitlines()]:
         loaded = hf.AutoModelForCausalLM.from_pretrained(NAMES[0])
+        code = re.sub(r'"[A-Z][a-z ]+\."', '"w3 w4 w5"', code)  # in words that this tokenizer knows
         assert is_accelerated(
             executed(code, model=loaded, name=NAMES[0], batch={"input_ids": prompt()})["model"]
         )

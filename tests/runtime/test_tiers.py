@@ -24,7 +24,7 @@ TIERS = {
     "avx512_bf16": (BF16, 3, 23),
     "amx": (BF16 | {"amx_int8", "amx_bf16", "amx_tile"}, 3, 55),
 }
-EXPERIMENTAL = {"avx_vnni", "amx"}
+EXPERIMENTAL = {"amx"}
 
 
 @pytest.fixture(autouse=True)

@@ -212,7 +212,7 @@ def test_one_build_serves_every_tier(project, spy):
     spy.ran()
     program = "import sys, ferrule, torch; print(ferrule.cpu_tier(), int(ferrule.load(sys.argv[1]).scale(torch.ones(1))))"
     shapes = {"portable": 4, "avx2": 108, "avx512": 116, "avx512_vnni": 116, "neon": 104, "neon_dotprod": 104}
-    shapes |= {"avx512_bf16": 116, "neon_i8mm": 104}
+    shapes |= {"avx_vnni": 108, "avx512_bf16": 116, "neon_i8mm": 104}
     for tier in ferrule.cpu_tiers():
         assert python(program, project.folder, FERRULE_CPU_TIER=tier).stdout.split() == [
             tier,

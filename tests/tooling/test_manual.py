@@ -134,7 +134,8 @@ fr_status others(fr_context *ctx, const struct {{ fr_tensor self, output; }} *a,
 {state_use}{results}
 return FR_OK;
 }}""")
-    assert (ferrule.build(readme) / "libdemo_ops.so").is_file()
+    with pytest.warns(match="unused"):
+        assert (ferrule.build(readme) / "libdemo_ops.so").is_file()
 
 
 @pytest.mark.slow

@@ -62,6 +62,64 @@ FR_INLINE fr_vi fr_vdot_pairs(fr_vi sum, fr_vi a, fr_vi b) {
     return sum + (fr_vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+#define FR_OWN_ZIP_BF16
+FR_INLINE fr_vi fr_vzip_bf16(fr_vf even, fr_vf odd) {
+    const __mmask32 odd_halves = 0xAAAAAAAA;
+    const __m512i upper = _mm512_mask_blend_epi16(odd_halves, (__m512i)((fr_vu)even >> 16), (__m512i)odd),
+                  lower = _mm512_mask_blend_epi16(odd_halves, (__m512i)even, (__m512i)((fr_vu)odd << 16));
+    const __m512i carry = _mm512_srli_epi16(_mm512_subs_epu16(lower, ~upper & _mm512_set1_epi16(1)), 15);
+    /* Saturation keeps the NaN 0x7FFF from wrapping, and the maximum keeps 0xFFFF. */
+    return (fr_vi)_mm512_max_epu16(upper, _mm512_adds_epi16(upper, carry));
+}
+
+/* Shuffles within 128 bits are the quick ones, so they do most of the work. */
+#define FR_OWN_TRANSPOSE
+#define FR_UNPACK(half, a, b) _mm512_maskz_unpack##half##_ps(FR_ALL_LANES, (fr_vf)(a), (fr_vf)(b))
+#define FR_PICK(a, b, which) _mm512_maskz_shuffle_ps(FR_ALL_LANES, (fr_vf)(a), (fr_vf)(b), which)
+#define FR_PICK_FOURS(a, b, which) _mm512_maskz_shuffle_f32x4(FR_ALL_LANES, (fr_vf)(a), (fr_vf)(b), which)
+
+FR_INLINE void fr_vtranspose(fr_vf rows[FR_LANES]) {
+    fr_vf quads[FR_LANES];
+    FR_UNROLL
+    for (int i = 0; i < FR_LANES; i += 4) {
+        const fr_vf low01 = FR_UNPACK(lo, rows[i], rows[i + 1]), high01 = FR_UNPACK(hi, rows[i], rows[i + 1]);
+        const fr_vf low23 = FR_UNPACK(lo, rows[i + 2], rows[i + 3]),
+                    high23 = FR_UNPACK(hi, rows[i + 2], rows[i + 3]);
+        quads[i] = FR_PICK(low01, low23, 0x44), quads[i + 1] = FR_PICK(low01, low23, 0xEE);
+        quads[i + 2] = FR_PICK(high01, high23, 0x44), quads[i + 3] = FR_PICK(high01, high23, 0xEE);
+    }
+    FR_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const fr_vf even01 = FR_PICK_FOURS(quads[i], quads[i + 4], 0x88),
+                    odd01 = FR_PICK_FOURS(quads[i], quads[i + 4], 0xDD);
+        const fr_vf even23 = FR_PICK_FOURS(quads[i + 8], quads[i + 12], 0x88),
+                    odd23 = FR_PICK_FOURS(quads[i + 8], quads[i + 12], 0xDD);
+        rows[i] = FR_PICK_FOURS(even01, even23, 0x88), rows[i + 4] = FR_PICK_FOURS(odd01, odd23, 0x88);
+        rows[i + 8] = FR_PICK_FOURS(even01, even23, 0xDD), rows[i + 12] = FR_PICK_FOURS(odd01, odd23, 0xDD);
+    }
+}
+
+#define FR_SUM_EACH(name, type)                                                                              \
+    FR_INLINE type name(type rows[FR_LANES]) {                                                               \
+        FR_UNROLL                                                                                            \
+        for (int round = 1; round <= FR_LANES_LOG2; round++) {                                               \
+            FR_UNROLL                                                                                        \
+            for (int i = 0; i < FR_LANES >> round; i++) {                                                    \
+                const type a = rows[2 * i], b = rows[2 * i + 1];                                             \
+                rows[i] = round == 1   ? (type)FR_UNPACK(lo, a, b) + (type)FR_UNPACK(hi, a, b)               \
+                          : round == 2 ? (type)FR_PICK(a, b, 0x44) + (type)FR_PICK(a, b, 0xEE)               \
+                                       : (type)FR_PICK_FOURS(a, b, 0x88) + (type)FR_PICK_FOURS(a, b, 0xDD);  \
+            }                                                                                                \
+        }                                                                                                    \
+        return rows[0];                                                                                      \
+    }
+FR_SUM_EACH(fr_vsum_each, fr_vf)
+FR_SUM_EACH(fr_vsum_each_int, fr_vi)
+#undef FR_SUM_EACH
+#undef FR_UNPACK
+#undef FR_PICK
+#undef FR_PICK_FOURS
+
 #ifdef __AVX512VNNI__
 #define FR_BYTE_DOT 1
 #define FR_BYTE_DOT_BIAS 128

@@ -117,7 +117,12 @@ class Operator:
         )
         public, self.direct = self.public, private.boxed_call(self.twin)
         torch.library.register_fake(self.name, self.fake, lib=own)
-        own.impl(self.short_name, self.autograd, "Autograd", with_keyset=True)
+        own.impl(
+            self.short_name,
+            private.skipped_without_derivatives(public, self.autograd),
+            "Autograd",
+            with_keyset=True,
+        )
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         # An alias key, so that a rule which a user registers takes its place.
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
@@ -245,7 +250,7 @@ class Operator:
                 return private.call_kernel(self.twin, abi.BACKENDS[kind], values)
         return reference_call(definition, values)
 
-    def autograd(self, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition
         if private.in_compiled_dual_level():
             with private.known_dual_level():

@@ -189,6 +189,18 @@ def call_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: dict[str, 
         return op.redispatch(keys & _after_autograd, *args, **kwargs)
 
 
+def skipped_without_derivatives(op: OpOverload, autograd: Callable[..., Any]) -> Callable[..., Any]:
+    """An Autograd kernel that passes a call under no_grad straight on."""
+    redispatch = op._handle.redispatch_boxed
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _grad_enabled() or forward_ad._current_level >= 0 or _has_traced_duals or transforms_active():
+            return autograd(keys, *args, **kwargs)
+        return redispatch(keys & _after_autograd, *args, **kwargs)
+
+    return kernel
+
+
 def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
     """Runs the kernel for one dispatch key, whatever the arguments' own."""
     return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs or {})
