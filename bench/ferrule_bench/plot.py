@@ -68,8 +68,9 @@ def model(results: dict[str, Any], path: Path) -> None:
         colours = ["C0" if row["name"].startswith("Ferrule") else "0.7" for row in group]
         for panel, work in zip(panels, sorted(works, key=lambda name: name[0]), strict=True):
             panel.bar_label(panel.barh(labels, [row[work] for row in group], color=colours), fmt="%.0f")
-            panel.set(title=f"{group[0]['model']}, {work}: tokens a second", xticks=[])
+            panel.set(title=f"{group[0]['model']}, {work}", xticks=[])
             panel.title.set_fontsize("medium")
-            panel.margins(x=0.15)
+            panel.margins(x=0.2)
         panels[0].invert_yaxis()
+    figure.supxlabel("tokens a second", fontsize="medium")
     figure.savefig(path, dpi=90)

@@ -52,6 +52,9 @@ FR_INLINE void move_tile(char *to, int64_t to_pitch, const char *from, int64_t f
         }
     }
     for (int64_t column = 0; column < columns; column++) {
+        /* The next tile is below this one, in rows too short for the processor to fetch by itself. */
+        for (int64_t at = 0; at < columns * size; at += 64)
+            __builtin_prefetch(from + (rows + column) * from_pitch + at, 0, 2);
         char *line = to + column * to_pitch;
         const char *staged = buffer + column * TILE * size;
         if (rows < TILE) {

@@ -11,7 +11,7 @@ import ferrule
 from support import ROOT, ferrulec
 
 
-@pytest.fixture(scope="module", params=["0.1.0"])
+@pytest.fixture(scope="module", params=["0.1.0", "0.2.0"])
 def release(request):
     return ROOT / "tests/releases" / request.param
 
