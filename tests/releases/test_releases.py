@@ -85,6 +85,6 @@ def test_a_pickled_model_and_its_cache(release, expected, name):
     tolerance = 0.02 * logits.abs().max() if name == "llama" else 1e-4
     torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
     assert torch.equal(model.generate(tokens, max_new_tokens=6, do_sample=False, pad_token_id=0), generated)
-    following = model(generated[:, 7:8], cache=cache).logits[:, 0]
-    torch.testing.assert_close(following, model(generated[:, :8]).logits[:, 7], rtol=0, atol=tolerance)
+    stored, fresh = (model(generated[:, 7:8], cache=each).logits for each in (cache, model(tokens).cache))
+    torch.testing.assert_close(stored, fresh, rtol=0, atol=tolerance)
     assert "of int8" in ferrule.describe(model)
