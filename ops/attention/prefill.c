@@ -3,53 +3,20 @@
  *
  * Query rows lie across the lanes. So keys and values are only ever broadcast and need no transposing, and
  * the softmax has no sums across lanes. A strip is as many rows as the registers hold. */
+#include "prefill_tiles.h"
 #include "problem.h"
 
 #include <string.h>
 
 enum {
-    VECTORS = 3, /* in a strip */
-    STRIP = VECTORS * FR_LANES,
-    COLUMNS = FR_REGISTERS > 16 ? 8 : 4,   /* keys, or elements of a value, in a register tile */
-    PADDING = FR_LANES > 8 ? FR_LANES : 8, /* a multiple of both */
+    PADDING = FR_LANES > 8 ? FR_LANES : 8, /* a multiple of that and of COLUMNS */
     BLOCK = 128,                           /* keys */
     TILE_FLOATS = 48 << 10 /* of queries, and as many of sums: with a block, they stay in L2 */
 };
 
-#if FR_LANES < 16
-#define UNROLLED_IF_NARROW _Pragma("GCC unroll 2")
-#else
-#define UNROLLED_IF_NARROW _Pragma("GCC unroll 1") /* or GCC spills the sums */
-#endif
-
 typedef struct strip_state {
     fr_vf peak[VECTORS], total[VECTORS];
 } strip_state;
-
-/* The next block's rows, which are prefetched a few at a time while this block is multiplied. */
-typedef struct upcoming {
-    const char *key, *value;
-    int64_t key_step, value_step, bytes, rows, rows_a_turn;
-
-    /* And the rows of queries and of the output that come just after this strip. */
-    const char *ends[2 * STRIP];
-    int64_t end_count, end_bytes;
-} upcoming;
-
-FR_INLINE void prefetch_some(upcoming *next) {
-    for (int64_t turn = fr_min(next->rows_a_turn, next->rows); turn > 0; turn--, next->rows--) {
-        for (int64_t line = 0; line < next->bytes; line += 64) {
-            __builtin_prefetch(next->key + line, 0, 2);
-            __builtin_prefetch(next->value + line, 0, 2);
-        }
-        next->key += next->key_step;
-        next->value += next->value_step;
-    }
-    if (next->end_count > 0) {
-        const char *row = next->ends[--next->end_count];
-        for (int64_t line = 0; line < next->end_bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
-    }
-}
 
 /* One item of work: a tile of rows of one KV head, over one part of the context. */
 typedef struct item {
@@ -155,6 +122,16 @@ static int64_t row_in_lane(const strip *pn, int vector, int lane) {
     return pn->first_row + fr_min(vector * FR_LANES + lane, pn->rows - 1);
 }
 
+/* The scale's power of two. Queries in pairs take it exactly, so that their sums overflow no sooner than the
+ * scores would. */
+static float power_of(const problem *p) { return ((fr_vf)((fr_vu)fr_vsplat(p->scale) & 0xFF800000))[0]; }
+
+FR_INLINE fr_vf scale_pairs(fr_vf words, float power) {
+    const fr_vu high = (fr_vu)((fr_vf)((fr_vu)words & 0xFFFF0000) * power),
+                low = (fr_vu)((fr_vf)((fr_vu)words << 16) * power);
+    return (fr_vf)((high & 0xFFFF0000) | low >> 16);
+}
+
 static void start_strip(const item *it, const strip *pn) {
     const plan *pl = it->plan;
     const problem *p = pl->p;
@@ -169,7 +146,8 @@ static void start_strip(const item *it, const strip *pn) {
             lines_to_lanes(it, d, square);
             FR_UNROLL
             for (int i = 0; i < FR_LANES; i++)
-                pn->queries[(d + i) * VECTORS + v] = in_pairs(p) ? square[i] : square[i] * p->scale;
+                pn->queries[(d + i) * VECTORS + v] =
+                    in_pairs(p) ? scale_pairs(square[i], power_of(p)) : square[i] * p->scale;
         }
         pn->state->peak[v] = fr_vsplat(-INFINITY);
         pn->state->total[v] = fr_vsplat(0);
@@ -196,71 +174,13 @@ static void finish_strip(const item *it, const strip *pn, int64_t split) {
     }
 }
 
-/* A matrix whose entry (column, k) is broadcast. */
-typedef struct broadcast {
-    const float *data;
-    int64_t column_step, k_step;
-    upcoming *next;
-    bool in_pairs; /* then so is the other matrix, and their product is scaled */
-    float scale;
-} broadcast;
-
-FR_INLINE fr_vf add_product(bool pairs, const float *word, fr_vf right, fr_vf sum) {
-    int32_t bits;
-    memcpy(&bits, word, sizeof bits);
-    return pairs ? add_pairs(sum, fr_vsplat_int(bits), (fr_vi)right) : fr_vfma(fr_vsplat(*word), right, sum);
-}
-
-/* to[column] = keep * to[column] + the sum over k of left(column, k) * right[k]. NULL keeps nothing. */
-FR_INLINE void multiply(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to,
-                        int64_t columns, const fr_vf *keep) {
-    const int at_once = vectors == 1 ? 8 : COLUMNS;
-    for (int64_t column = 0; column < columns; column += at_once, to += at_once * VECTORS) {
-        prefetch_some(left.next);
-        fr_vf sums[8][VECTORS] = {{{0}}};
-        const float *a = left.data + column * left.column_step;
-        const fr_vf *b = right, *end = right + depth * VECTORS;
-        UNROLLED_IF_NARROW do {
-            fr_vf loaded[VECTORS];
-            FR_UNROLL
-            for (int v = 0; v < vectors; v++) loaded[v] = fr_vin_register(b[v]);
-            FR_UNROLL
-            for (int c = 0; c < at_once; c++) {
-                FR_UNROLL
-                for (int v = 0; v < vectors; v++)
-                    sums[c][v] = add_product(left.in_pairs, a + c * left.column_step, loaded[v], sums[c][v]);
-            }
-            a += left.k_step;
-        }
-        while ((b += VECTORS) < end)
-            ;
-        FR_UNROLL
-        for (int c = 0; c < at_once; c++) {
-            FR_UNROLL
-            for (int v = 0; v < vectors; v++)
-                to[c * VECTORS + v] = keep            ? fr_vfma(keep[v], to[c * VECTORS + v], sums[c][v])
-                                      : left.in_pairs ? sums[c][v] * left.scale
-                                                      : sums[c][v];
-        }
-    }
-}
-
-FR_INLINE void multiply_any(int vectors, broadcast left, const fr_vf *right, int64_t depth, fr_vf *to,
-                            int64_t columns, const fr_vf *keep) {
-    if (vectors == 3)
-        multiply(3, left, right, depth, to, columns, keep);
-    else if (vectors == 2)
-        multiply(2, left, right, depth, to, columns, keep);
-    else
-        multiply(1, left, right, depth, to, columns, keep);
-}
-
 __attribute__((noinline)) static void score_strip(const item *it, const strip *pn, int64_t offset,
                                                   int64_t count) {
     const problem *p = it->plan->p;
-    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next, false, p->scale};
+    broadcast keys = {it->keys + offset * it->plan->pitch, it->plan->pitch, 1, it->next, false, 1};
     if (in_pairs(p)) {
         keys.in_pairs = true; /* a constant, for a loop of its own */
+        if (power_of(p) != 0) keys.scale = p->scale / power_of(p);
         multiply_any(pn->vectors, keys, pn->queries, words_in_a_key(p), it->scores, count, NULL);
     } else {
         multiply_any(pn->vectors, keys, pn->queries, p->width, it->scores, count, NULL);

@@ -113,5 +113,6 @@ def test_serving(stock, tmp_path, capsys):
         capsys.readouterr()
         executed(client_code.replace("http://127.0.0.1:8000/v1", str(client.base_url)))
         assert "w" in capsys.readouterr().out
+    assert "leaked" not in (log := (tmp_path / "log").read_text()) and "Rounding" not in log
     names = executed(batching, prompts=prompt(2).tolist(), GenerationConfig=hf.GenerationConfig)
     assert [len(output.generated_tokens) for output in names["outputs"].values()] == [64, 64]

@@ -211,6 +211,13 @@ def test_rows_outside_the_window_or_the_length_are_never_read(tier, count):
     assert_close(ops.attention(q, k, v, 400, is_causal=True, window=50), wanted)
 
 
+@pytest.mark.parametrize("size, scale", [(3e18, None), (1e20, 0.0), (1e20, -1e-30)])
+def test_bfloat16_scores_overflow_only_once_scaled(tier, size, scale):
+    query = torch.full((1, 40, 1, 64), size, dtype=BF16)
+    value = torch.randn(1, 1, 1, 64).to(BF16).expand_as(query)
+    assert torch.equal(ops.attention(query, query, value, 0, scale=scale), value)
+
+
 def test_cross_attention_takes_more_queries_than_keys():
     q, k, v = qkv(50, 7)
     assert_close(ops.attention(q, k, v, 0, cross=True), oracle.attention(q, k, v, 0, cross=True))

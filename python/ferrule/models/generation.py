@@ -100,6 +100,7 @@ class _Speaker:
         self.options, self.tokenizer, self.model, self.speaks = options, tokenizer, model, speaks
         self.cache: Any = None
         self.cached: list[int] = []
+        self.is_first = True
 
     def _reused(self, tokens: list[int]) -> dict[str, Any]:
         """The cache of the last turn, if the template has left that turn as it was."""
@@ -130,6 +131,9 @@ class _Speaker:
         )
         if self.speaks:
             print(f"{clock.speeds(count)}; {cpu_tier()}, {torch.get_num_threads()} threads", file=sys.stderr)
+        if self.speaks and self.is_first:
+            print("A first answer's speeds include the time to trace the model.", file=sys.stderr)
+        self.is_first = False
         if not is_seq2seq:
             self.cache, self.cached = output.get(KEYWORD), output.sequences[0, :-1].tolist()
         return str(

@@ -79,8 +79,9 @@ def pack_model(
         sharding.cut()
     counts, untrimmed = {weight: weight.matrices().numel() for weight in weights}, 0
     is_slow = settings.bits or any(isinstance(weight.matrices(), Deferred) for weight in weights)
+    rounds = settings.bits and not all(is_rounded(weight.matrices()) for weight in weights)
     bar = {
-        "desc": f"Rounding to int{settings.bits}" if settings.bits else "Packing",
+        "desc": f"Rounding to int{settings.bits}" if rounds else "Packing",
         "unit": "",
         "unit_scale": True,
     }

@@ -120,7 +120,7 @@ def describe(model: Any, listing: bool = False) -> str:
     ways = collections.Counter(f"{type(module).__name__}: {_how(latest)}" for module, latest in calls)
     ours = [m for m in inner.modules() if isinstance(m, PreTrainedModel) and attention.is_installed(m)]
     facts = [
-        *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"not yet": 1}).items()),
+        *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"no call yet": 1}).items()),
         (
             "attention",
             f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}"

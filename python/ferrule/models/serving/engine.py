@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import importlib
 import signal
+import threading
 from typing import Any
 
 import torch
+import tqdm
 import transformers
 from fastapi import HTTPException
 from transformers.cli.serving.model_manager import ModelManager
@@ -44,6 +46,7 @@ class Loader:
 
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server stops this process
+        tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which that would leak
         torch.set_num_threads(self.threads or torch.get_num_threads())
         model = from_pretrained(self.name, self.weights, self.kv_cache)
         if "init_continuous_batching" not in vars(model):
