@@ -22,7 +22,7 @@ test: install c
 	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile -m "not slow"
 
 slow-tests: install
-	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 -m slow
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile -m slow
 
 install: $(VENV)/.installed
 

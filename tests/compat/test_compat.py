@@ -219,6 +219,7 @@ def test_upstream_names_stay_in_an_exported_graph():
         layer(x, torch.tensor(0)).sum().backward()
 
 
+@pytest.mark.slow
 def test_cross_attention_caches_inside_cond_with_no_copy():
     def program(is_first, k, v, keys, values):
         def fill(k, v, keys, values):

@@ -214,6 +214,7 @@ def test_a_contract_never_specialises_a_size(zoo, function, calls):
     assert len(log.graphs) == 1
 
 
+@pytest.mark.slow
 def test_the_checker_can_satisfy_all_these_contracts(zoo):
     names = [
         "mul",

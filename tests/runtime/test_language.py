@@ -165,6 +165,7 @@ def ops():
     return inline(MANIFEST, SOURCE, REFERENCES)
 
 
+@pytest.mark.slow
 def test_check_draws_inputs_for_every_form(ops):
     out = cli("check", ops._fr_library.folder, "--cases=18", check=False).stdout
     assert out.endswith("11 passed, 0 failed\n") and "refused" not in out, out

@@ -42,6 +42,7 @@ def test_a_million_calls_leak_nothing(zoo):
     assert heap_growth(five_calls, 200_000) < 100_000
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_refusals_leak_nothing(zoo):
     x, wrong, count = torch.ones(2, 2).T, torch.ones(2, dtype=torch.int8), 0
     calls = [

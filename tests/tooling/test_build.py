@@ -202,6 +202,7 @@ def test_a_file_saved_during_the_build_is_built_again(project, spy):
     assert project.factor() == 3
 
 
+@pytest.mark.slow
 def test_one_build_serves_every_tier(project, spy):
     """So a cache filled on one processor runs on a lesser one."""
     project.edit("ops.yaml", "sources:", "tiered_sources:")

@@ -75,6 +75,7 @@ def report(tmp_path_factory):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_found(report, name):
     kind = FAULTS[name][0]
@@ -83,6 +84,7 @@ def test_a_planted_fault_is_found(report, name):
     ), "\n".join(report)
 
 
+@pytest.mark.slow
 def test_the_reproducer_reproduces(report):
     index = next(i for i, line in enumerate(report) if line.startswith("FAIL value"))
     done = cli(*shlex.split(report[index + 2])[1:], check=False)

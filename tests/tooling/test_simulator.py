@@ -199,6 +199,7 @@ def test_it_names_what_it_cannot_simulate(cuda_project, source, missing):
     )
 
 
+@pytest.mark.slow
 def test_a_kernel_that_was_not_run_is_named_and_is_no_pass(project):
     project.edit("ops.yaml", "CPU:", "CUDA, PrivateUse1:")
     done = cli("check", project.folder, check=False)

@@ -166,7 +166,9 @@ def outcome(function):
     return result, x, y, torch.autograd.grad(loss, leaves)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [pytest.param(mode, marks=pytest.mark.slow) if mode == "inductor" else mode for mode in MODES]
+)
 @pytest.mark.parametrize("place", ["inputs", "intermediates"])
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_values_and_gradients(ops, kind, place, mode, request):
