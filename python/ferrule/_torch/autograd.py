@@ -272,7 +272,7 @@ def _zeros_for_none(places: Any, tangents: Any, primals: Iterator[torch.Tensor])
 
 
 @functools.cache
-def _function_for(name: str) -> Any:
+def _function_for(name: str) -> Callable[..., Any]:
     """A class for each operator, so that a grad_fn shows the operator's name."""
 
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -291,8 +291,7 @@ def _function_for(name: str) -> Any:
         with _transforming(True):
             return private.on_primals(ctx.call.jvp, ctx.saved_tensors, tangents)
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    return type(name, (torch.autograd.Function,), methods)
+    return private.applied_at_this_level(name, forward, backward, jvp)
 
 
 def _obstacle(definition: Definition, values: list[Any]) -> RuntimeError | None:
@@ -360,11 +359,7 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
             definition.native, signature.arguments, values
         )
     function = _function_for(definition.name.replace("::", "_").replace(".", "_"))
-    source = iter(
-        private.apply_at_this_level(
-            function, *tensors([given[name] for name in call.order]), call, call.inputs_to_save()
-        )
-    )
+    source = iter(function(*tensors([given[name] for name in call.order]), call, call.inputs_to_save()))
     for tensor in tensors([given[name] for name in call.written]):
         new = next(source)
         if not call.in_place:

@@ -117,12 +117,20 @@ def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
     return transforms_active() or in_dual_level() or any(map(_is_wrapped, tensors))
 
 
-def apply_at_this_level(function: Any, *args: Any) -> Any:
-    """Under torch.func, an Autograd kernel is called once for each transform, as PyTorch's own are."""
-    if not transforms_active():
-        return function.apply(*args)
-    with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*args)
+def applied_at_this_level(name: str, *methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a Function with these methods, for an Autograd kernel. Under torch.func such a kernel is
+    called once for each transform, as PyTorch's own are."""
+    members = {method.__name__: staticmethod(method) for method in methods}
+    ordinary: Any = type(name, (torch.autograd.Function,), members)
+    single_level: Any = type(name, (torch.autograd.function._SingleLevelFunction,), members)
+
+    def apply(*args: Any) -> Any:
+        if not transforms_active():
+            return ordinary.apply(*args)
+        with enable_single_level_autograd_function():
+            return single_level.apply(*args)
+
+    return apply
 
 
 @contextlib.contextmanager
