@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
 collect_ignore = ["peers", "golden", "abi1", "installed", "devices"]
 _numbers = itertools.count()

@@ -281,6 +281,11 @@ def test_a_saved_result_is_not_silently_a_constant(ops, inputs):
 )
 def test_compiled_transforms(ops, inputs, name, transform, backend):
     run, op = TRANSFORMS[transform], getattr(ops, name)
+    if torch.__version__ < "2.13":
+        try:
+            compiled(lambda x, w: run(plain, x, w), backend, dynamic=False)(*inputs)
+        except RuntimeError:
+            pytest.skip("this release cannot compile the transform of its own operators")
     got = compiled(lambda x, w: run(lambda x, w: op(x, w) + x, x, w), backend, dynamic=False)(*inputs)
     torch.testing.assert_close(got, run(lambda x, w: plain(x, w) + x, *inputs))
 

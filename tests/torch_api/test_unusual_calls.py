@@ -84,7 +84,6 @@ def test_an_operator_that_gives_and_writes_nothing_is_kept_in_order(project, bac
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("route", ["wrapper", "torch.ops", "reference"])
 def test_ctrl_c_in_a_hook_is_a_keyboard_interrupt(zoo, route, when):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     x = torch.ones(2)
     calls = {
         "wrapper": lambda: zoo.mul(x, x),
@@ -100,7 +99,6 @@ def test_ctrl_c_in_a_hook_is_a_keyboard_interrupt(zoo, route, when):
 
 
 def test_ctrl_c_in_a_kernel_while_a_hook_is_in_place(project):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     project.edit("kernel.c", "#define", "#include <signal.h>\n#define")
     project.edit("kernel.c", "return FR_OK", "return raise(SIGINT)")
     scale = project.load().scale
