@@ -183,12 +183,11 @@ def test_a_full_device_is_not_kept_full_by_the_error(library, put):
         gc.enable()
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="gone from PyTorch 2.16")
 def test_torchscript_still_knows_an_operator_that_relays(library, put):
     def twice(x):
         return torch.ops.on_device.scale(x, x)
 
-    assert values(torch.jit.script(twice)(put([2.0]))) == [40]
+    assert values(torch.jit._script.script(twice)(put([2.0]))) == [40]  # PyTorch 2.16 hides the public name
 
 
 def test_hooks_see_a_devices_tensors(library, put):
