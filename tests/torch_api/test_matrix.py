@@ -94,6 +94,11 @@ def on_a_view(ops, x, y):
     return x
 
 
+def on_a_dense_view(ops, x, y):
+    ops.times_(x[:3], y[:3])
+    return x
+
+
 def several_results(ops, x, y):
     square, negative, sign = ops.halves(x)
     return square * y + negative * sign
@@ -117,12 +122,13 @@ KINDS = [
     in_place,
     in_place_with_its_old_value,
     on_a_view,
+    on_a_dense_view,
     several_results,
     a_list,
     a_written_list,
     a_size_from_data,
 ]
-WRITERS = [in_place, in_place_with_its_old_value, on_a_view, a_written_list]
+WRITERS = [in_place, in_place_with_its_old_value, on_a_view, on_a_dense_view, a_written_list]
 
 
 class Module(torch.nn.Module):
@@ -171,12 +177,9 @@ def outcome(function):
 )
 @pytest.mark.parametrize("place", ["inputs", "intermediates"])
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-def test_values_and_gradients(ops, kind, place, mode, request):
+def test_values_and_gradients(ops, kind, place, mode):
     if "checkpoint" in mode and place == "inputs" and kind in WRITERS:
         pytest.skip("a function that writes its input cannot be run again, in PyTorch either")
-    if (kind, place, mode) == (in_place_with_its_old_value, "inputs", "inductor"):
-        reason = "Inductor drops the copy that backward needs and then raises, as it does for Tensor.mul_"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError))
 
     def program(library):
         def function(x, y):
@@ -192,3 +195,45 @@ def test_values_and_gradients(ops, kind, place, mode, request):
         return function
 
     torch.testing.assert_close(outcome(MODES[mode](program(ops))), outcome(program(PLAIN)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_backward_reads_the_old_value_of_a_view_of_an_input(ops, mapped, dynamic):
+    def program(library):
+        def function(x, y):
+            write = torch.vmap(library.times_, out_dims=None) if mapped and library is ops else library.times_
+            write(*(t[:4].view(2, 2) if mapped else t[:4] for t in (x, y)))
+            return x.sin()
+
+        return function
+
+    torch.testing.assert_close(outcome(compiled(program(ops), dynamic=dynamic)), outcome(program(PLAIN)))
+
+
+COPIES = [
+    torch.clone,
+    lambda v: v * 1,
+    lambda v: torch.cat([v]),
+    lambda v: v.repeat(1),
+    lambda v: torch.empty_like(v).copy_(v),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_a_copy_of_a_view_starts_from_the_views_values(ops, dynamic):
+    def program(library, x):
+        results = []
+        for view in (x, x[2:6], x[1::2], x.cumsum(0)[3:]):
+            for copy in COPIES:
+                whole, part = copy(view), copy(view)
+                library.triple_(whole)
+                library.triple_(part[1:])
+                results += [whole + 1, part + 1]
+        return results
+
+    x = torch.arange(20.0)[8:]
+    torch.testing.assert_close(compiled(lambda x: program(ops, x), dynamic=dynamic)(x), program(PLAIN, x))
+    assert x.tolist() == list(range(8, 20))

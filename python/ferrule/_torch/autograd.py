@@ -16,6 +16,7 @@ from ferrule._torch import encoding, intermediates, private
 from ferrule._torch.definition import Definition, Formula
 from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like
 from ferrule._torch.signature import apart_from, map_tensors, storages, tensors
+from ferrule._torch.snapshot import snapshot
 
 _Run = Callable[[list[Any]], Any]
 _local = threading.local()
@@ -155,8 +156,11 @@ class _Call:
     def inputs_to_save(self) -> dict[str, Any]:
         """The arguments that the formulas use. Those that the call will overwrite are cloned."""
         written = storages([self.arguments[name] for name in self.overwritten])
+        copy = torch.clone if self.is_transformed else snapshot
         saved = {
-            name: apart_from(written, value) for name, value in self.arguments.items() if name in self.uses
+            name: apart_from(written, value, copy)
+            for name, value in self.arguments.items()
+            if name in self.uses
         }
         if self.definition.names:
             saved |= {

@@ -84,3 +84,4 @@ def _prepare_inductor() -> None:
 
 
 after_import(inductor.MODULE, _prepare_inductor)
+after_import(inductor.PASSES, inductor.restore_written_copies)

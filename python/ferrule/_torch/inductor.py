@@ -11,6 +11,7 @@ import torch
 from ferrule._torch.private import OpOverload
 
 MODULE = "torch._inductor.lowering"
+PASSES = "torch._inductor.fx_passes.post_grad"
 
 
 def set_decomposition(op: OpOverload, function: Callable[..., Any] | None) -> None:
@@ -112,6 +113,41 @@ def rebase_input_views() -> None:
         return lower(x, size, stride, storage_offset)
 
     lowering.lowerings[op] = as_strided
+
+
+def restore_written_copies() -> None:
+    """Inductor puts the view `x[2:4]` in the place of its copy, yet a custom operator's write still counts
+    from the copy's start, and so reads x[0:2]. Where the layout has changed, this puts the copy back."""
+    from torch._inductor.fx_passes import post_grad
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+    remove_noops, reinplace = post_grad.remove_noop_ops, post_grad.reinplace_inplaceable_ops
+
+    def writes(graph: torch.fx.Graph) -> list[Any]:
+        return graph.find_nodes(op="call_function", target=torch.ops.higher_order.auto_functionalized_v2)
+
+    def layout(base: Any) -> tuple[Any, ...]:
+        return (base.meta["val"].storage_offset(), *base.meta["val"].stride())
+
+    def note_layouts(graph: torch.fx.Graph) -> None:
+        for node in writes(graph):
+            node.meta.setdefault("ferrule_layouts", [*map(layout, node.kwargs["_all_bases"])])
+        remove_noops(graph)
+
+    def restore(updater: Any, graph: torch.fx.Graph, **options: Any) -> None:
+        updater.incremental_update()
+        for node in writes(graph):
+            bases = list(node.kwargs["_all_bases"])
+            for i, traced in enumerate(node.meta.get("ferrule_layouts", ())):
+                if not statically_known_true(sym_eq(layout(bases[i]), traced)):
+                    value = bases[i].meta["val"]
+                    with graph.inserting_before(node), value.fake_mode:
+                        bases[i] = graph.call_function(torch.ops.aten.clone.default, (bases[i],))
+                        bases[i].meta["val"] = value.clone()
+            node.update_kwarg("_all_bases", bases)
+        reinplace(updater, graph, **options)
+
+    post_grad.remove_noop_ops, post_grad.reinplace_inplaceable_ops = note_layouts, restore  # type: ignore[assignment]
 
 
 def _expression(number: int | torch.SymInt) -> Any:

@@ -14,6 +14,7 @@ import torch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -238,6 +239,11 @@ def is_real(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_being_compiled(tensor: torch.Tensor) -> bool:
+    """Whether this is the stand-in that AOTAutograd traces forward and backward with."""
+    return isinstance(tensor, FunctionalTensor)
+
+
 class EagerMode(TorchDispatchMode):
     """A mode that does not import Dynamo on its first use, which takes seconds."""
 
@@ -374,7 +380,6 @@ def functionalize_as(
     op: OpOverload, function: Callable[..., Any], library: torch.library.Library, in_export: bool = True
 ) -> None:
     """Has torch.compile, and by default torch.export, trace `function` in the operator's place."""
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not in_export and torch.compiler.is_exporting():

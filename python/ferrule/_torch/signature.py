@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,8 +158,8 @@ def storages(value: Any) -> set[int]:
     return set(map(private.storage_of, tensors(value)))
 
 
-def apart_from(taken: set[int], value: Any) -> Any:
-    """`value`, with a clone in place of each tensor whose storage is among those taken."""
-    return (
-        map_tensors(lambda t: t.clone() if private.storage_of(t) in taken else t, value) if taken else value
-    )
+def apart_from(
+    taken: set[int], value: Any, copy: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+) -> Any:
+    """`value`, with a copy in place of each tensor whose storage is among those taken."""
+    return map_tensors(lambda t: copy(t) if private.storage_of(t) in taken else t, value) if taken else value
