@@ -1,10 +1,10 @@
 """The build cache.
 
-<cache>/<key>/<version>/ is a built library. The key covers the manifest, the tools and their environment.
-A version's record.json holds the state of every path that it depends on, the digests of what it wrote, the
-GPUs that it is for, and its project's folder if it would not do for a copy.
-A build happens in a private folder and appears by one rename, so there are no locks, and a kill or a race
-leaves nothing half made.
+<cache>/built_libraries/<key>-<version>/ is a built library. The key covers the manifest, the tools and their
+environment. A version's record.json holds the state of every path that it depends on, the digests of what it
+wrote, the GPUs that it is for, and its project's folder if it would not do for a copy.
+A build happens in a private folder and appears by one rename, so no build waits for another, and a kill or a
+race leaves nothing half made.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from pathlib import Path
 
 from ferrule._build import desk
 from ferrule._build.builder import Build, Request
+from ferrule._build.eviction import evict, mark_used
 from ferrule._build.nvcc import architectures, nvcc
 from ferrule._build.paths import include_path
 from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compiler, ferrulec
@@ -36,7 +37,8 @@ _ENVIRONMENT = (
     "GCC_EXEC_PREFIX NVCC_APPEND_FLAGS NVCC_PREPEND_FLAGS"
 )
 _RECORD = "record.json"
-_ABANDONED_AFTER = 24 * 3600
+_MOST_ENTRIES, _MOST_BYTES = 500, 1 << 30
+_IN_USE_SECONDS = 600  # whoever was given an entry has this long to open it
 _LARGEST_MANIFEST = 16 << 20
 _LARGEST_HASHED = 1 << 18
 
@@ -112,17 +114,7 @@ def _is_current(entry: Path, base: Path) -> bool:
         return False
 
 
-def _discard(folder: Path) -> None:
-    """Renames first, so that nobody finds a folder that is partly gone."""
-    trash = folder.with_name(f".old-{uuid.uuid4().hex}")
-    try:
-        folder.rename(trash)
-    except OSError:
-        return
-    shutil.rmtree(trash, ignore_errors=True)
-
-
-def _publish(build: Build, home: Path) -> Path:
+def _publish(build: Build, home: Path, key: str) -> Path:
     base, folder = build.base, build.folder
     # The project's own come first, since they are the likeliest to have changed.
     names = sorted(
@@ -136,7 +128,7 @@ def _publish(build: Build, home: Path) -> Path:
         "shared libraries": {str(path.resolve()): _digest(path) for path in sorted(build.shared_libraries)},
     }
     (folder / _RECORD).write_text(json.dumps(made_from | {"outputs": outputs}, indent=1))
-    entry = home / hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]
+    entry = home / f"{key}-{hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]}"
     # An entry in the way is another process's equal build, or damaged. A damaged one may be loaded
     # somewhere, or being mended by someone else, so this build takes a new name.
     for name in (entry, entry.with_name(f"{entry.name}-{uuid.uuid4().hex[:8]}")):
@@ -148,26 +140,31 @@ def _publish(build: Build, home: Path) -> Path:
     raise BuildError(f"cannot add a library to the cache in {home}")
 
 
-def _newest_first(folders: Iterable[Path]) -> list[Path]:
-    def age(folder: Path) -> float:
-        try:
-            return time.time() - folder.stat().st_mtime
-        except OSError:
-            return 0
+def _last_use(entry: Path) -> float:
+    try:
+        return entry.stat().st_mtime
+    except OSError:
+        return 0
 
-    ages = {folder: age(folder) for folder in folders}
-    for folder in ages:
-        if folder.name.startswith(".") and ages[folder] > _ABANDONED_AFTER:
-            _discard(folder)
-    return sorted((folder for folder in ages if not folder.name.startswith(".")), key=ages.__getitem__)
+
+def _cached(home: Path, key: str, base: Path) -> Path | None:
+    for entry in sorted(home.glob(f"{key}-*"), key=_last_use, reverse=True):
+        if _is_current(entry, base):
+            mark_used(entry)
+            if entry.is_dir():  # it may have been evicted just before the mark
+                return entry
+    return None
+
+
+def trim(folder: Path) -> None:
+    evict(folder, _MOST_ENTRIES, _MOST_BYTES, spare_seconds=_IN_USE_SECONDS)
 
 
 def built(request: Request, verbose: bool = False) -> Path:
     for _ in range(3):
-        home = cache_folder() / _key(request)
-        for entry in _newest_first(home.glob("*")):
-            if _is_current(entry, request.manifest.parent):
-                return entry
+        home, key = cache_folder() / "built_libraries", _key(request)
+        if entry := _cached(home, key, request.manifest.parent):
+            return entry
         try:
             home.mkdir(parents=True, exist_ok=True)
             private = Path(tempfile.mkdtemp(prefix=".build-", dir=home))
@@ -186,7 +183,9 @@ def built(request: Request, verbose: bool = False) -> Path:
             # A file saved during the build may not be the one that was compiled.
             files = filter(os.path.isfile, build.inputs)
             if not any(started < path.stat().st_ctime_ns <= time.time_ns() for path in files):
-                return _publish(build, home)
+                entry = _publish(build, home, key)
+                trim(home)
+                return entry
         finally:
             shutil.rmtree(private, ignore_errors=True)
     raise BuildError(f"the sources of {request.manifest} keep changing while they are built")

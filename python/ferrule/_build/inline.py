@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ferrule._build.cache import cache_folder
+from ferrule._build.cache import cache_folder, trim
+from ferrule._build.eviction import mark_used
 from ferrule._build.tools import BuildError
 
 _MANIFEST = "ops.yaml"
@@ -51,8 +52,11 @@ def write(manifest: str, source: str | Mapping[str, str]) -> tuple[Path, list[Pa
         / "inline"
         / hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:32]
     )
+    mark_used(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            trim(folder.parent)
         for name, text in files.items():
             if not (folder / name).is_file() or (folder / name).read_bytes() != text.encode():
                 with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
