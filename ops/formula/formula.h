@@ -18,8 +18,8 @@
     X(TANH, tanh, 1) X(SIGMOID, sigmoid, 1) X(ERF, erf, 1) X(RELU, relu, 1) X(SILU, silu, 1) \
     X(GELU, gelu, 1) X(GELU_TANH, gelu_tanh, 1) X(BFLOAT16, bfloat16, 1) X(FLOAT16, float16, 1) X(LOG, log, 1) \
     X(LOG1P, log1p, 1) X(EXPM1, expm1, 1) X(SIN, sin, 1) X(COS, cos, 1) X(FLOOR, floor, 1) \
-    X(POW, pow, 2) X(SUM, sum, 1) X(MEAN, mean, 1) X(AMAX, amax, 1) X(ROTATE_HALF, rotate_half, 1) \
-    X(ROTATE_PAIRS, rotate_pairs, 1)
+    X(POW, pow, 2) X(SUM, sum, 1) X(MEAN, mean, 1) X(MEAN_SQUARE, mean_square, 1) X(AMAX, amax, 1) \
+    X(CENTRE, centre, 1) X(ROTATE_HALF, rotate_half, 1) X(ROTATE_PAIRS, rotate_pairs, 1)
 /* clang-format on */
 
 typedef enum operation {

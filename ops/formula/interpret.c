@@ -8,18 +8,31 @@ FR_INLINE fr_vi is_nan(fr_vf x) { return (fr_vi)fr_vabs(x) > (fr_vi)fr_vsplat(IN
 FR_INLINE fr_vf maximum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmax(x, y)); }
 FR_INLINE fr_vf minimum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmin(x, y)); }
 
-/* For x >= 0, within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun's handbook. */
-FR_INLINE fr_vf erf_complement(fr_vf x) {
-    const fr_vf t = 1 / fr_vfma(x, fr_vsplat(0.3275911f), fr_vsplat(1));
-    fr_vf p = fr_vfma(t, fr_vsplat(1.061405429f), fr_vsplat(-1.453152027f));
-    p = fr_vfma(p, t, fr_vsplat(1.421413741f));
-    p = fr_vfma(p, t, fr_vsplat(-0.284496736f));
-    p = fr_vfma(p, t, fr_vsplat(0.254829592f));
-    return p * t * fr_vexp_negative(-x * x);
+/* The chance that a standard normal exceeds x >= 0. The polynomial is a minimax fit of the relative error,
+ * which stays below 2e-7 * (1 + x * x / 4). */
+FR_INLINE fr_vf normal_tail(fr_vf x) {
+    const fr_vf t = 1 / fr_vfma(x, fr_vsplat(0.26f), fr_vsplat(1));
+    fr_vf p = fr_vfma(t, fr_vsplat(-0.074034755f), fr_vsplat(0.232750523f));
+    p = fr_vfma(p, t, fr_vsplat(-0.111682921f));
+    p = fr_vfma(p, t, fr_vsplat(0.170031828f));
+    p = fr_vfma(p, t, fr_vsplat(0.0720401422f));
+    p = fr_vfma(p, t, fr_vsplat(0.107390295f));
+    p = fr_vfma(p, t, fr_vsplat(0.103504797f));
+    return p * t * fr_vexp_negative(-0.5f * x * x);
+}
+
+/* Near zero, one minus the tail would cancel, so a fit of erf(x) / x serves there. */
+FR_INLINE fr_vf error_function(fr_vf x) {
+    const fr_vf size = fr_vabs(x), square = x * x;
+    fr_vf p = fr_vfma(square, fr_vsplat(-0.0243892062f), fr_vsplat(0.112456261f));
+    p = fr_vfma(p, square, fr_vsplat(-0.376107338f));
+    p = fr_vfma(p, square, fr_vsplat(1.12837902f));
+    const fr_vf far = fr_vfma(normal_tail(size * 1.41421356f), fr_vsplat(-2), fr_vsplat(1));
+    return (fr_vf)((fr_vi)fr_vblend(size < 0.5f, p * size, far) | ((fr_vi)x & INT32_MIN));
 }
 
 FR_INLINE fr_vf gelu(fr_vf x) {
-    const fr_vf tail = 0.5f * erf_complement(fr_vabs(x) * 0.70710678f);
+    const fr_vf tail = normal_tail(fr_vabs(x));
     return x * fr_vblend(x > 0, 1 - tail, tail);
 }
 
@@ -83,7 +96,7 @@ static void map(operation op, const step *given) {
     case OP_EXP: MAP(fr_vexp(x));
     case OP_TANH: MAP(fr_vtanh(x));
     case OP_SIGMOID: MAP(gate(fr_vsplat(1), x));
-    case OP_ERF: MAP((fr_vf)((fr_vi)fr_vabs(1 - erf_complement(fr_vabs(x))) | ((fr_vi)x & INT32_MIN)));
+    case OP_ERF: MAP(error_function(x));
     case OP_RELU: MAP(fr_vmax(fr_vsplat(0), x));
     case OP_SILU: MAP(gate(x, x));
     case OP_GELU: MAP(gelu(x));
@@ -102,19 +115,36 @@ static void map(operation op, const step *given) {
     }
 }
 
-/* In chunks, each with several sums, so that neither the error nor the latency grows with the row. */
-static float sum_row(lines from, int64_t row, int64_t width) {
-    enum { SUMS = 4, CHUNK = 64 * SUMS * FR_LANES };
-    fr_vf total = {0};
-    int64_t d = 0;
-    while (d + SUMS * FR_LANES <= width) {
-        fr_vf sums[SUMS] = {{0}};
-        for (const int64_t end = fr_min(d + CHUNK, width); d + SUMS * FR_LANES <= end; d += SUMS * FR_LANES)
-            for (int i = 0; i < SUMS; i++) sums[i] += load(from, row, d + i * FR_LANES);
-        total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+FR_INLINE fr_vf term(fr_vf x, float offset, bool squares) { return squares ? x * x : x - offset; }
+
+/* A sum that overflows float32 is made again. */
+static double wide_sum(lines from, int64_t row, int64_t width, float offset, bool squares) {
+    double sum = 0;
+    for (int64_t d = 0; d < width; d++) {
+        const double x = from.data[row * from.pitch + (from.uniform ? 0 : d)];
+        sum += squares ? x * x : x - offset;
     }
-    for (; d < width; d += FR_LANES) total += fr_vkeep(load(from, row, d), width - d, 0);
-    return fr_vsum(total);
+    return sum;
+}
+
+/* Of x - offset, or of x * x. In chunks, each with several sums, so that neither the error nor the latency
+ * grows with the row. */
+FR_INLINE double sum_row(lines from, int64_t row, int64_t width, float offset, bool squares) {
+    enum { SUMS = 4, CHUNK = 64 * SUMS * FR_LANES };
+    double total = 0;
+    for (int64_t d = 0; d < width;) {
+        const int64_t end = fr_min(d + CHUNK, width);
+        fr_vf sums[SUMS] = {{0}};
+        for (; d + SUMS * FR_LANES <= end; d += SUMS * FR_LANES) {
+            FR_UNROLL
+            for (int i = 0; i < SUMS; i++)
+                sums[i] += term(load(from, row, d + i * FR_LANES), offset, squares);
+        }
+        for (; d < end; d += FR_LANES)
+            sums[0] += fr_vkeep(term(load(from, row, d), offset, squares), end - d, 0);
+        total += fr_vsum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+    return isfinite(total) ? total : wide_sum(from, row, width, offset, squares);
 }
 
 static float largest_in_row(lines from, int64_t row, int64_t width) {
@@ -125,9 +155,28 @@ static float largest_in_row(lines from, int64_t row, int64_t width) {
 }
 
 static void reduce(operation op, const step *s) {
+    const double divisor = op == OP_SUM ? 1 : (double)s->width;
     for (int64_t row = 0; row < s->count; row++) {
-        const float value = (op == OP_AMAX ? largest_in_row : sum_row)(s->a, row, s->width);
-        fr_vstore(s->out + row * s->pitch, fr_vsplat(op == OP_MEAN ? value / (float)s->width : value));
+        const double value = op == OP_AMAX          ? largest_in_row(s->a, row, s->width)
+                             : op == OP_MEAN_SQUARE ? sum_row(s->a, row, s->width, 0, true) / divisor
+                                                    : sum_row(s->a, row, s->width, 0, false) / divisor;
+        fr_vstore(s->out + row * s->pitch, fr_vsplat((float)value));
+    }
+}
+
+/* A mean's rounding can exceed the row's spread, so the mean of what it leaves is subtracted too. */
+static void centre(const step *given) {
+    const step s = *given;
+    if (s.a.uniform) {
+        map(OP_SUB, given);
+        return;
+    }
+    const lines from = {s.a.data, s.a.pitch, false};
+    for (int64_t row = 0; row < s.count; row++) {
+        const float mean = (float)(sum_row(from, row, s.width, 0, false) / (double)s.width),
+                    rest = (float)(sum_row(from, row, s.width, mean, false) / (double)s.width);
+        for (int64_t d = 0; d < s.width; d += FR_LANES)
+            fr_vstore(s.out + row * s.pitch + d, load(from, row, d) - mean - rest);
     }
 }
 
@@ -176,6 +225,8 @@ lines run_formula(const bytecode *f, const lines *inputs, int64_t count, int64_t
         if (out && i == f->result && !uniform) s.out = out, s.count = count, s.pitch = out_pitch;
         if (reduces)
             reduce(in->operation, &s);
+        else if (in->operation == OP_CENTRE)
+            centre(&s);
         else if (in->operation == OP_ROTATE_HALF)
             rotate_half(&s);
         else

@@ -122,7 +122,8 @@ static uint8_t read_factor(parser *p) {
     if (++p->depth > MOST_NESTING) return refuse(p, "nesting of at most 64");
     uint8_t value;
     if (accept(p, '-')) {
-        value = emit(p, (instruction){OP_NEG, 1, {read_factor(p)}, 0, 0});
+        value = is_digit(peek(p)) ? emit_number(p, -read_number(p))
+                                  : emit(p, (instruction){OP_NEG, 1, {read_factor(p)}, 0, 0});
     } else if (accept(p, '(')) {
         value = read_sum(p);
         if (!accept(p, ')')) refuse(p, "`)`");

@@ -22,6 +22,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": lambda test, a, b: torch.where(test != 0, a, b),
     "sum": lambda x: x.sum(-1, keepdim=True),
     "mean": lambda x: x.mean(-1, keepdim=True),
+    "mean_square": lambda x: x.double().square().mean(-1, keepdim=True),
+    "centre": lambda x: x.double() - x.double().mean(-1, keepdim=True),
     "amax": lambda x: x.amax(-1, keepdim=True),
     "rotate_half": lambda x: torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1),
     "rotate_pairs": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2),

@@ -5,18 +5,19 @@
 #include <ferrule/half.h>
 #include <math.h>
 
-FR_INLINE float sum_of_squares(fr_dtype dtype, const void *row, int64_t width) {
+enum { CHUNK = 128 * 4 * FR_LANES }; /* summed in float32, whose error grows with the count */
+
+FR_INLINE float sum_of_squares(fr_dtype dtype, const void *row, int64_t d, int64_t end) {
     fr_vf sums[4] = {{0}};
-    int64_t d = 0;
-    for (; d + 4 * FR_LANES <= width; d += 4 * FR_LANES) {
+    for (; d + 4 * FR_LANES <= end; d += 4 * FR_LANES) {
         FR_UNROLL
         for (int i = 0; i < 4; i++) {
             fr_vf v = fr_vload_as(row, d + i * FR_LANES, dtype);
             sums[i] = fr_vfma(v, v, sums[i]);
         }
     }
-    for (; d < width; d += FR_LANES) {
-        fr_vf v = fr_vload_some(row, d, dtype, width - d);
+    for (; d < end; d += FR_LANES) {
+        fr_vf v = fr_vload_some(row, d, dtype, end - d);
         sums[0] = fr_vfma(v, v, sums[0]);
     }
     return fr_vsum((sums[0] + sums[1]) + (sums[2] + sums[3]));
@@ -34,7 +35,10 @@ FR_INLINE void normalize_row_of(fr_dtype dtype, const void *from, const fr_tenso
     const int64_t width = weight->sizes[0];
     const void *weights = weight->data;
     const fr_dtype weight_dtype = weight->dtype;
-    const float sum = sum_of_squares(dtype, from, width);
+    double total = 0;
+    for (int64_t d = 0; d < width; d += CHUNK)
+        total += sum_of_squares(dtype, from, d, fr_min(d + CHUNK, width));
+    const float sum = (float)total;
     const float factor =
         isinf(sum) ? wide_factor(dtype, from, width, eps) : 1 / sqrtf(sum / (float)width + eps);
     int64_t d = 0;

@@ -15,7 +15,7 @@ static void test_formula(trial *t) {
     const array *given = floats(t, dtype, FR_INTS(count, width));
     const fr_tensor inputs[] = {given->t, gain->t};
     if (!RAN(t, evaluate_, &x->t, (fr_tensors){inputs, 2},
-             "t0 = x0 - mean(x0); tanh(t0) * x1 + rotate_half(x0) + amax(x0)", NULL))
+             "t0 = centre(x0); tanh(t0) * x1 + rotate_half(x0) + amax(x0)", NULL))
         return;
     for (int64_t row = 0; row < count; row++) {
         double mean = 0, largest = -INFINITY;

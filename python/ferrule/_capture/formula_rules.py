@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,33 @@ from ferrule._capture.sizes import Dims, product
 from ferrule._capture.view_rules import listed
 
 
+def _common_dtype(nodes: Sequence[Node]) -> torch.dtype:
+    """That in which PyTorch combines them. A tensor with no dimensions yields to those that have some."""
+    floats = [x for x in nodes if x.dtype.is_floating_point]
+    dtypes = [x.dtype for x in floats if x.dims] or [x.dtype for x in floats] or [torch.float32]
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def _promoted(g: Graph, name: str, operands: Sequence[Any]) -> Sequence[Any]:
+    """Beside 16-bit floats, PyTorch first rounds integer tensors to their dtype, and all that it compares."""
+    nodes = [x for x in operands if type(x) is Node]
+    dtype, compares = _common_dtype(nodes), name in ("gt", "ge", "eq")
+    if dtype == torch.float64:  # as in `x -= y` for a float32 x
+        raise OnlyDims(g.broadcast(*(x.dims for x in nodes)))
+
+    def promoted(x: Any) -> Any:
+        if type(x) is not Node:
+            return _rounded(x, dtype) if compares and type(x) in (int, float) else x
+        is_exact = x.dtype in (dtype, torch.bool) or (x.dtype.is_floating_point and not compares)
+        return x if is_exact else g.formula("cast", [x], dtype)
+
+    return [*map(promoted, operands)] if dtype in FLOATS[1:] else operands
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return torch.tensor(float(number), dtype=torch.float32, device="cpu").to(dtype).item()
+
+
 class _Terms:
     """`f.mul(a, b)` is a float32 term of a formula, and `f.last("mul", a, b)` is the call's result."""
 
@@ -22,11 +49,11 @@ class _Terms:
         self.g, self.dtype = g, dtype
 
     def last(self, name: str, *operands: Any) -> Node:
-        return self.g.formula(name, operands, self.dtype)
+        return self.g.formula(name, _promoted(self.g, name, operands), self.dtype)
 
     def __getattr__(self, name: str) -> Callable[..., Node]:
-        return lambda *operands: self.g.formula(
-            name, operands, torch.float32 if self.dtype in FLOATS else self.dtype
+        return functools.partial(
+            _Terms(self.g, torch.float32 if self.dtype in FLOATS else self.dtype).last, name
         )
 
 
@@ -248,12 +275,12 @@ def _var(
     f: _Terms, x: Node, dim: Any, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> Node:
     def variance(rows: Node) -> Node:
-        centred, count = f.sub(rows, f.mean(rows)), f.g.sizes.fix(rows.dims[-1])
-        return f.last(
-            "div", f.sum(f.mul(centred, centred)), count - (unbiased if correction is None else correction)
-        )
+        count = f.g.sizes.fix(rows.dims[-1])
+        require(count > correction)  # or PyTorch warns
+        return f.last("mul", f.mean_square(f.centre(rows)), count / (count - correction))
 
-    require(type(dim) is not bool)
+    correction = unbiased if correction is None else correction
+    require(type(dim) is not bool and type(correction) in (bool, int, float) and correction >= 0)
     return _along(f.g, x, dim, variance, keepdim)
 
 
@@ -305,8 +332,8 @@ def _layer_norm(
     g, count = f.g, len(normalized_shape)
     require(input.dtype in FLOATS and all(map(g.sizes.equal, input.dims[-count:], normalized_shape)))
     rows = g.reshape(input, (*input.dims[:-count], product(normalized_shape)))
-    rows = f.sub(rows, f.mean(rows)) if centres else rows
-    result = g.reshape(f.mul(rows, f.rsqrt(f.add(f.mean(f.mul(rows, rows)), eps))), input.dims)
+    rows = f.centre(rows) if centres else rows
+    result = g.reshape(f.mul(rows, f.rsqrt(f.add(f.mean_square(rows), eps))), input.dims)
     result = result if weight is None else f.mul(result, weight)
     return f.last("add", result, bias) if bias is not None else f.last("cast", result)
 

@@ -16,6 +16,8 @@ from ferrule._capture.step_rules import builtin
 _MOST_NODES, _MOST_INPUTS = 30, 13
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 _CHEAP = {"cast", "add", "sub", "mul", "neg"}
+# An operand's rounding can change their result entirely.
+_SENSITIVE = {"gt", "ge", "eq", "floor", "sin", "cos"}
 PANEL = 16
 
 
@@ -52,15 +54,35 @@ class Formula:
         self.most_inputs += more
         return True
 
+    def _rounded(self) -> set[Node]:
+        """The 16-bit values that must be rounded as PyTorch rounds them. The rest stay in float32."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            if node.detail in _SENSITIVE or node in found:
+                found.update(o for o in node.operands if type(o) is Node)
+        return {
+            n for n in found if n.dtype in FLOATS[1:] and not (n.kind == "formula" and n.detail == "cast")
+        }
+
     def text(self, inputs: Sequence[Node]) -> str:
         written: dict[Any, tuple[str, int]] = {node: (f"x{i}", 3) for i, node in enumerate(inputs)}
         uses = collections.Counter(o for node in self.nodes for o in node.operands if type(o) is Node)
         lines: list[str] = []
+        rounded = self._rounded()
 
         def term(operand: Any, tightness: int = 0) -> str:
             text, own = written[operand] if type(operand) is Node else (_number(operand), 3)
             return text if own >= tightness else f"({text})"
 
+        def finish(node: Node) -> None:
+            if node in rounded:
+                written[node] = f"{_dtype_name(node)}({term(node)})", 3
+            if uses[node] > 1 and not written[node][0].isalnum():
+                lines.append(f"t{len(lines)} = {written[node][0]}; ")
+                written[node] = f"t{len(lines) - 1}", 3
+
+        for node in inputs:  # an epilogue's are not yet rounded
+            finish(node)
         for node in self.nodes[::-1]:
             name, operands = node.detail, node.operands
             if name in _INFIX:
@@ -72,12 +94,14 @@ class Formula:
             elif name == "cast" and (node is self.root or node.dtype not in FLOATS[1:]):
                 written[node] = term(operands[0], 3), 3
             else:
-                name = str(node.dtype).removeprefix("torch.") if name == "cast" else name
+                name = _dtype_name(node) if name == "cast" else name
                 written[node] = f"{name}({', '.join(map(term, operands))})", 3
-            if uses[node] > 1 and not written[node][0].isalnum():
-                lines.append(f"t{len(lines)} = {written[node][0]}; ")
-                written[node] = f"t{len(lines) - 1}", 3
+            finish(node)
         return "".join(lines) + term(self.root)
+
+
+def _dtype_name(node: Node) -> str:
+    return str(node.dtype).removeprefix("torch.")
 
 
 def _number(value: float) -> str:

@@ -10,9 +10,8 @@ import torch
 from ferrule._capture.sizes import Dims, Polynomial, Size, Sizes, exact_quotient, product
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-ROW_FUNCTIONS = {"sum", "mean", "amax", "rotate_half", "rotate_pairs"}
-REDUCTIONS = {"sum", "mean", "amax"}
-_STEPPED = {"gt", "ge", "eq", "floor"}
+REDUCTIONS = {"sum", "mean", "mean_square", "amax"}
+ROW_FUNCTIONS = {*REDUCTIONS, "centre", "rotate_half", "rotate_pairs"}
 _READABLE = {
     *FLOATS,
     torch.float64,
@@ -225,15 +224,7 @@ class Graph:
             and any(node.dtype not in (*FLOATS, torch.bool) for node in nodes)
         ):
             raise OnlyDims(dims)
-        narrow = [node.dtype for node in nodes if node.dtype in FLOATS[1:]]
-        if narrow and name in _STEPPED:  # here a rounding can change the result by much more than itself
-            operands = [self._rounded(operand, narrow[0]) for operand in operands]
         return self.add("formula", (*dims[:-1], 1) if name in REDUCTIONS else dims, dtype, operands, name)
-
-    def _rounded(self, x: Any, dtype: torch.dtype) -> Any:
-        if type(x) is not Node:
-            return torch.tensor(x, dtype=dtype).item()
-        return self.formula("cast", [x], x.dtype) if x.dtype in FLOATS[1:] else x
 
     def cat(self, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
         parts = [part for part in parts if part.dims != (0,)]
