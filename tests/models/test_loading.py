@@ -17,7 +17,7 @@ from ferrule.cli import main
 from ferrule.models import saving
 from ferrule.models.packed import packed_weights
 from model_support import is_whole, pair, prompt, save_tokenizer, stock_model
-from support import ROOT, raises
+from support import raises
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate. .* arbitrary tokens")
 NAMES = ["llama", "llama with biases", "gemma2", "gpt2", "granitemoe"]
@@ -141,17 +141,6 @@ def test_a_saved_model_takes_another_head_cache_or_dtype(tmp_path):
     assert loaded(tokens).logits.dtype == torch.bfloat16 and "cache of int8" in ferrule.describe(loaded)
     with raises("was saved with weights='int4'", ValueError):
         ferrule.from_pretrained(tmp_path, "int8")
-
-
-def test_the_first_saved_format_still_loads_on_every_tier(tier):
-    folder = ROOT / "tests/releases/checkpoint-1"
-    wanted = safetensors.torch.load_file(folder / "expected.safetensors")
-    for name in ("llama", "granitemoe"):
-        model = ferrule.from_pretrained(folder / name)
-        weights = torch.cat([weight.flatten()[::7] for weight in model.state_dict().values()])
-        assert torch.equal(weights, wanted[f"{name}.weights"])
-        logits = model(torch.arange(1, 9)[None]).logits
-        assert (logits - wanted[f"{name}.logits"]).norm() < 0.05 * logits.norm()
 
 
 @pytest.mark.slow

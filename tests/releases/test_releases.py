@@ -1,14 +1,20 @@
-"""What each release promised, and what users stored with it. record.py wrote the folders."""
+"""What each release promised, and what users stored with it. The record scripts wrote the folders."""
 
 import json
 import shutil
 
 import pytest
 import record
+import safetensors.torch
 import torch
 
 import ferrule
+from ferrule import ops
+from ferrule.models.packed import packed_weights
 from support import ROOT, ferrulec
+
+FORMATS = ["rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1", "affine_int4_g128_v1"]
+FORMATS += ["gguf_int4_0_v1", "gguf_int4_k_v1"]
 
 
 @pytest.fixture(scope="module", params=["0.1.0", "0.2.0"])
@@ -70,11 +76,55 @@ def test_packed_weights(expected, index, tier):
     torch.testing.assert_close(rows, stored["weight"], rtol=2**-8, atol=0.02 * (dtype == torch.int8))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_named_format(format, tier):
+    tensors = safetensors.torch.load_file(ROOT / "tests/releases/0.2.0/formats.safetensors")
+    own = {name.partition(".")[2]: t for name, t in tensors.items() if name.startswith(format)}
+    x, packed, named = own["x"], own["packed"], (format, own.get("input_scales"))
+    rows = ops.quantized_embedding(torch.tensor([0, 16]), packed, 17, x.shape[1], *named, torch.float32)
+    torch.testing.assert_close(rows, own["rows"], rtol=1e-6, atol=1e-6)
+    error = {"rotated_int8_v1": 0.01, "rotated_int4_v1": 0.12}.get(format, 1e-6)
+    assert (rows - own["exact"]).norm() < error * rows.norm()
+    # An input may round to the next level on another tier.
+    assert (ops.quantized_linear(x, packed, 17, *named) - own["result"]).norm() < 0.003 * own["result"].norm()
+    if "blocks" in own:
+        assert torch.equal(ops.pack_blocks(own["blocks"], format), packed)
+    if "levels" in own:
+        assert torch.equal(ops.pack_levels(own["levels"], own["scales"], own["minimums"], format), packed)
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [("llama", FORMATS[1:2]), ("granitemoe", FORMATS[:1]), ("formats", [None, *FORMATS[2:]])],
+)
+def test_a_checkpoint_of_version_1(name, formats, tier):
+    folder = ROOT / "tests/releases/checkpoint-1"
+    wanted = safetensors.torch.load_file(folder / "expected.safetensors")
+    wanted |= {
+        f"formats.{k}": t for k, t in safetensors.torch.load_file(folder / "formats.safetensors").items()
+    }
+    model = ferrule.from_pretrained(folder / name)
+    assert {weight.format for _, weight in packed_weights(model)} == set(formats)
+    weights = torch.cat([weight.flatten()[::7] for weight in model.state_dict().values()])
+    assert torch.equal(weights, wanted[f"{name}.weights"])
+    logits = model(torch.arange(1, 9)[None]).logits
+    assert (logits - wanted[f"{name}.logits"]).norm() < 0.05 * logits.norm()
+
+
 def test_an_exported_program(release, expected):
     stored = expected["exported"]
     x, cache = (tensor.clone() for tensor in stored["inputs"])
     torch.testing.assert_close(torch.export.load(release / "block.pt2").module()(x, cache), stored["result"])
     torch.testing.assert_close(cache, stored["cache"])
+
+
+@pytest.mark.parametrize("name", ["decoder", "decoder_functional"])
+def test_an_exported_program_of_the_decoders_operators(name):
+    folder = ROOT / "tests/releases/0.2.0"
+    inputs, results, written = torch.load(folder / "decoder.pt").values()
+    got = torch.export.load(folder / f"{name}.pt2").module()(*inputs)
+    torch.testing.assert_close(got, results, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(inputs[6:], written, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

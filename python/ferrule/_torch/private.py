@@ -442,6 +442,40 @@ def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
+def copy_tables(module: torch.nn.Module) -> None:
+    """So that a shallow copy's parameters and buffers can differ from the original's."""
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[name] = vars(module)[name].copy()
+
+
+def _hook_tables(module: torch.nn.Module) -> dict[str, Any]:
+    state = vars(module)
+    return {name: state[name] for name in vars(torch.nn.Module()) if "_hooks" in name and name in state}
+
+
+def drop_hooks(module: torch.nn.Module, is_dropped: Callable[[Any], bool]) -> None:
+    """From a shallow copy. The original keeps them."""
+    tables, wrapped = _hook_tables(module), torch.nn.modules.module._WrappedHook
+    hooks = [pair for table in tables.values() for pair in table.items()]
+    dropped = {key for key, hook in hooks if is_dropped(hook.hook if isinstance(hook, wrapped) else hook)}
+    for name, table in tables.items():
+        if dropped & table.keys():
+            vars(module)[name] = type(table)(pair for pair in table.items() if pair[0] not in dropped)
+
+
+@contextlib.contextmanager
+def hooks_added_first(module: torch.nn.Module) -> Iterator[None]:
+    """For a module from another process. Hooks added meanwhile get numbers that its own do not have, and
+    those that follow `state_dict` run before its own."""
+    handle, earlier = torch.utils.hooks.RemovableHandle, list(module._state_dict_hooks)
+    handle.next_id = max(
+        [handle.next_id, *(key + 1 for table in _hook_tables(module).values() for key in table)]
+    )
+    yield
+    for key in earlier:
+        module._state_dict_hooks[key] = module._state_dict_hooks.pop(key)
+
+
 def every_module_is_hooked() -> bool:
     home = torch.nn.modules.module
     return bool(home._global_forward_hooks or home._global_forward_pre_hooks)

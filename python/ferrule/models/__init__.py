@@ -17,6 +17,7 @@ from ferrule.models import old_pickles  # noqa: F401
 from ferrule.models.cache import PreallocatedCache
 from ferrule.models.conversion import accelerate
 from ferrule.models.loading import from_pretrained
+from ferrule.models.pickling import _rebuild  # noqa: F401  # pickles name it here
 from ferrule.models.summary import describe
 
 __all__ = ["PreallocatedCache", "accelerate", "describe", "from_pretrained"]

@@ -22,10 +22,9 @@ from ferrule.models.cache import KEYWORD, adopt
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.calibration import Calibration
 from ferrule.models.deferred import is_rounded
-from ferrule.models.method import Method
+from ferrule.models.method import Method, replaces
 from ferrule.models.packed import FLOATS
 from ferrule.models.packing import pack_model
-from ferrule.models.room import Storage
 from ferrule.models.settings import DTYPES, Settings, check_settings
 from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
 
@@ -53,16 +52,19 @@ def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
     raise RuntimeError(f"this model cannot be saved, since {reason}; save it before accelerate")
 
 
+@replaces("init_continuous_batching")
 def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     from ferrule.models.batching import manager_of
 
     return manager_of(model, *args, **kwargs)
 
 
+@replaces("tie_weights")
 def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
     """Weights that were tied share one packed tensor, and no others can be tied now."""
 
 
+@replaces("num_parameters")
 def _count_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
     packed = 0 if only_trainable else packed_count(model, exclude_embeddings)
     return type(model).num_parameters(model, only_trainable, exclude_embeddings) + packed
@@ -168,14 +170,59 @@ def _copy_configs(model: nn.Module) -> None:
             vars(module)["config"] = copy.deepcopy(module.config, copies)
 
 
-def _adopt_caches(model: Any, storage: torch.dtype | None, storages: dict[int, Storage]) -> None:
-    for part in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
-        depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-        before, vars(part)["ferrule_cache"] = functools.partial(_before_forward, storage, depth), storages
-        if isinstance(part.forward, forward.CapturedForward):
-            part.forward.before = before
-        else:
-            part.register_forward_pre_hook(before, with_kwargs=True)
+def _adopt_caches(part: Any, storage: torch.dtype | None) -> None:
+    depth = getattr(part.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    before = functools.partial(_before_forward, storage, depth)
+    if isinstance(part.forward, forward.CapturedForward):
+        part.forward.before = before
+    else:
+        part.register_forward_pre_hook(before, with_kwargs=True)
+
+
+def _replace_saving(part: Any, settings: Settings) -> None:
+    refusal = functools.partial(_refuse_saving, "each rank has only a part of it")
+    vars(part)["save_pretrained"] = (
+        refusal if settings.tensor_parallel else functools.partial(saving.save, part, settings)
+    )
+
+
+def _replace_methods(model: Any) -> None:
+    stepping.install(model)
+    if attention.is_installed(model) and model.can_generate():
+        model.init_continuous_batching = Method(model, "init_continuous_batching")
+    model.tie_weights, model.num_parameters = Method(model, "tie_weights"), Method(model, "num_parameters")
+
+
+def _keep_state_tied(model: nn.Module) -> None:
+    model.register_state_dict_post_hook(_tie_in_state)
+
+
+def _freeze(part: nn.Module, dtype: torch.dtype) -> None:
+    vars(part)["train"] = functools.partial(_train, part)
+    private.intercept_conversions(part, functools.partial(_convert, part, dtype))
+
+
+# Every method or hook that a module gets, but for `forward` and those of packed weights, comes from one of
+# these. A pickle holds only the roles' names and their plain arguments.
+_ROLES: dict[str, Callable[..., None]] = {
+    "cache": _adopt_caches,
+    "saving": _replace_saving,
+    "model": _replace_methods,
+    "ties": _keep_state_tied,
+    "frozen": _freeze,
+}
+
+
+def give_role(module: nn.Module, role: str, *arguments: Any) -> None:
+    _ROLES[role](module, *arguments)
+    vars(module).setdefault("ferrule_roles", {})[role] = arguments
+
+
+def make_picklable(module: nn.Module) -> None:
+    """A module of a stock class, if it was changed, has `pickling` take it apart."""
+    is_run_by_us = isinstance(vars(module).get("forward"), forward.CapturedForward | adapters.MixedForward)
+    if is_run_by_us or "ferrule_roles" in vars(module):
+        vars(module)["__reduce_ex__"] = Method(module, "__reduce_ex__")
 
 
 def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
@@ -204,21 +251,16 @@ def _convert_model(model: Any, settings: Settings, group: Any, calibration: Cali
     forward.install(model, kept)
     for part in served:
         attention.choose(part)
-    for part in new:
-        _adopt_caches(part, storage, storages[part])
-    model.register_state_dict_post_hook(_tie_in_state)
+    for outermost in new:
+        for part in [module for module in outermost.modules() if isinstance(module, PreTrainedModel)]:
+            vars(part)["ferrule_cache"] = storages[outermost]
+            give_role(part, "cache", storage)
+    give_role(model, "ties")
     for part in model.modules() if altered else ():
         if isinstance(part, PreTrainedModel):
-            refusal = functools.partial(_refuse_saving, "each rank has only a part of it")
-            vars(part)["save_pretrained"] = (
-                refusal if sharding else functools.partial(saving.save, part, settings)
-            )
+            give_role(part, "saving", settings)
     for part in models:
-        stepping.install(part)
-        if part in served and part.can_generate():
-            part.init_continuous_batching = Method(part, "init_continuous_batching", _start_batching)
-        part.tie_weights = Method(part, "tie_weights", _keep_ties)
-        part.num_parameters = Method(part, "num_parameters", _count_parameters)
+        give_role(part, "model")
     for part in (model, *models):
         part.ferrule_settings = settings
     if settings.weights and altered:
@@ -265,8 +307,9 @@ def accelerate(
     adapters.replace_layers(inner)
     for part in {outer, inner, *_outermost_models(inner)}:
         part.requires_grad_(False).train(False)
-        vars(part)["train"] = functools.partial(_train, part)
-        private.intercept_conversions(part, functools.partial(_convert, part, _dtype_of(inner)))
+        give_role(part, "frozen", _dtype_of(inner))
+    for part in outer.modules():
+        make_picklable(part)
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", describe(model))
     return model

@@ -24,19 +24,14 @@ def is_patched(kind: Any) -> bool:
     return kind.forward is not _OWN[kind]
 
 
-def _new_derived(bases: tuple[type, ...]) -> Any:
-    return object.__new__(derived_class(*bases))
-
-
 @functools.cache
 def derived_class(*bases: type) -> type:
-    """Pickle cannot find it by name, so it makes it again."""
-
-    def reduce(module: nn.Module, protocol: int) -> Any:
-        return _new_derived, (bases,), module.__getstate__()
-
     original = next(base for base in bases if base.__module__.partition(".")[0] != "ferrule")
-    return type(original.__name__, bases, {"__reduce_ex__": reduce, "__module__": original.__module__})
+    return type(original.__name__, bases, {"ferrule_derived": True, "__module__": original.__module__})
+
+
+def is_derived(kind: type) -> bool:
+    return "ferrule_derived" in vars(kind)
 
 
 class Packed(PackedModule):

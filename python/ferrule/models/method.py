@@ -1,4 +1,4 @@
-"""A callable that takes the place of one object's method, and survives deepcopy and pickle."""
+"""A callable that takes the place of one object's method."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def own_method(kind: type, name: str) -> Any:
@@ -15,11 +18,25 @@ def own_method(kind: type, name: str) -> Any:
     return method if getattr(method, "__globals__", None) is vars(sys.modules[kind.__module__]) else None
 
 
+def replaces(name: str) -> Callable[[_Function], _Function]:
+    """Marks what a `Method` of that name calls, so that a pickle needs only the name."""
+
+    def register(function: _Function) -> _Function:
+        _FUNCTIONS[name] = function
+        return function
+
+    return register
+
+
 class Method:
     """It shows the original's signature and code, which transformers and torch.export read."""
 
-    def __init__(self, model: Any, name: str, function: Callable[..., Any] | None = None) -> None:
-        self.model, self.__name__, self.function = model, name, function or getattr(type(model), name)
+    def __init__(self, model: Any, name: str) -> None:
+        self.model, self.__name__, self.function = (
+            model,
+            name,
+            _FUNCTIONS.get(name) or getattr(type(model), name),
+        )
 
     @property
     def __signature__(self) -> inspect.Signature:

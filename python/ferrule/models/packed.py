@@ -155,15 +155,20 @@ class Packable:
         weight = PackedWeight(
             *stored[:3], outputs, inputs, original.dtype, self.transposed, stored.input_order
         )
-        marker = nn.Parameter(torch.empty(0, dtype=original.dtype), False)
-        module: Any
-        for module, kind in self.owners:
-            private.module_tables(module)[1][self.name] = marker
-            if not isinstance(module, PackedModule):
-                module.__class__ = kind
-                module.register_state_dict_post_hook(save_weights)
-                module.register_load_state_dict_pre_hook(load_weights)
-            module.hold(self.name, weight)
+        install(self.owners, self.name, weight)
+
+
+def install(owners: Sequence[tuple[nn.Module, type]], name: str, weight: PackedWeight) -> None:
+    """In place of each module's parameter of that name. Unpickling calls it too."""
+    marker = nn.Parameter(torch.empty(0, dtype=weight.dtype), False)
+    module: Any
+    for module, kind in owners:
+        private.module_tables(module)[1][name] = marker
+        if not isinstance(module, PackedModule):
+            module.__class__ = kind
+            module.register_state_dict_post_hook(save_weights)
+            module.register_load_state_dict_pre_hook(load_weights)
+        module.hold(name, weight)
 
 
 def is_plain_parameter(weight: Any) -> bool:

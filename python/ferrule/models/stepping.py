@@ -9,13 +9,14 @@ from transformers import DynamicCache, GenerationMixin
 from ferrule._capture import guard
 from ferrule.models import attention, parallel
 from ferrule.models.cache import KEYWORD
-from ferrule.models.method import Method, own_method
+from ferrule.models.method import Method, own_method, replaces
 
 _CARRIED = {KEYWORD, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _PREPARE = "prepare_inputs_for_generation"
 _STOCK_PREPARE = own_method(GenerationMixin, _PREPARE)
 
 
+@replaces("generate")
 def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     parallel.share_random_state(model)
     was_ours = attention.is_installed(model)
@@ -27,6 +28,7 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             attention.choose(model)
 
 
+@replaces(_PREPARE)
 def _prepare_inputs(model: Any, /, *args: Any, **given: Any) -> Any:
     """The general form takes a twentieth of a small model's step. Any step but the plainest goes to it."""
     carried = {name: value for name, value in given.items() if name != "next_sequence_length"}
@@ -38,12 +40,7 @@ def _prepare_inputs(model: Any, /, *args: Any, **given: Any) -> Any:
     return carried | {"input_ids": args[0][:, -1:], "position_ids": given["position_ids"][..., -1:]}
 
 
-def _forward(model: Any, /, *args: Any, **given: Any) -> Any:
-    """Only a model pickled by 0.1.0 has it."""
-    return type(model).forward(model, *args, **given)
-
-
 def install(model: Any) -> None:
     if isinstance(model, GenerationMixin):
-        vars(model).setdefault("generate", Method(model, "generate", _generate))
-        vars(model).setdefault(_PREPARE, Method(model, _PREPARE, _prepare_inputs))
+        vars(model).setdefault("generate", Method(model, "generate"))
+        vars(model).setdefault(_PREPARE, Method(model, _PREPARE))

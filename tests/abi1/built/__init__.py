@@ -58,28 +58,44 @@ def scale(x: torch.Tensor, shift: torch.Tensor | None = None, alpha: float = 2.0
         requires alpha > 0
     """
     if out is not None:
-        if _fr_compiling() or _fr_watched(x, shift, out):
-            return _fr_abi1_scale_out.public(x, shift, alpha, out=out)
-        return _fr_abi1_scale_out.direct(x, shift, alpha, out)
-    if _fr_compiling() or _fr_watched(x, shift):
-        return _fr_abi1_scale.public(x, shift, alpha)
-    return _fr_abi1_scale.direct(x, shift, alpha)
+        if not (_fr_compiling() or _fr_watched(x, shift, out)):
+            try:
+                return _fr_abi1_scale_out.direct(x, shift, alpha, out)
+            except _fr.CallError as _fr_error:
+                if not _fr.twin_refused(_fr_error):
+                    raise
+        return _fr_abi1_scale_out.public(x, shift, alpha, out=out)
+    if not (_fr_compiling() or _fr_watched(x, shift)):
+        try:
+            return _fr_abi1_scale.direct(x, shift, alpha)
+        except _fr.CallError as _fr_error:
+            if not _fr.twin_refused(_fr_error):
+                raise
+    return _fr_abi1_scale.public(x, shift, alpha)
 
 
 def put_(x: torch.Tensor, places: _fr.Sequence[int], name: str) -> int:
     """abi1::put_(Tensor(a!) x, int[] places, str name) -> int
         x: int64[N]
     """
-    if _fr_compiling() or _fr_watched(x):
-        return _fr_abi1_put_.public(x, places, name)
-    return _fr_abi1_put_.direct(x, places, name)
+    if not (_fr_compiling() or _fr_watched(x)):
+        try:
+            return _fr_abi1_put_.direct(x, places, name)
+        except _fr.CallError as _fr_error:
+            if not _fr.twin_refused(_fr_error):
+                raise
+    return _fr_abi1_put_.public(x, places, name)
 
 
 def repeat(x: torch.Tensor, count: int) -> torch.Tensor:
     """abi1::repeat(Tensor x, int count) -> Tensor"""
-    if _fr_compiling() or _fr_watched(x):
-        return _fr_abi1_repeat.public(x, count)
-    return _fr_abi1_repeat.direct(x, count)
+    if not (_fr_compiling() or _fr_watched(x)):
+        try:
+            return _fr_abi1_repeat.direct(x, count)
+        except _fr.CallError as _fr_error:
+            if not _fr.twin_refused(_fr_error):
+                raise
+    return _fr_abi1_repeat.public(x, count)
 
 
 __all__ = ["scale", "put_", "repeat"]
