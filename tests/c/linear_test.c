@@ -1,5 +1,5 @@
-/* Packed linear layers and the decoder's blocks on every tier, against plain loops in double. Run
- * `linear_test SEED` to repeat one case. */
+/* Packed linear layers on every tier, against plain loops in double. Run `linear_test SEED` to repeat one
+ * case. */
 #include "ferrule_calls.h"
 #include "trial.h"
 
@@ -142,140 +142,26 @@ static void test_linear(trial *t) {
     }
 }
 
-static void test_mlp(trial *t) {
+static void test_gated_linear(trial *t) {
     const shape s = shape_of(t);
     const fr_dtype dtype = float_dtype(PICK(0, 0, 1, 2));
-    const bool residual = random_below(2);
     const array *x = floats(t, dtype, FR_INTS(s.rows, s.inputs)), *norm = floats(t, dtype, FR_INTS(s.inputs));
     const layer gate = new_layer(t, dtype, s.outputs, s.inputs),
-                up = new_layer(t, dtype, s.outputs, s.inputs),
-                down = new_layer(t, dtype, s.inputs, s.outputs);
-    number in[WIDEST] = {0}, inner[WIDEST] = {0}, out[WIDEST] = {0};
-    fr_tensor half, whole;
+                up = new_layer(t, dtype, s.outputs, s.inputs);
+    number in[WIDEST] = {0}, inner[WIDEST] = {0};
+    fr_tensor got;
     if (!RAN(t, gated_linear, &x->t, &gate.packed, &up.packed, s.outputs, given(gate.bias), given(up.bias),
-             &norm->t, EPS, &half) ||
-        !RAN(t, mlp_block, &x->t, s.outputs, &norm->t, &gate.packed, &up.packed, &down.packed,
-             given(gate.bias), given(up.bias), given(down.bias), EPS, residual, &whole))
+             &norm->t, EPS, &got))
         return;
     for (int64_t row = 0; row < s.rows; row++) {
         load_row(x, row, norm, in);
         apply_gated(&gate, &up, in, inner);
-        apply(&down, inner, out);
-        t->name = "gated_linear";
-        check_row(t, &half, row, inner, NULL);
-        t->name = "mlp_block";
-        check_row(t, &whole, row, out, residual ? x : NULL);
+        check_row(t, &got, row, inner, NULL);
     }
-}
-
-static void rotate(number *head, const array *norm, const array *cosines, const array *sines, int64_t token) {
-    const int64_t half = cosines->width / 2;
-    if (norm) normalize(head, norm);
-    for (int64_t d = 0; d < half; d++) {
-        const number x = head[d], y = head[half + d];
-        head[d] = (number){x.value * was(cosines, token, d) - y.value * was(sines, token, d),
-                           x.magnitude + y.magnitude};
-        head[half + d] =
-            (number){y.value * was(cosines, token, half + d) + x.value * was(sines, token, half + d),
-                     x.magnitude + y.magnitude};
-    }
-}
-
-/* One head, in place, over `count` rows of the caches as the kernel left them. */
-static void attend(number *head, const array *keys, const array *values, int64_t first, int64_t count) {
-    const int64_t width = keys->width, step = keys->sizes[2];
-    double sums[WIDEST] = {0}, largest = 0, total = 0, error = 0;
-    for (int64_t row = first; row < first + count * step; row += step) {
-        double score = 0, magnitude = 0;
-        for (int64_t d = 0; d < width; d++) {
-            score += head[d].value * now(keys, row, d) / sqrt((double)width);
-            magnitude += head[d].magnitude * fabs(now(keys, row, d)) / sqrt((double)width);
-        }
-        error = fmax(error, magnitude);
-        total += exp(score);
-        for (int64_t d = 0; d < width; d++) {
-            sums[d] += exp(score) * now(values, row, d);
-            largest = fmax(largest, fabs(now(values, row, d)));
-        }
-    }
-    for (int64_t d = 0; d < width; d++) head[d] = (number){sums[d] / total, largest * (2 + error)};
-}
-
-static void test_attention_block(trial *t) {
-    if (t->seed >= 48) return;
-    const int64_t B = PICK(1, 2), S = PICK(1, 1, 2, 7), K = PICK(5, 32, 41), D = PICK(2, 6, 16, 34),
-                  kv_heads = PICK(1, 2), group = PICK(1, 3), heads = kv_heads * group, start = PICK(0, 3, 17),
-                  L = start + S + PICK(0, 2);
-    const fr_dtype dtype = float_dtype(PICK(0, 0, 1, 2)), cached = float_dtype(t->seed / 4 % 3);
-    const array *x = floats(t, dtype, FR_INTS(B, S, K)), *norm = floats(t, dtype, FR_INTS(K)),
-                *cosines = floats(t, dtype, FR_INTS(B, S, D)), *sines = floats(t, dtype, FR_INTS(B, S, D)),
-                *keys = floats(t, cached, FR_INTS(B, L, kv_heads, D)),
-                *values = floats(t, cached, FR_INTS(B, L, kv_heads, D)),
-                *q_norm = maybe(t, dtype, FR_INTS(D)), *k_norm = maybe(t, dtype, FR_INTS(D));
-    const layer q = new_layer(t, dtype, heads * D, K), k = new_layer(t, dtype, kv_heads * D, K),
-                v = new_layer(t, dtype, kv_heads * D, K), o = new_layer(t, dtype, K, heads * D);
-    number in[WIDEST] = {0}, query[WIDEST] = {0}, key[WIDEST] = {0}, value[WIDEST] = {0}, out[WIDEST] = {0};
-    fr_tensor got;
-    if (!RAN(t, attention_block, &x->t, &cosines->t, &sines->t, &keys->t, &values->t, start, heads, &norm->t,
-             &q.packed, &k.packed, &v.packed, &o.packed, NULL, NULL, NULL, NULL, NULL, given(q.bias),
-             given(k.bias), given(v.bias), given(o.bias), given(q_norm), given(k_norm), EPS, NULL, NULL, true,
-             &got))
-        return;
-    for (int64_t token = 0; token < B * S; token++) {
-        const int64_t first = token / S * L * kv_heads, position = start + token % S;
-        load_row(x, token, norm, in);
-        apply(&q, in, query);
-        apply(&k, in, key);
-        apply(&v, in, value);
-        for (int64_t h = 0; h < kv_heads; h++) {
-            const int64_t row = first + position * kv_heads + h;
-            rotate(key + h * D, k_norm, cosines, sines, token);
-            for (int64_t d = 0, i = h * D; d < D; d++, i++) {
-                compare(t, cached, row, d, now(keys, row, d), key[i].value, key[i].magnitude);
-                compare(t, cached, row, d, now(values, row, d), value[i].value, value[i].magnitude);
-            }
-        }
-        for (int64_t h = 0; h < heads; h++) {
-            rotate(query + h * D, q_norm, cosines, sines, token);
-            attend(query + h * D, keys, values, first + h / group, position + 1);
-        }
-        apply(&o, query, out);
-        check_row(t, &got, token, out, x);
-    }
-}
-
-#define LIST(first, second) ((fr_tensors){(const fr_tensor[]){first, second}, 2})
-
-/* Two layers that share most weights, against the blocks that the tests above check. */
-static void test_decoder_layers(trial *t) {
-    if (t->seed >= 12) return;
-    const int64_t S = PICK(1, 7), K = 41, D = PICK(6, 16), start = 3, L = start + S;
-    const fr_dtype dtype = float_dtype(t->seed % 3);
-    const array *x = floats(t, dtype, FR_INTS(2, S, K)), *norm = floats(t, dtype, FR_INTS(K)),
-                *angles = floats(t, dtype, FR_INTS(2, S, D));
-    fr_tensor caches[4], got, wanted = x->t, between;
-    for (int i = 0; i < 4; i++) caches[i] = floats(t, dtype, FR_INTS(2, L, 1, D))->t;
-    const fr_tensor in = new_layer(t, dtype, D, K).packed, other = new_layer(t, dtype, D, K).packed,
-                    out = new_layer(t, dtype, K, D).packed;
-    const fr_tensors norms = LIST(norm->t, norm->t), ins = LIST(in, other), others = LIST(other, in),
-                     outs = LIST(out, out);
-    if (!RAN(t, decoder_layers, &x->t, &angles->t, &angles->t, LIST(caches[0], caches[1]),
-             LIST(caches[2], caches[3]), start, 1, D, norms, ins, others, ins, outs, norms, others, ins, outs,
-             NULL, NULL, NULL, NULL, NULL, NULL, NULL, EPS, NULL, NULL, &got))
-        return;
-    for (int i = 0; i < 2; i++) {
-        if (!RAN(t, attention_block, &wanted, &angles->t, &angles->t, caches + i, caches + 2 + i, start, 1,
-                 &norm->t, ins.data + i, others.data + i, ins.data + i, &out, NULL, NULL, NULL, NULL, NULL,
-                 NULL, NULL, NULL, NULL, NULL, NULL, EPS, NULL, NULL, true, &between) ||
-            !RAN(t, mlp_block, &between, D, &norm->t, others.data + i, ins.data + i, &out, NULL, NULL, NULL,
-                 EPS, true, &wanted))
-            return;
-    }
-    for (int64_t i = 0; i < 2 * S * K; i++) EXPECT(element(&got, i) == element(&wanted, i));
 }
 
 int main(int count, char **words) {
-    void (*const tests[])(trial *) = {test_linear, test_mlp, test_attention_block, test_decoder_layers};
+    void (*const tests[])(trial *) = {test_linear, test_gated_linear};
     tries_stand_ins = true;
     return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from hypothesis import given
@@ -62,17 +60,11 @@ def test_linear_with_any_options(data):
 
 @pytest.mark.parametrize("weights", WEIGHTS, ids=str)
 @pytest.mark.parametrize("rows", [1, 9, 530])
-def test_the_gated_forms(tier, weights, rows):
-    (gate, g), (up, u), (down, d) = (
-        weight_of(*shape, weights) for shape in ((150, 70), (150, 70), (70, 150))
-    )
-    x, scale, biases = torch.randn(rows, 70), torch.rand(70), [torch.randn(n) / 4 for n in (150, 150, 70)]
+def test_the_gated_form(tier, weights, rows):
+    (gate, g), (up, u) = (weight_of(150, 70, weights) for _ in range(2))
+    x, scale, biases = torch.randn(rows, 70), torch.rand(70), torch.randn(2, 150) / 4
     inner = functional.silu(norm(x, scale) @ g.T + biases[0]) * (norm(x, scale) @ u.T + biases[1])
-    assert_near(ops.gated_linear(x, gate, up, 150, *biases[:2], norm_weight=scale), inner, weights)
-    named = dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
-    for residual in (True, False):
-        got = ops.mlp_block(x, 150, scale, gate, up, down, **named, residual=residual)
-        assert_near(got, inner @ d.T + biases[2] + x * residual, weights)
+    assert_near(ops.gated_linear(x, gate, up, 150, *biases, norm_weight=scale), inner, weights)
 
 
 def test_silu_at_the_extremes(tier):
@@ -162,124 +154,6 @@ def test_a_weight_of_another_shape_is_refused(weights):
         ops.linear(torch.ones(40), torch.ones(20, 40), 20)
     with raises("0 <= ids < num_embeddings"):
         ops.embedding(torch.tensor([20]), packed, 20, 40)
-
-
-@pytest.mark.parametrize("weights", [torch.float32, torch.int8], ids=str)
-@pytest.mark.parametrize("cache", WEIGHTS, ids=str)
-@pytest.mark.parametrize("count", [1, 21])
-def test_the_attention_block(tier, weights, cache, count):
-    heads, kv_heads, width, at = 6, 2, 22, 30
-    end, shapes = (
-        at + count,
-        [(heads * width, 50), (kv_heads * width, 50), (kv_heads * width, 50), (50, heads * width)],
-    )
-    packed, exact = zip(*(weight_of(*shape, weights) for shape in shapes), strict=True)
-    biases = {f"{name}_bias": torch.randn(shape[0]) for name, shape in zip("qkvo", shapes, strict=True)}
-    x, scale, q_scale, k_scale = (
-        torch.randn(2, count, 50),
-        torch.rand(50),
-        torch.rand(width),
-        torch.rand(width),
-    )
-    angles = torch.randn(2, count, width // 2).repeat(1, 1, 2)
-    starts, mask, old = torch.tensor([0, 25]), torch.rand(2, 60) < 0.8, torch.randn(2, 2, 60, kv_heads, width)
-    mask[:, at:] = True
-    caches, extra = old.to(cache), {}
-    if cache == torch.int8:
-        caches, zeros, steps = ops.quantize_per_token(old)
-        extra = {"zero_points": zeros[..., 0], "scales": steps[..., 0]}
-    before = caches.clone()
-    got = ops.attention_block(
-        x, angles.cos(), angles.sin(), *caches, at, heads, scale, *packed, **biases, **extra,
-        q_norm_weight=q_scale, k_norm_weight=k_scale, window=20, starts=starts, mask=mask,
-    )  # fmt: skip
-
-    def rotated(t):
-        turned = torch.complex(*t.chunk(2, -1)) * torch.exp(1j * angles[:, :, None, : width // 2].double())
-        return torch.cat([turned.real, turned.imag], -1)
-
-    q, k, v = (
-        (norm(x, scale) @ w.T + bias).unflatten(-1, (-1, width))
-        for w, bias in zip(exact[:3], biases.values(), strict=False)
-    )
-    q, k = rotated(norm(q, q_scale)), rotated(norm(k, k_scale))
-    held = caches.double()
-    if cache == torch.int8:
-        held = (held - zeros) * steps
-    step = steps[:, :, at:end].max().item() if extra else 0
-    torch.testing.assert_close(
-        held[:, :, at:end], torch.stack([k, v]), rtol=ROUNDING.get(cache, 0) + 1e-5, atol=step + 3e-4
-    )
-    assert torch.equal(caches[:, :, :at], before[:, :, :at]) and torch.equal(
-        caches[:, :, end:], before[:, :, end:]
-    )
-    row, position = torch.arange(60), torch.arange(at, end)[:, None]
-    attended = (row <= position) & (row > position - 20) & (mask & (row >= starts[:, None]))[:, None]
-    out = functional.scaled_dot_product_attention(
-        q.transpose(1, 2), *held.transpose(2, 3), attended[:, None], enable_gqa=True
-    )
-    wanted = out.transpose(1, 2).flatten(2) @ exact[3].T + biases["o_bias"] + x
-    # With an int8 cache the queries are rounded to 8 bits too.
-    torch.testing.assert_close(got.double(), wanted, rtol=1e-5, atol=1e-2 if extra else 3e-4)
-
-
-def three_layers(count, dtype=torch.float32, weights=torch.float32, cache=torch.float32):
-    """The arguments of decoder_layers, for 6 and 2 heads of 22, a width of 50 and an MLP of 70."""
-
-    def packed(*shapes):
-        return [[weight_of(*shape, weights)[0] for _ in range(3)] for shape in shapes]
-
-    def vectors(size):
-        return list(torch.randn(3, size).to(dtype))
-
-    return [
-        torch.randn(2, count, 50).to(dtype), *torch.rand(2, 1, count, 22),
-        *map(list, torch.randn(2, 3, 2, 60, 2, 22).to(cache)), 30, 6, 70,
-        vectors(50), *packed((132, 50), (44, 50), (44, 50), (50, 132)),
-        vectors(50), *packed((70, 50), (70, 50), (50, 70)),
-    ], {
-        "q_biases": vectors(132), "k_biases": vectors(44), "v_biases": vectors(44),
-        "q_norms": vectors(22), "k_norms": vectors(22),
-    }  # fmt: skip
-
-
-@pytest.mark.parametrize("weights", [torch.float32, torch.int8], ids=str)
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("count", [1, 21])
-def test_layers_in_one_call_give_the_bits_of_their_blocks(tier, weights, dtype, count):
-    arguments, lists = three_layers(count, dtype, weights, torch.float16)
-    options = {"window": 20, "scale": 0.3, "starts": torch.tensor([0, 25]), "mask": torch.rand(2, 60) < 0.8}
-    x, cos, sin, keys, values = copy.deepcopy(arguments[:5])
-    got = ops.decoder_layers(*arguments, **lists, **options, eps=0.1)
-    names = ["q_bias", "k_bias", "v_bias", "q_norm_weight", "k_norm_weight"]
-    for i in range(3):
-        own = [tensors[i] for tensors in arguments[8:]]
-        more = {name: tensors[i] for name, tensors in zip(names, lists.values(), strict=True)}
-        x = ops.attention_block(x, cos, sin, keys[i], values[i], 30, 6, *own[:5], **more, **options, eps=0.1)
-        x = ops.mlp_block(x, 70, *own[5:], eps=0.1)
-    assert torch.equal(got, x) and all(map(torch.equal, arguments[3] + arguments[4], keys + values))
-
-
-def test_layers_that_do_not_match_are_refused_before_any_is_run():
-    arguments, lists = three_layers(1)
-    keys, before = arguments[3], copy.deepcopy(arguments[3])
-
-    def call_with(index, value):
-        ops.decoder_layers(*arguments[:index], value, *arguments[index + 1 :])
-
-    for index in (3, 4, *range(8, 17)):
-        with raises("Layers"):
-            call_with(index, arguments[index][:2])
-        with raises("s[2]"):
-            call_with(index, [*arguments[index][:2], arguments[index][2][1:]])
-    for name in lists:
-        with raises(f"len({name}) == Layers"):
-            ops.decoder_layers(*arguments, **{name: lists[name][:2]})
-    with raises("key_caches[0] must not share memory with key_caches[2]"):
-        call_with(3, [*keys[:2], keys[0]])
-    with raises("decoder_layers: "):
-        ops.decoder_layers(*([] if isinstance(value, list) else value for value in arguments))
-    assert all(map(torch.equal, keys, before))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -13,6 +13,8 @@ from ferrule import ops
 from ferrule.models.packed import packed_weights
 from support import ROOT, ferrulec
 
+# The changelog has the upgrade step for each.
+REMOVED = {f"ferrule.ops.{name}" for name in ("attention_block", "mlp_block", "decoder_layers")}
 FORMATS = ["rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1", "affine_int4_g128_v1"]
 FORMATS += ["gguf_int4_0_v1", "gguf_int4_k_v1"]
 
@@ -53,6 +55,8 @@ def test_commands_take_the_same_flags(promised):
 def test_functions_take_the_same_calls(promised):
     now = record.python_names()
     for name, old in promised["python"].items():
+        if name in REMOVED:
+            continue
         before, after = old["parameters"], now[name]["parameters"]
         positional = [p for p in before if p[1] != "KEYWORD_ONLY"]
         assert after[: len(positional)] == positional and all(p in after for p in before), name

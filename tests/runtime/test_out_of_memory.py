@@ -71,14 +71,6 @@ def call(op, values, memory):
     return error
 
 
-def forget_new_rows(inputs):
-    """decoder_layers says that the layers which ran keep theirs."""
-    count, start = inputs.values[0].shape[1], inputs.values[5]
-    for placed in [placed for placed in inputs.placed if placed.written]:
-        old = placed.original.as_strided(placed.tensor.shape, placed.tensor.stride())
-        placed.tensor[:, start : start + count] = old[:, start : start + count]
-
-
 @pytest.mark.parametrize(("op", "entry"), [o for o in OVERLOADS if o[0].definition.backends], ids=label_of)
 def test_a_failed_allocation_raises_leaks_nothing_and_writes_nothing(op, entry):
     ran = 0
@@ -91,7 +83,5 @@ def test_a_failed_allocation_raises_leaks_nothing_and_writes_nothing(op, entry):
                 ran += error is None
                 break
             assert error and "out of memory" in error, f"call {number}, allocation {refused}"
-            if op.name == "ferrule::decoder_layers":
-                forget_new_rows(inputs)
             assert not inputs.changed(), f"call {number}, allocation {refused} of: {error}"
     assert ran
