@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 
 import torch
@@ -69,3 +70,41 @@ def test_a_loaded_operator_never_builds_inside_a_trace(project, monkeypatch):
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     monkeypatch.setattr(subprocess, "Popen", None)
     assert compiled(lambda t: library.scale(t), "aot_eager")(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_second_package_cannot_replace_the_firsts_kernels(project, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    first, copy, second = (f"{project.namespace}_{name}" for name in ("first", "copy", "second"))
+    for name in (first, copy):
+        ferrule.build(project.folder, tmp_path / name)
+    project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
+    ferrule.build(project.folder, tmp_path / second)
+    package, x = importlib.import_module(first), torch.ones(1)
+    for other in (lambda: importlib.import_module(second), project.load):
+        with raises(f"{project.namespace}::scale is already loaded from {tmp_path / first}"):
+            other()
+    with raises("so define in test_reload cannot replace it"):
+        ferrule.define(f"{project.namespace}::scale(Tensor x) -> Tensor", torch.neg)
+    assert package.scale(x).item() == importlib.import_module(copy).scale(x).item() == 2
+    ferrule.build(project.folder, tmp_path / first)
+    assert importlib.reload(package).scale(x).item() == 3
+
+
+def test_a_folder_in_the_cache_belongs_to_its_manifest(project):
+    assert project.factor() == 2
+    project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
+    assert ferrule.load(ferrule.build(project.folder)).scale(torch.ones(1)).item() == 3
+
+
+def test_an_inline_library_belongs_to_the_module_that_loaded_it(project):
+    def factor(module, number):
+        manifest, source, reference = (
+            (project.folder / name).read_text() for name in ("ops.yaml", "kernel.c", "reference.py")
+        )
+        files = {"kernel.c": source.replace("FACTOR 2", f"FACTOR {number}"), "reference.py": reference}
+        scope = {"__name__": module, "ferrule": ferrule, "manifest": manifest, "files": files}
+        return eval("ferrule.load_inline(manifest, files)", scope).scale(torch.ones(1)).item()
+
+    assert [factor("notebook", 2), factor("notebook", 3)] == [2, 3]
+    with raises("from load_inline in notebook, so load_inline in package cannot replace it"):
+        factor("package", 2)

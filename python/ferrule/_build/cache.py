@@ -42,6 +42,8 @@ _IN_USE_SECONDS = 600  # whoever was given an entry has this long to open it
 _LARGEST_MANIFEST = 16 << 20
 _LARGEST_HASHED = 1 << 18
 
+_manifests: dict[Path, Path] = {}
+
 
 def cache_folder() -> Path:
     chosen = (
@@ -161,6 +163,17 @@ def trim(folder: Path) -> None:
 
 
 def built(request: Request, verbose: bool = False) -> Path:
+    entry = _find_or_build(request, verbose)
+    _manifests[entry.resolve()] = request.manifest.resolve()
+    return entry
+
+
+def manifest_of(entry: Path) -> Path | None:
+    """That for which this process last asked for the entry. Copies of a project share one."""
+    return _manifests.get(entry)
+
+
+def _find_or_build(request: Request, verbose: bool) -> Path:
     for _ in range(3):
         home, key = cache_folder() / "built_libraries", _key(request)
         if entry := _cached(home, key, request.manifest.parent):

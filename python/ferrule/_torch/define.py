@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ferrule._runtime import abi
-from ferrule._torch import digests, private, registry
+from ferrule._torch import digests, owners, private, registry
 from ferrule._torch.definition import Definition, Formula, Function
 from ferrule._torch.fake import untraceable
 from ferrule._torch.signature import Signature, tensors
@@ -161,9 +162,10 @@ def define(
             raise ValueError(f"define: {name!r} is not a torch.Tag")
     if differentiable:
         _refuse_captured_gradients(function)
-    op = define_operator(
-        schema, function, names, f"{digests.of_function(function)}{differentiable}", differentiable
-    )
+    name = parsed.name + (f".{parsed.overload_name}" if parsed.overload_name else "")
+    digest = f"{digests.of_function(function)}{differentiable}"
+    with owners.claiming([name], f"define in {sys._getframe(1).f_globals.get('__name__')}", digest):
+        op = define_operator(schema, function, names, digest, differentiable)
     if doc is not None:
         op.__doc__ = op.overloadpacket.__doc__ = doc
     return op

@@ -8,20 +8,27 @@ import hashlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ferrule._build.cache import shared_libraries
+from ferrule._build.cache import manifest_of, shared_libraries
 from ferrule._runtime import abi
-from ferrule._torch import backend, device_memory, digests, private, registry
+from ferrule._torch import backend, device_memory, digests, owners, private, registry
 from ferrule._torch.definition import Definition, Formula, Function
 from ferrule._torch.operator import Extension, Operator
 from ferrule._torch.signature import Signature
 
 _opened: dict[Path, bytes] = {}
 _linked: dict[str, tuple[Path, str]] = {}  # by file name
+inline_owners: dict[Path, str] = {}  # by the manifest that `load_inline` wrote
+
+
+def digest_of(folder: Path) -> str:
+    """Of all the code in a built library."""
+    paths = [folder / "__init__.py", *folder.glob("lib*_ops.so"), *folder.glob("references/*.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
 def _open(path: Path) -> abi.Library:
@@ -76,6 +83,7 @@ class Library:
         self.folder = Path(module_file).resolve().parent
         self.native = _open(self.folder / shared_object)
         _check_linked(self.folder)
+        self.digest = digest_of(self.folder)
         self.ops = {op.contents.name.decode(): op.contents for op in self.native.ops[: self.native.op_count]}
         self.definitions: dict[str, Definition] = {}
         self.extensions: list[Extension] = []
@@ -171,12 +179,23 @@ class Library:
                 module["__all__"].remove(name)
 
     def register(self) -> None:
-        registry.extend(self.extensions)
+        place = manifest_of(self.folder) or self.folder
+        with owners.claiming(self._provided(), inline_owners.get(place, str(place)), self.digest):
+            registry.extend(self.extensions)
+            if self.device_name:
+                device_memory.check_name(self.device_name)
+            registry.install(list(self.definitions.values()))
+            if self.device_name:
+                device_memory.start(self.device_name, self.native.allocator)
+
+    def _provided(self) -> Iterator[str]:
+        yield from self.definitions
+        for extension in self.extensions:
+            for key, kernel in zip(abi.BACKENDS, extension.native.kernels, strict=True):
+                if kernel:
+                    yield f"the {key} kernel of {extension.native.name.decode()}"
         if self.device_name:
-            device_memory.check_name(self.device_name)
-        registry.install(list(self.definitions.values()))
-        if self.device_name:
-            device_memory.start(self.device_name, self.native.allocator)
+            yield f"the {self.device_name} device"
 
 
 def check_outs(label: str, out: Any, count: int) -> None:

@@ -15,6 +15,7 @@ from ferrule._build import inline
 from ferrule._build.cache import StrPath, find_library, is_built_library
 from ferrule._build.paths import builtin_cuda_manifest, builtin_library
 from ferrule._runtime.versions import ABI_VERSION, too_new
+from ferrule._torch.library import digest_of, inline_owners
 from ferrule._torch.registry import lock
 
 
@@ -24,13 +25,7 @@ def _open(folder: Path, name: str | None = None) -> ModuleType:
         raise RuntimeError(too_new(folder, description["abi_version"]))
     source = folder / "__init__.py"
     if name is None:
-        digest = hashlib.sha256(bytes(folder))
-        for path in [
-            source,
-            folder / f"lib{description['name']}_ops.so",
-            *sorted(folder.glob("references/*.py")),
-        ]:
-            digest.update(path.read_bytes())
+        digest = hashlib.sha256(bytes(folder) + digest_of(folder).encode())
         name = f"_ferrule_{description['name']}_{digest.hexdigest()[:12]}"
     with lock:
         if name in sys.modules:
@@ -70,6 +65,8 @@ def load_inline(manifest: str, source: str | Mapping[str, str], *, debug: bool =
     For several files, another language or a reference, `source` is a dict from file names to texts.
     """
     folder, unlisted = inline.write(manifest, source)
+    caller = sys._getframe(1).f_globals.get("__name__")
+    inline_owners[(folder / "ops.yaml").resolve()] = f"load_inline in {caller}"
     return load(folder, sources=unlisted, debug=debug)
 
 
