@@ -1,6 +1,9 @@
 """Kernels for PyTorch's own operators, on the example's toy device."""
 
+import copy
+import io
 import mmap
+import pickle
 import runpy
 import signal
 from pathlib import Path
@@ -10,7 +13,8 @@ import torch
 from torch.nn import functional
 
 import ferrule
-from support import ROOT, cli, python, raises
+from ferrule._torch import private
+from support import ROOT, Project, cli, python, raises
 
 EXAMPLE = ROOT / "examples/backend"
 
@@ -71,6 +75,41 @@ def test_memory_comes_and_goes(toy):
         torch.empty(1, device="toy:1")
 
 
+def saved_and_loaded(value):
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return torch.load(io.BytesIO(stream.getvalue()))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_has_its_own_memory_and_its_views_share_that(toy, duplicate):
+    x = torch.arange(6.0).to(toy)
+    whole, part = duplicate([x, x.view(2, 3)[:, 1]])
+    part.fill_(9)
+    assert whole.device == toy and whole.tolist() == [0, 9, 2, 3, 9, 5] and x.tolist() == [*range(6)]
+
+
+def test_storages_on_the_device(toy):
+    x = torch.arange(3.0).to(toy)
+    assert pickle.loads(pickle.dumps(x)).tolist() == [0, 1, 2]
+    assert torch.UntypedStorage([1, 2], device=toy).cpu().tolist() == [1, 2]
+    assert x.untyped_storage().new().device == toy and torch.UntypedStorage(2).device.type == "cpu"
+    assert x.new_empty(0).set_(x.untyped_storage(), 1, [9])[:2].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("swaps", {False, private.SWAPS_STORAGES})
+def test_a_view_never_stays_behind_when_its_tensor_grows(toy, swaps, monkeypatch):
+    monkeypatch.setattr(private, "SWAPS_STORAGES", swaps)
+    x = torch.arange(4.0).to(toy)
+    view = x.resize_(6)[1:3]
+    assert view.tolist() == [1, 2]
+    if not swaps:
+        with raises("cannot grow a shared storage"):
+            x.resize_(1000)
+    x.resize_(1000 if swaps else 5).fill_(7)
+    assert view.tolist() == [7, 7]
+
+
 VENDOR = """\
 all_version: [v2.1]
 official:
@@ -105,6 +144,12 @@ fr_status add_each(fr_context *ctx, const aten__foreach_add__ScalarList_args *a)
     return FR_OK;
 }
 """
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """One for all, since only its owner can replace a kernel."""
+    return Project(tmp_path_factory.mktemp("vendor"), "vendor")
 
 
 @pytest.fixture
@@ -158,6 +203,16 @@ def test_what_cannot_be_honoured_is_refused(vendor, project):
     )
     with raises("cannot start the other back end: a process has one such device, and this one has toy"):
         vendor()
+
+
+def test_a_second_back_end_cannot_take_the_firsts_kernels(toy, tmp_path):
+    other = Project(tmp_path, "rival")
+    source = other.write(
+        "kernels.c",
+        '#include "NS.h"\nfr_status aten_relu_kernel(fr_context *c, const aten_relu_args *a) { return FR_OK; }',
+    )
+    with raises(f"aten::relu is already loaded from {EXAMPLE}"):
+        ferrule.load(other.write("f.yaml", "supported: [relu]\n"), namespace="rival", sources=[source])
 
 
 def test_the_checker_does_not_pass_what_it_did_not_run():

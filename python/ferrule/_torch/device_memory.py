@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +13,10 @@ import torch
 from ferrule._torch import bridge, private
 
 # These change only a tensor's geometry, so the CPU's kernels serve.
-_GEOMETRY = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
+_GEOMETRY = (
+    "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to set_.source_Storage "
+    "set_.source_Tensor"
+)
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -36,25 +41,85 @@ def _allocate(like: torch.Tensor, offset: int = 0) -> torch.Tensor:
         return flat.view(like.dtype).as_strided(like.shape, like.stride(), offset)
 
 
-def _empty(op: Any, *geometry: Any, device: torch.device, **options: Any) -> torch.Tensor:
+def _check_index(device: torch.device) -> None:
     if device.index not in (None, 0):
         raise RuntimeError(f"there is no {device}: the {_own_name()} back end has one device")
+
+
+def _empty(op: Any, *geometry: Any, device: torch.device, **options: Any) -> torch.Tensor:
+    _check_index(device)
     return _allocate(op(*geometry, device="meta", **options))
 
 
+def _storage(size: int) -> torch.UntypedStorage:
+    return _allocate(torch.empty(size, dtype=torch.uint8, device="meta")).untyped_storage()
+
+
+def _bytes_in(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _new_storage(cls: Any, *args: Any, device: Any = None, **options: Any) -> Any:
+    """PyTorch's own constructor would follow the null pointer that it has for this device's allocator."""
+    if device is None or torch.device(device).type != _own_name():
+        return super(torch.UntypedStorage, cls).__new__(cls, *args, device=device, **options)
+    _check_index(torch.device(device))
+    if not args or isinstance(args[0], int):
+        return _storage(torch.UntypedStorage(*args, device="meta", **options).nbytes())
+    return torch.UntypedStorage(*args, **options).to(device=torch.device(device))
+
+
+def _grow(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> None:
+    """Gives the storage, and so all its views, room for a tensor like this one at that offset."""
+    held, needed = storage.nbytes(), like.untyped_storage().nbytes() + offset * like.element_size()
+    if not like.numel() or needed <= held:
+        return
+    if not private.SWAPS_STORAGES:
+        raise RuntimeError(
+            f"this release of PyTorch cannot grow a shared storage on the {_own_name()} device, from "
+            f"{held} to {needed} bytes"
+        )
+    grown, spare = _storage(needed), _storage(0)
+    if held:
+        _bytes_in(grown)[:held].copy_(_bytes_in(storage))
+    private.swap_memory(storage, spare)  # PyTorch swaps unequal sizes only if one is 0
+    private.swap_memory(storage, grown)
+
+
 def _resize(tensor: torch.Tensor, size: list[int], memory_format: Any = None) -> torch.Tensor:
-    """Imported memory cannot grow, so a tensor that outgrows it moves, and its other views stay behind."""
     like = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
     if like.shape == tensor.shape and memory_format is None:
         return tensor
-    offset, held = int(tensor.storage_offset()), tensor.untyped_storage().nbytes() // tensor.element_size()
+    offset, storage = int(tensor.storage_offset()), tensor.untyped_storage()
+    held = storage.nbytes() // tensor.element_size()
     with private.untracked():
-        if like.numel() and offset + like.numel() > held:
+        if private.SWAPS_STORAGES or private.shares_storage(tensor):
+            _grow(storage, like, offset)
+        elif like.numel() and offset + like.numel() > held:
             grown = _allocate(like, offset)
             if held:
                 grown.as_strided([held], [1], 0).copy_(tensor.as_strided([held], [1], 0))
             tensor.data = grown
         return tensor.as_strided_(like.shape, like.stride(), offset)
+
+
+def _set(
+    tensor: torch.Tensor, storage: Any, offset: int, size: list[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    like = torch.empty(size, dtype=tensor.dtype, device="meta")
+    like = torch.empty_strided(size, stride or like.stride(), dtype=tensor.dtype, device="meta")
+    storage = storage.untyped()
+    if storage.device == tensor.device:  # or PyTorch refuses
+        _grow(storage, like, offset)
+    op = torch.ops.aten.set_.source_Storage_storage_offset
+    return private.call_kernel(op, "CPU", (tensor, storage, offset, size, like.stride()), {})
+
+
+def _selected(device: Any) -> contextlib.AbstractContextManager[None]:
+    """`torch.NAME.device`, which PyTorch enters as it moves a storage."""
+    if device is not None:
+        _check_index(torch.device(_own_name(), device) if isinstance(device, int) else torch.device(device))
+    return contextlib.nullcontext()
 
 
 def check_name(name: str) -> None:
@@ -70,6 +135,8 @@ def _register(name: str) -> list[torch.library.Library]:
     private.start_private_use_backend(name)
     library = private.lasting_library("aten", "IMPL", "PrivateUse1")
     library.impl("resize_", _resize)
+    library.impl("set_", lambda tensor: tensor.set_(_storage(0)))
+    library.impl("set_.source_Storage_storage_offset", _set)
     for short_name in ("empty.memory_format", "empty_strided"):
         library.impl(short_name, functools.partial(_empty, private.find_operator(f"aten::{short_name}")))
     for short_name in _GEOMETRY.split():
@@ -82,6 +149,9 @@ def _register(name: str) -> list[torch.library.Library]:
     everything = private.lasting_library("_", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     getattr(torch, name).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    getattr(torch, name).device = _selected
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment]
+    torch.UntypedStorage.new = lambda self: type(self)(device=self.device)  # type: ignore[method-assign]
     return [library, everything]
 
 

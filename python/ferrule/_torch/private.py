@@ -220,6 +220,19 @@ def start_private_use_backend(name: str) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(name)
 
 
+SWAPS_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(a: Any, b: Any) -> None:
+    """Exchanges what two storages hold, under all their tensors."""
+    a._swap_data_ptr_(b)
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has it too. The storage's Python object counts as one user."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def untracked() -> Any:
     """In this context, a view is a tensor of its own."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
