@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import ferrule
-from ferrule._check.cases import draw_case
+from ferrule._check.inputs import draw_case
 from ferrule._check.run import entries_of
 from support import Project, cli
 

@@ -7,19 +7,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule._check import fences, scaling, special, targets, transforms
-from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
-from ferrule._check.examine import IN_LOCKSTEP, Examination, Refused, Schedule
-from ferrule._check.inputs import Inputs
+from ferrule._check import fences, memory, scaling, special, targets, transforms
+from ferrule._check.draw import Drawn, Undrawable
+from ferrule._check.examine import GRADIENT, IN_LOCKSTEP, Examination, Refused, Schedule
+from ferrule._check.inputs import draw_case
 from ferrule._check.progress import Progress
 from ferrule._check.targets import Target
 from ferrule._torch.registry import operator_named
 
-_MOST_ELEMENTS = 1 << 17
 _REDRAWS = 100
+_REDRAWS_FOR_MEMORY = 5  # each may fill all that a reference is allowed
 _THREADS = 2, 3, 7, 19
-# Two workers get equal shares, and finish within the instructions that lockstep can afford.
-_TINY = 2, 2, 4
 
 
 @dataclass(frozen=True)
@@ -35,42 +33,6 @@ class Options:
     large: bool = False
 
 
-def draw_case(
-    entry: dict[str, Any],
-    seed: int,
-    number: int,
-    redraw: int = 0,
-    aligns: bool = False,
-    is_tiny: bool = False,
-) -> tuple[Drawn, Inputs]:
-    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long.
-
-    A device's kernel often has a path of its own for round sizes at aligned addresses, which chance seldom
-    finds. With `aligns`, two cases in five are for that path."""
-    definition = operator_named(entry["name"]).definition
-    rng = random.Random(f"{seed} {entry['name']} {number}" + "'" * redraw)
-    is_sample = number < len(entry["samples"]) and not is_tiny
-    aligned = is_tiny or (aligns and number % 5 in (0, 3))
-    sizes = (
-        _TINY
-        if is_tiny
-        else (0, 0, 0, *SMALL)
-        if number % 6 == 5 and not is_sample
-        else ROUND
-        if aligned
-        else SMALL
-    )
-    preferred, turn = {}, number
-    for name, described in entry["names"].items():
-        if described["choices"] and not is_sample:
-            turn, index = divmod(turn, len(described["choices"]))
-            preferred[name] = described["choices"][(index + number // 12) % len(described["choices"])]
-    drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
-    drawer.wants_long = number % 6 == 2 and not is_tiny
-    drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred, *[400] * is_tiny)
-    return drawn, Inputs(definition, entry, drawn, None if aligned else rng, rng.getrandbits(32))
-
-
 def draw_examination(
     entry: dict[str, Any],
     seed: int,
@@ -80,15 +42,21 @@ def draw_examination(
     is_tiny: bool = False,
 ) -> tuple[Drawn, Examination]:
     """A kernel may have rules that no contract can state. So that most cases still run, three in four are
-    drawn again while the reference refuses them."""
-    op = operator_named(entry["name"])
+    drawn again while the reference refuses them, or is too large for them."""
+    op, is_sample = operator_named(entry["name"]), number < len(entry["samples"]) and not is_tiny
     for redraw in range(_REDRAWS if op.definition.backends and number % 4 != 3 else 1):
         drawn, inputs = draw_case(entry, seed, number, redraw, target.aligns, is_tiny)
         examination = Examination(op, entry, inputs, target, progress)
         if progress:
             progress.at(names=drawn.summary())
-        if not op.definition.backends or not examination.reference_refuses():
-            break
+        if is_sample:
+            examination.reference_bytes = memory.most_bytes()
+        try:
+            if not op.definition.backends or not examination.reference_refuses():
+                break
+        except memory.TooLarge:
+            if is_sample or redraw >= _REDRAWS_FOR_MEMORY:
+                break
     return drawn, examination
 
 
@@ -149,10 +117,9 @@ class Cases:
                 self.entry, self.options.seed, number, self.target, self.progress, True
             )
             yield from examination.kernel_findings(Schedule(2, IN_LOCKSTEP))
-        except Undrawable:
-            self.progress.gap("races, since no tiny inputs satisfy the contract")
-        except Refused:
-            pass
+        except (Undrawable, Refused):
+            return
+        self.progress.covers("races")
 
     def findings(self, case: str) -> Iterable[str]:
         kind, _, which = case.rpartition(":")
@@ -176,6 +143,11 @@ class Cases:
         missed = [words for kind, words in special.KINDS.items() if kind not in covered]
         if missed and self.has_kernel and "floats" in covered:
             yield ", ".join(missed)
+        if self.target.is_cpu and self.has_kernel and "races" not in covered:
+            yield "races, since no tiny case ran"
+        for name in dict.fromkeys(name for formula in definition.formulas for name in formula.inputs):
+            if GRADIENT + name not in covered:
+                yield GRADIENT + name
         if definition.tangents and not definition.reference:
             yield "its `jvp`, for lack of a reference"
 
@@ -189,6 +161,8 @@ class Cases:
                     ("finding", f"no inputs satisfy the contract; add `samples` or `ranges` ({error})")
                 )
                 return
+            except memory.TooLarge as error:
+                self.progress.gap(f"the rest of case {case} ({self.progress.place.names}), where {error}")
             if not case.isdigit() and self.options.case:
                 self.progress.send(("ran", None))
         for gap in self.gaps() if self.options.case is None else ():

@@ -103,6 +103,7 @@ class Drawer:
         text = " ".join(clause["text"] for clause in entry["clauses"])
         self.literals = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,3}(?![\w.])", text)]
         self.wants_long = False  # one size, to reach past any blocking and onto several threads
+        self.met_contract = False  # in some draw, which may have been too large
         self.item = ""  # of the list being drawn, for the names that each item has its own of
         self.pinned: dict[str, Any] = {}
         self.picks: dict[str, Any] = {}
@@ -280,6 +281,7 @@ class Drawer:
             results = (
                 self.definition.describe(torch.device("meta"), *values) if self.definition.describe else ()
             )
+        self.met_contract = True
         if sum(tensor.numel() for tensor in tensors([values, results])) > self.most_elements:
             raise RuntimeError("every draw is too large")
         shown = {

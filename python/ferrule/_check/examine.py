@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ferrule._check.inputs import Inputs, bytes_of
+from ferrule._check import memory
+from ferrule._check.inputs import Inputs, bytes_of, draw_case, is_inexact, widened
 from ferrule._check.progress import Progress
 from ferrule._check.targets import CURRENT_TIER, Fault, Target
 from ferrule._torch import bridge, private
+from ferrule._torch.definition import Definition
 from ferrule._torch.fake import untraceable
 from ferrule._torch.operator import Operator
 from ferrule._torch.signature import map_tensors, tensors
@@ -29,6 +31,9 @@ _TOLERANCES = {
 
 LOOSE = 0.02  # the least tolerance where inputs are chosen to be hard
 IN_LOCKSTEP = 2
+GRADIENT = "the gradient of "
+_MEASURED_CASES = 12
+_NOISE = 1e-12  # what cancellation may leave of ordinary numbers in float64
 
 Outputs = list[tuple[str, Any]]
 
@@ -55,7 +60,18 @@ def _position(mask: torch.Tensor) -> list[int]:
     return mask.nonzero()[0].tolist()
 
 
+def _typical(values: torch.Tensor) -> float:
+    sizes = widened(values.detach()).abs().nan_to_num(0, 0)
+    return sizes.square().mean().sqrt().item() if sizes.numel() else 0
+
+
+# For an operator's outputs or its gradients, the largest typical size of each over some fixed cases.
+_usual_sizes: dict[tuple[Definition, bool], dict[str, float]] = {}
+
+
 class Examination:
+    reference_bytes = memory.FOR_A_REFERENCE
+
     def __init__(
         self,
         op: Operator,
@@ -71,8 +87,13 @@ class Examination:
         self.signature, self.progress = op.definition.signature, progress or Progress()
         self.compares = bool(op.definition.reference and op.definition.backends)
 
+    @contextlib.contextmanager
+    def running_reference(self) -> Iterator[None]:
+        with self.progress.running("reference"), memory.bounded(self.reference_bytes):
+            yield
+
     def call(self, values: list[Any]) -> Any:
-        with self.progress.running("kernel" if self.definition.backends else "reference"):
+        with self.progress.running("kernel") if self.definition.backends else self.running_reference():
             return self.target.run(self.call_here, self.signature, values)
 
     def call_here(self, values: list[Any]) -> Any:
@@ -81,7 +102,7 @@ class Examination:
 
     def call_reference(self, values: list[Any]) -> Any:
         assert self.definition.reference
-        with self.progress.running("reference"):
+        with self.running_reference():
             return self.definition.call(self.definition.reference, values)
 
     def outputs(self, function: Callable[[list[Any]], Any], values: list[Any]) -> Outputs:
@@ -104,8 +125,40 @@ class Examination:
             )
         ]
 
+    def measured(self, of_gradients: bool) -> Iterator[tuple[str, float]]:
+        """The typical size of each output or gradient, where that is more than rounding has left."""
+        function = self.call_reference if self.definition.reference else self.call
+        wide, own = (
+            self.gradients(function, widen)
+            if of_gradients
+            else self.outputs(function, self.inputs.copies(widen))
+            for widen in (bool(self.definition.reference), False)
+        )
+        for (name, a), (_, b) in zip(wide, own, strict=True):
+            if isinstance(a, torch.Tensor) and is_inexact(a) and a.dtype != torch.float4_e2m1fn_x2:
+                size = _typical(a)
+                if size > _NOISE or (a.dtype != b.dtype and _typical(a - widened(b)) < size / 10):
+                    yield name.partition("[")[0], size
+
+    def usual_size(self, name: str) -> float:
+        """One case's values may be small only by cancellation, so others tell how large the terms are."""
+        of_gradients = name.startswith(GRADIENT)
+        key = self.definition, of_gradients
+        if key not in _usual_sizes:
+            sizes = _usual_sizes[key] = {}
+            for number in range(len(self.entry["samples"]), len(self.entry["samples"]) + _MEASURED_CASES):
+                with contextlib.suppress(Exception, memory.TooLarge):
+                    other = Examination(self.op, self.entry, draw_case(self.entry, 0, number)[1], self.target)
+                    other.in_graph = self.in_graph
+                    for found, size in other.measured(of_gradients):
+                        sizes[found] = max(size, sizes.get(found, 0))
+        if size := _usual_sizes[key].get(name.partition("[")[0]):
+            return min(4 * size, 1)
+        self.progress.gap(f"small errors in {name}, which is near zero in every case")
+        return 1
+
     def wrong(
-        self, got: torch.Tensor, wanted: torch.Tensor, slack: float = 1, floor: float = 0
+        self, name: str, got: torch.Tensor, wanted: torch.Tensor, slack: float = 1, floor: float = 0
     ) -> torch.Tensor:
         chosen = self.entry["tolerance"]
         default = _TOLERANCES.get(got.dtype, 0.13 * got.is_floating_point())
@@ -116,20 +169,23 @@ class Examination:
         )
         if got.dtype == torch.float4_e2m1fn_x2:  # which PyTorch cannot convert
             return got.view(torch.uint8) != wanted.view(torch.uint8)
-        if not (got.is_floating_point() or got.is_complex()):
+        if not is_inexact(got):
             return (got.long() - wanted.long()).abs() > atol
         floor = max(floor, default if slack > 1 else 0)  # a gradient is rounded, however exact the operator
         rtol, atol, tiny = max(rtol, floor), max(atol, floor), torch.finfo(got.dtype).tiny
-        got, wanted = (
-            t.detach().to(torch.complex128 if got.is_complex() else torch.float64) for t in (got, wanted)
-        )
+        got = widened(got.detach())
+        wanted = wanted.detach().to(got.dtype)
+
+        def far(scale: float) -> torch.Tensor:
+            return ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(scale, tiny), equal_nan=True)
+
         # A long sum's error follows the size of its terms, not of a result that happens to be small.
-        typical = wanted.abs().nan_to_num(0, 0).square().mean().sqrt().item() if got.numel() else 0
-        # Few results, or a gradient, may be small only by cancellation.
-        scale = (
-            typical if slack == 1 and not floor and got.numel() >= 16 and typical > 1e-12 else max(typical, 1)
-        )
-        return ~torch.isclose(got, wanted, slack * rtol, slack * atol * max(scale, tiny), equal_nan=True)
+        typical = _typical(wanted)
+        wrong = far(typical)
+        is_telling = slack == 1 and not floor and got.numel() >= 16 and typical > _NOISE
+        if is_telling or typical >= 1 or torch.equal(wrong, far(1)):
+            return wrong
+        return far(max(typical, self.usual_size(name)))
 
     def difference(
         self, name: str, got: Any, wanted: Any, slack: float = 1, wrong: torch.Tensor | None = None
@@ -144,7 +200,7 @@ class Examination:
             )
         if got.shape != wanted.shape:
             return f"{name} has sizes {list(got.shape)}, expected {list(wanted.shape)}"
-        wrong = self.wrong(got, wanted, slack) if wrong is None else wrong
+        wrong = self.wrong(name, got, wanted, slack) if wrong is None else wrong
         if not wrong.any():
             return None
         at = tuple(_position(wrong))
@@ -294,11 +350,11 @@ class Examination:
         names = {name for formula in self.definition.formulas for name in formula.inputs}
         pairs = list(zip(self.signature.arguments, self.inputs.copies(widen), strict=True))
         leaves = [
-            (p.name, t.requires_grad_())
+            (GRADIENT + p.name, t.requires_grad_())
             for p, value in pairs
             if p.name in names
             for t in tensors(value)
-            if t.is_floating_point()
+            if is_inexact(t)
         ]
         outputs = self.outputs(
             function, [map_tensors(torch.clone, value) if p.written else value for p, value in pairs]
@@ -308,7 +364,7 @@ class Examination:
         loss = self.project(outputs)
         if not loss.requires_grad:
             return [(name, torch.zeros_like(leaf)) for name, leaf in leaves]
-        with self.progress.running("kernel" if function == self.call else "reference"):
+        with self.progress.running("kernel") if function == self.call else self.running_reference():
             grads = torch.autograd.grad(loss, [leaf for _, leaf in leaves], materialize_grads=True)
         return [(name, grad) for (name, _), grad in zip(leaves, grads, strict=True)]
 
@@ -316,30 +372,31 @@ class Examination:
         """With no reference, each gradient is held against the kernel's own slope in a random direction."""
         generator = torch.Generator().manual_seed(1)
         for (name, grad), placed in zip(got, self.differentiable(), strict=True):
-            if grad.element_size() < 4 or grad.numel() == 0:
+            if grad.dtype.to_real().itemsize < 4 or grad.numel() == 0:
                 continue
             direction = torch.randn(grad.shape, generator=generator, dtype=grad.dtype)
-            step, losses = 1e-3 if grad.dtype == torch.float32 else 1e-6, []
+            step, losses = 1e-3 if grad.dtype.to_real() == torch.float32 else 1e-6, []
             for sign in (1, -1, 0):
                 values = self.inputs.restore()
                 placed.tensor.add_(direction, alpha=sign * step)
                 losses.append(self.project(self.outputs(self.call, values)).item())
-            slope, claimed = (losses[0] - losses[1]) / (2 * step), (grad.double() * direction).sum().item()
+            slope = (losses[0] - losses[1]) / (2 * step)
+            claimed = (widened(grad).conj() * direction).sum().real.item()
             kink = abs(losses[0] + losses[1] - 2 * losses[2]) / step
-            if abs(slope - claimed) > 0.05 * max(abs(slope), grad.double().norm().item(), 0.1) + 2 * kink:
-                return (
-                    f"along a random direction {name} has slope {slope:.6g}, but its gradient gives "
-                    f"{claimed:.6g}"
-                )
+            excess = (abs(slope - claimed) - 2 * kink) / 0.05
+            # The outputs' rounding blurs a slope.
+            if excess > max(abs(slope), widened(grad).norm().item()) and excess > 0.1 * self.output_size():
+                return f"along a random direction the slope is {slope:.6g}, but {name} gives {claimed:.6g}"
+            self.progress.covers(name)
         return None
+
+    def output_size(self) -> float:
+        outputs = zip(self.outputs(self.call, self.inputs.restore()), self.in_graph, strict=False)
+        return max((self.usual_size(name) for (name, _), counts in outputs if counts), default=1)
 
     def differentiable(self) -> list[Any]:
         names = {name for formula in self.definition.formulas for name in formula.inputs}
-        return [
-            placed
-            for placed in self.inputs.placed
-            if placed.name in names and placed.tensor.is_floating_point()
-        ]
+        return [placed for placed in self.inputs.placed if placed.name in names and is_inexact(placed.tensor)]
 
     def gradient_findings(self) -> Iterator[str]:
         if not self.differentiable():
@@ -355,10 +412,12 @@ class Examination:
             problem = self.slope_mismatch(got)
         else:
             # A gradient is no more exact than the least exact tensor that went into it.
-            floats = [t.dtype for t in tensors(self.inputs.values) if t.dtype in _TOLERANCES]
+            floats = [t.dtype.to_real() for t in tensors(self.inputs.values) if t.dtype in _TOLERANCES]
             coarsest = max(floats, key=_TOLERANCES.__getitem__, default=torch.float32)
-            got = [(name, grad.to(coarsest) if grad.is_floating_point() else grad) for name, grad in got]
+            paired = torch.promote_types(coarsest, torch.complex64)
+            got = [(name, grad.to(paired if grad.is_complex() else coarsest)) for name, grad in got]
             problem = self.first_difference(got, self.gradients(self.call_reference, True), 4)
+            self.progress.covers(*(name for name, grad in got if grad.numel()))
             if problem:
                 # As for results: how PyTorch's own BLAS rounds the reference is no fault of the operator.
                 with contextlib.suppress(RuntimeError):

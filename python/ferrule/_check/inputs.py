@@ -10,14 +10,26 @@ from typing import Any
 
 import torch
 
-from ferrule._check.draw import Drawn, Undrawable
+from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
 from ferrule._runtime import abi
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
+from ferrule._torch.registry import operator_named
 from ferrule._torch.signature import Param, map_tensors
 
 _BAND = 1024  # elements on each side
 _CONTIGUOUS, _DENSE_LAST, _CHANNELS_LAST = range(3)
+_MOST_ELEMENTS = 1 << 17
+# Two workers get equal shares, and finish within the instructions that lockstep can afford.
+_TINY = 2, 2, 4
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -178,10 +190,44 @@ class Inputs:
 
     def copies(self, widen: bool) -> list[Any]:
         def copy(t: torch.Tensor) -> torch.Tensor:
-            return (
-                t.double().clone()
-                if widen and t.is_floating_point() and t.dtype != torch.float4_e2m1fn_x2
-                else t.clone()
-            )
+            if widen and is_inexact(t) and t.dtype != torch.float4_e2m1fn_x2:
+                return widened(t).clone()
+            return t.clone()
 
         return [map_tensors(copy, value) for value in self.restore()]
+
+
+def draw_case(
+    entry: dict[str, Any],
+    seed: int,
+    number: int,
+    redraw: int = 0,
+    aligns: bool = False,
+    is_tiny: bool = False,
+) -> tuple[Drawn, Inputs]:
+    """The samples come first. After them dtypes take turns, and one case in six may be empty and one long.
+
+    A device's kernel often has a path of its own for round sizes at aligned addresses, which chance seldom
+    finds. With `aligns`, two cases in five are for that path."""
+    definition = operator_named(entry["name"]).definition
+    rng = random.Random(f"{seed} {entry['name']} {number}" + "'" * redraw)
+    is_sample = number < len(entry["samples"]) and not is_tiny
+    aligned = is_tiny or (aligns and number % 5 in (0, 3))
+    sizes = (
+        _TINY
+        if is_tiny
+        else (0, 0, 0, *SMALL)
+        if number % 6 == 5 and not is_sample
+        else ROUND
+        if aligned
+        else SMALL
+    )
+    preferred, turn = {}, number
+    for name, described in entry["names"].items():
+        if described["choices"] and not is_sample:
+            turn, index = divmod(turn, len(described["choices"]))
+            preferred[name] = described["choices"][(index + number // 12) % len(described["choices"])]
+    drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
+    drawer.wants_long = number % 6 == 2 and not is_tiny
+    drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred, *[400] * is_tiny)
+    return drawn, Inputs(definition, entry, drawn, None if aligned else rng, rng.getrandbits(32))

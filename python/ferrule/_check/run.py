@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ferrule._check import sanitize, targets
 from ferrule._check.cases import Cases, Options
@@ -138,7 +139,8 @@ def _check_operator(entry: dict[str, Any], options: Options, target: Target) -> 
     _watch(entry, options, target, report)
     ran, refused = report.counts.values()
     if not report.kinds and not ran:
-        report.add("not checked: it refused every input; give it a contract, or `samples`")
+        reason = "it refused every input; give it a contract, or `samples`"
+        report.add(f"not checked: {reason if refused or not report.gaps else report.gaps[0]}")
     if not report.kinds:
         remarks = [f"{refused} refused"] * bool(refused)
         remarks += ["no reference, so values were not compared"] * (not definition.reference)
@@ -187,6 +189,9 @@ def check(folder: Path, options: Options) -> bool:
     torch.manual_seed(0)
     with private.fake_tensor_mode():
         torch.empty(1).clone()
+    if any(operator_named(entry["name"]).definition.tangents for entry in entries):
+        with forward_ad.dual_level():
+            forward_ad.make_dual(torch.empty(1), torch.empty(1))
     passed = failed = skipped = 0
     for entry in entries:
         definition = operator_named(entry["name"]).definition

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import random
 import re
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferrule._check import memory
 from ferrule._check.draw import Drawer, Drawn, Undrawable
 from ferrule._check.examine import LOOSE, Examination, Outputs, Refused
 from ferrule._check.inputs import Inputs
@@ -20,10 +21,14 @@ from ferrule._torch.operator import Operator
 from ferrule._torch.signature import map_tensors, tensors
 
 _LENGTHS = [1 << bits for bits in range(9, 18, 2)]
-# The next length may take 16 times the time and the memory, so each stops once it has taken this long.
+# The next length may take 16 times as long, so each stops once it has taken this many seconds.
 _MOST_SECONDS = {"kernel": 0.2, "reference": 0.025}
 _POOLS = (1, 2, 2, 3), (1, 2, 4, 8, 16, 32, 64)
 _TILE = 3072  # not a power of two, so an offset that wraps lands elsewhere in it
+
+
+class _TooMany(Undrawable):
+    """The contract allows the length, but the tensors would have too many elements."""
 
 
 def dimensions(entry: dict[str, Any]) -> list[str]:
@@ -44,14 +49,13 @@ def _draw(
 ) -> Drawn:
     low, high = entry["ranges"].get(name, (length, length))
     pinned = {name: [length] if entry["names"][name]["type"] == "[i" else length}
+    is_allowed = False
     for pool in _POOLS if low <= length <= high else ():
-        try:
-            return Drawer(entry, op.definition, random.Random(f"{seed} {name}"), pool, 1 << 22).draw(
-                pinned, preferred, 200
-            )
-        except Undrawable:
-            pass
-    raise Undrawable
+        drawer = Drawer(entry, op.definition, random.Random(f"{seed} {name}"), pool, 1 << 22)
+        with contextlib.suppress(Undrawable):
+            return drawer.draw(pinned, preferred, 200)
+        is_allowed |= drawer.met_contract
+    raise _TooMany if is_allowed else Undrawable
 
 
 def _garbled(examination: Examination, got: Outputs) -> str | None:
@@ -62,7 +66,7 @@ def _garbled(examination: Examination, got: Outputs) -> str | None:
             continue
         for (name, a), (_, b) in zip(got, wanted, strict=False):
             if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape and a.numel():
-                wrong = examination.wrong(a, b, floor=LOOSE) & b.to(torch.complex128).isfinite()
+                wrong = examination.wrong(name, a, b, floor=LOOSE) & b.to(torch.complex128).isfinite()
                 if wrong.float().mean() > 0.05:
                     problem = examination.difference(name, a, b, wrong=wrong)
                     break
@@ -71,17 +75,29 @@ def _garbled(examination: Examination, got: Outputs) -> str | None:
     return problem
 
 
+def _not_compared(examination: Examination) -> str | None:
+    try:
+        if examination.reference_refuses():
+            return f"the reference raised {examination.expected[-1]!r}"
+    except memory.TooLarge as error:
+        return str(error)
+    return None
+
+
 def long_findings(
     op: Operator, entry: dict[str, Any], name: str, seed: int, target: Target, progress: Progress
 ) -> Iterator[str]:
-    compares, reached = True, 0
+    compares = bool(op.definition.reference)
     first = {n: facts["choices"][0] for n, facts in entry["names"].items() if facts["choices"]}
     for length in _LENGTHS:
+        longer = f"{name} of {length} or more"
         try:
             drawn = _draw(op, entry, name, length, seed, first)
             examination = Examination(
                 op, entry, Inputs(op.definition, entry, drawn, None, seed), target, progress
             )
+        except _TooMany:
+            return progress.gap(f"{longer}, where the tensors are too large")
         except Undrawable:  # a bound of the contract's is no gap
             if name in entry["ranges"]:
                 progress.gap(f"{name} outside its `ranges`")
@@ -91,23 +107,23 @@ def long_findings(
         try:
             got, _, problems = examination.two_runs()
         except Refused:
-            return
-        if not problems and compares and examination.compares and (problem := _garbled(examination, got)):
-            problems = [f"disagrees with reference: {problem}"]
+            return progress.gap(f"{longer}, which the kernel refused")
+        if compares and not problems:
+            if reason := _not_compared(examination):
+                compares = False
+                progress.gap(f"values for {longer}, where {reason}")
+            elif problem := _garbled(examination, got):
+                problems = [f"disagrees with reference: {problem}"]
         if problems:
             yield from (f"{problem}, {held}" for problem in problems)
             return
-        reached = length if compares else reached
-        compares &= progress.seconds["reference"] < _MOST_SECONDS["reference"] or not examination.compares
-        if progress.seconds["kernel"] > _MOST_SECONDS["kernel"] and length < _LENGTHS[-1]:
-            progress.gap(f"{name} above {length}, where the kernel is slow")
+        if length == _LENGTHS[-1]:
             return
-    if reached < _LENGTHS[-1]:
-        progress.gap(f"values for {name} above {reached}, where the reference is slow")
-
-
-def _free_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
+        if compares and progress.seconds["reference"] > _MOST_SECONDS["reference"]:
+            compares = False
+            progress.gap(f"values for {name} above {length}, where the reference is slow")
+        if progress.seconds["kernel"] > _MOST_SECONDS["kernel"]:
+            return progress.gap(f"{name} above {length}, where the kernel is slow")
 
 
 def _repeats(whole: Any, tile: Any) -> bool:
@@ -173,7 +189,7 @@ def large_findings(
             )
         ):
             return progress.gap(f"a large {name}, since the tensors do not grow in proportion to it")
-        if needed > _free_bytes():
+        if needed > memory.most_bytes():
             return progress.gap(f"a large {name}, which needs {needed / 2**30:.0f} GiB")
         progress.at(
             names=f"{drawn.summary()}, and then {name} = {copies * _TILE}", condition="past 2^31 elements"

@@ -1,6 +1,5 @@
 """Runs a case again with the values that kernels get wrong. A right kernel may differ from its reference in
-which
-results are NaN and which infinite, so only what a user would call wrong is a finding."""
+which results are NaN and which infinite, so only what a user would call wrong is a finding."""
 
 from __future__ import annotations
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ferrule._check.examine import LOOSE, Examination, Outputs, Refused
-from ferrule._check.inputs import Placed
+from ferrule._check.inputs import Placed, is_inexact
 from ferrule._check.progress import Progress
 
 KINDS = {
@@ -56,10 +55,10 @@ def _spoiled(values: Tensor, kind: str, rng: random.Random) -> Tensor:
     return flat.view(values.shape)
 
 
-def _wrong(examination: Examination, got: Tensor, wanted: Tensor, kind: str) -> Tensor:
+def _wrong(examination: Examination, name: str, got: Tensor, wanted: Tensor, kind: str) -> Tensor:
     if not got.is_floating_point():
-        return examination.wrong(got, wanted) & (kind != "large")
-    far, finite = examination.wrong(got, wanted, floor=LOOSE), got.double().isfinite()
+        return examination.wrong(name, got, wanted) & (kind != "large")
+    far, finite = examination.wrong(name, got, wanted, floor=LOOSE), got.double().isfinite()
     wanted = wanted.double()
     has_room = wanted.abs() < torch.finfo(got.dtype).max / 16
     if kind == "large":  # such inputs magnify rounding, so only an overflow counts
@@ -76,11 +75,11 @@ def _mismatches(examination: Examination, got: Outputs, kind: str) -> Iterator[t
         for wanted in examination.expected
         if not isinstance(wanted, Exception) and len(wanted) == len(got)
     ]
-    for index, (_, value) in enumerate(got if usable else ()):
+    for index, (name, value) in enumerate(got if usable else ()):
         forms = [wanted[index][1] for wanted in usable]
         if not isinstance(value, Tensor) or not all(isinstance(form, Tensor) for form in forms):
             continue
-        masks = [_wrong(examination, value, form, kind) for form in forms if form.shape == value.shape]
+        masks = [_wrong(examination, name, value, form, kind) for form in forms if form.shape == value.shape]
         if not masks and kind != "large":
             yield index, None
         elif masks and (mask := torch.stack(masks).all(0)).any():
@@ -105,7 +104,7 @@ def findings(
     """It changes the case's inputs, so it comes last."""
     entry, inputs = ordinary.entry, ordinary.inputs
     inputs.restore()
-    progress.covers(*("floats" for placed in inputs.placed if placed.tensor.is_floating_point()))
+    progress.covers(*("floats" for placed in inputs.placed if is_inexact(placed.tensor)))
     chosen = [placed for placed in inputs.placed if _may_take(placed, kind, entry)]
     if not chosen:
         return
@@ -114,7 +113,6 @@ def findings(
         placed.replace(_spoiled(placed.tensor, kind, rng))
     examination = Examination(ordinary.op, entry, inputs, ordinary.target, progress)
     held = f"with {KINDS[kind]} in {', '.join(dict.fromkeys(placed.name for placed in chosen))}"
-    progress.covers(kind)
     for tier in tiers:
         progress.at(tier=tier, condition=held)
         ordinary.target.select(tier)
@@ -134,4 +132,6 @@ def findings(
                     yield f"wrong for {KINDS[kind]}: {held}, {problem}; `special_values` can leave these out"
                     return
         except Refused:  # to say so is not to be wrong
-            return
+            return progress.covers(kind)
+    if not (examination.compares and examination.reference_refuses()):
+        progress.covers(kind)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ferrule._check.examine import Examination, Outputs
+from ferrule._check.inputs import is_inexact
 from ferrule._torch.signature import map_tensors, tensors
 
 
@@ -17,8 +18,9 @@ def _tangents(examination: Examination, function: Callable[[list[Any]], Any], wi
     generator = torch.Generator().manual_seed(0)
 
     def dual(t: Tensor) -> Tensor:  # with a tangent that every float format holds exactly
-        tangent = torch.randint(-8, 9, t.shape, generator=generator) / 4
-        return forward_ad.make_dual(t, tangent.to(t.dtype)) if t.is_floating_point() else t
+        real, imaginary = torch.randint(-8, 9, (2, *t.shape), generator=generator) / 4
+        tangent = torch.complex(real, imaginary) if t.is_complex() else real
+        return forward_ad.make_dual(t, tangent.to(t.dtype)) if is_inexact(t) else t
 
     with forward_ad.dual_level():
         outputs = examination.outputs(
@@ -27,9 +29,7 @@ def _tangents(examination: Examination, function: Callable[[list[Any]], Any], wi
         return [
             (
                 name,
-                forward_ad.unpack_dual(t).tangent
-                if isinstance(t, Tensor) and t.is_floating_point()
-                else None,
+                forward_ad.unpack_dual(t).tangent if isinstance(t, Tensor) and is_inexact(t) else None,
             )
             for name, t in outputs
         ]
