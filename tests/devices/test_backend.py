@@ -146,12 +146,6 @@ fr_status add_each(fr_context *ctx, const aten__foreach_add__ScalarList_args *a)
 """
 
 
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    """One for all, since only its owner can replace a kernel."""
-    return Project(tmp_path_factory.mktemp("vendor"), "vendor")
-
-
 @pytest.fixture
 def vendor(toy, project):
     project.write("driver.h", (EXAMPLE / "driver.h").read_text())
@@ -205,7 +199,7 @@ def test_what_cannot_be_honoured_is_refused(vendor, project):
         vendor()
 
 
-def test_a_second_back_end_cannot_take_the_firsts_kernels(toy, tmp_path):
+def test_another_modules_back_end_cannot_take_the_firsts_kernels(toy, tmp_path):
     other = Project(tmp_path, "rival")
     source = other.write(
         "kernels.c",

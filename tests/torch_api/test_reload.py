@@ -4,7 +4,7 @@ import subprocess
 import torch
 
 import ferrule
-from support import compiled, raises
+from support import Project, compiled, raises
 
 
 def test_an_edited_kernel_replaces_the_old_one_everywhere(project):
@@ -83,11 +83,20 @@ def test_a_second_package_cannot_replace_the_firsts_kernels(project, tmp_path, m
     for other in (lambda: importlib.import_module(second), project.load):
         with raises(f"{project.namespace}::scale is already loaded from {tmp_path / first}"):
             other()
-    with raises("so define in test_reload cannot replace it"):
+    with raises("so module test_reload cannot replace it"):
         ferrule.define(f"{project.namespace}::scale(Tensor x) -> Tensor", torch.neg)
     assert package.scale(x).item() == importlib.import_module(copy).scale(x).item() == 2
     ferrule.build(project.folder, tmp_path / first)
     assert importlib.reload(package).scale(x).item() == 3
+
+
+def test_one_module_cannot_load_two_libraries_over_each_other(project, tmp_path):
+    other = Project(tmp_path / "other", project.namespace)
+    other.edit("kernel.c", "FACTOR 2", "FACTOR 3")
+    library = project.load()
+    with raises(f"so {other.folder}/ops.yaml cannot replace it"):
+        other.load()
+    assert library.scale(torch.ones(1)).item() == 2
 
 
 def test_a_folder_in_the_cache_belongs_to_its_manifest(project):
@@ -106,5 +115,5 @@ def test_an_inline_library_belongs_to_the_module_that_loaded_it(project):
         return eval("ferrule.load_inline(manifest, files)", scope).scale(torch.ones(1)).item()
 
     assert [factor("notebook", 2), factor("notebook", 3)] == [2, 3]
-    with raises("from load_inline in notebook, so load_inline in package cannot replace it"):
+    with raises("from module notebook, so module package cannot replace it"):
         factor("package", 2)

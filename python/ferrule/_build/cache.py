@@ -170,7 +170,7 @@ def built(request: Request, verbose: bool = False) -> Path:
 
 def manifest_of(entry: Path) -> Path | None:
     """That for which this process last asked for the entry. Copies of a project share one."""
-    return _manifests.get(entry)
+    return _manifests.get(entry.resolve())
 
 
 def _find_or_build(request: Request, verbose: bool) -> Path:

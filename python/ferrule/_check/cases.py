@@ -44,13 +44,12 @@ def draw_examination(
     """A kernel may have rules that no contract can state. So that most cases still run, three in four are
     drawn again while the reference refuses them, or is too large for them."""
     op, is_sample = operator_named(entry["name"]), number < len(entry["samples"]) and not is_tiny
+    allowed = memory.most_bytes() if is_sample else memory.FOR_A_REFERENCE
     for redraw in range(_REDRAWS if op.definition.backends and number % 4 != 3 else 1):
         drawn, inputs = draw_case(entry, seed, number, redraw, target.aligns, is_tiny)
-        examination = Examination(op, entry, inputs, target, progress)
+        examination = Examination(op, entry, inputs, target, progress, allowed)
         if progress:
             progress.at(names=drawn.summary())
-        if is_sample:
-            examination.reference_bytes = memory.most_bytes()
         try:
             if not op.definition.backends or not examination.reference_refuses():
                 break

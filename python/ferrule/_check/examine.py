@@ -70,8 +70,6 @@ _usual_sizes: dict[tuple[Definition, bool], dict[str, float]] = {}
 
 
 class Examination:
-    reference_bytes = memory.FOR_A_REFERENCE
-
     def __init__(
         self,
         op: Operator,
@@ -79,7 +77,9 @@ class Examination:
         inputs: Inputs,
         target: Target = CURRENT_TIER,
         progress: Progress | None = None,
+        reference_bytes: int | None = None,
     ) -> None:
+        self.reference_bytes = reference_bytes
         self.op, self.entry, self.inputs, self.target = op, entry, inputs, target
         self.first_outputs: Outputs | None = None
         self.in_graph: list[bool] = []  # for each output: one whose gradient no formula names is not
@@ -89,7 +89,8 @@ class Examination:
 
     @contextlib.contextmanager
     def running_reference(self) -> Iterator[None]:
-        with self.progress.running("reference"), memory.bounded(self.reference_bytes):
+        bound = memory.bounded(self.reference_bytes) if self.reference_bytes else contextlib.nullcontext()
+        with self.progress.running("reference"), bound:
             yield
 
     def call(self, values: list[Any]) -> Any:
@@ -148,7 +149,10 @@ class Examination:
             sizes = _usual_sizes[key] = {}
             for number in range(len(self.entry["samples"]), len(self.entry["samples"]) + _MEASURED_CASES):
                 with contextlib.suppress(Exception, memory.TooLarge):
-                    other = Examination(self.op, self.entry, draw_case(self.entry, 0, number)[1], self.target)
+                    inputs = draw_case(self.entry, 0, number)[1]
+                    other = Examination(
+                        self.op, self.entry, inputs, self.target, None, memory.FOR_A_REFERENCE
+                    )
                     other.in_graph = self.in_graph
                     for found, size in other.measured(of_gradients):
                         sizes[found] = max(size, sizes.get(found, 0))

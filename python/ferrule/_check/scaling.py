@@ -93,9 +93,8 @@ def long_findings(
         longer = f"{name} of {length} or more"
         try:
             drawn = _draw(op, entry, name, length, seed, first)
-            examination = Examination(
-                op, entry, Inputs(op.definition, entry, drawn, None, seed), target, progress
-            )
+            inputs = Inputs(op.definition, entry, drawn, None, seed)
+            examination = Examination(op, entry, inputs, target, progress, memory.FOR_A_REFERENCE)
         except _TooMany:
             return progress.gap(f"{longer}, where the tensors are too large")
         except Undrawable:  # a bound of the contract's is no gap

@@ -111,7 +111,7 @@ def findings(
     chosen = chosen if kind in ("zeros", "ties") else [rng.choice(chosen)]
     for placed in chosen:
         placed.replace(_spoiled(placed.tensor, kind, rng))
-    examination = Examination(ordinary.op, entry, inputs, ordinary.target, progress)
+    examination = Examination(ordinary.op, entry, inputs, ordinary.target, progress, ordinary.reference_bytes)
     held = f"with {KINDS[kind]} in {', '.join(dict.fromkeys(placed.name for placed in chosen))}"
     for tier in tiers:
         progress.at(tier=tier, condition=held)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -164,7 +163,7 @@ def define(
         _refuse_captured_gradients(function)
     name = parsed.name + (f".{parsed.overload_name}" if parsed.overload_name else "")
     digest = f"{digests.of_function(function)}{differentiable}"
-    with owners.claiming([name], f"define in {sys._getframe(1).f_globals.get('__name__')}", digest):
+    with owners.claiming([name], owners.Owner(None, owners.calling_module()), digest):
         op = define_operator(schema, function, names, digest, differentiable)
     if doc is not None:
         op.__doc__ = op.overloadpacket.__doc__ = doc

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ferrule._build.cache import manifest_of, shared_libraries
+from ferrule._build.cache import shared_libraries
 from ferrule._runtime import abi
 from ferrule._torch import backend, device_memory, digests, owners, private, registry
 from ferrule._torch.definition import Definition, Formula, Function
@@ -22,7 +22,7 @@ from ferrule._torch.signature import Signature
 
 _opened: dict[Path, bytes] = {}
 _linked: dict[str, tuple[Path, str]] = {}  # by file name
-inline_owners: dict[Path, str] = {}  # by the manifest that `load_inline` wrote
+loaded_for: dict[Path, owners.Owner] = {}  # by folder, unless it was imported
 
 
 def digest_of(folder: Path) -> str:
@@ -179,8 +179,8 @@ class Library:
                 module["__all__"].remove(name)
 
     def register(self) -> None:
-        place = manifest_of(self.folder) or self.folder
-        with owners.claiming(self._provided(), inline_owners.get(place, str(place)), self.digest):
+        owner = loaded_for.get(self.folder, owners.Owner(self.folder, None))
+        with owners.claiming(self._provided(), owner, self.digest):
             registry.extend(self.extensions)
             if self.device_name:
                 device_memory.check_name(self.device_name)

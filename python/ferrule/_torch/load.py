@@ -12,10 +12,11 @@ from pathlib import Path
 from types import ModuleType
 
 from ferrule._build import inline
-from ferrule._build.cache import StrPath, find_library, is_built_library
+from ferrule._build.cache import StrPath, find_library, is_built_library, manifest_of
 from ferrule._build.paths import builtin_cuda_manifest, builtin_library
 from ferrule._runtime.versions import ABI_VERSION, too_new
-from ferrule._torch.library import digest_of, inline_owners
+from ferrule._torch.library import digest_of, loaded_for
+from ferrule._torch.owners import Owner, calling_module
 from ferrule._torch.registry import lock
 
 
@@ -45,6 +46,12 @@ def load_extended(folder: Path, given: Path) -> None:
         load((given if given.is_dir() else given.parent) / description["extends"])
 
 
+def _load(folder: Path, given: Path, owner: Owner) -> ModuleType:
+    load_extended(folder, given)
+    loaded_for[folder.resolve()] = owner
+    return load_builtins() if folder == builtin_library() else _open(folder)
+
+
 def load(
     path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
 ) -> ModuleType:
@@ -55,8 +62,8 @@ def load(
     debugger.
     """
     folder = find_library(path, namespace, sources, debug)
-    load_extended(folder, Path(os.path.expanduser(path)))
-    return load_builtins() if folder == builtin_library() else _open(folder)
+    place = manifest_of(folder) or folder
+    return _load(folder, Path(os.path.expanduser(path)), Owner(place, calling_module()))
 
 
 def load_inline(manifest: str, source: str | Mapping[str, str], *, debug: bool = False) -> ModuleType:
@@ -65,9 +72,7 @@ def load_inline(manifest: str, source: str | Mapping[str, str], *, debug: bool =
     For several files, another language or a reference, `source` is a dict from file names to texts.
     """
     folder, unlisted = inline.write(manifest, source)
-    caller = sys._getframe(1).f_globals.get("__name__")
-    inline_owners[(folder / "ops.yaml").resolve()] = f"load_inline in {caller}"
-    return load(folder, sources=unlisted, debug=debug)
+    return _load(find_library(folder, None, unlisted, debug), folder, Owner(None, calling_module()))
 
 
 @functools.cache
