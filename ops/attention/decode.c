@@ -285,6 +285,8 @@ static void run_item(const plan *pl, int64_t index, int worker) {
     finish_item(&it, split);
 }
 
+enum { MOST_KEYS_IN_A_PART = 16384 }; /* a part is summed in order, so its error grows with its length */
+
 plan plan_decode(problem *p, int64_t keys, int workers) {
     const fr_tensor *cache = p->key.values;
     plan pl = {.p = p,
@@ -304,6 +306,7 @@ plan plan_decode(problem *p, int64_t keys, int workers) {
     }
     int64_t items = p->batch * fr_ceil_div(p->kv_heads, pl.heads),
             splits = choose_splits(items, keys, workers);
+    splits *= fr_max(fr_ceil_div(keys, splits * MOST_KEYS_IN_A_PART), 1);
     if (items * splits < workers && pl.heads > 1) {
         pl.heads = fr_max(pl.heads * items * splits / workers, 1);
         items = p->batch * fr_ceil_div(p->kv_heads, pl.heads);

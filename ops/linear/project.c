@@ -13,6 +13,11 @@ enum { INPUTS_PER_WORKER = 4096 };
 /* With enough rows, workers share those and not the panels, so that no input crosses between cores. */
 enum { LEAST_OWN_ROWS = 96, LEAST_OWN_ROWS_IF_SMALL = 24, SMALL_BYTES = 2 << 20, MOST_OWN_ROWS = 144 };
 
+/* The error of a sum in order grows with its length, so a very long row is summed in segments. */
+enum { LONGEST_IN_ORDER = 1 << 15, SEGMENT = 1 << 12 };
+
+static bool has_segments(const projection *p) { return p->inputs > LONGEST_IN_ORDER; }
+
 static int64_t longest_expanded_chunk(const projection *p) {
     return fr_max(p->tuning->longest_chunk, p->kernels.expanded_bytes);
 }
@@ -22,6 +27,13 @@ static void multiply_expanded(const kernels *k, tile t, const char *const expand
     memcpy(t.weights, expanded, (size_t)t.panels * sizeof *expanded);
     t.ahead = t.pace = 0;
     k->multiply_expanded(&t);
+}
+
+/* Adds the earlier segments' sums to this one's, and keeps the total for the next. */
+static void add_segments(const tile *t, float *totals, bool is_first) {
+    for (int64_t row = 0; row < t->rows; row++)
+        for (int64_t i = row * SUMS_PITCH; i < row * SUMS_PITCH + t->panels * PANEL; i++)
+            totals[i] = t->sums[i] += is_first ? 0 : totals[i];
 }
 
 /* Tiles [begin, end) against one block. Between them they fetch the next chunk, which after a panel's last is
@@ -40,7 +52,8 @@ static void multiply_block(const pass *s, int64_t begin, int64_t end, const bloc
     const int64_t panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(t.dtype);
     for (int64_t span = 0; span == 0 || span < s->spans; span += s->chunk_spans) {
         const int64_t spans = fr_min(s->chunk_spans, s->spans - span);
-        t.first = span == 0;
+        const bool is_last = span + spans == s->spans;
+        t.first = span == 0 || (has_segments(p) && span * inputs % SEGMENT == 0);
         t.inputs = fr_min(spans * inputs, p->inputs - span * inputs);
         t.ahead = s->is_streamed ? p->tuning->ahead : fr_min(spans * bytes, panel_bytes - span * bytes);
         const char *expanded[TILE_PANELS];
@@ -60,7 +73,9 @@ static void multiply_block(const pass *s, int64_t begin, int64_t end, const bloc
                 multiply_expanded(k, t, expanded);
             else
                 k->multiply(&t);
-            if (span + spans == s->spans) write_outputs(s, b, first_row, &t);
+            if (has_segments(p) && (is_last || (span + spans) * inputs % SEGMENT == 0))
+                add_segments(&t, t.sums + p->workers * p->pass_rows * SUMS_PITCH, span * inputs < SEGMENT);
+            if (is_last) write_outputs(s, b, first_row, &t);
         }
     }
 }
@@ -100,6 +115,8 @@ static void plan_pass(pass *s, int64_t workers) {
                                  p->tuning->longest_chunk),
                   most_spans = fr_max(chunk / (s->expands ? k->expanded_bytes : k->span_bytes), 1);
     s->chunk_spans = fr_max(s->is_streamed ? s->spans : even_part(s->spans, most_spans), 1);
+    while (has_segments(p) && SEGMENT % (s->chunk_spans * k->span_inputs))
+        s->chunk_spans = fr_min(s->chunk_spans - 1, SEGMENT / k->span_inputs);
     /* More items than workers make up for a slow core, but each costs a start with nothing prefetched. */
     double products = (double)s->count * (double)p->inputs * (double)p->panels * PANEL;
     int64_t each = workers == 1 ? 1 : (int64_t)fmin(products / (double)workers / PRODUCTS_PER_ITEM + 1, 16),
@@ -180,6 +197,8 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
         if (!p->expanded) return FR_ERROR;
     }
     p->words = fr_scratch(ctx, p->pass_words, (p->by_rows ? p->workers : 1) * (int64_t)sizeof *p->words);
-    p->sums = p->words ? fr_scratch(ctx, p->workers * count, SUMS_PITCH * sizeof(float)) : NULL;
+    p->sums =
+        p->words ? fr_scratch(ctx, (has_segments(p) ? 2 : 1) * p->workers * count, SUMS_PITCH * sizeof(float))
+                 : NULL;
     return p->sums ? plan_stages(ctx, p) : FR_ERROR;
 }

@@ -3,6 +3,7 @@
 A program is traced on ordinary numbers, so nothing at run time would notice a fault on these. An element passes if
 it is within a relative error of stock's, or of float64's where stock itself is further off."""
 
+import functools
 import math
 
 import pytest
@@ -285,3 +286,27 @@ def test_every_rule_has_a_case():
         if rule not in reached and getattr(rule, "__module__", None) == formula_rules.__name__
     }
     assert not [*missed.values()]
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.int8, "rotated_int4_v1"], ids=str)
+def test_a_projection_of_a_long_row(kind, tier, threads):
+    """It is summed in segments, which must not depend on the batch."""
+    width, ops = 65_537, ferrule.ops
+    x = torch.cat([torch.full([1, width], 0.7), torch.randn(12, width)])
+    weight = torch.cat([torch.full([1, width], 0.3), torch.randn(16, width)])
+    if isinstance(kind, str):
+        packed = ops.quantize_weight(weight, kind)
+        project = functools.partial(ops.quantized_linear, weight=packed, out_features=17, format=kind)
+    else:
+        packed = ops.pack_weight(weight, kind)
+        project = functools.partial(ops.linear, weight=packed, out_features=17)
+    got, exact = project(x), x.double() @ weight.double().T
+    assert (got - exact)[1:].norm() < (0.15 if isinstance(kind, str) else 0.01) * exact[1:].norm()
+    assert kind != torch.float32 or abs(got[0, 0] / exact[0, 0] - 1) < 5e-5
+    threads(3)
+    assert all(torch.equal(project(x[:count]), got[:count]) for count in (1, 5))
+
+
+def test_attention_to_a_long_constant_context(tier):
+    rows = torch.full([1, 300_000, 1, 16], 0.7)
+    assert (ferrule.ops.attention(rows[:, :1], rows, rows, 299_999) / 0.7 - 1).abs().max() < 2e-4
