@@ -44,7 +44,7 @@ def compressed(levels, zeros, scales, groups):
 
 GROUP = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "symmetric": False}}
 METHODS = {
-    "gptq": (gptq, {"quant_method": "gptq", "bits": 4}),
+    "gptq": (gptq, {"quant_method": "gptq", "bits": 4, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}),
     "gptq_v2": (
         lambda *args: gptq(*args, 0),
         {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2"},
@@ -57,7 +57,7 @@ METHODS = {
 }
 
 
-def write(folder, stock, method, size, shuffled=False, config=None, change=lambda tensors: None):
+def write(folder, stock, method, size, shuffled=False, config=None, change=bool, zero_points=(0, 16)):
     """Gives the float model that has the checkpoint's values."""
     stock.save_pretrained(folder / "float")
     floats, tensors, (lay_out, own) = (
@@ -75,7 +75,7 @@ def write(folder, stock, method, size, shuffled=False, config=None, change=lambd
         shape = outputs, int(groups.max()) + 1
         levels, zeros, scales = (
             torch.randint(16, (outputs, inputs)),
-            torch.randint(16, shape),
+            torch.randint(*zero_points, shape),
             (torch.rand(shape) / 100).half(),
         )
         values = (levels - zeros[:, groups]) * scales.float()[:, groups]
@@ -131,6 +131,42 @@ def test_experts_and_transposed_layers(tmp_path, name):
     check(tmp_path, write(tmp_path, stock, "gptq", 32), "affine_int4_g32_v1")
 
 
+@pytest.mark.parametrize(
+    ("method", "config", "zero_points"),
+    [
+        ("gptq_v2", {"checkpoint_format": "gptq", "sym": True}, (8, 9)),
+        ("gptq", {"checkpoint_format": "gptq_v2", "sym": True}, (8, 9)),
+        ("gptq", {"meta": None, "sym": False}, (9, 10)),
+        ("gptq", {"meta": None}, (1, 16)),
+    ],
+)
+def test_gptqs_zero_points_are_read_as_they_were_meant(tmp_path, method, config, zero_points):
+    wanted = write(tmp_path, wide(), method, 32, config=config, zero_points=zero_points)
+    torch.testing.assert_close(
+        ferrule.from_pretrained(tmp_path).state_dict(), wanted.state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_groups_that_32_does_not_divide_keep_their_values_in_floats(tmp_path, weights):
+    wanted = write(tmp_path, wide(), "awq", 16).model.layers.state_dict()
+    got = ferrule.from_pretrained(tmp_path, weights).model.layers.state_dict()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_a_method_that_only_the_text_config_names(tmp_path):
+    text = SIZES | {"hidden_size": 128, "intermediate_size": 256, "model_type": "llama"}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = hf.LlavaConfig(text_config=text, vision_config=vision | {"image_size": 32}, image_token_id=0)
+    wanted = write(tmp_path, hf.LlavaForConditionalGeneration(config), "awq", 32)
+    fields = json.loads((tmp_path / "config.json").read_text())
+    fields["text_config"]["quantization_config"] = fields.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    ferrule.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    got = ferrule.from_pretrained(tmp_path / "saved").state_dict()
+    torch.testing.assert_close(got, wanted.state_dict(), rtol=0, atol=0)
+
+
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -140,6 +176,9 @@ UP = "model.layers.0.mlp.up_proj"
         ("gptq", {"bits": 3}, None, "bits must be 4, got 3"),
         ("gptq", {"checkpoint_format": "marlin"}, None, "checkpoint_format must be .* got marlin"),
         ("gptq", {"quant_method": "bitsandbytes"}, None, "quant_method must be .* got bitsandbytes"),
+        ("gptq", {"meta": None}, None, "has a zero point of 0"),
+        ("gptq", {"meta": {"quantizer": ["gptqmodel:99.0.0"]}}, None, "has a zero point of 0"),
+        ("awq", {}, lambda t: t.update({f"{UP}.weight": torch.ones(2)}), "has both"),
         ("awq", {"version": "gemv"}, None, "version must be 'gemm', got gemv"),
         ("compressed", {"format": "float-quantized"}, None, "format must be 'pack-quantized'"),
         (

@@ -113,6 +113,7 @@ def test_a_truncated_damaged_or_newer_file_is_refused(stock, tmp_path):
         (b"", "must be GGUF"),
         (b"version https://git-lfs", "must be GGUF"),
         *((whole[:size], "truncated") for size in (6, 30, 1000, len(whole) // 2, len(whole) - 40)),
+        (whole.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"), "it has blk.0.ffn_up.weight 2 times"),
         (whole[:4] + b"\4" + whole[5:], "version must be 2 or 3, got 4"),
         (whole[:4] + b"\0\0\0\3" + whole[8:], "big-endian"),
         *(

@@ -1,14 +1,21 @@
 """`from_pretrained`, `save_pretrained` and the commands that use them."""
 
 import copy
+import functools
 import io
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers as hf
 
@@ -16,7 +23,7 @@ import ferrule
 from ferrule.cli import main
 from ferrule.models import saving
 from ferrule.models.packed import packed_weights
-from model_support import is_whole, pair, prompt, save_tokenizer, stock_model
+from model_support import assert_logits, is_whole, pair, prompt, save_tokenizer, stock_model
 from support import raises
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate. .* arbitrary tokens")
@@ -179,6 +186,14 @@ def rewrite(folder, change):
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
+def edit_facts(**changes):
+    def edit(tensors, metadata):
+        facts = json.loads(metadata["ferrule"])
+        metadata["ferrule"] = json.dumps(facts | {UP: facts[UP] | changes})
+
+    return edit
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -195,6 +210,14 @@ UP = "model.layers.0.mlp.up_proj.weight"
         (lambda f: rewrite(f, lambda t, m: t.pop(f"{UP}.input_scales")), "input_scales' is missing"),
         (lambda f: rewrite(f, lambda t, m: t.pop(UP)), f"lacks .*{UP}"),
         (lambda f: rewrite(f, lambda t, m: t.pop("model.norm.weight")), "lacks .*model.norm.weight"),
+        (
+            lambda f: rewrite(f, lambda t, m: t[f"{UP}.packed"][0, 20].add_(1)),
+            "packed does not match its checksum",
+        ),
+        (lambda f: rewrite(f, lambda t, m: t["model.norm.weight"][3].neg_()), "norm.weight does not match"),
+        (lambda f: rewrite(f, edit_facts(parts=["packed"])), "its parts leave out its input_scales"),
+        (lambda f: rewrite(f, edit_facts(home=UP.replace("up", "gate"))), "a header is damaged"),
+        (lambda f: rewrite(f, edit_facts(home="absent")), "'absent' is missing"),
         (lambda f: rewrite(f, lambda t, m: m.pop("ferrule")), "must hold Ferrule's packed weights"),
         (
             lambda f: rewrite(f, lambda t, m: m.update(ferrule=m["ferrule"].replace("_v1", "_v9"))),
@@ -207,6 +230,165 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, damage, words):
     damage(tmp_path)
     with pytest.raises(ValueError, match=words):
         ferrule.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("load", [ferrule.from_pretrained, hf.AutoModelForCausalLM.from_pretrained])
+def test_shards_of_two_saves_are_refused(tmp_path, load):
+    for name in "ab":
+        pair(options={"weights": "float16"})[1].save_pretrained(tmp_path / name, max_shard_size="70KB")
+    shutil.copy(max((tmp_path / "b").glob("model-*")), tmp_path / "a")
+    with raises("come from different saves", ValueError):
+        load(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_a_loaded_model_is_the_same_program(name, tmp_path):
+    stock_model(name).save_pretrained(tmp_path)
+    fast, tokens = ferrule.from_pretrained(tmp_path, "int4", dtype=torch.bfloat16), prompt()
+    fast.save_pretrained(tmp_path, max_shard_size="8KB")
+    models = fast, ferrule.from_pretrained(tmp_path)
+    logits = [[model(tokens).logits for _ in range(2)] for model in models]
+    steps = [re.search(r"program of (\d+) steps", ferrule.describe(model))[1] for model in models]
+    assert steps[0] == steps[1] and torch.equal(logits[0][1], logits[1][1])
+
+
+def contents(folder):
+    """What a reader finds."""
+    paths = [path for path in folder.rglob("*") if path.is_file() and ".ferrule-" not in str(path)]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def states_when_killed(action, folder, monkeypatch):
+    """Copies of the folder, as it is before each rename or removal."""
+    copies = []
+
+    def after_a_copy(function, *args, **kwargs):
+        copies.append(shutil.copytree(folder, folder.with_name(f"killed{len(copies)}"), symlinks=True))
+        return function(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink"):
+            patch.setattr(os, name, functools.partial(after_a_copy, getattr(os, name)))
+        action()
+    return copies
+
+
+@pytest.mark.parametrize("sizes", [("70KB", "70KB"), ("1GB", "70KB"), ("70KB", "1GB")], ids=str)
+def test_a_save_that_is_killed_leaves_the_old_model_or_the_new(tmp_path, monkeypatch, sizes):
+    models, folder = [pair(options={"weights": "float16"})[1] for _ in range(2)], tmp_path / "model"
+    models[0].save_pretrained(folder, max_shard_size=sizes[0])
+    (folder / "README.md").write_text("mine")
+    save = functools.partial(models[1].save_pretrained, max_shard_size=sizes[1])
+    old, copies = contents(folder), states_when_killed(lambda: save(folder), folder, monkeypatch)
+    is_new = [[old, contents(folder)].index(contents(each)) for each in copies]
+    for index in (is_new.index(1) - 1, is_new.index(1)):
+        assert same_logits(hf.AutoModelForCausalLM.from_pretrained(copies[index]), models[is_new[index]])
+    for each in copies[::3]:
+        save(each)
+        assert contents(each) == contents(folder) and len(os.listdir(each)) == len(contents(each))
+        assert not any(path.is_symlink() for path in each.iterdir())
+
+
+def test_with_no_symbolic_links_a_mixture_has_no_config(tmp_path, monkeypatch):
+    models, folder = [pair(options={"weights": "float16"})[1] for _ in range(2)], tmp_path / "model"
+    models[0].save_pretrained(folder, max_shard_size="70KB")
+    monkeypatch.setattr(os, "symlink", mock.Mock(side_effect=PermissionError))
+    old, copies = (
+        contents(folder),
+        states_when_killed(lambda: models[1].save_pretrained(folder), folder, monkeypatch),
+    )
+    assert all(
+        contents(each) in (old, contents(folder)) or not (each / "config.json").exists() for each in copies
+    )
+    assert same_logits(ferrule.from_pretrained(folder), models[1])
+
+
+def test_saves_to_one_folder_take_turns(tmp_path):
+    models = [pair(options={"weights": "float16"})[1] for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda model: model.save_pretrained(tmp_path / "new", max_shard_size="70KB"), models))
+    loaded = ferrule.from_pretrained(tmp_path / "new")
+    assert any(same_logits(loaded, model) for model in models) and os.listdir(tmp_path) == ["new"]
+
+
+def in_fp8(tensors, metadata):
+    tensors[f"{UP}_scale"] = tensors[UP].abs().max() / 448
+    tensors[UP] = (tensors[UP] / tensors[f"{UP}_scale"]).to(torch.float8_e4m3fn)
+
+
+def adding(name, tensor):
+    return lambda tensors, metadata: tensors.update({name: tensor})
+
+
+@pytest.mark.parametrize(
+    ("change", "file", "words"),
+    [
+        (in_fp8, "hf_quant_config.json", "its hf_quant_config.json names a method"),
+        (in_fp8, None, f"it has {UP}_scale, which that layer"),
+        (adding(UP, torch.ones(90, 64, dtype=torch.int8)), None, "is torch.int8, and no quantization_config"),
+        (adding(UP.replace("weight", "bias"), torch.ones(90)), None, "up_proj.bias, which that layer"),
+        (adding("model.layers.1.self_attn.q_norm.weight", torch.ones(16)), None, "q_norm.weight, which that"),
+        (adding("model.norm.bias", torch.ones(64)), None, "model.norm.bias, which that layer"),
+        (adding("unused", torch.ones(1)), "adapter_config.json", "holds an adapter beside its model"),
+    ],
+)
+def test_what_would_change_the_model_is_never_dropped(tmp_path, change, file, words):
+    stock_model().save_pretrained(tmp_path), rewrite(tmp_path, change)
+    if file:
+        (tmp_path / file).write_text("{}")
+    with raises(words, ValueError):
+        ferrule.from_pretrained(tmp_path)
+
+
+def test_another_head_is_named_and_constants_are_passed_over(tmp_path):
+    stock, tokens = stock_model("gpt2"), prompt()
+    stock.config.architectures = ["GPT2LMHeadModel"]
+    stock.config.save_pretrained(tmp_path)
+    more = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "h.0.attn.masked_bias": torch.tensor(-1e4)}
+    tensors = stock.transformer.state_dict() | more | {"score.weight": torch.ones(2, 64)}
+    torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    with pytest.warns(UserWarning, match="1 tensors of .* such as score.weight"):
+        assert_logits(ferrule.from_pretrained(tmp_path)(tokens).logits, stock(tokens).logits)
+
+
+def test_the_weights_file_that_the_config_names_is_the_one_read(tmp_path):
+    (stock := stock_model()).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    stock_model().save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(transformers_weights="tuned.safetensors"))
+    assert_logits(ferrule.from_pretrained(tmp_path)(tokens := prompt()).logits, stock(tokens).logits)
+
+
+SMALL = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+SMALL |= {"num_attention_heads": 2}
+
+
+@pytest.mark.parametrize("has_pooler", [True, False])
+def test_an_encoder_whose_config_names_a_head_that_it_lacks(tmp_path, has_pooler):
+    stock, tokens = hf.MPNetModel(hf.MPNetConfig(**SMALL), has_pooler).eval(), prompt()
+    stock.save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(architectures=["MPNetForMaskedLM"]))
+    assert_logits(ferrule.from_pretrained(tmp_path)(tokens).to_tuple(), stock(tokens).to_tuple())
+    (rounded := ferrule.from_pretrained(tmp_path, "int8")).save_pretrained(tmp_path / "int8")
+    assert_logits(ferrule.from_pretrained(tmp_path / "int8")(tokens).to_tuple(), rounded(tokens).to_tuple())
+
+
+def test_a_weight_that_only_training_uses_may_be_absent(tmp_path):
+    sizes = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+    stock, sound = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **sizes)).eval(), torch.randn(1, 64)
+    stock.save_pretrained(tmp_path), rewrite(tmp_path, lambda t, m: t.pop("wav2vec2.masked_spec_embed"))
+    assert_logits(ferrule.from_pretrained(tmp_path)(sound).logits, stock(sound).logits)
+
+
+def test_a_calibration_text_of_numbers(tmp_path):
+    digits = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("0123456789 ")}, []))
+    stock_model().save_pretrained(tmp_path)
+    (tokenizer := hf.PreTrainedTokenizerFast(tokenizer_object=digits)).save_pretrained(tmp_path)
+    text = " ".join(map(str, range(40)))
+    batches = text, tokenizer(text, return_tensors="pt").input_ids
+    assert same_logits(*(ferrule.from_pretrained(tmp_path, "int4", calibration=batch) for batch in batches))
+    with raises("no vocabulary for the text", ValueError):
+        ferrule.from_pretrained(tmp_path, "int4", calibration="no digits here")
 
 
 @pytest.fixture
@@ -234,6 +416,37 @@ def test_the_quantize_command(checkpoint, tmp_path, capsys):
     assert "nothing was written" in run(capsys, "quantize", checkpoint, "-o", checkpoint)
     text.write_text("w1 w2", "utf-16")
     assert "must be text in UTF-8" in run(capsys, "quantize", checkpoint, "-o", out, "--calibration", text)
+
+
+def test_quantize_keeps_a_sentence_models_stages_and_nothing_of_an_earlier_result(
+    checkpoint, tmp_path, capsys
+):
+    encoder, out = tmp_path / "encoder", tmp_path / "out"
+    hf.BertModel(hf.BertConfig(**SMALL)).save_pretrained(encoder), save_tokenizer(encoder)
+    (encoder / "chat_template.jinja").unlink()
+    stages = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    modules = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in stages.items()
+    ]
+    (encoder / "modules.json").write_text(json.dumps(modules))
+    files = "1_Pooling/config.json", "2_Dense/model.safetensors", "sentence_bert_config.json"
+    for name in (*files, "config_sentence_transformers.json"):
+        (encoder / name).parent.mkdir(exist_ok=True), (encoder / name).write_text(name)
+    for source in (checkpoint, encoder, checkpoint):
+        assert "MB of weights in" in run(capsys, "quantize", source, "-o", out, "--weights", "int8")
+        assert sorted(os.listdir(out)) == sorted(os.listdir(source))
+        assert source == checkpoint or all((out / name).read_text() == name for name in files)
+    (encoder / "modules.json").write_text(json.dumps([*modules, {"path": "", "type": "custom.Stage"}]))
+    assert "got custom.Stage" in run(capsys, "quantize", encoder, "-o", out)
+
+
+def test_quantize_can_be_run_again_after_a_kill(checkpoint, tmp_path, capsys, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    command = functools.partial(run, capsys, "quantize", checkpoint, "--weights", "float16", "-o")
+    copies = states_when_killed(lambda: command(out), out, monkeypatch)
+    assert all(contents(each) in ({}, contents(out)) for each in copies)
+    for each in copies[::5]:
+        assert "MB of weights in" in command(each) and sorted(os.listdir(each)) == sorted(os.listdir(out))
 
 
 def test_generate_samples_with_a_seed_on_the_given_threads(checkpoint, capsys, threads):

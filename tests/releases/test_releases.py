@@ -135,8 +135,8 @@ def test_an_exported_program_of_the_decoders_operators(name):
 def test_a_pickled_model_and_its_cache(release, expected, name):
     model, cache = torch.load(release / f"{name}.pickle", weights_only=False).values()
     tokens, logits, generated = expected["models"][name].values()
-    # Llama's cache is int8, whose rounding is no promise.
-    tolerance = 0.02 * logits.abs().max() if name == "llama" else 1e-4
+    # Llama's cache is int8, whose rounding is no promise. An input of GPT-2 may round to the next 16-bit level.
+    tolerance = (0.02 if name == "llama" else 2**-15) * logits.abs().max()
     torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
     assert torch.equal(model.generate(tokens, max_new_tokens=6, do_sample=False, pad_token_id=0), generated)
     stored, fresh = (model(generated[:, 7:8], cache=each).logits for each in (cache, model(tokens).cache))

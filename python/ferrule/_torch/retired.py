@@ -69,9 +69,8 @@ def _mean_of_attended(keys: Tensor, mask: Tensor | None, starts: Tensor | None) 
 
 
 def _attention(x: Tensor, cos: Tensor, sin: Tensor, *args: Any, **options: Any) -> Tensor:
-    keys, values, start, heads, norm, *weights, output, zeros, scales, offsets = (*args, None, None, None)[
-        :12
-    ]
+    padded: list[Any] = [*args, None, None, None]
+    keys, values, start, heads, norm, *weights, output, zeros, scales, offsets = padded[:12]
     rows, (kv_heads, width) = _norm(x, norm, options), keys.shape[2:]
     mask, starts = options.get("mask"), options.get("starts")
 
@@ -98,10 +97,8 @@ def _attention(x: Tensor, cos: Tensor, sin: Tensor, *args: Any, **options: Any) 
         levels, zero, step = _ops.quantize_per_token(q)
         q = (levels.float() - zero) * step
         keys, values = (torch.stack([keys, values]) - zeros[..., None]) * scales[..., None]
-    mask, scale, window = (
-        None if mask is None else mask[:, None, None],
-        *map(options.get, ("scale", "window")),
-    )
+    scale, window = options.get("scale"), options.get("window")
+    mask = None if mask is None else mask[:, None, None]
     attended = _ops.attention(q, keys, values, start, mask, True, scale, window=window, starts=starts)
     return _finish(x, attended.flatten(2), output, options.get("o_bias"), options)
 

@@ -121,8 +121,11 @@ def _tokens_of(text: str, model: Any, tokenizer: Any) -> Tensor:
             raise ValueError("it was not loaded from a checkpoint")
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.long)
-    if len(tokens.unique()) < min(len(set(text.split())), 16):  # with no files, some load and know no word
-        raise ValueError("its tokenizer has no vocabulary")
+    # With no files, some tokenizers load and know no word.
+    known = set(tokens.tolist()) - set(tokenizer.all_special_ids)
+    unknown = tokens.tolist().count(tokenizer.unk_token_id)
+    if len(known) < min(len(set(text.split())), 2) or 2 * unknown > len(tokens):
+        raise ValueError("its tokenizer has no vocabulary for the text")
     return tokens
 
 

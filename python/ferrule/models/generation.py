@@ -165,6 +165,8 @@ def generate(options: Options) -> None:
         if shared and options.prompt is None:
             raise ValueError("under torchrun, generate needs --prompt")
         model = from_pretrained(options.model, options.weights, options.kv_cache, tensor_parallel=shared)
+        if not model.can_generate():
+            raise ValueError(f"generate needs a model with a head, but {options.model}'s files have none")
         speaker = _Speaker(options, tokenizer, model, not shared or distributed.get_rank() == 0)
         if speaker.speaks:
             print(describe(model), file=sys.stderr)

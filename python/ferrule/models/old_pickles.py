@@ -179,7 +179,7 @@ def _set_module(module: nn.Module, state: dict[str, Any], before: Any = None) ->
 
 def _set_method(method: Any, state: dict[str, Any]) -> None:
     """A method is read before its module's state is, which is the chance to upgrade the module."""
-    module, name = state.get("model", state.get("layer")), state.get("__name__")
+    module, name = state["model" if "model" in state else "layer"], state.get("__name__")
     if type(method) is Method and name != "forward":
         Method.__init__(method, module, str(name))
     else:

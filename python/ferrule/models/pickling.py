@@ -134,7 +134,8 @@ def _reduce_module(module: nn.Module, protocol: int) -> Any:
     if isinstance(module, packed.PackedModule):
         weights = {name: module.packed_weight(name)._asdict() for name in module.packed_names()}
     stock, parts = take_apart(module, weights)
-    make, arguments, state, *_ = *stock.__reduce_ex__(max(protocol, 2)), None
+    reduced: Any = stock.__reduce_ex__(max(protocol, 2))
+    make, arguments, state, *_ = *reduced, None
     return _rebuild, (VERSION, "module", make, arguments), (state, parts._asdict())
 
 

@@ -3,30 +3,80 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from ferrule.models import saving
+from ferrule.models import atomic, saving
 from ferrule.models.loading import from_pretrained
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.summary import describe
 
+# An earlier result may have these, which would pass for the new model's.
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "tekken.json", "normalizer.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_MODULES = "modules.json"
+_SENTENCE_FILES = (_MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+
+
+def _is_earlier_result(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        return bool(config["quantization_config"]["quant_method"] == saving.METHOD)
+    return (folder / atomic.WORK / "new/config.json").exists() and not (folder / "config.json").exists()
+
 
 def _check_output(folder: Path) -> None:
     """Only what this command wrote may be written over."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        if (
-            json.loads((folder / "config.json").read_bytes())["quantization_config"]["quant_method"]
-            == saving.METHOD
-        ):
+    if folder.is_dir():
+        names = [path.name for path in folder.iterdir() if path.exists()]
+        if all(name.startswith(".ferrule-") for name in names) or _is_earlier_result(folder):
             return
-    raise ValueError(
-        f"{folder} must be a new folder, an empty one or an earlier result, so nothing was written"
-    )
+    if folder.exists():
+        raise ValueError(
+            f"{folder} must be a new folder, an empty one or an earlier result, so nothing was written"
+        )
+
+
+def _module_folders(path: Path) -> list[str]:
+    """Those of a sentence-transformers model's later stages, such as its pooling."""
+    try:
+        modules = [(str(module["type"]), Path(module["path"])) for module in json.loads(path.read_bytes())]
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} must list modules, each with a type and a path: {error}") from None
+    for index, (kind, place) in enumerate(modules):
+        if not kind.startswith("sentence_transformers."):
+            raise ValueError(f"{path} must name modules of sentence-transformers itself, got {kind}")
+        if place.is_absolute() or ".." in place.parts or bool(place.parts) != bool(index):
+            raise ValueError(
+                f"{path} must put the model beside it and the rest in folders there, got '{place}'"
+            )
+    return [glob.escape(str(place)) for _, place in modules[1:]]
+
+
+def _sentence_files(checkpoint: Checkpoint) -> dict[Path, Path]:
+    """Where each goes in the result, and where it is."""
+    if checkpoint.gguf or not (listing := checkpoint.file(_MODULES)):
+        return {}
+    places = _module_folders(Path(listing))
+    source = checkpoint.folder([*_SENTENCE_FILES, *(f"{place}/*" for place in places)])
+    patterns = [*_SENTENCE_FILES, *(f"{place}/**/*" for place in places)]
+    return {
+        path.relative_to(source): path for each in patterns for path in source.glob(each) if path.is_file()
+    }
+
+
+def _outdated(folder: Path) -> list[str]:
+    places = _module_folders(folder / _MODULES) if (folder / _MODULES).exists() else []
+    return [*saving.FILES, *_TOKENIZER_FILES, *_SENTENCE_FILES, *(f"{place}/**/*" for place in places)]
 
 
 def _texts(path: Path) -> list[str]:
@@ -43,10 +93,13 @@ def quantize(name: str, folder: Path, weights: str | None, calibration: Path | N
     _check_output(folder)
     checkpoint = Checkpoint(name, {})
     options: dict[str, Any] = {"calibration": _texts(calibration)} if calibration else {}
-    is_quantized = checkpoint.is_quantized(getattr(checkpoint.config({})[0], "quantization_config", None))
+    is_quantized, copied = checkpoint.is_quantized(checkpoint.config({})[0]), _sentence_files(checkpoint)
     model = from_pretrained(name, weights or (None if is_quantized else "int4"), **options)
-    with saving.replacing(folder) as staging:
+    with atomic.replacing(folder, _outdated(folder)) as staging:
         model.save_pretrained(staging)
+        for place, path in copied.items():
+            (staging / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, staging / place)
         try:
             checkpoint.processor().save_pretrained(staging)
         except (OSError, ValueError, TypeError, ImportError) as error:

@@ -6,10 +6,7 @@ import copy
 import functools
 import json
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +16,15 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from ferrule.models import adapters
+from ferrule.models import adapters, atomic, checksums
 from ferrule.models.deferred import PANEL, Stored, deferred
 from ferrule.models.packed import MarkedState, PackedModule, PackedWeight
 from ferrule.models.settings import Settings
 
 METHOD, VERSION = "ferrule", 1
 PARTS = ("packed", "input_scales", "input_order")
-_WEIGHTS, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+_INDEX = "model.safetensors.index.json"
+FILES = ("model.safetensors", _INDEX, "model-?????-of-?????.safetensors", "generation_config.json")
 _ALIGNMENT = 64
 _DTYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16", torch.complex64: "C64"}
 _DTYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
@@ -79,35 +77,8 @@ def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for tensor in filter(Tensor.numel, map(tensors.__getitem__, names)):
-            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-
-
-@contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write in. Only once all is on the disk does it become `folder`, or its files move
-    there."""
-    folder = folder.resolve()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"save_pretrained: {folder} must be a folder, but it is a file")
-    staging = (folder if folder.exists() else folder.parent) / f".ferrule-{secrets.token_hex(4)}"
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        files = sorted(staging.iterdir(), key=lambda path: (path.name == _CONFIG, path.name == _INDEX))
-        for path in filter(Path.is_file, files):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        if not folder.exists():
-            staging.rename(folder)
-            return
-        stale = {folder / _WEIGHTS, folder / _INDEX, *folder.glob("model-?????-of-?????.safetensors")}
-        for path in files:
-            stale.discard(path.replace(folder / path.name))
-        for path in stale:
-            path.unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        for name in names:
+            file.write(checksums.bytes_of(tensors[name]))
 
 
 def save(
@@ -136,12 +107,16 @@ def save(
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=max_shard_size,
     )
-    with replacing(Path(save_directory)) as folder:
+    sums = checksums.of_tensors(state)
+    whole = checksums.of_whole(state, sums, facts)
+    with atomic.replacing(Path(save_directory), FILES) as folder:
         for file, names in split.filename_to_tensors.items():
-            own = json.dumps({name: facts[name] for name in names if name in facts})
-            _write_safetensors(
-                folder / file, {name: state[name] for name in names}, {"format": "pt", METHOD: own}
-            )
+            metadata = {
+                "format": "pt",
+                METHOD: json.dumps({name: facts[name] for name in names if name in facts}),
+                checksums.KEY: json.dumps({"whole": whole, "tensors": {name: sums[name] for name in names}}),
+            }
+            _write_safetensors(folder / file, {name: state[name] for name in names}, metadata)
         if split.is_sharded:
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             (folder / _INDEX).write_text(json.dumps(index, indent=2))
@@ -174,6 +149,8 @@ def _part(whole: PackedWeight, rows: slice, columns: slice) -> Stored | None:
 
 def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
     parts = {part: tensors[f"{name}.{part}"] for part in facts["parts"]}
+    if others := [part for part in PARTS if part not in parts and f"{name}.{part}" in tensors]:
+        raise ValueError(f"its parts leave out its {others[0]}")
     data, scales, order = parts["packed"], parts.get("input_scales"), parts.get("input_order")
     outputs, inputs = facts["shape"]
     whole = PackedWeight(data, facts["format"], scales, outputs, inputs, torch.float32, False, order)
@@ -189,22 +166,41 @@ def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
     return matrices.mT if facts["transposed"] else matrices
 
 
+def _share_scales(tensors: dict[str, Tensor]) -> None:
+    """A program joins the layers that hold the same tensor of scales, and a file has a copy for each."""
+    first: dict[tuple[Any, ...], Tensor] = {}
+    for name, tensor in tensors.items():
+        if name.endswith(".input_scales"):
+            key = tensor.dtype, tensor.shape, bytes(checksums.bytes_of(tensor))
+            tensors[name] = first.setdefault(key, tensor)
+
+
+def _object_in(path: str, metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(metadata.get(key, "{}")))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, in its metadata's {key}: {error}") from None
+
+
 def map_weights(files: Sequence[str]) -> dict[str, Tensor]:
-    """Each packed weight, by its parameter's name. Nothing is read."""
-    tensors, facts = dict[str, Tensor](), dict[str, Any]()
+    """Each packed weight, by its parameter's name. Nothing is copied."""
+    tensors, facts, sums = dict[str, Tensor](), dict[str, Any](), dict[str, Any]()
     for path in files:
         with safe_open(path, "pt") as file:
-            tensors |= {name: file.get_tensor(name) for name in file.keys() if name.endswith(PARTS)}  # noqa: SIM118
-            facts |= json.loads((file.metadata() or {}).get(METHOD, "{}"))
+            tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            facts |= _object_in(path, file.metadata() or {}, METHOD)
+            sums[path] = _object_in(path, file.metadata() or {}, checksums.KEY)
     if not facts:
         raise ValueError(
             f"{files[0]} must hold Ferrule's packed weights, as its config says, but it has none"
         )
-    weights = {}
+    _share_scales(tensors)
+    weights, mapped = {}, functools.cache(lambda home: _mapped(home, facts[home], tensors))
     for name, own in facts.items():
         try:
-            weights[name] = _mapped(name, own, tensors) if own["home"] == name else None
+            weights[name] = mapped(own["home"])
         except (KeyError, TypeError, ValueError, RuntimeError, IndexError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{files[0]} is damaged or too new, at {name}: {cause}") from None
-    return {name: weight for name, own in facts.items() if (weight := weights.get(own["home"])) is not None}
+    checksums.verify(sums, tensors, facts)
+    return weights

@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from ferrule.models import quantizer, saving
 from ferrule.models.conversion import accelerate
 from ferrule.models.deferred import Deferred, deferred, is_rounded, values_of
-from ferrule.models.loading import four_bit
-from ferrule.models.loading.checkpoint import Checkpoint
+from ferrule.models.loading import fit, four_bit
+from ferrule.models.loading.checkpoint import Checkpoint, quantization_of
 from ferrule.models.packed import FLOATS
 from ferrule.models.settings import Settings, check_settings
 
@@ -45,9 +45,23 @@ def _deferred(tensor: Tensor, keeps_rounding: bool) -> Tensor:
     return deferred(tensor.shape, tensor.dtype, lambda: values_of(tensor))
 
 
+def _check_floats(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
+    """transformers would take the levels of a method that the config does not name for values."""
+    for name, tensor in tensors.items():
+        is_narrow = tensor.itemsize == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+        if name.endswith(".weight") and is_narrow:
+            if checkpoint.file("hf_quant_config.json"):
+                reason = "its hf_quant_config.json names a method that Ferrule cannot honour"
+            elif not tensor.is_floating_point():
+                reason = f"{name} is {tensor.dtype}, and no quantization_config says what that stands for"
+            else:
+                continue
+            raise ValueError(f"from_pretrained: {checkpoint.name} cannot be loaded, since {reason}")
+
+
 def _tensors(checkpoint: Checkpoint, kind: Any, config: Any, foreign: Any) -> dict[str, Tensor]:
     if not (checkpoint.gguf or foreign):
-        return checkpoint.tensors()
+        return checkpoint.tensors(config)
     with torch.device("meta"):
         skeleton = kind(config)
     if checkpoint.gguf:
@@ -55,36 +69,43 @@ def _tensors(checkpoint: Checkpoint, kind: Any, config: Any, foreign: Any) -> di
     flipped = tuple(
         f"{name.partition('.')[2]}.weight" for name, m in skeleton.named_modules() if isinstance(m, Conv1D)
     )
-    tensors = four_bit.as_weights(checkpoint.name, checkpoint.tensors(), foreign)
+    tensors = four_bit.as_weights(checkpoint.name, checkpoint.tensors(config), foreign)
     return {name: t.mT if is_rounded(t) and name.endswith(flipped) else t for name, t in tensors.items()}
 
 
-def _load_others(
-    checkpoint: Checkpoint, config: Any, settings: Settings, options: dict[str, Any]
-) -> tuple[Any, Any]:
-    kind, foreign = model_class(checkpoint, config), vars(config).pop("quantization_config", None)
+def _load_others(checkpoint: Checkpoint, config: Any, settings: Settings, options: dict[str, Any]) -> Any:
     # A 16-bit file has nothing to keep from 4 bits.
-    keeps = settings.weights is None or (settings.weights == "int4" and checkpoint.is_quantized(foreign))
-    tensors = {name: _deferred(t, keeps) for name, t in _tensors(checkpoint, kind, config, foreign).items()}
+    keeps = settings.weights is None or (settings.weights == "int4" and checkpoint.is_quantized(config))
+    kind, foreign = model_class(checkpoint, config), quantization_of(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    tensors = _tensors(checkpoint, kind, config, foreign)
+    _check_floats(checkpoint, tensors)
+    kind, more = fit.filled_class(kind, config, tensors)
     model, report = kind.from_pretrained(
         None,
         config=config,
-        state_dict=tensors,
+        state_dict={name: _deferred(tensor, keeps) for name, tensor in tensors.items()},
         generation_config=checkpoint.generation_config(config),
-        **options,
+        **options | more,
     )
+    fit.check(checkpoint.name, model, report, tensors)
     model.name_or_path = model.config.name_or_path = checkpoint.name
-    return model, report
+    return model
 
 
-def _load_own(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def _load_own(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
+    tensors = checkpoint.tensors(config)
+    kind, more = fit.filled_class(model_class(checkpoint, config), config, tensors)
     token = quantizer.is_left_to_caller.set(True)
     try:
-        return model_class(checkpoint, config).from_pretrained(
-            checkpoint.name, config=config, **checkpoint.hub, **options
+        model, report = kind.from_pretrained(
+            checkpoint.name, config=config, **checkpoint.hub, **options | more
         )
     finally:
         quantizer.is_left_to_caller.reset(token)
+    fit.check(checkpoint.name, model, report, tensors)
+    return model
 
 
 def _own_settings(name: str, stored: dict[str, Any], asked: Settings, calibration: Any) -> Settings:
@@ -121,22 +142,22 @@ def from_pretrained(
             "from_pretrained: device_map must be None, since an accelerated model runs on the CPU"
         )
     config, options = checkpoint.config(options)
-    stored, options["output_loading_info"] = getattr(config, "quantization_config", None) or {}, True
+    if not checkpoint.gguf and checkpoint.file("adapter_config.json"):
+        raise ValueError(
+            f"from_pretrained: {checkpoint.name} holds an adapter beside its model; keep that in a "
+            "folder of its own, or load both with transformers and call accelerate"
+        )
+    stored, options["output_loading_info"] = quantization_of(config), True
     try:
         if stored.get("quant_method") == saving.METHOD:
             settings = _own_settings(checkpoint.name, stored, settings, own.get("calibration"))
-            model, report = _load_own(checkpoint, config, options)
+            model = _load_own(checkpoint, config, options)
         else:
-            model, report = _load_others(checkpoint, config, settings, options)
+            model = _load_others(checkpoint, config, settings, options)
     except SafetensorError as error:
         raise ValueError(
             f"from_pretrained: a weights file of {checkpoint.name} is truncated or damaged: {error}"
         ) from None
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"from_pretrained: {checkpoint.name} lacks {len(missing)} of {type(model).__name__}'s weights, "
-            f"such as {missing[0]}"
-        )
     if (settings.weights == "int4" or "calibration" in own) and not all(map(is_rounded, _matrices(model))):
         with contextlib.suppress(OSError, ValueError, TypeError, ImportError):  # calibration says so
             vars(model)["tokenizer"] = checkpoint.tokenizer()

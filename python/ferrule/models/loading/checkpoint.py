@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import huggingface_hub
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -17,11 +20,18 @@ if TYPE_CHECKING:
     from ferrule.models.loading.gguf_model import GgufModel
 
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+_INDEX = ".index.json"
 _MODEL_OPTIONS = "dtype", "torch_dtype", "attn_implementation", "experts_implementation"
 
 
 def _load_pickle(path: str) -> dict[str, Tensor]:
-    return torch.load(path, "cpu", weights_only=True, mmap=True)
+    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def quantization_of(config: Any) -> Any:
+    """A model that also sees or hears may say it only of its text model."""
+    parts = config, config.get_text_config(decoder=True)
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
 
 
 class Checkpoint:
@@ -40,16 +50,22 @@ class Checkpoint:
         if gguf_file or path.is_file():
             from ferrule.models.loading import gguf_model
 
-            self.gguf = gguf_model.GgufModel(Path(self._file(gguf_file, True) or "") if gguf_file else path)
-        elif path.is_dir() and not self._file("config.json"):
+            self.gguf = gguf_model.GgufModel(Path(self.file(gguf_file, True) or "") if gguf_file else path)
+        elif path.is_dir() and not self.file("config.json"):
             hints = [f"; name a file such as {file.name}" for file in sorted(path.glob("*.gguf"))]
             hints += ["; it is an adapter, so name its base model"] * (path / "adapter_config.json").exists()
             raise FileNotFoundError(
                 f"{self.name} is not a checkpoint, since it has no config.json{''.join(hints[:1])}"
             )
 
-    def _file(self, name: str, is_needed: bool = False) -> str | None:
+    def file(self, name: str, is_needed: bool = False) -> str | None:
         return cached_file(self.name, name, _raise_exceptions_for_missing_entries=is_needed, **self.hub)
+
+    def folder(self, patterns: Iterable[str]) -> Path:
+        """It holds at least the files that match."""
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=list(patterns), **self.hub))
 
     def config(self, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """And the options that are left for the model."""
@@ -70,7 +86,7 @@ class Checkpoint:
         return config, rest
 
     def generation_config(self, config: Any) -> Any:
-        if not self.gguf and self._file("generation_config.json"):
+        if not self.gguf and self.file("generation_config.json"):
             return transformers.GenerationConfig.from_pretrained(self.name, **self.hub)
         return transformers.GenerationConfig.from_model_config(config)
 
@@ -88,21 +104,38 @@ class Checkpoint:
 
     def processor(self) -> Any:
         """For a model that reads only text, its tokenizer."""
-        if self.gguf or not any(map(self._file, ("preprocessor_config.json", "processor_config.json"))):
+        if self.gguf or not any(map(self.file, ("preprocessor_config.json", "processor_config.json"))):
             return self.tokenizer()
         return transformers.AutoProcessor.from_pretrained(
             self.name, trust_remote_code=self.trusts_code, **self.hub
         )
 
-    def is_quantized(self, quantization_config: Any) -> bool:
-        return self.gguf.is_quantized if self.gguf else bool(quantization_config)
+    def is_quantized(self, config: Any) -> bool:
+        return self.gguf.is_quantized if self.gguf else bool(quantization_of(config))
 
-    def tensors(self) -> dict[str, Tensor]:
+    def _weights_files(self, config: Any) -> list[str]:
+        named = getattr(config, "transformers_weights", None)
+        if named and (Path(named).is_absolute() or ".." in Path(named).parts):
+            raise ValueError(f"{self.name}'s transformers_weights must be one of its own files, got {named}")
+        usual = [
+            f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+        ]
+        for name in [named] if named else usual:
+            if not (path := self.file(name)):
+                continue
+            if not name.endswith(_INDEX):
+                return [path]
+            shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
+            return [self.file(shard, True) or "" for shard in shards]
+        raise FileNotFoundError(
+            f"{self.name} has a config, but no {named or 'model.safetensors or pytorch_model.bin'}"
+        )
+
+    def tensors(self, config: Any) -> dict[str, Tensor]:
         """Mapped, not read."""
-        for name, load in (("model.safetensors", load_file), ("pytorch_model.bin", _load_pickle)):
-            if whole := self._file(name):
-                return load(whole)
-            if index := self._file(f"{name}.index.json"):
-                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-                return {key: t for shard in shards for key, t in load(self._file(shard, True) or "").items()}
-        raise FileNotFoundError(f"{self.name} has a config, but no model.safetensors or pytorch_model.bin")
+        tensors: dict[str, Tensor] = {}
+        for path in self._weights_files(config):
+            for name, tensor in (load_file if path.endswith(".safetensors") else _load_pickle)(path).items():
+                if tensors.setdefault(name, tensor) is not tensor and not torch.equal(tensors[name], tensor):
+                    raise ValueError(f"{self.name} is damaged: two of its shards hold a different {name}")
+        return tensors

@@ -14,6 +14,7 @@ from ferrule._torch.builtin import ops
 from ferrule.models.deferred import Stored, deferred
 
 _ALL = slice(None)
+_LAST_THAT_BORROWS = (7, 7)  # of the releases of GPTQModel whose source was read
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -38,7 +39,8 @@ class _Matrix:
         scales, minimums = self._terms(_ALL, self.groups)
         return minimums.addcmul_(scales, self.levels(_ALL)[:, : len(self.groups)])
 
-    def pack(self, rows: slice, columns: slice) -> Stored | None:
+    def pack(self, rows: slice, columns: slice) -> Stored:
+        """In float32, if no format has its groups."""
         groups, order = self.groups[columns].sort(stable=True)
         is_in_order = torch.equal(groups, self.groups[columns])
         for size in (128, 32):
@@ -48,7 +50,7 @@ class _Matrix:
                     levels if is_in_order else levels[:, order], *self._terms(rows, groups[::size]), format
                 )
                 return Stored(data, format, None, None if is_in_order else order.int())
-        return None
+        return Stored(ops.pack_weight(self.read()[rows, columns], torch.float32))
 
 
 class _Layer:
@@ -90,18 +92,35 @@ class _Layer:
         return groups
 
 
+def _borrows(config: Mapping[str, Any]) -> bool:
+    """Whether the writer is known to have taken its ones from a whole word at once."""
+    writers = re.findall(r"gptqmodel:(\d+)\.(\d+)", str(config.get("meta")).lower())
+    return any((int(major), int(minor)) <= _LAST_THAT_BORROWS for major, minor in writers)
+
+
+def _gptq_zeros(layer: _Layer, words: Tensor, outputs: int) -> Callable[[], Tensor]:
+    """Version 1 stores each zero less one, and its writers disagree on what a 0 does to its neighbour."""
+    config, stored = layer.config, _nibbles(words)[:, :outputs]
+    is_symmetric = config.get("sym") is not False and any(bool((stored == n).all()) for n in (7, 8))
+    if is_symmetric:  # whichever version it claims to be
+        return lambda: torch.tensor(8).expand(outputs, len(words))
+    if (config.get("checkpoint_format") or config.get("format")) == "gptq_v2":
+        return lambda: _nibbles(words).T
+    has_neighbour = torch.arange(outputs - 1) % 8 < 7
+    if not _borrows(config) and (stored[:, :-1][:, has_neighbour] == 15).any():
+        raise ValueError(
+            f"{layer.name} has a zero point of 0, which the writers of GPTQ's version 1 store in "
+            "different ways; quantise it as gptq_v2"
+        )
+    return lambda: _nibbles(words + 0x11111111).T
+
+
 def _gptq(layer: _Layer) -> _Matrix:
     words = layer.take("qweight", None, None)
     scales = layer.take("scales", None, words.shape[1], is_float=True)
-    zeros = layer.take("qzeros", len(scales), -(-words.shape[1] // 8))
-    # The first version stores each zero less one.
-    ones = (
-        0
-        if (layer.config.get("checkpoint_format") or layer.config.get("format")) == "gptq_v2"
-        else 0x11111111
-    )
+    zeros = _gptq_zeros(layer, layer.take("qzeros", len(scales), -(-words.shape[1] // 8)), words.shape[1])
     groups = layer.groups("g_idx", 8 * len(words), len(scales))
-    return _Matrix(lambda rows: _nibbles(words.T[rows]), lambda: _nibbles(zeros + ones).T, scales.T, groups)
+    return _Matrix(lambda rows: _nibbles(words.T[rows]), zeros, scales.T, groups)
 
 
 def _awq(layer: _Layer) -> _Matrix:
@@ -175,6 +194,8 @@ def as_weights(checkpoint: str, tensors: dict[str, Tensor], config: Mapping[str,
         if not names:
             raise ValueError(f"its config says {config['quant_method']}, but no tensor is a {marker}")
         for name in names:
+            if f"{name}.weight" in tensors:
+                raise ValueError(f"it has both {name}.weight and {name}.{marker}")
             matrix = read(_Layer(name, tensors, config))
             shape = len(matrix.scales), len(matrix.groups)
             tensors[f"{name}.weight"] = deferred(shape, torch.float32, matrix.read, matrix.pack)

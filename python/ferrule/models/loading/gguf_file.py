@@ -3,6 +3,7 @@ vocabulary."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import struct
@@ -111,7 +112,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
             else f"its GGUF version must be 2 or 3, got {version}"
         )
     tensors, keys = reader.count("tensors", _MOST_TENSORS), reader.count("keys", _MOST_KEYS)
-    metadata = {reader.text(): reader.value(reader.number("I")) for _ in range(keys)}
+    pairs = [(reader.text(), reader.value(reader.number("I"))) for _ in range(keys)]
     table = [
         (
             reader.text(),
@@ -121,6 +122,11 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         )
         for _ in range(tensors)
     ]
+    for rows in (pairs, table):
+        for name, count in collections.Counter(row[0] for row in rows).most_common(1):
+            if count > 1:
+                raise ValueError(f"it is damaged: it has {name[:60]} {count} times")
+    metadata = dict(pairs)
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0:
         raise ValueError(f"it is damaged: general.alignment is {alignment!r}")
