@@ -35,12 +35,12 @@ CONFIGS = {
     "granitemoe": lambda **more: hf.GraniteMoeConfig(
         **SIZES | {"intermediate_size": 40} | more, num_local_experts=5, num_experts_per_tok=2
     ),
-    "gpt2": lambda: hf.GPT2Config(
+    "gpt2": lambda initializer_range=0.2: hf.GPT2Config(
         vocab_size=97,
         n_embd=64,
         n_layer=2,
         n_head=4,
-        initializer_range=0.2,
+        initializer_range=initializer_range,
         eos_token_id=None,
         bos_token_id=0,
     ),
@@ -58,6 +58,13 @@ def stock_model(name="llama", **more):
         if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) / 5
     return model.eval().requires_grad_(False)
+
+
+def use_every_expert(model):
+    """So that rounding cannot change which experts a token gets. They still come in the order of their scores."""
+    for module in model.modules():
+        if hasattr(module, "top_k"):
+            module.top_k = model.config.num_experts_per_tok = model.config.num_local_experts
 
 
 def pair(name="llama", options=None, **more):

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 
 import ferrule
+from ferrule.models.adapters import choosable, load_apart
 from model_support import (
     CONFIGS,
     SIZES,
@@ -203,3 +204,39 @@ def test_what_cannot_be_honoured_is_refused():
     )
     with raises("cannot run Lfm2ForCausalLM, since it has layers of conv", ValueError):
         together(ferrule.accelerate(convolving), [[1]])
+
+
+def saved_adapter(base, folder, **options):
+    """With trained biases, if it has any."""
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=12, init_lora_weights=False, **options)
+    model = peft.get_peft_model(copy.deepcopy(base), lora)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and name.endswith(".bias"):
+            parameter.data += torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def test_an_adapters_biases_reach_only_its_own_requests(tmp_path):
+    base, (tokens,) = stock_model("llama with biases"), prompts([9])
+    options = {"bias": "lora_only", "target_modules": ["q_proj", "down_proj"]}
+    stocks = {name: saved_adapter(base, tmp_path / name, **options) for name in "xy"} | {"__base__": base}
+    fast = load_apart(ferrule.accelerate(copy.deepcopy(base)), {name: str(tmp_path / name) for name in "xy"})
+    with ferrule.accelerate(fast).continuous_batching_context_manager(
+        continuous_batching_config=batching()
+    ) as manager:
+        got = results(
+            manager, [manager.add_request(tokens, max_new_tokens=10, adapter=name) for name in stocks]
+        )
+    assert got == [alone(stock, tokens) for stock in stocks.values()] and is_whole(fast)
+    with raises("adapter 'default' has changed them, with bias='lora_only'", ValueError):
+        choosable(ferrule.accelerate(stocks["x"]).get_base_model())
+
+
+def test_an_adapter_that_changes_other_layers_of_the_base_is_refused(tmp_path):
+    base = stock_model("llama with biases")
+    saved_adapter(base, tmp_path, bias="all", target_modules=["q_proj"])
+    with raises(
+        "must leave the base model as it is, but it changes model.layers.0.self_attn.k_proj", ValueError
+    ):
+        load_apart(ferrule.accelerate(base), {"x": str(tmp_path)})

@@ -22,7 +22,7 @@ import transformers as hf
 import ferrule
 from ferrule.cli import main
 from ferrule.models import saving
-from ferrule.models.packed import packed_weights
+from ferrule.models.packed import PackedParameter, packed_weights
 from model_support import assert_logits, is_whole, pair, prompt, save_tokenizer, stock_model
 from support import raises
 
@@ -62,7 +62,7 @@ def test_it_gives_what_accelerate_gives(name, weights, dtype, tmp_path):
         hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype), weights, "float16"
     )
     assert type(loaded) is type(wanted) and same_logits(loaded, wanted) and is_whole(loaded)
-    assert {type(p) for p in loaded.parameters()} == {torch.nn.Parameter}
+    assert {type(p) for p in loaded.parameters()} == {torch.nn.Parameter, PackedParameter}
 
 
 def test_it_loads_the_checkpoints_own_architecture_and_shows_progress(tmp_path, capsys):

@@ -210,3 +210,49 @@ def test_cropping_by_a_tensor():
     cache.crop(torch.tensor(-4))
     assert_logits(fast(tokens[:, 7:], past_key_values=cache).logits, stock(tokens).logits[:, 7:])
     assert is_whole(fast)
+
+
+def test_a_smaller_cache_is_tried_again_on_a_new_state():
+    fast, other = pair(options={"kv_cache": "int8"})[1], stock_model()
+    for layer in other.model.layers:
+        layer.self_attn.k_proj.weight[1::8] *= 64
+        layer.self_attn.q_proj.weight[1::8] /= 64
+    error_after_a_prompt(other, fast, 12)
+    fast.load_state_dict(other.state_dict())
+    afresh = ferrule.accelerate(copy.deepcopy(other), kv_cache="int8")
+    assert error_after_a_prompt(other, fast, 12)[0] < 1.2 * error_after_a_prompt(other, afresh, 12)[0]
+    assert is_whole(fast)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("change", ["crop", "reorder", "edit the old", "edit the new"])
+def test_keys_that_were_taken_are_not_changed_by_later_steps_and_do_not_change_them(change, name):
+    tokens, results = prompt(2, 14), []
+    for model in pair(name):
+        cache = hf.DynamicCache(config=model.config)
+        model(tokens[:, :4], past_key_values=cache)
+        layer = cache.layers[0]
+        keys, values = layer.keys, layer.values[:, :1]
+        cache.crop(-2 * (change == "crop"))
+        if change == "reorder":
+            cache.reorder_cache(torch.tensor([1, 0]))
+        model(tokens[:, 4:5], past_key_values=cache)
+        if "edit" in change:
+            (keys if "old" in change else layer.keys).mul_(3)
+        results.append((model(tokens[:, 5:], past_key_values=cache).logits, keys, values, layer.keys))
+    assert_logits(*results)
+    assert is_whole(model)
+
+
+def test_an_int8_cache_takes_an_edit_and_is_not_changed_by_a_read():
+    (stock, fast), tokens = pair(options={"kv_cache": "int8"}), prompt(2, 14)
+
+    def logits(model, use):
+        cache = model(tokens[:, :10]).past_key_values
+        use(cache.layers[0].values)
+        return model(tokens[:, 10:], past_key_values=cache).logits
+
+    got, wanted = (logits(model, lambda values: values[:, :, 2:].zero_()) for model in (fast, stock))
+    assert (got - wanted).norm() < 0.05 * wanted.norm()
+    cache = fast(tokens[:, :10]).past_key_values
+    assert torch.equal(fast(tokens[:, 10:], past_key_values=cache).logits, logits(fast, torch.sum))

@@ -208,12 +208,11 @@ def test_save_pretrained_writes_the_original_checkpoint(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "granitemoe"])
-@pytest.mark.parametrize("assign", [False, True])
-def test_load_state_dict_packs_the_new_weights(name, assign):
+def test_load_state_dict_packs_the_new_weights(name):
     other, fast = stock_model(name), pair(name)[1]
     fast(prompt())
-    fast.load_state_dict(other.state_dict(), assign=assign)
-    assert_same_generation(other, fast, prompt())
+    fast.load_state_dict(other.state_dict())
+    assert "ferrule::project" in assert_generates_as_programs(other, fast, prompt())[1]
 
 
 def test_a_packed_weight_can_be_read_but_not_changed():

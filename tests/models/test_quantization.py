@@ -12,7 +12,16 @@ import transformers as hf
 import ferrule
 from ferrule.models.packed import packed_weights
 from ferrule.models.summary import held_bytes
-from model_support import GREEDY, is_whole, left_padded, pair, prompt, stock_model, with_operators
+from model_support import (
+    GREEDY,
+    is_whole,
+    left_padded,
+    pair,
+    prompt,
+    stock_model,
+    use_every_expert,
+    with_operators,
+)
 from support import raises
 
 each_size = pytest.mark.parametrize("weights", ["int8", "int4"])
@@ -38,14 +47,17 @@ def same_bytes(first, second):
 @each_size
 def test_a_model_computes_what_its_rounded_weights_say(name, weights):
     """Tied and scaled embeddings, experts, transposed weights, and widths that 64 does not divide."""
-    (stock, fast), (tokens, mask) = pair(name, {"weights": weights}), left_padded()
+    stock, (tokens, mask) = stock_model(name, initializer_range=0.1), left_padded()
+    use_every_expert(stock)
+    fast = ferrule.accelerate(copy.deepcopy(stock), weights)
     assert f"rotated_{weights}_v1" in formats(fast) and all(f.startswith("rotated") for f in formats(fast))
     originals, rounded = copy.deepcopy(stock.state_dict()), fast.state_dict()
     errors = [relative(rounded[key], weight) for key, weight in originals.items()]
     assert max(errors) < (0.012 if weights == "int8" else 0.13)
     stock.load_state_dict(rounded)
     got, wanted = (model(tokens, attention_mask=mask).logits[mask == 1] for model in (fast, stock))
-    assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).median() < 0.06
+    errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
+    assert errors.max() < 0.05
     _, used = with_operators(fast.generate, tokens, attention_mask=mask, max_new_tokens=3, **GREEDY)
     assert is_whole(fast) and "ferrule::project" in used
 
@@ -179,3 +191,111 @@ def test_bad_options_leave_the_model_as_it_was(options, message):
 def test_a_model_is_calibrated_once():
     with raises("load it again to calibrate it", ValueError):
         ferrule.accelerate(pair(options={"weights": "int4"})[1], "int4", calibration=[prompt()])
+
+
+def tabular(features, units, offsets):
+    """An MLP with a scaler folded into its first layer, and raw rows for it."""
+    model = torch.nn.Sequential(torch.nn.Linear(features, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64))
+    model.requires_grad_(False)[0].weight.normal_(0, features**-0.5).div_(units)
+    model[0].bias -= model[0].weight @ (offsets * units)
+    return model, (torch.randn(200, features) + offsets) * units
+
+
+@pytest.mark.parametrize(
+    ("units", "offsets"),
+    [
+        (torch.logspace(-2, 2, 30), torch.zeros(30)),
+        (torch.ones(30), torch.full((30,), 50.0)),
+        (torch.logspace(-1, 3, 30), 200.0 * (torch.arange(30) == 2)),
+    ],
+    ids=["units", "offsets", "a year"],
+)
+@pytest.mark.parametrize("is_calibrated", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "activations", "limit"), [("int8", None, 0.03), ("int8", "int16", 0.03), ("int4", None, 0.12)]
+)
+def test_a_layer_that_rounding_would_ruin_stays_wider(
+    weights, activations, limit, is_calibrated, units, offsets
+):
+    stock, x = tabular(30, units, offsets)
+    options = {"activations": activations, "calibration": [x[:100]] if is_calibrated else None}
+    fast = ferrule.accelerate(copy.deepcopy(stock), weights, **options)
+    assert relative(fast(x[100:]), stock(x[100:])) < limit
+    assert fast[2].packed.nbytes < stock[2].weight.nbytes / 3
+
+
+def test_a_batch_norm_tells_how_far_raw_inputs_lie_from_zero():
+    stock = torch.nn.Sequential(torch.nn.Linear(30, 64), torch.nn.BatchNorm1d(64, momentum=None))
+    stock.requires_grad_(False)(x := torch.randn(200, 30) + 100)
+    assert relative(ferrule.accelerate(copy.deepcopy(stock), "int8")(x), stock.eval()(x)) < 0.02
+
+
+def test_weights_beyond_float16_stay_wider():
+    stock, x = tabular(30, torch.full((30,), 1e-7), torch.zeros(30))
+    assert relative(ferrule.accelerate(copy.deepcopy(stock), "float16")(x), stock(x)) < 1e-3
+
+
+def test_excluded_and_widened_layers_stay_so_in_a_checkpoint(tmp_path):
+    stock, tokens = stock_model("llama with biases"), prompt()
+    layer, sizes = stock.model.layers[1], torch.logspace(-4, 4, 64)
+    layer.post_attention_layernorm.weight *= sizes
+    layer.mlp.up_proj.weight /= sizes
+    layer.mlp.gate_proj.weight /= sizes
+    fast = ferrule.accelerate(copy.deepcopy(stock), "int8", exclude=["lm_head", "layers.0.*.?_proj"])
+    fast.save_pretrained(tmp_path)
+    for model in (fast, ferrule.from_pretrained(tmp_path)):
+        plain = {name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
+        assert plain == {"lm_head", *(f"model.layers.0.self_attn.{x}_proj" for x in "qkvo")}
+        assert torch.equal(model.lm_head.weight, stock.lm_head.weight)
+        assert model.model.layers[1].mlp.up_proj.packed.dtype == torch.float32
+        assert relative(model(tokens).logits, stock(tokens).logits) < 0.08
+    with raises("exclude must name modules of the model, but none is 'head'", ValueError):
+        ferrule.accelerate(stock, "int8", exclude=["head"])
+
+
+def with_other_column_sizes(name="llama"):
+    """Each norm's channels grow as much as the columns that they meet shrink."""
+    model = stock_model(name)
+    for layer in model.model.layers:
+        own, sizes = layer.self_attn, torch.logspace(-1, 1, 64)[torch.randperm(64)]
+        layer.input_layernorm.weight *= sizes
+        for linear in (own.q_proj, own.k_proj, own.v_proj):
+            linear.weight /= sizes
+    return model
+
+
+@each_size
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_state_with_other_column_sizes_is_rounded_as_if_afresh(weights, is_nested):
+    fast, other, tokens = (
+        ferrule.accelerate(with_other_column_sizes(), weights),
+        with_other_column_sizes(),
+        prompt(8),
+    )
+    wanted = other(tokens).logits
+    fast(tokens)
+    holder, state = (torch.nn.Sequential(m) if is_nested else m for m in (fast, other))
+    holder.load_state_dict(state.state_dict())
+    afresh = ferrule.accelerate(other := copy.deepcopy(other), weights)
+    assert relative(fast(tokens).logits, wanted) < 1.2 * relative(afresh(tokens).logits, wanted)
+    assert is_whole(fast) and held_bytes(fast) <= 1.02 * held_bytes(afresh)
+
+
+@each_size
+def test_a_plain_modules_new_state_gives_the_bytes_of_a_fresh_conversion(weights):
+    first, second = (
+        tabular(128, units, torch.zeros(128))[0]
+        for units in (torch.logspace(-1, 1, 128), torch.logspace(1, -1, 128))
+    )
+    fast = ferrule.accelerate(first, weights)
+    fast.load_state_dict(second.state_dict())
+    assert same_bytes(fast, ferrule.accelerate(second, weights))
+
+
+def test_a_nearby_state_keeps_the_users_calibration():
+    stock = torch.nn.Sequential(torch.nn.Linear(256, 128)).requires_grad_(False)
+    fast = ferrule.accelerate(copy.deepcopy(stock), "int4", calibration=[outlying_inputs()])
+    scales, x = fast[0].input_scales.clone(), outlying_inputs()
+    stock[0].weight *= 1.3
+    fast.load_state_dict(stock.state_dict())
+    assert torch.equal(fast[0].input_scales, scales) and relative(fast(x), stock(x)) < 0.08

@@ -504,3 +504,15 @@ def tensor_without_data(kind: Any, like: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
     )
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors have its storage, whether Python or only C++ holds them."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
+def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """As torch.utils.swap_tensors, which refuses a tensor that has a weak reference or is in a graph."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ferrule._torch.builtin import ops
 from ferrule.models import paging
 from ferrule.models.layers import is_patched
 from ferrule.models.packed import PackedModule
+
+_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def _indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
@@ -33,9 +36,9 @@ def _shared_indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
     return trace.notes[key]
 
 
-def _is_plain(linear: Any) -> bool:
+def _is_plain(linear: Any, may_have_bias: bool = False) -> bool:
     is_own = type(linear) is nn.Linear and "forward" not in vars(linear) and not is_patched(nn.Linear)
-    return is_own and linear.bias is None and not any(private.forward_hooks(linear))
+    return is_own and (may_have_bias or linear.bias is None) and not any(private.forward_hooks(linear))
 
 
 class MixedForward:
@@ -50,7 +53,7 @@ class MixedForward:
             getattr(type(layer).forward, "__module__", None) == type(layer).__module__
             and not (layer.merged_adapters or layer.disable_adapters or layer.lora_variant or layer.training)
             and all(
-                _is_plain(layer.lora_A[name]) and _is_plain(layer.lora_B[name])
+                _is_plain(layer.lora_A[name]) and _is_plain(layer.lora_B[name], may_have_bias=True)
                 for name in names
                 if name in layer.lora_A
             )
@@ -71,7 +74,7 @@ class MixedForward:
             or torch.compiler.is_compiling()
             or not self.serves(used)
             or (names is not None and len(names) != x.shape[0])
-            or private.needs_grad((x, [linear.weight for pair in linears for linear in pair]), {})
+            or private.needs_grad((x, [t for a, b in linears for t in (a.weight, b.weight, b.bias)]), {})
             or not x.numel()
         ):
             if of_tokens:
@@ -83,6 +86,9 @@ class MixedForward:
             uses = tuple(name == other for other in names or [name])
             indices = of_tokens[name] if of_tokens else _shared_indices(uses, inputs.shape[0])
             ops.lora_add_(inputs, down.weight[None], up.weight[None], indices, outputs, layer.scaling[name])
+            if up.bias is not None:  # which is an adapter of rank 1 on an input of ones
+                ones, one = inputs.new_ones(inputs.shape[0], 1), up.bias.new_ones(1, 1, 1)
+                ops.lora_add_(ones, one, up.bias[None, :, None], indices, outputs, layer.scaling[name])
         return outputs.view(*x.shape[:-1], -1)
 
 
@@ -107,6 +113,17 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
     }
 
 
+def _check_base_is_kept(name: str, config: Any) -> None:
+    start = getattr(config, "init_lora_weights", True)
+    changes = {"bias": getattr(config, "bias", "none") != "none"}
+    changes["init_lora_weights"] = isinstance(start, str) and start.lower() not in _STARTS_THAT_KEEP_THE_BASE
+    for option in filter(changes.get, changes):
+        raise ValueError(
+            f"an adapter for each request needs the base model's own weights, but adapter {name!r} has "
+            f"changed them, with {option}={getattr(config, option)!r}"
+        )
+
+
 def choosable(model: nn.Module) -> tuple[list[str], list[str]]:
     """The adapters that each token of a batch can choose among, and those of them that are active."""
     kinds = (
@@ -115,6 +132,8 @@ def choosable(model: nn.Module) -> tuple[list[str], list[str]]:
     )
     layers: list[Any] = [module for module in model.modules() if isinstance(module, kinds)]
     names = {name: None for layer in layers for name in getattr(layer, "lora_A", ())}
+    for name, config in getattr(model, "peft_config", {}).items():
+        _check_base_is_kept(name, config)
     for layer in layers:
         # With lm_head, only some tokens reach the layer.
         is_head = layer is getattr(model, "lm_head", None)
@@ -124,6 +143,48 @@ def choosable(model: nn.Module) -> tuple[list[str], list[str]]:
                 f"{type(layer).__name__} of another kind"
             )
     return list(names), list(layers[0].active_adapters) if layers else []
+
+
+def _base_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """By their names before PEFT wrapped any layer."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {key.replace(".base_layer.", "."): value for key, value in named if ".lora_" not in key}
+
+
+def _take_bias(model: nn.Module, name: str, key: str, original: Tensor) -> bool:
+    """Moves what the adapter added to a base layer's bias into its own `lora_B`, if it has one there."""
+    layer: Any = model.get_submodule(key.rpartition(".")[0])
+    if not key.endswith(".bias") or name not in getattr(layer, "lora_B", ()) or not layer.scaling[name]:
+        return False
+    up, bias = layer.lora_B[name], layer.base_layer.bias
+    added = (bias.float() - original) / layer.scaling[name] + (0 if up.bias is None else up.bias)
+    up.bias = nn.Parameter(added.to(up.weight.dtype), False)
+    bias.copy_(original)
+    return True
+
+
+@torch.no_grad()
+def load_apart(model: Any, paths: Mapping[str, str]) -> Any:
+    """Gives a PeftModel in which no adapter changes what the base model or another adapter computes. PEFT
+    alone writes whatever else an adapter's file holds, such as biases, over the base model's."""
+    peft, wrapped = importlib.import_module("peft"), None
+    for name, path in paths.items():
+        stored = peft.load_peft_weights(path, "cpu")
+        keys = {key.removeprefix("base_model.model.").replace(".base_layer.", ".") for key in stored}
+        originals = {key: value.clone() for key, value in _base_parameters(model).items() if key in keys}
+        if wrapped is None:
+            wrapped = peft.PeftModel.from_pretrained(model, path, name, autocast_adapter_dtype=False)
+        else:
+            wrapped.load_adapter(path, name, autocast_adapter_dtype=False)
+        for key, value in _base_parameters(model).items():
+            is_changed = key in originals and not torch.equal(value, originals[key])
+            if is_changed and not _take_bias(model, name, key, originals[key]):
+                raise ValueError(
+                    f"adapter {name!r} must leave the base model as it is, but it changes {key}; merge it, "
+                    "and serve the result"
+                )
+        wrapped.peft_config[name].bias = "none"
+    return wrapped
 
 
 def replace_layers(model: nn.Module) -> None:

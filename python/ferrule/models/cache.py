@@ -41,7 +41,8 @@ class _Extent(NamedTuple):
 
 class PreallocatedLayer(DynamicLayer):
     """`keys` and `values` show the rows in use of a room, which grows by half when it fills. Tensors that
-    are assigned to them move into a new room at the next write.
+    are assigned to them move into a new room at the next write. So do the rows of a room of which someone
+    still holds a view, since in transformers' layers a write leaves earlier tensors alone.
 
     Under a trace, all that it gives comes from `trace.read`, and it grows only by `trace.commit`."""
 
@@ -51,6 +52,8 @@ class PreallocatedLayer(DynamicLayer):
     storage, balances, _ = PLAIN
     model_dtype = torch.float32
     assigned: tuple[Tensor | None, ...] | None = None
+    may_be_shared = False  # the next write must ask the room
+    copies: tuple[Tensor, ...] | None = None  # of int8 rows, as `keys` and `values` gave them
     attention_mask: Tensor | None = None  # of the latest call, with a flag for each position
 
     def __copy__(self) -> PreallocatedLayer:
@@ -69,6 +72,7 @@ class PreallocatedLayer(DynamicLayer):
         return [self.length, self.dropped, self.visible_rows(self.length)]
 
     def _held(self) -> list[Any]:
+        self.take_edits()
         keys, values = self.assigned or (None, None)
         if self.length and keys is not None and values is not None:
             self.reserve(len(keys), 0, keys.shape[1], (keys.shape[3], values.shape[3]), keys.dtype)
@@ -107,11 +111,34 @@ class PreallocatedLayer(DynamicLayer):
 
     def assign(self, keys: Tensor | None, values: Tensor | None) -> None:
         self._refuse_trace()
-        self.assigned, self.room = (keys, values), None
+        self.assigned, self.room, self.copies = (keys, values), None, None
         self.length = keys.shape[2] if keys is not None and keys.ndim == 4 else 0
 
-    keys = property(lambda self: self.half(0), lambda self, keys: self.assign(keys, self.half(1)))
-    values = property(lambda self: self.half(1), lambda self, values: self.assign(self.half(0), values))
+    def _get(self, index: int) -> Tensor | None:
+        if tracer.current():
+            return self.half(index)
+        room, self.may_be_shared = self.room, True
+        if room and room.dtype == torch.int8 and not self.copies:
+            self.copies = tuple(room.read(half, 0, self.length, self.model_dtype) for half in range(2))
+        rows, skipped = self.copies[index] if self.copies else self.half(index), self.needless_rows()
+        return rows[:, :, skipped:] if skipped and rows is not None else rows
+
+    def _set(self, index: int, rows: Tensor | None) -> None:
+        self._refuse_trace()
+        halves = [rows if half == index else self._get(half) for half in range(2)]
+        self.dropped += self.needless_rows()
+        self.assign(*halves)
+
+    keys = property(lambda self: self._get(0), lambda self, keys: self._set(0, keys))
+    values = property(lambda self: self._get(1), lambda self, values: self._set(1, values))
+
+    def take_edits(self) -> None:
+        """Copies that were only read are dropped, so that nothing is rounded twice."""
+        copies, self.copies = self.copies, None
+        if copies and self.room:
+            held = (self.room.read(half, 0, self.length, self.model_dtype) for half in range(2))
+            if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(copies, held, strict=True)):
+                self.assign(*copies)
 
     def needless_rows(self) -> int:
         return 0
@@ -122,14 +149,21 @@ class PreallocatedLayer(DynamicLayer):
             return None
         return mask[:, position : position + count].bool()
 
+    def _is_shared(self) -> bool:
+        self.take_edits()
+        self.may_be_shared = self.room is not None and self.room.is_shared()
+        return self.may_be_shared
+
     def reserve(
         self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
     ) -> Room:
         """A room with `count` free rows after those in use."""
+        is_shared = self.may_be_shared and self._is_shared()
         room = self.room
-        if room and self.length + count <= room.capacity and room.batch == batch and room.heads == heads:
+        fits = room and self.length + count <= room.capacity and room.batch == batch and room.heads == heads
+        if room and fits and not is_shared:
             return room
-        held = room.keys.transpose(1, 2) if room else self.keys
+        held = room.keys.transpose(1, 2) if room else self.half(0)
         if (
             self.length
             and held is not None
@@ -162,6 +196,7 @@ class PreallocatedLayer(DynamicLayer):
         new = (key_states, value_states)
         batch, heads, count, width = key_states.shape
         if torch.compiler.is_compiling() or key_states.requires_grad or value_states.requires_grad:
+            self.take_edits()
             begin, old = self.needless_rows(), [self.half(i) if self.length else None for i in range(2)]
             keys, values = (
                 rows if kept is None else torch.cat([kept[:, :, begin:].to(rows.dtype), rows], 2)
@@ -222,16 +257,20 @@ class PreallocatedLayer(DynamicLayer):
             )
         if self.assigned and self.length:
             self.assign(*(None if rows is None else rows[:, :, :length] for rows in self.assigned))
-        self.length = length
+        self.copies = self.copies and tuple(rows[:, :, :length] for rows in self.copies)
+        self.length, self.may_be_shared = length, True
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self._refuse_trace()
+        self.take_edits()
         if not self.room or len(beam_idx) != self.room.batch:
             return super().reorder_cache(beam_idx)
+        self.may_be_shared = True
+        room = self.reserve(self.room.batch, 0, self.room.heads, self.room.widths, self.model_dtype)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
-        if self.room.key_offsets is not None:
-            self.room.key_offsets[moved] = self.room.key_offsets[beam_idx[moved]]
-        for part in self.room.all_parts() if len(moved) else ():
+        if room.key_offsets is not None:
+            room.key_offsets[moved] = room.key_offsets[beam_idx[moved]]
+        for part in room.all_parts() if len(moved) else ():
             part[moved, : self.length] = part[beam_idx[moved], : self.length]
 
 
@@ -267,6 +306,7 @@ def _adopt_layer(layer: Any, storage: Storage) -> None:
         layer.assign(keys, values)
         layer.dropped = seen - layer.length
     if isinstance(layer, PreallocatedLayer):
+        layer.take_edits()
         if layer.room and not storage.matches(Storage(layer.storage, layer.balances)):
             layer.assign(
                 *(

@@ -1,4 +1,4 @@
-"""Runs a model before it is quantised, to learn how large each input of each weight is."""
+"""Runs a model before it is rounded, to learn what each weight is multiplied by."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ferrule._torch.builtin import ops
 from ferrule.models.deferred import Deferred, place_of, values_of
 from ferrule.models.packed import Packable
+from ferrule.models.rounding import SAMPLE_ROWS, each_matrix
 
 _PASSAGE, _ARBITRARY_TOKENS, _PARTS = 512, 128, 4
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -30,6 +31,17 @@ class Inputs:
         Tensor  # [matrices, inputs]: their sums over the rows, each of which was first given a length of 1
     )
     first_user: Packable  # of the same rows, as the query's weight is for the key's
+    rows: Tensor | None = None  # an even sample of the finite ones; not kept for experts
+    draws: Tensor | None = None  # a random number for each of those: the rows with the least are kept
+
+    def sample(self, rows: Tensor, generator: torch.Generator) -> None:
+        rows = rows[rows.isfinite().all(1)]
+        draws = torch.rand(len(rows), generator=generator, dtype=torch.float32)
+        if self.rows is not None and self.draws is not None:
+            rows, draws = torch.cat([self.rows, rows]), torch.cat([self.draws, draws])
+        if len(rows):
+            self.draws, kept = draws.topk(min(SAMPLE_ROWS, len(rows)), largest=False)
+            self.rows = rows[kept]
 
 
 class _Observer(TorchFunctionMode):
@@ -38,7 +50,7 @@ class _Observer(TorchFunctionMode):
     def __init__(self, weights: Sequence[Packable], heads: Collection[Packable]) -> None:
         super().__init__()
         self.seen: dict[Packable, Inputs] = {}
-        self.heads = heads
+        self.heads, self.generator = heads, torch.Generator().manual_seed(0)
         self.latest: tuple[Tensor, Packable] | None = None
         self.places = {
             place_of(matrix): (weight, index, len(stack))
@@ -59,6 +71,8 @@ class _Observer(TorchFunctionMode):
         if weight not in self.seen:
             self.seen[weight] = Inputs(torch.zeros(count, rows.shape[1], dtype=torch.float32), self.latest[1])
         self.seen[weight].squares[index] += _summed_squares(rows)
+        if weight.parameter().ndim == 2:
+            self.seen[weight].sample(rows, self.generator)
         if weight in self.heads:
             return x.new_zeros(()).expand(shape)
         # In parts, so that no whole matrix is widened.
@@ -71,10 +85,6 @@ def _summed_squares(rows: Tensor) -> Tensor:
     squares = rows.float().square()
     squares.div_(ops.matmul(squares, torch.ones_like(squares[0])[:, None])).nan_to_num_(0, 0, 0)
     return ops.matmul(torch.ones_like(squares[:, 0])[None], squares)[0]
-
-
-def each_matrix(matrices: Tensor) -> list[Tensor]:
-    return [matrices[i] for i in range(len(matrices))] if matrices.ndim == 3 else [matrices]
 
 
 def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:

@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import fnmatch
 import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PretrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import adapters, attention, experts, forward, layers, parallel, saving, stepping
+from ferrule.models import (
+    adapters,
+    attention,
+    experts,
+    forward,
+    layers,
+    parallel,
+    reloading,
+    saving,
+    stepping,
+)
 from ferrule.models.cache import KEYWORD, adopt
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.calibration import Calibration
+from ferrule.models.configs import separate_configs
 from ferrule.models.deferred import is_rounded
 from ferrule.models.method import Method, replaces
 from ferrule.models.packed import FLOATS
-from ferrule.models.packing import pack_model
+from ferrule.models.packing import MOST_UNPACKED, pack_model
+from ferrule.models.reloading import outermost_models
 from ferrule.models.settings import DTYPES, Settings, check_settings
-from ferrule.models.summary import describe, module_of, packed_count, unpacked_share
+from ferrule.models.summary import describe, held_bytes, module_of, unpacked_share
 
 _Model = TypeVar("_Model")
-_MOST_UNPACKED = 0.1
 _log = logging.getLogger("ferrule")
 
 
@@ -59,15 +70,10 @@ def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     return manager_of(model, *args, **kwargs)
 
 
-@replaces("tie_weights")
-def _keep_ties(model: Any, *args: Any, **kwargs: Any) -> None:
-    """Weights that were tied share one packed tensor, and no others can be tied now."""
-
-
-@replaces("num_parameters")
-def _count_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    packed = 0 if only_trainable else packed_count(model, exclude_embeddings)
-    return type(model).num_parameters(model, only_trainable, exclude_embeddings) + packed
+@replaces("get_memory_footprint")
+def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
+    """A packed weight is a buffer, and always counts."""
+    return held_bytes(model)
 
 
 def _would_make_a_cache(model: Any, given: dict[str, Any]) -> bool:
@@ -113,23 +119,8 @@ def _before_forward(
             )
 
 
-def _tie_in_state(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    """Each layer unpacked its own copy, but a checkpoint tells tied weights by their address."""
-    first: dict[int, Tensor] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        key = f"{prefix}{name}.weight"
-        if isinstance(module, layers.Packed) and key in state:
-            state[key] = first.setdefault(id(module.packed), state[key])
-
-
 def _dtype_of(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-
-
-def _outermost_models(module: nn.Module) -> list[Any]:
-    if isinstance(module, PreTrainedModel):
-        return [module]
-    return list({model: None for child in module.children() for model in _outermost_models(child)})
 
 
 def _check(model: Any, settings: Settings) -> None:
@@ -145,7 +136,7 @@ def _check(model: Any, settings: Settings) -> None:
             raise ValueError(
                 f"accelerate: {name} already has {module.ferrule_settings}; load it again to get {settings}"
             )
-    models = _outermost_models(model)
+    models = outermost_models(model)
     if settings.kv_cache and not (models and all(map(attention.can_serve, models))):
         raise ValueError(
             f"accelerate: kv_cache must be None, since {type(model).__name__} does not let its attention "
@@ -156,18 +147,26 @@ def _check(model: Any, settings: Settings) -> None:
 def _token_tables(model: nn.Module) -> list[nn.Module]:
     """Of an unknown module, every embedding."""
     tables = []
-    for part in _outermost_models(model):
+    for part in outermost_models(model):
         with contextlib.suppress(NotImplementedError):
             tables.append(part.get_input_embeddings())
     return tables or [module for module in model.modules() if isinstance(module, nn.Embedding)]
 
 
-def _copy_configs(model: nn.Module) -> None:
-    """Other models may share them."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if isinstance(vars(module).get("config"), PretrainedConfig):
-            vars(module)["config"] = copy.deepcopy(module.config, copies)
+def _excluded(outer: nn.Module, inner: nn.Module, patterns: Collection[str]) -> set[nn.Module]:
+    names = [*outer.named_modules(remove_duplicate=False), *inner.named_modules(remove_duplicate=False)]
+    modules: set[nn.Module] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [module for name, module in names if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+        if not found:
+            raise ValueError(f"accelerate: exclude must name modules of the model, but none is {pattern!r}")
+        modules.update(part for module in found for part in module.modules())
+    return modules
+
+
+def _is_own_checkpoint(model: Any) -> bool:
+    stored = getattr(getattr(model, "config", None), "quantization_config", None)
+    return getattr(stored, "quant_method", None) == saving.METHOD
 
 
 def _adopt_caches(part: Any, storage: torch.dtype | None) -> None:
@@ -190,11 +189,7 @@ def _replace_methods(model: Any) -> None:
     stepping.install(model)
     if attention.is_installed(model) and model.can_generate():
         model.init_continuous_batching = Method(model, "init_continuous_batching")
-    model.tie_weights, model.num_parameters = Method(model, "tie_weights"), Method(model, "num_parameters")
-
-
-def _keep_state_tied(model: nn.Module) -> None:
-    model.register_state_dict_post_hook(_tie_in_state)
+    model.get_memory_footprint = Method(model, "get_memory_footprint")
 
 
 def _freeze(part: nn.Module, dtype: torch.dtype) -> None:
@@ -208,7 +203,7 @@ _ROLES: dict[str, Callable[..., None]] = {
     "cache": _adopt_caches,
     "saving": _replace_saving,
     "model": _replace_methods,
-    "ties": _keep_state_tied,
+    "state": reloading.install,
     "frozen": _freeze,
 }
 
@@ -227,7 +222,7 @@ def make_picklable(module: nn.Module) -> None:
 
 def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
     share = unpacked_share(model, least_rank=2)
-    if share > _MOST_UNPACKED:
+    if share > MOST_UNPACKED:
         warnings.warn(
             f"accelerate: {share:.0%} of the weights could not be made {weights}; "
             "ferrule.describe names their layers",
@@ -235,18 +230,25 @@ def _warn_of_unpacked(model: nn.Module, weights: str) -> None:
         )
 
 
-def _convert_model(model: Any, settings: Settings, group: Any, calibration: Calibration) -> None:
+def _convert_model(
+    model: Any, settings: Settings, group: Any, calibration: Calibration, excluded: Collection[nn.Module]
+) -> None:
     sharding = parallel.Sharding(model, group) if settings.tensor_parallel else None
     storage = DTYPES.get(settings.kv_cache or "")
     altered = sharding is not None or any(map(is_rounded, model.parameters()))
     altered |= settings.weights is not None and DTYPES.get(settings.weights) != _dtype_of(model)
-    kept, models = adapters.adapter_modules(model), _outermost_models(model)
+    kept, models = adapters.adapter_modules(model), outermost_models(model)
     new = [part for part in models if not hasattr(part, "ferrule_settings")]
     served = list(filter(attention.can_serve, new))
     free = [module for module in model.modules() if module not in kept]
     weights = layers.packable_layers(free, _token_tables(model) if altered else [])
-    _copy_configs(model)
-    pack_model(model, models, weights + experts.packable_experts(free), settings, calibration, sharding)
+    weights += experts.packable_experts(free)
+    weights = [weight for weight in weights if not any(owner in excluded for owner, _ in weight.owners)]
+    is_loaded = _is_own_checkpoint(model)
+    if is_loaded:  # what was saved as floats had been left so
+        weights = [weight for weight in weights if is_rounded(weight.parameter())]
+    separate_configs(model)
+    pack_model(model, models, weights, settings, calibration, sharding)
     storages = {part: try_storages(part, storage) for part in new}
     forward.install(model, kept)
     for part in served:
@@ -255,7 +257,8 @@ def _convert_model(model: Any, settings: Settings, group: Any, calibration: Cali
         for part in [module for module in outermost.modules() if isinstance(module, PreTrainedModel)]:
             vars(part)["ferrule_cache"] = storages[outermost]
             give_role(part, "cache", storage)
-    give_role(model, "ties")
+    for part in {model, *new}:
+        give_role(part, "state")
     for part in model.modules() if altered else ():
         if isinstance(part, PreTrainedModel):
             give_role(part, "saving", settings)
@@ -263,7 +266,7 @@ def _convert_model(model: Any, settings: Settings, group: Any, calibration: Cali
         give_role(part, "model")
     for part in (model, *models):
         part.ferrule_settings = settings
-    if settings.weights and altered:
+    if settings.weights and altered and not (excluded or is_loaded):
         _warn_of_unpacked(model, settings.weights)
 
 
@@ -274,6 +277,7 @@ def accelerate(
     *,
     activations: str | None = None,
     calibration: Any = None,
+    exclude: Collection[str] = (),
     tensor_parallel: Any = False,
 ) -> _Model:
     """Change a module or a pipeline in place to run as programs of Ferrule's operators, and return it.
@@ -286,26 +290,28 @@ def accelerate(
     activations: integer weights meet "int8" inputs, unless this is "int16", which is for int8 weights.
     calibration: batches that show what inputs to expect. Each is a text, a tensor, a tuple of arguments or a
         dict of keywords. By default a model that takes text reads a short one.
+    exclude: modules whose weights stay ordinary parameters. Each is the end of a name, such as "lm_head" or
+        "layers.0.*_proj".
     tensor_parallel: True or a process group, to share the model among the ranks of torch.distributed.
     """
     outer = module_of(model, "accelerate")
     inner, settings = (
         adapters.wrapped_model(outer),
-        check_settings(weights, kv_cache, tensor_parallel, activations, calibration),
+        check_settings(weights, kv_cache, tensor_parallel, activations, calibration, exclude),
     )
     earlier = vars(inner).get("ferrule_settings")
     if earlier is None:
         _check(inner, settings)
-        tokenizer = getattr(model, "tokenizer", None)
-        _convert_model(
-            inner, settings, tensor_parallel, Calibration(calibration, tokenizer, weights == "int4")
-        )
+        batches = Calibration(calibration, getattr(model, "tokenizer", None), weights == "int4")
+        _convert_model(inner, settings, tensor_parallel, batches, _excluded(outer, inner, exclude))
+    elif exclude:
+        raise ValueError(f"accelerate: the model already has {earlier}; load it again to exclude modules")
     elif calibration is not None:
         raise ValueError(f"accelerate: the model already has {earlier}; load it again to calibrate it")
     elif settings not in (earlier, Settings(None, None, False)):
         raise ValueError(f"accelerate: the model already has {earlier}; load it again to get {settings}")
     adapters.replace_layers(inner)
-    for part in {outer, inner, *_outermost_models(inner)}:
+    for part in {outer, inner, *outermost_models(inner)}:
         part.requires_grad_(False).train(False)
         give_role(part, "frozen", _dtype_of(inner))
     for part in outer.modules():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -21,9 +21,6 @@ class PackedExperts(PackedModule):
     facts: dict[str, tuple[Any, ...]]  # of each weight: its format, widths and dtype
     is_transposed: bool
 
-    def packed_names(self) -> Collection[str]:
-        return vars(self).get("facts", {})
-
     def packed_weight(self, name: str) -> PackedWeight:
         format, outputs, inputs, dtype = self.facts[name]
         data, scales = getattr(self, f"packed_{name}"), getattr(self, f"input_scales_{name}")
@@ -39,16 +36,14 @@ class PackedExperts(PackedModule):
         w, biases = self.packed_weight(name), getattr(self, f"{name}_bias") if self.has_bias else None
         return ops.grouped_linear(x, w.data, w.outputs, experts, biases, routing, w.format, w.input_scales)
 
-    def __getattr__(self, name: str) -> Any:
-        return self.view_of(name) if name in self.packed_names() else super().__getattr__(name)
-
 
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if not isinstance(module, PackedExperts) or private.needs_grad((hidden_states, top_k_weights), {}):
+    is_packed = isinstance(module, PackedExperts) and all(map(module.runs_packed, _names(module)))
+    if not is_packed or private.needs_grad((hidden_states, top_k_weights), {}):
         own: Any = next(f for kind in type(module).__mro__ if _dispatches(f := vars(kind).get("forward")))
         return own.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
     experts: Any = module

@@ -29,6 +29,10 @@ class CapturedForward(Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.model
+        if torch.compiler.is_dynamo_compiling():
+            # Dynamo fails at a module whose packed parameter it has already met in another, as a tied one.
+            for part in module.modules():
+                part.training  # noqa: B018
         if torch.compiler.is_compiling() or paging.current():  # a batch has a program of its own
             return type(module).forward(module, *args, **kwargs)
         if self.before:

@@ -15,7 +15,6 @@ from ferrule._torch.builtin import ops
 from ferrule.models.deferred import is_rounded
 from ferrule.models.method import own_method
 from ferrule.models.packed import Packable, PackedModule, PackedWeight, is_plain_parameter
-from ferrule.models.weight_view import refuse_write
 
 _OWN = {kind: own_method(kind, "forward") for kind in (nn.Linear, Conv1D, nn.Embedding)}
 
@@ -44,9 +43,6 @@ class Packed(PackedModule):
     input_order: Tensor | None
     transposed = False
 
-    def packed_names(self) -> Collection[str]:
-        return ("weight",)
-
     def packed_weight(self, name: str = "weight") -> PackedWeight:
         scales, order = (self.input_scales, self.input_order) if self.format else (None, None)
         return PackedWeight(
@@ -61,21 +57,13 @@ class Packed(PackedModule):
         self.register_buffer("input_scales", weight.input_scales, persistent=False)
         self.register_buffer("input_order", weight.input_order, persistent=False)
 
-    @property
-    def weight(self) -> Tensor:
-        return self.view_of("weight")
-
-    @weight.setter
-    def weight(self, value: Tensor) -> None:
-        refuse_write()
-
 
 class _Projection(Packed):
     bias: Any
 
     def forward(self, input: Tensor) -> Tensor:
         kind = Conv1D if self.transposed else nn.Linear
-        if is_patched(kind):
+        if is_patched(kind) or not self.runs_packed("weight"):
             return kind.forward(self, input)  # type: ignore[arg-type]
         if self.format:
             if self.input_order is not None:
@@ -90,13 +78,13 @@ class PackedLinear(_Projection, nn.Linear):
     pass
 
 
-class PackedConv1D(_Projection, Conv1D):  # type: ignore[misc]
+class PackedConv1D(_Projection, Conv1D):
     transposed = True
 
 
 class PackedEmbedding(Packed, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        if is_patched(nn.Embedding):
+        if is_patched(nn.Embedding) or self.max_norm is not None or not self.runs_packed("weight"):
             return nn.Embedding.forward(self, input)
         return self.packed_weight().rows(input)
 

@@ -142,7 +142,7 @@ def _roles_of(module: nn.Module, before: Any) -> dict[str, tuple[Any, ...]]:
     if isinstance(saver, functools.partial) and pickling.is_ours(saver):
         roles["saving"] = saver.args[1:] if saver.func is saving.save else (Settings(None, None, True),)
     if "ferrule_settings" in state:
-        roles |= {"model": (), "ties": ()} if isinstance(module, PreTrainedModel) else {"ties": ()}
+        roles |= {"model": (), "state": ()} if isinstance(module, PreTrainedModel) else {"state": ()}
     if pickling.is_ours(state.get("_apply")):
         roles["frozen"] = state["_apply"].args[1:]
     return roles

@@ -1,9 +1,12 @@
-"""A packed weight, and the module that holds some in place of parameters."""
+"""A packed weight, the parameter that stands for it, and the module that holds both."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Collection, Sequence
+import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,28 +14,15 @@ from torch import Tensor, nn
 
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import Deferred, Stored, stored_form, values_of
-from ferrule.models.weight_view import WeightView, refuse_write
+from ferrule.models import rounding
+from ferrule.models.deferred import Deferred, Stored, stored_form
+from ferrule.models.rounding import Evidence, Format
+from ferrule.models.weight_view import WeightView, plain, refuse_write, without_memory
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-Format = str | torch.dtype  # a dtype names layout 1
-
-
-def pack(matrices: Tensor, format: Format, input_scales: Tensor | None = None) -> Tensor:
-    """Of [outputs, inputs], or a stack of those."""
-    if matrices.ndim == 2:
-        if isinstance(format, str):
-            return ops.quantize_weight(values_of(matrices), format, input_scales)
-        return ops.pack_weight(values_of(matrices), format)
-    each = (
-        pack(matrices[i], format, None if input_scales is None else input_scales[i])
-        for i in range(len(matrices))
-    )
-    first = next(each)
-    packed = first.expand(len(matrices), *first.shape).contiguous()
-    for place, one in zip(packed[1:], each, strict=True):
-        place.copy_(one)
-    return packed
+_MOST_DRIFT = 0.5  # of any column, for new values to keep the old ones' format and input scales
+# By the id of their packed data, so that a copy or a pickle keeps what was tied.
+_parameters: weakref.WeakValueDictionary[int, PackedParameter] = weakref.WeakValueDictionary()
 
 
 class PackedWeight(NamedTuple):
@@ -67,21 +57,114 @@ class PackedWeight(NamedTuple):
         rows = rows if self.input_order is None else rows[:, self.input_order.argsort()]
         return rows.T.contiguous() if self.transposed else rows
 
-    def assign(self, weight: Tensor) -> None:
-        weight = weight.detach().to(self.dtype)
-        if self.format and torch.equal(weight, self.unpack()):  # rounding it again would add to the error
+    @property
+    def fresh_format(self) -> Format:
+        """What other values are rounded to. Others' formats are only for their own values."""
+        if self.format is None:
+            return self.data.dtype
+        return rounding.INT8 if self.format == rounding.INT8 else rounding.INT4
+
+    def holding(self, stored: Stored) -> PackedWeight:
+        return self._replace(**stored._asdict())
+
+
+class Slot:
+    """The packed weight behind one parameter, and the modules that share it."""
+
+    def __init__(self, weight: PackedWeight) -> None:
+        self.weight = weight
+        self.owners: weakref.WeakKeyDictionary[PackedModule, str] = weakref.WeakKeyDictionary()
+        self.unpacked: weakref.ref[Tensor] | None = None
+        self.load: Load | None = None
+
+    def held_values(self) -> Tensor | None:
+        return self.unpacked() if self.unpacked else None
+
+    def values(self) -> Tensor:
+        if (values := self.held_values()) is None:
+            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+                values = self.weight.unpack()
+            self.unpacked = weakref.ref(values)
+        return values
+
+    @torch.inference_mode(False)
+    def replace(self, stored: Stored, is_edit: bool = False) -> None:
+        """Values that are being edited stay unrounded in their views, so that many small writes add up."""
+        old, self.weight = self.weight, self.weight.holding(stored)
+        if (parameter := _parameters.pop(id(old.data), None)) is not None:
+            _parameters[id(stored.data)] = parameter
+        for module, name in self.owners.items():
+            module.hold(name, self.weight)
+        if not is_edit and (values := self.held_values()) is not None:
+            values.copy_(self.weight.unpack())
+
+    def _repack(self, matrices: Tensor) -> Stored:
+        """With the same input scales, and if it can be in place, so that programs go on."""
+        old = self.weight
+        data = rounding.pack(matrices, old.fresh_format, old.input_scales)
+        if private.storage_users(old.data) == 1:
+            with torch.inference_mode(old.data.is_inference()):
+                data = old.data.copy_(data)
+        return Stored(data, old.format, old.input_scales)
+
+    @torch.inference_mode(False)
+    @torch.autocast("cpu", enabled=False)  # type: ignore[untyped-decorator]
+    def assign(self, values: Tensor, bias: Tensor | None = None) -> None:
+        old, is_edit = self.weight, plain(values) is self.held_values()
+        values, before = plain(values).detach().to("cpu", old.dtype), old.unpack()
+        if torch.equal(values, before):  # rounding them again would add to the error
             return
-        matrices = weight.mT if self.transposed else weight
-        matrices = matrices if self.input_order is None else matrices[:, self.input_order]
-        self.data.copy_(pack(matrices, self.format or self.data.dtype, self.input_scales))
+        matrices, before = (values.mT, before.mT) if old.transposed else (values, before)
+        format = old.fresh_format
+        keeps_scales = format == old.dtype or (old.format in (None, format) and _is_near(matrices, before))
+        if keeps_scales:
+            stored = self._repack(matrices)
+        else:
+            scales = rounding.input_scales([matrices]) if old.format else None
+            bias = getattr(next(iter(self.owners), None), "bias", None) if bias is None else bias
+            stored = rounding.round_matrices(matrices, format, scales, Evidence(bias=bias))
+        self.replace(stored, is_edit)
+        if self.load:
+            self.load.has_changed = True
+            if self.load.uncalibrated or not keeps_scales:
+                self.load.uncalibrated = values, (self.load.uncalibrated or (values, format))[1]
+
+
+@dataclasses.dataclass
+class Load:
+    """What a `load_state_dict` of a whole model has done to one weight."""
+
+    has_changed: bool = False
+    uncalibrated: tuple[Tensor, Format] | None = None  # values that need other input scales, and its format
+
+
+def _is_near(new: Tensor, old: Tensor) -> bool:
+    pairs = zip(rounding.each_matrix(new), rounding.each_matrix(old), strict=True)
+    return all(((a.float() - b).norm(dim=0) <= _MOST_DRIFT * b.float().norm(dim=0)).all() for a, b in pairs)
+
+
+class PackedParameter(WeightView, nn.Parameter):
+    """It has the original's shape and no memory. A read unpacks it, and a write raises."""
+
+    source: Slot
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return packed_parameter(copy.deepcopy(self.source.weight, memo))
+
+
+def packed_parameter(weight: PackedWeight) -> PackedParameter:
+    """There is one for each packed tensor."""
+    if (parameter := _parameters.get(id(weight.data))) is None:
+        like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        parameter = _parameters[id(weight.data)] = without_memory(PackedParameter, Slot(weight), like)
+    return parameter
 
 
 class PackedModule(nn.Module):
-    """Among the parameters an empty marker stands for each packed weight: that is where other code looks for
-    ties."""
+    """Code such as `functional_call` and `prune` puts another tensor in a parameter's place. The module's own
+    class then computes with that."""
 
-    def packed_names(self) -> Collection[str]:
-        raise NotImplementedError
+    packed_parameters: dict[str, PackedParameter]
 
     def packed_weight(self, name: str) -> PackedWeight:
         raise NotImplementedError
@@ -90,36 +173,76 @@ class PackedModule(nn.Module):
         """Makes `packed_weight` give it."""
         raise NotImplementedError
 
-    def view_of(self, name: str) -> Tensor:
-        weight = self.packed_weight(name)
-        return WeightView.of_shape(weight.shape, weight.dtype, weight.unpack)
+    def is_packed(self, name: str) -> bool:
+        own = self.packed_parameters.get(name)
+        return type(own) is PackedParameter and private.module_tables(self)[1].get(name) is own
+
+    def packed_names(self) -> list[str]:
+        return [name for name in self.packed_parameters if self.is_packed(name)]
+
+    def runs_packed(self, name: str) -> bool:
+        if torch.compiler.is_exporting():  # it has put a fake in each parameter's place
+            return name in self.packed_parameters and name in private.module_tables(self)[1]
+        return self.is_packed(name) and not (torch.is_grad_enabled() and getattr(self, name).requires_grad)
+
+    def own(self, name: str, parameter: PackedParameter) -> None:
+        vars(self).setdefault("packed_parameters", {})[name] = parameter
+        private.module_tables(self)[1][name] = parameter
+        parameter.source.owners[self] = name
+        self.hold(name, parameter.source.weight)
+
+    def disown(self, name: str) -> None:
+        """The parameter is about to be replaced for good."""
+        slot = self.packed_parameters.pop(name).source
+        del slot.owners[self]
+        self.hold(name, slot.weight.holding(Stored(torch.empty(0))))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self.packed_names():
-            super().__setattr__(name, value)
-        elif value is not private.module_tables(self)[1][name]:  # load_state_dict assigns it the marker
+        if "packed_parameters" in vars(self) and self.is_packed(name) and value is not getattr(self, name):
             refuse_write()
+        super().__setattr__(name, value)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        """Where this is overridden, Dynamo does not mark the parameters, which fails for a tied one."""
+        return super().named_parameters(*args, **kwargs)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if vars(self).get("packed_parameters", {}).get(name, param) is not param:
+            self.disown(name)
+        super().register_parameter(name, param)
 
 
 class MarkedState(dict[str, Any]):
-    """As the destination of `state_dict`, it keeps the markers."""
+    """As the destination of `state_dict`, it gets an empty tensor for each packed weight."""
 
 
 def save_weights(module: PackedModule, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    if not isinstance(state, MarkedState):
-        state.update({prefix + name: module.packed_weight(name).unpack() for name in module.packed_names()})
+    marked = {prefix + name for name in module.packed_names()} if isinstance(state, MarkedState) else ()
+    for key in [prefix + name for name, _ in module.named_parameters(remove_duplicate=False)]:
+        value = state.get(key)
+        if key in marked:
+            state[key] = torch.empty(0, dtype=state[key].dtype)
+        elif type(value) is WeightView:  # with keep_vars, it is the parameter
+            values = value.read()
+            state[key] = WeightView.of(value.source, values, values, is_writable=True)
 
 
-def load_weights(module: PackedModule, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+def load_weights(module: PackedModule, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
     for name in module.packed_names():
-        given, errors, weight = state.get(prefix + name), rest[-1], module.packed_weight(name)
-        if given is None:
-            continue
-        state[prefix + name] = private.module_tables(module)[1][name]
-        if given.shape != weight.shape:
-            errors.append(f"{prefix}{name} must be {list(weight.shape)}, got {list(given.shape)}")
+        given, parameter = state.get(prefix + name), module.packed_parameters[name]
+        if not isinstance(given, Tensor) or given.shape != parameter.shape:
+            continue  # PyTorch reports it
+        is_own = isinstance(given, WeightView) and given.source is parameter.source
+        if metadata.get("assign_to_params_buffers") and not is_own:
+            warnings.warn(
+                "load_state_dict: with assign=True the model shares the given tensors, so its weights are no "
+                "longer packed",
+                stacklevel=1,
+            )
+            module.disown(name)
         else:
-            weight.assign(given)
+            parameter.source.assign(given, state.get(f"{prefix}bias"))
+            state[prefix + name] = parameter
 
 
 @dataclasses.dataclass(eq=False)
@@ -134,41 +257,46 @@ class Packable:
     def module(self) -> nn.Module:
         return self.owners[0][0]
 
-    def matrices(self) -> Tensor:
-        weight: Tensor = private.module_tables(self.module)[1][self.name].detach()
-        return weight.mT if self.transposed else weight
+    def parameter(self) -> Tensor:
+        parameter: Tensor = private.module_tables(self.module)[1][self.name]
+        return parameter
 
-    def pack(self, format: Format, input_scales: Tensor | None = None) -> None:
-        name = format if isinstance(format, str) else None
-        self._replace(Stored(pack(self.matrices(), format, input_scales), name, input_scales))
+    def matrices(self) -> Tensor:
+        weight = self.parameter().detach()
+        return weight.mT if self.transposed else weight
 
     def keep(self) -> None:
         """For a weight that is rounded already. If no format holds its values, int8 comes nearest."""
-        if stored := stored_form(self.matrices()):
-            self._replace(stored)
-        else:
-            self.pack(torch.int8)
+        self.replace(stored_form(self.matrices()) or Stored(rounding.pack(self.matrices(), torch.int8)))
 
-    def _replace(self, stored: Stored) -> None:
-        original = self.matrices()
-        outputs, inputs = original.shape[-2:]
-        weight = PackedWeight(
-            *stored[:3], outputs, inputs, original.dtype, self.transposed, stored.input_order
-        )
+    def replace(self, stored: Stored) -> None:
+        module = self.module
+        if isinstance(module, PackedModule) and self.name in module.packed_parameters:
+            module.packed_parameters[self.name].source.replace(stored)
+            return
+        (outputs, inputs), dtype = self.matrices().shape[-2:], self.parameter().dtype
+        weight = PackedWeight(*stored[:3], outputs, inputs, dtype, self.transposed, stored.input_order)
+        original = weakref.ref(self.parameter())
+        for owner, _ in self.owners:
+            private.module_tables(owner)[1][self.name] = None
+        held: Any = original()
+        if held is not None:  # as by an optimizer, which then holds the packed weight
+            gradient = held.grad
+            private.swap_tensors(held, packed_parameter(weight))
+            held.grad, _parameters[id(weight.data)] = gradient, held
         install(self.owners, self.name, weight)
 
 
 def install(owners: Sequence[tuple[nn.Module, type]], name: str, weight: PackedWeight) -> None:
     """In place of each module's parameter of that name. Unpickling calls it too."""
-    marker = nn.Parameter(torch.empty(0, dtype=weight.dtype), False)
+    parameter = packed_parameter(weight)
     module: Any
     for module, kind in owners:
-        private.module_tables(module)[1][name] = marker
         if not isinstance(module, PackedModule):
             module.__class__ = kind
             module.register_state_dict_post_hook(save_weights)
             module.register_load_state_dict_pre_hook(load_weights)
-        module.hold(name, weight)
+        module.own(name, parameter)
 
 
 def is_plain_parameter(weight: Any) -> bool:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
 
 from ferrule._torch import private
 from ferrule.models import quantization
+from ferrule.models.aliases import aliased_parameters
 from ferrule.models.calibration import Calibration
 from ferrule.models.deferred import Deferred, is_rounded, values_of
-from ferrule.models.packed import Packable
+from ferrule.models.packed import Packable, Slot
 from ferrule.models.parallel import Sharding
-from ferrule.models.settings import DTYPES, Settings
+from ferrule.models.rounding import INT4, Format
+from ferrule.models.settings import Settings
+from ferrule.models.weight_view import WeightView
 
+MOST_UNPACKED = 0.1
 _TRIM_AFTER = 1 << 23  # weights
 
 
@@ -25,7 +31,7 @@ def _trim() -> None:
     getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
 
-def _release_originals(model: nn.Module) -> None:
+def _release_originals(model: nn.Module, aliased: Collection[Tensor]) -> None:
     """What is left may be unread, or a view that keeps a whole checkpoint mapped."""
     copies: dict[Tensor, Tensor] = {}
     for table in [table for module in model.modules() for table in private.module_tables(module)[1:]]:
@@ -34,9 +40,30 @@ def _release_originals(model: nn.Module) -> None:
                 values = values_of(tensor).to(tensor.dtype, copy=True)
                 copies[tensor] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
             table[name] = copies[tensor]
-    for parameter in set(model.parameters()) - set(copies.values()):
-        parameter.data = parameter.data.clone()
+    for parameter in set(model.parameters()) - {*copies.values(), *aliased}:
+        if not isinstance(parameter, WeightView):
+            parameter.data = parameter.data.clone()
     _trim()
+
+
+def _heads(parts: Sequence[Any], weights: Collection[Packable]) -> list[Packable]:
+    outputs = [part.get_output_embeddings() for part in parts]
+    return [weight for weight in weights if any(owner in outputs for owner, _ in weight.owners)]
+
+
+def _without_aliased(
+    model: nn.Module, weights: Sequence[Packable], aliased: Collection[Tensor]
+) -> list[Packable]:
+    left = [weight for weight in weights if weight.parameter() in aliased]
+    counts = [sum(weight.parameter().numel() for weight in some) for some in (left, weights)]
+    if counts[0] > MOST_UNPACKED * counts[1]:
+        first = next(name for name, parameter in model.named_parameters() if parameter is left[0].parameter())
+        warnings.warn(
+            f"accelerate: {counts[0] / counts[1]:.0%} of the weights, such as {first}, are not packed, since "
+            "other tensors share their memory; first clone or delete any view or earlier state_dict()",
+            stacklevel=5,
+        )
+    return [weight for weight in weights if weight not in left]
 
 
 def _pack_each(
@@ -52,18 +79,13 @@ def _pack_each(
     for weight in rounded:
         weight.keep()
         yield weight
-    if not settings.bits:
-        for weight in rest:
-            weight.pack(DTYPES.get(settings.weights or "", weight.matrices().dtype))
-            yield weight
-    elif rest:
+    heads, seen = _heads(parts, rest) if settings.bits else [], {}
+    formats = quantization.choose_formats(rest, settings, heads)
+    if any(format != weight.parameter().dtype for weight, format in formats.items()):
         if sharding:
             sharding.join()
-        outputs = [part.get_output_embeddings() for part in parts]
-        heads = [weight for weight in rest if any(owner in outputs for owner, _ in weight.owners)]
-        yield from quantization.quantize(
-            rest, settings.bits, heads, calibration.observe(model, parts, rest, heads)
-        )
+        seen = calibration.observe(model, parts, rest, _heads(parts, rest))
+    yield from quantization.quantize(model, formats, heads, seen)
 
 
 def pack_model(
@@ -77,6 +99,8 @@ def pack_model(
     """`parts` are the transformers models in it."""
     if sharding:
         sharding.cut()
+    aliased = aliased_parameters(model)
+    weights = _without_aliased(model, weights, aliased)
     counts, untrimmed = {weight: weight.matrices().numel() for weight in weights}, 0
     is_slow = settings.bits or any(isinstance(weight.matrices(), Deferred) for weight in weights)
     rounds = settings.bits and not all(is_rounded(weight.matrices()) for weight in weights)
@@ -93,4 +117,29 @@ def pack_model(
                 _trim()
     if sharding:
         sharding.join()
-    _release_originals(model)
+    _release_originals(model, aliased)
+
+
+def round_again(model: nn.Module, parts: Sequence[Any], loaded: dict[Slot, tuple[Tensor, Format]]) -> None:
+    """Rounds these values as `accelerate` would with no batches of the user's. `parts` may read our own."""
+    slots: dict[Packable, Slot] = {}
+    for slot in loaded:
+        owners = [(module, name) for module, name in slot.owners.items() if module.is_packed(name)]
+        slots[Packable([(m, type(m)) for m, _ in owners], owners[0][1], slot.weight.transposed)] = slot
+    formats = {weight: loaded[slot][1] for weight, slot in slots.items()}
+    packed = {weight: weight.parameter() for weight in slots}
+
+    def put(weight: Packable, parameter: Tensor) -> None:
+        for module, _ in weight.owners:
+            private.module_tables(module)[1][weight.name] = parameter
+
+    try:
+        for weight, slot in slots.items():
+            put(weight, nn.Parameter(loaded[slot][0], False))
+        heads = _heads(parts, slots)
+        seen = Calibration(None, None, INT4 in formats.values()).observe(model, parts, [*slots], heads)
+        with torch.inference_mode(False):
+            list(quantization.quantize(model, formats, heads, seen))
+    finally:
+        for weight, parameter in packed.items():
+            put(weight, parameter)

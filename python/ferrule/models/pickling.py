@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import pickle
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +18,6 @@ from ferrule.models.forward import CapturedForward
 from ferrule.models.method import Method, replaces
 from ferrule.models.room import Room, Storage
 from ferrule.models.settings import Settings
-from ferrule.models.weight_view import WeightView
 
 # Pickles hold the names in these tables, the roles of `conversion`, and the fields of the classes. To
 # change one, raise the version, and have `_rebuild` convert the earlier ones.
@@ -48,9 +46,6 @@ _VALUES: dict[str, type] = {
     "quantizer": quantizer.FerruleQuantizer,
 }
 _NAMES = {kind: name for table in (_LAYERS, _FORWARDS, _VALUES) for name, kind in table.items()}
-
-# A module that holds each packed tensor, by the tensor's id.
-_holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Parts(NamedTuple):
@@ -88,7 +83,8 @@ def take_apart(module: nn.Module, weights: Mapping[str, Mapping[str, Any]]) -> t
     for name, value in vars(module).items():
         if callable(value) and is_ours(value) and hasattr(type(module), name):
             del state[name]
-    state.pop("_cached_continuous_batching_manager", None)
+    for name in ("_cached_continuous_batching_manager", "packed_parameters"):
+        state.pop(name, None)
     private.drop_hooks(stock, is_ours)
     if weights:
         private.copy_tables(stock)
@@ -103,23 +99,16 @@ def take_apart(module: nn.Module, weights: Mapping[str, Mapping[str, Any]]) -> t
     return stock, Parts(_name_of(type(module)), own, forward, dict(state.pop("ferrule_roles", {})))
 
 
-def _hold(module: Any, kind: type, name: str, weight: packed.PackedWeight) -> None:
-    packed.install([(module, kind)], name, weight)
-    holder = _holders.get(id(weight.data), module)
-    tied = [own for own in holder.packed_names() if holder.packed_weight(own).data is weight.data]
-    if tied:
-        private.module_tables(module)[1][name] = private.module_tables(holder)[1][tied[0]]
-    _holders[id(weight.data)] = module
-
-
 def put_together(module: nn.Module, parts: Parts) -> None:
     """Of a stock module, whose own methods and hooks keep their effect."""
     kind = _class_of(parts.kind)
     own = {name: value for name, value in vars(module).items() if callable(value)}
     with private.hooks_added_first(module):
         for name, fields in parts.weights.items():
-            _hold(module, kind, name, packed.PackedWeight(**fields))
+            packed.install([(module, kind)], name, packed.PackedWeight(**fields))
         module.__class__ = kind
+        if isinstance(module, packed.PackedModule):  # whose weights may all have been replaced
+            vars(module).setdefault("packed_parameters", {})
         if parts.forward:
             vars(module)["forward"] = _FORWARDS[parts.forward](module)
         for role, facts in parts.roles.items():
@@ -153,6 +142,11 @@ def _reduce_value(value: Any, protocol: int) -> Any:
     return _rebuild, (VERSION, "object", name), vars(value)
 
 
+def _reduce_parameter(parameter: packed.PackedParameter, protocol: int) -> Any:
+    """For one that is held apart from its module, as in a list."""
+    return _rebuild, (VERSION, "weight", parameter.source.weight._asdict())
+
+
 def _reduce_method(method: Any, protocol: int) -> Any:
     """For one that is held apart from its module, as by a wrapper."""
     if name := _NAMES.get(type(method)):
@@ -173,6 +167,8 @@ def _rebuild(version: int, what: str, *parts: Any) -> Any:
         return module
     if what == "forward":
         return _FORWARDS[parts[0]](parts[1])
+    if what == "weight":
+        return packed.packed_parameter(packed.PackedWeight(**parts[0]))
     if what == "method":
         return Method(*parts)
     kind = _VALUES.get(parts[0], parts[0])
@@ -186,7 +182,7 @@ for _kinds, _reduce in (
     (_LAYERS.values(), _reduce_module),
     (_VALUES.values(), _reduce_value),
     ([Method, *_FORWARDS.values()], _reduce_method),
-    ([WeightView], lambda view, protocol: view.clone().__reduce_ex__(protocol)),
+    ([packed.PackedParameter], _reduce_parameter),
 ):
     for _kind in _kinds:
         _kind.__reduce_ex__ = _reduce

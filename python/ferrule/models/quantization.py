@@ -1,50 +1,21 @@
-"""Chooses each weight's format and input scales. docs/quantization.md has the reasons."""
+"""Chooses each weight's format, and which share input scales. docs/quantization.md has the reasons."""
 
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ferrule._torch.builtin import ops
-from ferrule.models.calibration import Inputs, each_matrix
-from ferrule.models.deferred import values_of
+from ferrule.models import rounding
+from ferrule.models.calibration import Inputs
 from ferrule.models.packed import Packable
-
-INT8, INT4 = "rotated_int8_v1", "rotated_int4_v1"
-_BALANCE_ROUNDS, _BALANCE_ROWS = 4, 2048
-_PRIOR_ROWS = 8  # an expert that saw few rows is taken to have seen this many even ones too
-_FLOOR, _WIDEST_SCALE = 0.01, 2.0**8
-
-
-def _floored(squares: Tensor) -> Tensor:
-    """With a mean of 1. An input that was silent may not always be."""
-    typical = squares.double().sqrt().mean().square()
-    floored = squares.double() + _FLOOR * typical
-    return (floored / floored.mean()).nan_to_num(1, 1, 1).float()
-
-
-def _column_variances(matrices: Sequence[Tensor]) -> Tensor:
-    """What is left of each column's size once the rows have been divided by theirs, in turns."""
-    stride = -(-sum(map(len, matrices)) // _BALANCE_ROWS)
-    samples = [values_of(matrix)[::stride] for matrix in matrices]
-    squares = torch.cat(samples, out=torch.empty(0, dtype=torch.float32)).square_().nan_to_num_(0, 0, 0)
-    columns = torch.ones_like(squares[0])
-    for _ in range(_BALANCE_ROUNDS):
-        rows = (1 / ops.matmul(1 / columns[None], squares.T)).nan_to_num_(0, 0, 0)
-        columns = _floored(ops.matmul(rows, squares)[0])
-    return columns
-
-
-def _input_scales(matrices: Sequence[Tensor], squares: Tensor | None) -> Tensor:
-    variances = _column_variances(matrices)
-    if squares is None:
-        scales = variances.sqrt()
-    else:
-        scales = (variances / _floored(squares + _PRIOR_ROWS / len(squares))).sqrt().sqrt()
-    return scales.clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE)
+from ferrule.models.rounding import INT4, INT8, Evidence, Format
+from ferrule.models.settings import DTYPES, Settings
 
 
 def _bytes(weight: Packable, format: str) -> int:
@@ -60,9 +31,9 @@ def _bytes_in_q4_0(weight: Packable, is_head: bool) -> float:
     return matrices.numel() * bits / 8
 
 
-def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) -> dict[Packable, str]:
+def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) -> dict[Packable, Format]:
     """The bytes that Q4_0 would take more go to the head, and then to the smallest weights."""
-    formats = dict.fromkeys(weights, INT4)
+    formats: dict[Packable, Format] = dict.fromkeys(weights, INT4)
     spare = sum(_bytes_in_q4_0(weight, weight in heads) - _bytes(weight, INT4) for weight in weights)
     mean = sum(weight.matrices().numel() for weight in weights) / max(len(weights), 1)
     small = [weight for weight in weights if weight.matrices().numel() < mean / 4 and weight not in heads]
@@ -73,28 +44,54 @@ def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) 
     return formats
 
 
+def choose_formats(
+    weights: Sequence[Packable], settings: Settings, heads: Collection[Packable]
+) -> dict[Packable, Format]:
+    if settings.bits:
+        return _four_bit_formats(weights, heads) if settings.bits == 4 else dict.fromkeys(weights, INT8)
+    return {weight: DTYPES.get(settings.weights or "", weight.parameter().dtype) for weight in weights}
+
+
+def _recorded_offsets(model: nn.Module) -> dict[nn.Module, Tensor]:
+    """Of each linear layer that a batch norm follows."""
+    offsets: dict[nn.Module, Tensor] = {}
+    for layer, norm in itertools.pairwise(model.modules()):
+        if isinstance(layer, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
+            mean, variance = norm.running_mean, norm.running_var
+            if mean is not None and variance is not None and len(mean) == layer.out_features:
+                bias = 0 if layer.bias is None else layer.bias.detach()
+                offsets[layer] = (mean.float() - bias) / (variance.float() + norm.eps).sqrt()
+    return offsets
+
+
+def _bias_of(weight: Packable) -> Tensor | None:
+    biases = (getattr(module, "bias", None) for module, _ in weight.owners)
+    outputs = weight.matrices().shape[:-1]
+    return next((b.detach() for b in biases if isinstance(b, Tensor) and b.shape == outputs), None)
+
+
 def quantize(
-    weights: Sequence[Packable], bits: int, heads: Collection[Packable], seen: Mapping[Packable, Inputs]
+    model: nn.Module,
+    formats: Mapping[Packable, Format],
+    heads: Collection[Packable],
+    seen: Mapping[Packable, Inputs],
 ) -> Iterator[Packable]:
     """Weights that take the same rows share their input scales, so that the rows are prepared once. It gives
     each weight once it is packed."""
-    formats = _four_bit_formats(weights, heads) if bits == 4 else dict.fromkeys(weights, INT8)
     groups: dict[Packable, list[Packable]] = collections.defaultdict(list)
-    for weight in weights:
+    for weight in formats:
         groups[seen[weight].first_user if weight in seen else weight].append(weight)
+    offsets = _recorded_offsets(model)
+    normalized = {m for part in model.modules() if isinstance(part, PreTrainedModel) for m in part.modules()}
     for group in groups.values():
-        scales = _scales_of(group, seen.get(group[0]), group[0] in heads)
+        squares, scales = seen[group[0]].squares if group[0] in seen else None, None
+        # A head's large columns meet its large inputs, so balancing it blindly does harm.
+        is_blind_head = group[0] in heads and squares is None
+        if any(isinstance(formats[weight], str) for weight in group) and not is_blind_head:
+            scales = rounding.input_scales([weight.matrices() for weight in group], squares)
         for weight in group:
-            weight.pack(formats[weight], scales)
+            rows = seen[weight].rows if weight in seen else None
+            may_be_raw = weight.module not in normalized
+            evidence = Evidence(squares, rows, _bias_of(weight), offsets.get(weight.module), may_be_raw)
+            weight.replace(rounding.round_matrices(weight.matrices(), formats[weight], scales, evidence))
             yield weight
-
-
-def _scales_of(group: Sequence[Packable], inputs: Inputs | None, is_head: bool) -> Tensor | None:
-    """A head's large columns meet its large inputs, so balancing it blindly does harm."""
-    if (is_head and inputs is None) or not group[0].matrices().numel():
-        return None
-    stacks = zip(*(each_matrix(weight.matrices()) for weight in group), strict=True)
-    each = [
-        _input_scales(matrices, inputs.squares[i] if inputs else None) for i, matrices in enumerate(stacks)
-    ]
-    return torch.stack(each) if group[0].matrices().ndim == 3 else each[0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ferrule._capture import tracer
+from ferrule._torch import private
 from ferrule._torch.builtin import ops
 
 
@@ -62,7 +63,8 @@ class Room:
         self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
     ) -> None:
         def allocate(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(batch, heads, capacity, width, dtype=dtype).transpose(1, 2)
+            # Not a view, so that `is_shared` need count no base.
+            return torch.empty_permuted((batch, capacity, heads, width), (0, 2, 1, 3), dtype=dtype).zero_()
 
         self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
         self.zero_points: Tensor | None = None
@@ -77,6 +79,10 @@ class Room:
                     torch.zeros(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
                     for kind in (torch.int8, torch.float32)
                 )
+
+    def is_shared(self) -> bool:
+        """Whether a view that `read` gave is still held."""
+        return self.dtype != torch.int8 and max(map(private.storage_users, (self.keys, self.values))) > 1
 
     def parts(self, half: int) -> list[Tensor]:
         """Of the keys (0) or the values (1), each [B, L, H, _]."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ def check_settings(
     tensor_parallel: Any = False,
     activations: Any = None,
     calibration: Any = None,
+    exclude: Any = (),
 ) -> Settings:
     for name, value, choices in (("weights", weights, (*DTYPES, "int4")), ("kv_cache", kv_cache, (*DTYPES,))):
         if value not in (None, *choices):
@@ -43,9 +44,11 @@ def check_settings(
     settings = Settings(
         weights, kv_cache, bool(tensor_parallel), activations if activations == "int16" else None
     )
-    if calibration is not None and not (settings.bits and isinstance(calibration, Iterable)):
+    if calibration is not None and not (weights in ("int8", "int4") and isinstance(calibration, Iterable)):
         raise ValueError(
-            "accelerate: calibration must be batches, for integer weights with 8-bit activations; "
-            f"got {type(calibration).__name__}, weights={weights!r} and activations={activations!r}"
+            "accelerate: calibration must be batches, for integer weights; "
+            f"got {type(calibration).__name__} and weights={weights!r}"
         )
+    if not isinstance(exclude, Collection) or not all(isinstance(name, str) for name in exclude):
+        raise TypeError(f"accelerate: exclude must be a list of the names of modules, got {exclude!r}")
     return settings

@@ -14,7 +14,7 @@ from ferrule._capture.replay import Replay, function_name
 from ferrule._torch import private
 from ferrule.models import adapters, attention
 from ferrule.models.forward import captured_of
-from ferrule.models.packed import PackedModule, PackedWeight, packed_weights
+from ferrule.models.packed import PackedModule, PackedParameter, PackedWeight
 
 
 def module_of(model: Any, caller: str) -> nn.Module:
@@ -29,21 +29,14 @@ def module_of(model: Any, caller: str) -> nn.Module:
 
 def held_bytes(model: nn.Module) -> int:
     """Of parameters and buffers, with a shared one counted once."""
-    return sum({t.data_ptr(): t.nbytes for t in (*model.parameters(), *model.buffers())}.values())
-
-
-def packed_count(model: nn.Module, exclude_embeddings: bool = False) -> int:
-    weights = packed_weights(model)
-    sizes = {id(weight.data): weight.shape.numel() for _, weight in weights}
-    left_out = {
-        id(w.data) for module, w in weights if exclude_embeddings and isinstance(module, nn.Embedding)
-    }
-    return sum(sizes[key] for key in sizes.keys() - left_out)
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if type(t) is not PackedParameter]
+    return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
 
 
 def unpacked_share(model: nn.Module, least_rank: int = 0) -> float:
-    unpacked = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim >= least_rank)
-    return unpacked / max(unpacked + packed_count(model), 1)
+    counted = [parameter for parameter in model.parameters() if parameter.ndim >= least_rank]
+    unpacked = sum(parameter.numel() for parameter in counted if type(parameter) is not PackedParameter)
+    return unpacked / max(sum(parameter.numel() for parameter in counted), 1)
 
 
 def latest_calls(module: nn.Module) -> Iterator[tuple[nn.Module, Replay | str]]:
@@ -109,7 +102,7 @@ def describe(model: Any, listing: bool = False) -> str:
     }
     for module in inner.modules():
         name = type(module).__name__
-        if isinstance(module, PackedModule):
+        if isinstance(module, PackedModule) and module.packed_names():
             formats = {_format(module.packed_weight(part)): None for part in module.packed_names()}
             replaced.append(f"{name} of {' and '.join(formats)}")
         elif isinstance(module.forward, adapters.MixedForward):

@@ -21,7 +21,7 @@ from ferrule.models.loading.checkpoint import Checkpoint, quantization_of
 from ferrule.models.packed import FLOATS
 from ferrule.models.settings import Settings, check_settings
 
-_ACCELERATE_OPTIONS = ("tensor_parallel", "activations", "calibration")
+_ACCELERATE_OPTIONS = ("tensor_parallel", "activations", "calibration", "exclude")
 
 
 def model_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -161,7 +161,7 @@ def from_pretrained(
     if (settings.weights == "int4" or "calibration" in own) and not all(map(is_rounded, _matrices(model))):
         with contextlib.suppress(OSError, ValueError, TypeError, ImportError):  # calibration says so
             vars(model)["tokenizer"] = checkpoint.tokenizer()
-    accelerate(model, settings.weights, kv_cache, **own | {"activations": settings.activations})
+    accelerate(model, settings.weights, kv_cache, **dict[str, Any](own, activations=settings.activations))
     vars(model).pop("tokenizer", None)
     return model
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import signal
 import threading
 from typing import Any
@@ -55,16 +54,8 @@ class Loader:
                 f"{type(model).__name__}"
             )
         transformers.logging.disable_progress_bar()
-        wrapped: Any = None
-        for name, path in self.adapters.items():
-            if wrapped is None:
-                wrapped = importlib.import_module("peft").PeftModel.from_pretrained(
-                    model, path, name, autocast_adapter_dtype=False
-                )
-            else:
-                wrapped.load_adapter(path, name, autocast_adapter_dtype=False)
-        if wrapped is not None:
-            adapters.choosable(accelerate(wrapped).get_base_model())
+        if self.adapters:
+            adapters.choosable(accelerate(adapters.load_apart(model, self.adapters)).get_base_model())
         return model, self.load_processor(model_id)
 
 
