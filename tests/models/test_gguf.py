@@ -7,8 +7,12 @@ import gguf
 import numpy
 import pytest
 import torch
+import transformers as hf
+from packaging.version import Version
+from tokenizers.pre_tokenizers import ByteLevel
 
 import ferrule
+from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.packed import packed_weights
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
 from model_support import assert_logits, is_whole, prompt
@@ -139,3 +143,26 @@ def test_any_damage_to_the_header_loads_or_is_refused(stock, tmp_path):
             refused += 1
             assert f"{index}.gguf cannot be loaded, since" in str(error)
     assert refused > 75
+
+
+@pytest.mark.parametrize(("name", "split"), [("llama", "smollm"), ("qwen2", "qwen2")])
+def test_the_tokenizer_gives_the_files_tokens(tmp_path, name, split):
+    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet()), "Ġa", "ab"]
+
+    def add_vocabulary(writer):
+        writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre(split), writer.add_token_list(words)
+        (
+            writer.add_token_types([3] * 3 + [1] * (len(words) - 3)),
+            writer.add_token_merges(["Ġ a", "a b"]),
+        )
+        writer.add_bos_token_id(1), writer.add_eos_token_id(2), writer.add_add_bos_token(True)
+
+    path = write_gguf(tmp_path / "model.gguf", name, small_model(name), "F32", add_vocabulary)
+    if Version(hf.__version__).release < (5, 23):
+        with pytest.raises(ImportError, match="needs transformers 5.23 or newer"):
+            Checkpoint(path, {}).tokenizer()
+        return
+    tokenizer, text = Checkpoint(path, {}).tokenizer(), "<|im_start|>ab a12<|im_end|>"
+    wanted = [words.index(word) for word in ("<|im_start|>", "ab", "Ġa", "1", "2", "<|im_end|>")]
+    assert tokenizer(text).input_ids == [1, *wanted] and tokenizer.decode(wanted) == text
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (1, 2)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
+from packaging.version import Version
 from torch import Tensor
 
 if importlib.util.find_spec("gguf") is None:
@@ -111,6 +112,11 @@ class GgufModel:
     def tokenizer(self) -> Any:
         if "tokenizer.ggml.tokens" not in self.metadata:
             raise ValueError(f"{self.path} has no tokenizer")
+        if Version(transformers.__version__).release < (5, 23):  # it ignores add_bos_token
+            raise ImportError(
+                f"a GGUF file's tokenizer needs transformers 5.23 or newer, but this is "
+                f"{transformers.__version__}"
+            )
         return transformers.AutoTokenizer.from_pretrained(self.path.parent, gguf_file=self.path.name)
 
     def _tensor(self, name: str, shape: torch.Size, unused: set[str]) -> Tensor:
