@@ -373,6 +373,13 @@ def test_an_encoder_whose_config_names_a_head_that_it_lacks(tmp_path, has_pooler
     assert_logits(ferrule.from_pretrained(tmp_path / "int8")(tokens).to_tuple(), rounded(tokens).to_tuple())
 
 
+def test_a_pooler_without_weights_stays(tmp_path):
+    config = hf.SwinConfig(image_size=8, embed_dim=8, depths=[1], num_heads=[1], window_size=2)
+    (stock := hf.SwinModel(config).eval()).save_pretrained(tmp_path)
+    pixels = torch.randn(1, 3, 8, 8)
+    assert_logits(ferrule.from_pretrained(tmp_path)(pixels).pooler_output, stock(pixels).pooler_output)
+
+
 def test_a_weight_that_only_training_uses_may_be_absent(tmp_path):
     sizes = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
     stock, sound = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SMALL, **sizes)).eval(), torch.randn(1, 64)
@@ -438,6 +445,15 @@ def test_quantize_keeps_a_sentence_models_stages_and_nothing_of_an_earlier_resul
         assert source == checkpoint or all((out / name).read_text() == name for name in files)
     (encoder / "modules.json").write_text(json.dumps([*modules, {"path": "", "type": "custom.Stage"}]))
     assert "got custom.Stage" in run(capsys, "quantize", encoder, "-o", out)
+
+
+def test_quantize_copies_a_tokenizer_that_it_cannot_load(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        hf.AutoTokenizer, "from_pretrained", mock.Mock(side_effect=ImportError("no tiktoken"))
+    )
+    for source in (checkpoint, out := tmp_path / "out"):
+        assert "MB of weights in" in run(capsys, "quantize", source, "-o", out, "--weights", "float16")
+        assert (out / "tokenizer.json").read_bytes() == (checkpoint / "tokenizer.json").read_bytes()
 
 
 def test_quantize_can_be_run_again_after_a_kill(checkpoint, tmp_path, capsys, monkeypatch):

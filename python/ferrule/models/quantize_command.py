@@ -7,6 +7,7 @@ import glob
 import json
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +63,24 @@ def _module_folders(path: Path) -> list[str]:
     return [glob.escape(str(place)) for _, place in modules[1:]]
 
 
-def _sentence_files(checkpoint: Checkpoint) -> dict[Path, Path]:
-    """Where each goes in the result, and where it is."""
-    if checkpoint.gguf or not (listing := checkpoint.file(_MODULES)):
-        return {}
-    places = _module_folders(Path(listing))
-    source = checkpoint.folder([*_SENTENCE_FILES, *(f"{place}/*" for place in places)])
-    patterns = [*_SENTENCE_FILES, *(f"{place}/**/*" for place in places)]
-    return {
-        path.relative_to(source): path for each in patterns for path in source.glob(each) if path.is_file()
-    }
+def _copy(source: Path, patterns: Collection[str], folder: Path) -> None:
+    for path in filter(Path.is_file, {path for pattern in patterns for path in source.glob(pattern)}):
+        (place := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, place)
+
+
+def _save_tokenizer(checkpoint: Checkpoint, folder: Path) -> None:
+    """One that cannot be loaded here, perhaps for want of a package, is copied."""
+    try:
+        processor = checkpoint.processor()
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        if not checkpoint.gguf:
+            _copy(checkpoint.folder(_TOKENIZER_FILES), _TOKENIZER_FILES, folder)
+        done = "copied" if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES) else "not saved"
+        cause = str(error).strip().partition("\n")[0]
+        print(f"ferrule: the tokenizer did not load, and was {done}: {cause}", file=sys.stderr)
+    else:
+        processor.save_pretrained(folder)
 
 
 def _outdated(folder: Path) -> list[str]:
@@ -93,16 +102,15 @@ def quantize(name: str, folder: Path, weights: str | None, calibration: Path | N
     _check_output(folder)
     checkpoint = Checkpoint(name, {})
     options: dict[str, Any] = {"calibration": _texts(calibration)} if calibration else {}
-    is_quantized, copied = checkpoint.is_quantized(checkpoint.config({})[0]), _sentence_files(checkpoint)
+    is_quantized = checkpoint.is_quantized(checkpoint.config({})[0])
+    listing = None if checkpoint.gguf else checkpoint.file(_MODULES)
+    stages, outdated = _module_folders(Path(listing)) if listing else [], _outdated(folder)
     model = from_pretrained(name, weights or (None if is_quantized else "int4"), **options)
-    with atomic.replacing(folder, _outdated(folder)) as staging:
+    with atomic.replacing(folder, outdated) as staging:
         model.save_pretrained(staging)
-        for place, path in copied.items():
-            (staging / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, staging / place)
-        try:
-            checkpoint.processor().save_pretrained(staging)
-        except (OSError, ValueError, TypeError, ImportError) as error:
-            print(f"ferrule: no tokenizer was saved: {str(error).partition(chr(10))[0]}", file=sys.stderr)
+        _save_tokenizer(checkpoint, staging)
+        if listing:
+            source = checkpoint.folder([*_SENTENCE_FILES, *(f"{stage}/*" for stage in stages)])
+            _copy(source, [*_SENTENCE_FILES, *(f"{stage}/**/*" for stage in stages)], staging)
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     print(f"{describe(model)}\nWrote {size / 1e6:.1f} MB of weights in {folder}")

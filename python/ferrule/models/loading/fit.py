@@ -19,26 +19,21 @@ _CONSTANT = re.compile(
 )
 
 
-def _base_class(kind: Any, config: Any, names: Collection[str]) -> Any:
-    prefix = f"{kind.base_model_prefix}."
-    if any(name.startswith(prefix) for name in names):
-        return kind
-    with torch.device("meta"):
-        model = kind(config)
-    held = {*model.base_model.parameters()}
-    own = {name for name in names if not (_CONSTANT.search(name) or name.startswith("pooler."))}
-    has_head = any(parameter not in held for parameter in model.parameters())
-    return type(model.base_model) if has_head and own <= model.base_model.state_dict().keys() else kind
-
-
 def filled_class(kind: Any, config: Any, names: Collection[str]) -> tuple[Any, dict[str, Any]]:
     """And its options. An embedding model's config often names the class that it was trained from, although
     its files have no head, or no pooler."""
-    kind = _base_class(kind, config, names)
+    if any(name.startswith(f"{kind.base_model_prefix}.") for name in names):
+        return kind, {}
+    with torch.device("meta"):
+        model = kind(config)
+        own = {name for name in names if not (_CONSTANT.search(name) or name.startswith("pooler."))}
+        has_head = {*model.parameters()} != {*model.base_model.parameters()}
+        if has_head and own <= model.base_model.state_dict().keys():
+            kind = type(model.base_model)
+            model = kind(config)
+    wants, has = (any(name.startswith("pooler.") for name in each) for each in (model.state_dict(), names))
     is_optional = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
-    return kind, {"add_pooling_layer": False} if is_optional and not any(
-        "pooler." in n for n in names
-    ) else {}
+    return kind, {"add_pooling_layer": False} if wants and is_optional and not has else {}
 
 
 def _layers(model: Any) -> set[str]:
