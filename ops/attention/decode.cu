@@ -133,7 +133,8 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
         for (int j = 0; j < 2 * GROUPS; j++) {
             const int key = j / 2 * 8 + 2 * t + j % 2;
             float score =
-                (products[j / 2][j % 2] + (has_remainders ? products[j / 2][2 + j % 2] : 0)) * scale;
+                (products[j / 2][j % 2] + (has_remainders ? finite_part(products[j / 2][2 + j % 2]) : 0)) *
+                scale;
             if (C == FR_INT8) score *= __shfl_sync(WHOLE_WARP, key_scale, key);
             if (!whole && r.exists) score = score_of(p, it.batch, r, first + key, score);
             weights[j / 2][j % 2] = score;
@@ -173,8 +174,8 @@ static __global__ void __launch_bounds__(ATTENTION_WARPS *WARP, residents_for(C,
                 UNROLL
                 for (int e = 0; e < VN; e += 2) {
                     fr_mma_tf32(added[e / 2], a[e], a[e + 1], b[e], b[e + 1], weights[j][0], weights[j][1]);
-                    fr_mma_tf32(added[e / 2], a[e], a[e + 1], b[e], b[e + 1], remainders[j][0],
-                                remainders[j][1]);
+                    fr_mma_tf32(added[e / 2], finite_part(a[e]), finite_part(a[e + 1]), finite_part(b[e]),
+                                finite_part(b[e + 1]), remainders[j][0], remainders[j][1]);
                     if (C == FR_FLOAT32)
                         fr_mma_tf32(added[e / 2], tf32_remainder(a[e]), tf32_remainder(a[e + 1]),
                                     tf32_remainder(b[e]), tf32_remainder(b[e + 1]), weights[j][0],

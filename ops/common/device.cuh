@@ -238,6 +238,9 @@ DEVICE float tf32_remainder(float value) {
     return isfinite(value) ? value - __uint_as_float(__float_as_uint(value) & 0xFFFFE000u) : 0;
 }
 
+/* What multiplies a remainder. That may be 0, which would turn an infinity into NaN. */
+DEVICE float finite_part(float value) { return isfinite(value) ? value : 0; }
+
 struct device_facts {
     int multiprocessors, shared_bytes;
     bool has_mma; /* in the code that was built for it, which may be an older GPU's */

@@ -39,7 +39,7 @@ FR_INLINE void dot_columns(fr_dtype dtype, const job *j, const void *x, const vo
                         fr_vfma(v, fr_vload_some(b, columns[i] * j->across + k, dtype, depth - k), sums[i]);
             }
             for (int i = 0; i < STREAMS; i++)
-                fr_store_float(out, row * j->a->N + columns[i], dtype, fr_vsum(sums[i]));
+                fr_store_float(out, row * j->a->N + columns[i], j->a->out.dtype, fr_vsum(sums[i]));
         }
     }
 }
@@ -85,7 +85,8 @@ static void multiply_slab(void *data, int64_t index, int64_t unused, int worker)
     for (int64_t column = 0; column < w->p.panels * PANEL; column += FR_LANES)
         WITH_FLOAT(a->T, pack_columns, j, b, begin + column, end,
                    (float *)panel_of(&w->slab, column / PANEL) + column % PANEL);
-    run_projection(j->ctx, &w->p, a->M, (rows){x, a->T}, (rows){0}, rows_after((rows){out, a->T}, begin));
+    run_projection(j->ctx, &w->p, a->M, (rows){x, a->T}, (rows){0},
+                   rows_after((rows){out, a->out.dtype}, begin));
 }
 
 fr_status matmul_cpu(fr_context *ctx, const ferrule_matmul_args *a) {
@@ -118,4 +119,15 @@ fr_status matmul_cpu(fr_context *ctx, const ferrule_matmul_args *a) {
     }
     fr_parallel_queue(ctx, batch * j.slabs, workers, multiply_slab, &j);
     return FR_OK;
+}
+
+fr_status float32_matmul_cpu(fr_context *ctx, const ferrule_float32_matmul_args *a) {
+    return matmul_cpu(ctx, &(ferrule_matmul_args){.a = a->a,
+                                                  .b = a->b,
+                                                  .out = a->out,
+                                                  .T = a->T,
+                                                  .ellipsis = a->ellipsis,
+                                                  .M = a->M,
+                                                  .K = a->K,
+                                                  .N = a->N});
 }

@@ -96,6 +96,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return (_wide(a) @ _wide(b)).to(a.dtype)
 
 
+def float32_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _wide(a) @ _wide(b)
+
+
 def embedding(
     ids: Tensor, weight: Tensor, num_embeddings: int, embedding_dim: int, dtype: torch.dtype | None = None
 ) -> Tensor:

@@ -20,10 +20,10 @@ DEVICE void add_product(float c[4], const packed<N> *tokens, const packed<N> &we
     for (int e = 0; e < N; e += 2) {
         if (X == FR_FLOAT32)
             fr_mma_tf32(added, tf32_remainder(x[e]), tf32_remainder(y[e]), tf32_remainder(x[e + 1]),
-                        tf32_remainder(y[e + 1]), w[e], w[e + 1]);
+                        tf32_remainder(y[e + 1]), finite_part(w[e]), finite_part(w[e + 1]));
         if (W == FR_FLOAT32)
-            fr_mma_tf32(added, x[e], y[e], x[e + 1], y[e + 1], tf32_remainder(w[e]),
-                        tf32_remainder(w[e + 1]));
+            fr_mma_tf32(added, finite_part(x[e]), finite_part(y[e]), finite_part(x[e + 1]),
+                        finite_part(y[e + 1]), tf32_remainder(w[e]), tf32_remainder(w[e + 1]));
         fr_mma_tf32(added, x[e], y[e], x[e + 1], y[e + 1], w[e], w[e + 1]);
     }
     UNROLL

@@ -264,6 +264,15 @@ def test_a_float64_operand_keeps_its_precision():
     assert torch.equal(fast(y.float(), y), y.float().sub_(y))
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+def test_a_product_is_not_rounded_before_its_bias_or_scale(dtype, rows):
+    x, weight = (torch.randint(1, 9, (count, 64)).to(dtype) for count in (1, 20))
+    x, bias = x.repeat(rows, 1), -(x @ weight.T)[0]
+    assert_accurate(functional.linear, x * 9, weight, bias * 9)
+    assert_accurate(lambda x, w, b: torch.addmm(b, x, w.T, alpha=2**-20, beta=0), x * 64, weight * 64, bias)
+
+
 def test_every_rule_has_a_case():
     reached = set()
 

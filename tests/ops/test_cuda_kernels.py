@@ -168,6 +168,19 @@ def test_any_runs_of_tokens(device, seed):
     )
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_an_infinity_does_not_become_nan_on_tensor_cores(device, dtype):
+    x, weight = torch.ones(32, 64), torch.ones(1, 16, 64, dtype=dtype)
+    x[3, 5] = weight[0, 2, 9] = torch.inf
+    y = torch.zeros(32, 16)
+    device("sgmv_shrink", x, weight, torch.tensor([0]), torch.tensor([32]), y, 1.0)
+    assert torch.equal(y, x @ weight[0].float().T)
+    key, value = torch.ones(2, 1, 40, 1, 64, dtype=dtype)
+    key[0, 4, 0, 0], value[0, 7, 0, 1] = -torch.inf, torch.inf
+    got = device("attention", torch.ones(1, 1, 1, 64), key, value, 39)
+    torch.testing.assert_close(got.flatten(), value[0, 7, 0].float())
+
+
 def attention_inputs(dtype, batch, queries, heads, kv_heads, size, capacity):
     floats = torch.float32 if dtype == torch.int8 else dtype
     query = randn(batch, queries, heads, size, dtype=floats)

@@ -1,5 +1,6 @@
 """Whatever a result was made from, a change to it is seen."""
 
+import os
 import shutil
 
 import pytest
@@ -74,6 +75,18 @@ def test_a_header_found_by_a_flag(project, option):
     for value in (3, 4):
         project.write("system/factor.h", f"#define FACTOR {value}")
         assert project.factor() == value
+
+
+def test_a_large_header_elsewhere_that_keeps_its_size_and_date(project, tmp_path):
+    """Package managers that build reproducibly give every file one date."""
+    header, entries = tmp_path / "factor.h", []
+    project.edit("kernel.c", "#define FACTOR 2", f'#include "{header}"')
+    for value in (3, 4, 4):
+        header.write_text(f"#define FACTOR {value}" + "\n" * 300_000)
+        os.utime(header, (1, 1))
+        assert project.factor() == value
+        entries.append(ferrule.build(project.folder))
+    assert entries[1] == entries[2]
 
 
 def test_a_new_header_that_shadows_an_old_one(project):

@@ -40,7 +40,7 @@ _RECORD = "record.json"
 _MOST_ENTRIES, _MOST_BYTES = 500, 1 << 30
 _IN_USE_SECONDS = 600  # whoever was given an entry has this long to open it
 _LARGEST_MANIFEST = 16 << 20
-_LARGEST_HASHED = 1 << 18
+_LARGEST_UNSTAMPED = 1 << 18
 
 _manifests: dict[Path, Path] = {}
 
@@ -65,8 +65,9 @@ def _digest(path: Path) -> str | None:
         return None
 
 
-def _state(name: str, base: Path) -> str | None:
-    """A large file outside the project, such as the C library, is known by its size and date."""
+def _state(name: str, base: Path, recorded: str | None = None) -> str | None:
+    """A file's digest, or `recorded` if it is unchanged. A large one outside the project, such as the C
+    library, also has a stamp that any write changes, so that it need not be read again."""
     path = os.path.join(base, name)
     try:
         status = os.stat(path)
@@ -74,8 +75,14 @@ def _state(name: str, base: Path) -> str | None:
         return None
     if not stat.S_ISREG(status.st_mode):
         return "not a file"
-    large = status.st_size > _LARGEST_HASHED and os.path.isabs(name)
-    return f"{status.st_size} {status.st_mtime_ns}" if large else _digest(Path(path))
+    if status.st_size <= _LARGEST_UNSTAMPED or not os.path.isabs(name):
+        return _digest(Path(path))
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    old_digest, _, old_stamp = str(recorded).partition(" ")
+    if stamp == old_stamp:
+        return recorded
+    digest = _digest(Path(path))
+    return recorded if digest == old_digest else f"{digest} {stamp}"
 
 
 def _identity(word: str | None) -> object:
@@ -109,7 +116,7 @@ def _is_current(entry: Path, base: Path) -> bool:
             record["folder"] in (None, str(base))
             and (record["architectures"] is None or record["architectures"] == architectures())
             and bool(record["inputs"] and record["outputs"])
-            and all(_state(name, base) == state for name, state in record["inputs"].items())
+            and all(_state(name, base, state) == state for name, state in record["inputs"].items())
             and all(_digest(entry / name) == digest for name, digest in record["outputs"].items())
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -64,24 +64,26 @@ RULES[builtin("update_cache").public] = _update_cache
 
 
 @rule("matmul mm bmm __matmul__")
-def _matmul(g: Graph, dtype: Any, a: Node, b: Node) -> Node:
+def _matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> Node:
+    """PyTorch does not round a product before its scale or its bias, which may cancel most of it."""
     require(len(a.dims) > 1 and len(b.dims) > 1 and g.sizes.equal(a.dims[-1], b.dims[-2]))
     batch = g.broadcast(a.dims[:-2], b.dims[:-2])
     dims = (*batch, a.dims[-2], b.dims[-1])
     if not a.dtype == b.dtype == dtype or dtype not in FLOATS:
         raise OnlyDims(dims)
+    name, dtype = ("matmul", dtype) if rounds or dtype == torch.float32 else ("float32_matmul", torch.float32)
     if len(b.dims) == 2:
         rows = g.reshape(a, (product(a.dims[:-1]), a.dims[-1]))
-        return g.reshape(_call(g, "matmul", (rows.dims[0], dims[-1]), dtype, rows, b), dims)
+        return g.reshape(_call(g, name, (rows.dims[0], dims[-1]), dtype, rows, b), dims)
     return _call(
-        g, "matmul", dims, dtype, g.expand(a, (*batch, *a.dims[-2:])), g.expand(b, (*batch, *b.dims[-2:]))
+        g, name, dims, dtype, g.expand(a, (*batch, *a.dims[-2:])), g.expand(b, (*batch, *b.dims[-2:]))
     )
 
 
 @rule("linear", (functional,))
 def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None = None) -> Node:
     require(len(weight.dims) == 2)
-    result = _matmul(g, dtype, input, g.swap(weight, 0, 1))
+    result = _matmul(g, dtype, input, g.swap(weight, 0, 1), rounds=bias is None)
     return result if bias is None else g.formula("add", [result, bias], dtype)
 
 
@@ -89,7 +91,7 @@ def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None =
 def _addmm(
     g: Graph, dtype: Any, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
 ) -> Node:
-    terms = [(_matmul(g, dtype, batch1, batch2), alpha), (input, beta)]
+    terms = [(_matmul(g, dtype, batch1, batch2, rounds=False), alpha), (input, beta)]
     scaled = [x if factor == 1 else g.formula("mul", [x, factor], torch.float32) for x, factor in terms]
     return g.formula("add" if beta != 0 else "cast", scaled[: 1 + (beta != 0)], dtype)
 
