@@ -219,6 +219,16 @@ def test_upstream_names_stay_in_an_exported_graph():
         layer(x, torch.tensor(0)).sum().backward()
 
 
+def test_a_graph_keeps_an_update_whose_result_it_ignores():
+    def program(value, cache):
+        executorch.update_cross_attn_cache(value, cache)
+        return value + 1
+
+    cache = torch.zeros(1, 1, 3, 1)
+    compiled(program, "aot_eager")(torch.ones(1, 1, 2, 1), cache)
+    assert cache.flatten().tolist() == [1, 1, 0]
+
+
 @pytest.mark.slow
 def test_cross_attention_caches_inside_cond_with_no_copy():
     def program(is_first, k, v, keys, values):

@@ -235,3 +235,20 @@ def test_tying_weights_that_were_packed_apart_raises():
     fast.config.tie_word_embeddings = True
     with raises(REFUSAL):
         fast.tie_weights()
+
+
+def test_a_layer_that_is_converted_alone_is_unpacked_with_its_ties():
+    (stock, fast), x = pair(), torch.randn(2, 64, dtype=torch.float64)
+    held = fast.lm_head.float().share_memory().weight
+    assert fast.lm_head.packed.is_shared() and len(packed_weights(fast)) == 16
+    torch.testing.assert_close(fast.lm_head.double()(x), stock.lm_head.double()(x))
+    assert held is fast.model.embed_tokens.weight is fast.lm_head.weight and len(packed_weights(fast)) == 14
+    assert torch.equal(fast.model.embed_tokens(torch.arange(97)), stock.lm_head.weight)
+
+
+def test_a_model_that_was_assigned_the_state_can_be_converted(models):
+    (stock, fast, x), other = models, layers()
+    other.load_state_dict(fast.state_dict(), assign=True)
+    other.double()[0].weight.mul_(1)
+    torch.testing.assert_close(other(x.double()).float(), stock(x))
+    assert type(other[0].weight) is nn.Parameter

@@ -60,6 +60,8 @@ def _define_own(name: str, schema: str, adapter: Adapter) -> None:
         # Going by the schema, the compiler would copy those arguments and write them back.
         _libraries.append(private.lasting_library(op.namespace, "FRAGMENT"))
         private.functionalize_as(op, adapter.function, _libraries[-1], in_export=False)
+    if adapter.writes_unmarked:
+        torch.fx.node.has_side_effect(op)
     if adapter.lowering:
         after_import(inductor.MODULE, functools.partial(inductor.lower_as, op, adapter.lowering))
 

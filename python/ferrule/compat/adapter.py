@@ -12,6 +12,7 @@ class Adapter(NamedTuple):
     tags: tuple[str, ...] = ()
     lowering: Callable[..., Any] | None = None
     only_read: tuple[str, ...] = ()  # arguments that the schema marks as written, but are not
+    writes_unmarked: bool = False  # so a graph must keep a call whose result it does not use
 
 
 class Namespace(NamedTuple):

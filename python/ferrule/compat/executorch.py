@@ -31,6 +31,7 @@ NAMESPACE = Namespace(
             "update_cross_attn_cache(Tensor value, Tensor cache) -> Tensor",
             _update_cross_attn_cache,
             lowering=_lower_update,
+            writes_unmarked=True,
         ),
         Adapter(
             "alias(Tensor x, Tensor y) -> (Tensor, Tensor)",

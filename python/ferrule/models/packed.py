@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -196,6 +196,19 @@ class PackedModule(nn.Module):
         slot = self.packed_parameters.pop(name).source
         del slot.owners[self]
         self.hold(name, slot.weight.holding(Stored(torch.empty(0))))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """A layer that gets another dtype or device, as some routers give themselves, is unpacked first."""
+        for name in self.packed_names():
+            parameter = self.packed_parameters[name]
+            probe = torch.zeros(1, dtype=parameter.dtype)
+            if fn(probe) is not probe:
+                slot = parameter.source
+                for module, own in list(slot.owners.items()):
+                    module.disown(own)
+                del _parameters[id(slot.weight.data)]
+                parameter.become(slot.values().clone())
+        return super()._apply(fn, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "packed_parameters" in vars(self) and self.is_packed(name) and value is not getattr(self, name):

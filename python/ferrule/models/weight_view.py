@@ -73,8 +73,26 @@ class WeightView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:  # as in a module's `to`, with nothing to convert
+        if value is self:  # as in a module's `to`, with nothing to convert
+            return
+        if not self.is_writable:
             refuse_write()
+        self.become(value)
+
+    def become(self, values: Tensor) -> None:
+        """An ordinary tensor from now on, for all who hold it."""
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        with torch.inference_mode(False):
+            new = (
+                torch.nn.Parameter(plain(values), self.requires_grad)
+                if is_parameter
+                else plain(values).detach()
+            )
+        private.swap_tensors(self, new)
+
+    def share_memory_(self) -> Tensor:
+        """It has no memory of its own to move. A layer moves the packed weight, which is its buffer."""
+        return self
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.read().numpy()
