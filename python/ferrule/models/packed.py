@@ -208,7 +208,7 @@ class PackedModule(nn.Module):
                     module.disown(own)
                 del _parameters[id(slot.weight.data)]
                 parameter.become(slot.values().clone())
-        return super()._apply(fn, *args, **kwargs)
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "packed_parameters" in vars(self) and self.is_packed(name) and value is not getattr(self, name):
