@@ -124,7 +124,7 @@ def _reduce_module(module: nn.Module, protocol: int) -> Any:
         weights = {name: module.packed_weight(name)._asdict() for name in module.packed_names()}
     stock, parts = take_apart(module, weights)
     reduced: Any = stock.__reduce_ex__(max(protocol, 2))
-    make, arguments, state, *_ = *reduced, None
+    make, arguments, state = [*reduced, None][:3]
     return _rebuild, (VERSION, "module", make, arguments), (state, parts._asdict())
 
 
