@@ -9,4 +9,5 @@ ops:
       CPU: add_cpu
       CUDA: add_cuda
     backward: {x: grad, y: grad * alpha}
+    vmap: one_call
     reference: reference.py:add

@@ -16,6 +16,7 @@ ops:
     backward:
       x: scale_rows(grad, weight, alpha)
       weight: grad * x * alpha
+    vmap: one_call
     reference: reference.py:scale_rows
 
   - func: append(Tensor(a!) cache, Tensor rows, SymInt start) -> ()

@@ -8,6 +8,7 @@ ops:
     dispatch:
       CPU: softsign_cpu
     backward: {x: "softsign_backward(grad, x)"}
+    vmap: one_call
     reference: reference.py:softsign
 
   - func: softsign_backward(Tensor grad, Tensor x) -> Tensor
@@ -15,4 +16,5 @@ ops:
       grad, x, return: float32[...]
     dispatch:
       CPU: softsign_backward_cpu
+    vmap: one_call
     reference: reference.py:softsign_backward

@@ -9,7 +9,7 @@
 
 FR_BEGIN_C
 
-#define FR_ABI_VERSION 2
+#define FR_ABI_VERSION 3
 
 /* Arguments or results of one operator, as in PyTorch's dispatcher. */
 #define FR_MAX_PARAMS 64

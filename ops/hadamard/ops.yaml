@@ -31,6 +31,7 @@ ops:
     dispatch: {CPU: hadamard_transform_cpu}
     backward:
       x: hadamard_transform(grad, block_size=block_size, inverse=not inverse, scale=scale)
+    vmap: reference.py:batched_transform
     reference: reference.py:hadamard_transform
     samples:
       - {Shape: [64, 4096]}

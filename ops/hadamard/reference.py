@@ -35,3 +35,13 @@ def hadamard_transform(
         matrix = _williamson(order).to(y)
         y = (matrix.T if inverse else matrix) @ y.reshape(-1, order, length // order)
     return (y.reshape(x.shape) * after).to(x.dtype)
+
+
+def batched_transform(
+    info: object, dims: tuple[int, ...], x: Tensor, block_size: int | None, inverse: bool, scale: float | None
+) -> tuple[Tensor, int]:
+    """One call. A 0-dim sample is a row of one, so the batch must not become the last dimension."""
+    samples = x.movedim(dims[0], 0)
+    rows = samples[:, None] if samples.ndim == 1 else samples
+    result = torch.ops.ferrule.hadamard_transform(rows, block_size=block_size, inverse=inverse, scale=scale)
+    return result.view(samples.shape), 0

@@ -86,6 +86,10 @@ def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def prepare_softmax_online(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    if not x.is_floating_point():
+        amax = x.amax(dim, keepdim=True)
+        gaps = amax.long() - x.long()  # negative only where int64 wrapped
+        return amax, (-gaps.float()).exp().where(gaps >= 0, 0).sum(dim, keepdim=True)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     amax = wide.amax(dim, keepdim=True)
     return amax.to(x.dtype), (wide - amax).exp().sum(dim, keepdim=True).to(x.dtype)

@@ -6,6 +6,7 @@
 #include "../common/softmax.h"
 
 #include <math.h>
+#include <string.h>
 
 enum {
     SHORT_ROW = 48,   /* rows up to this long are transposed, and then each has a lane */
@@ -229,6 +230,34 @@ static void in_float64(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
+static int64_t integer_at(const fr_tensor *t, int64_t offset) {
+    switch (t->dtype) {
+    case FR_UINT8: return ((const uint8_t *)t->data)[offset];
+    case FR_INT8: return ((const int8_t *)t->data)[offset];
+    case FR_INT16: return ((const int16_t *)t->data)[offset];
+    default: return fr_index_at(t, offset);
+    }
+}
+
+/* The distance from the maximum is taken in uint64, where it is exact for any two integers. */
+static void of_integers(void *data, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const softmax_job *job = data;
+    const fr_tensor *x = &job->a->x;
+    for (int64_t output = begin; output < end; output++) {
+        const int64_t first = first_entry(job, output), last = first + (job->length - 1) * job->inner;
+        int64_t best = first;
+        for (int64_t i = first; i <= last; i += job->inner)
+            if (integer_at(x, i) > integer_at(x, best)) best = i;
+        const int64_t max = integer_at(x, best);
+        double sum = 0;
+        for (int64_t i = first; i <= last; i += job->inner)
+            sum += exp(-(double)((uint64_t)max - (uint64_t)integer_at(x, i)));
+        memcpy(fr_at(&job->a->amax, output), fr_at(x, best), (size_t)fr_dtype_size(x->dtype));
+        ((float *)job->a->sumexp.data)[output] = (float)sum;
+    }
+}
+
 static void share_out(fr_context *ctx, softmax_job *job, int64_t items, fr_task task) {
     fr_parallel_for(ctx, items, fr_ceil_div(ELEMENTS_PER_THREAD, job->total / items), task, job);
 }
@@ -237,8 +266,8 @@ fr_status prepare_softmax_online_cpu(fr_context *ctx, const ferrule_prepare_soft
     softmax_job job = {.a = a, .length = a->N, .inner = fr_product(a->Inner), .total = fr_numel(&a->x)};
     int64_t outputs = fr_numel(&a->amax);
     if (outputs == 0) return FR_OK;
-    if (a->T == FR_FLOAT64) {
-        share_out(ctx, &job, outputs, in_float64);
+    if (a->T == FR_FLOAT64 || a->T != a->Sum) {
+        share_out(ctx, &job, outputs, a->T == FR_FLOAT64 ? in_float64 : of_integers);
         return FR_OK;
     }
     job.segments = fr_ceil_div(job.length, job.inner > 1 ? COLUMN_SEGMENT : ROW_SEGMENT);

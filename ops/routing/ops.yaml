@@ -14,6 +14,7 @@ ops:
     require:
       - 0 <= k <= min(N, 256)
     dispatch: {CPU: top_k_cpu}
+    vmap: one_call
     reference: reference.py:top_k
     tolerance: 0
     samples:
@@ -31,6 +32,7 @@ ops:
     require:
       - 0 <= ids < N
     dispatch: {CPU: take_rows_cpu}
+    vmap: one_call
     reference: reference.py:take_rows
     tolerance: 0
 
@@ -46,6 +48,7 @@ ops:
     require:
       - 0 <= indices < N
     dispatch: {CPU: take_along_rows_cpu}
+    vmap: one_call
     reference: reference.py:take_along_rows
     tolerance: 0
 
@@ -62,5 +65,6 @@ ops:
     require:
       - 0 <= indices < N
     dispatch: {CPU: put_along_rows_cpu}
+    vmap: one_call
     reference: reference.py:put_along_rows
     tolerance: 0

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling as compiling
 from ferrule._torch.definition import Formula
 from ferrule._torch.library import Library, Overloads, check_outs
 from ferrule._torch.operator import TWIN_PREFIX
-from ferrule._torch.private import watched
+from ferrule._torch.private import script_as, watched
 from ferrule._torch.signature import tensors
 from ferrule._torch.symbolic import (
     among,
@@ -79,6 +79,7 @@ __all__ = [
     "prod",
     "promote",
     "run",
+    "script_as",
     "shape",
     "tensors",
     "twin_refused",

@@ -175,11 +175,53 @@ static void parse_formula(compiler *c, formula_parser *p, const node *text, form
             error(c, at(text), "in a formula `%s` would mean two things; rename the argument", *use);
 }
 
+/* A flag for each result, as in torchgen's derivatives.yaml. Names reach the written arguments too. */
+static void read_differentiability(compiler *c, op *o, strings outputs) {
+    static const char *const what = "an item of `output_differentiability`";
+    const node *flags = lookup(o->entry, "output_differentiability");
+    if (is_null(flags)) return;
+    if (flags->kind == MAPPING) {
+        const named_texts named = read_named_texts(c, flags, "`output_differentiability`");
+        EACH (named_text, flag, named) {
+            if (!contains(outputs, flag->name.text))
+                error(c, flag->name.where, "`%s` is not an output of `%s`%s", flag->name.text, o->label,
+                      suggest(c->memory, flag->name.text, outputs));
+            else if (!as_bool(c, flag->text, what))
+                PUSH(c->memory, o->constants, flag->name.text);
+        }
+    } else if (flags->kind != SEQUENCE || flags->children.count != o->results.count) {
+        error(c, at(flags),
+              "`output_differentiability` is a list with true or false for each of the %d results, or a "
+              "mapping by name",
+              o->results.count);
+    } else {
+        for (int i = 0; i < o->results.count; i++) {
+            const param *r = &o->results.items[i];
+            if (r->argument >= 0 && !r->is_view) r = &o->arguments.items[r->argument];
+            if (!as_bool(c, flags->children.items[i], what) && holds_tensors(r))
+                PUSH(c->memory, o->constants, r->name);
+        }
+    }
+}
+
+static void check_constants(compiler *c, const formula_parser *p, strings outputs) {
+    const op *o = p->op;
+    for (int i = 0; i < outputs.count; i++) {
+        bool is_named = false;
+        EACH (formula, f, o->formulas) is_named |= contains(f->uses, p->gradients.items[i]);
+        if (is_named && contains(o->constants, outputs.items[i]))
+            error(c, at(lookup(o->entry, "output_differentiability")),
+                  "this says that `%s` has no gradient, but a formula names `%s`", outputs.items[i],
+                  p->gradients.items[i]);
+    }
+}
+
 void check_backward(compiler *c, const library *lib, op *o) {
     const node *backward = lookup(o->entry, "backward");
-    if (is_null(backward)) return;
     formula_parser p = {.lib = lib, .op = o};
-    name_outputs(c, &p);
+    const strings outputs = name_outputs(c, &p);
+    read_differentiability(c, o, outputs);
+    if (is_null(backward)) return;
     if (p.gradients.count == 0)
         error(c, at(backward), "`%s` returns and writes no tensor, so it has no gradient", o->label);
     EACH (param, r, o->results)
@@ -196,6 +238,7 @@ void check_backward(compiler *c, const library *lib, op *o) {
         if (!asks_for_reference(c, o, value)) parse_formula(c, &p, value, &f);
         PUSH(c->memory, o->formulas, f);
     }
+    check_constants(c, &p, outputs);
 }
 
 void check_jvp(compiler *c, const library *lib, op *o) {

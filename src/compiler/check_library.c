@@ -118,6 +118,11 @@ static void check_prepares(compiler *c, const op *o) {
               "`prepare` needs a `CPU` function, for the reference and each kernel that has no other");
 }
 
+static const param *find_argument(const op *o, const char *name) {
+    const symbol *named = find_symbol(o, name);
+    return named && named->origin == FROM_ARGUMENT ? &o->arguments.items[named->argument] : NULL;
+}
+
 static const char *read_cast(compiler *c, const node *n) {
     const char *cast = read_choice(c, n, "`autocast`", "float32 bfloat16 float16 lower");
     return json_string(c->memory, cast ? cast : "");
@@ -134,9 +139,7 @@ static void check_autocast(compiler *c, op *o, const node *n, bool writes) {
     const named_texts casts = read_named_texts(c, n, "`autocast`");
     EACH (named_text, cast, casts) {
         const char *name = cast->name.text;
-        const symbol *named = find_symbol(o, name);
-        const param *p =
-            named && named->origin == FROM_ARGUMENT ? &o->arguments.items[named->argument] : NULL;
+        const param *p = find_argument(o, name);
         if (!p || !holds_tensors(p))
             error(c, cast->name.where, "`%s` is not a tensor argument%s", name,
                   suggest_symbol(c, o, name, ""));
@@ -145,6 +148,18 @@ static void check_autocast(compiler *c, op *o, const node *n, bool writes) {
         PUSH(c->memory, pairs, format(c->memory, "\"%s\": %s", name, read_cast(c, cast->text)));
     }
     o->autocast = format(c->memory, "{%s}", join(c->memory, pairs, ", "));
+}
+
+static void check_numbers(compiler *c, op *o) {
+    EACH (const node *, item, as_list(c, lookup(o->entry, "numbers"), "`numbers`")->children) {
+        const char *name = as_text(c, *item, "an item of `numbers`");
+        if (!name) continue;
+        const param *p = find_argument(o, name);
+        if (!p || !holds_tensors(p) || is_list(p) || p->written)
+            error(c, at(*item), "`%s` is not a tensor argument that is only read%s", name,
+                  p ? "" : suggest_symbol(c, o, name, ""));
+        PUSH(c->memory, o->numbers, name);
+    }
 }
 
 static void check_options(compiler *c, op *o) {
@@ -194,7 +209,9 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     claim_names(c, taken, o);
     if (!o->in_aten) claim_python_name(c, lib, o);
     check_samples(c, o);
+    check_vmap(c, o);
     check_options(c, o);
+    check_numbers(c, o);
     check_prepares(c, o);
     if (o->wants_out) add_out_overload(c, o, at(lookup(o->entry, "out")));
     if (o->out) {

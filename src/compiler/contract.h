@@ -113,6 +113,10 @@ typedef struct pattern {
     clause condition, count; /* after `if` and `times` */
 } pattern;
 
+static inline const expr *form_axis(const form *f) {
+    return f->dims.count == 3 ? f->dims.items[1].axis : NULL;
+}
+
 /* The name that `...` binds. */
 #define ELLIPSIS "ellipsis"
 

@@ -61,8 +61,5 @@ typedef struct dialect {
 const char *form_rank(arena *memory, const form *f, const dialect *language);
 const char *dim_start(arena *memory, const form *f, int index, const dialect *language);
 const char *run_length(arena *memory, const form *f, int index, const dialect *language);
-static inline const expr *form_axis(const form *f) {
-    return f->dims.count == 3 ? f->dims.items[1].axis : NULL;
-}
 
 #endif

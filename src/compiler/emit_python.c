@@ -87,8 +87,10 @@ static const char *signature(arena *memory, const op *o) {
         const char *fallback = d->fallback.kind == NO_DEFAULT
                                    ? ""
                                    : format(memory, " = %s", default_value(memory, &d->fallback, d->type));
+        const char *number = contains(declaration_of(o)->numbers, p->name) ? " | complex" : "";
         PUSH(memory, parts,
-             format(memory, "%s: %s%s", public_name(o, p), annotation(memory, d->type, false), fallback));
+             format(memory, "%s: %s%s%s", public_name(o, p), annotation(memory, d->type, false), number,
+                    fallback));
     }
     if (o->out && !contains(parts, "*")) PUSH(memory, parts, "*");
     if (o->out)
@@ -242,29 +244,8 @@ static const char *emit_formulas(writer *w, const op *o, formulas all, const cha
     return made.count ? format(memory, "%s=%s", key, python_tuple(memory, made)) : NULL;
 }
 
-static const char *leading_run(const param *p) {
-    const form *f = p->pattern ? p->pattern->forms.items : NULL;
-    const bool leads = f && f->dims.count && f->dims.items->is_run && !form_axis(f) && !p->pattern->each &&
-                       !p->pattern->target;
-    return leads && f->dims.items->size.expr ? f->dims.items->size.text : NULL;
-}
-
-/* The arguments that vmap can give one more leading dimension: those that start as every output does. */
-static const char *batchable(arena *memory, const op *o) {
-    const char *run = NULL;
-    strings names = {0};
-    const params lists[] = {o->arguments, o->results};
-    for (int i = 0; i < COUNT(lists); i++)
-        EACH (param, p, lists[i]) {
-            if (i == 0 ? !p->written : p->argument >= 0 && !p->is_view) continue;
-            if (!run) run = leading_run(p);
-            if (!leading_run(p) || !same(leading_run(p), run)) return NULL;
-        }
-    EACH (param, p, o->arguments)
-        if (run && leading_run(p) && same(leading_run(p), run)) PUSH(memory, names, p->name);
-    return names.count && !o->vmap_loops && !has_prepare(o)
-               ? format(memory, "batchable=%s", quoted_tuple(memory, names))
-               : NULL;
+static const char *words_option(arena *memory, const char *key, strings words) {
+    return words.count ? format(memory, "%s=%s", key, quoted_tuple(memory, words)) : NULL;
 }
 
 static const char *function_option(arena *memory, const library *lib, const char *key,
@@ -287,11 +268,13 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
         names,
         gradients,
         tangents,
-        batchable(memory, o),
+        words_option(memory, "constants", o->constants),
+        words_option(memory, "one_call", o->batchable),
+        words_option(memory, "numbers", o->numbers),
         function_option(memory, lib, "vmap", o->vmap),
         function_option(memory, lib, "reference", o->reference),
         function_option(memory, lib, "fake", o->fake),
-        o->tags.count ? format(memory, "tags=%s", quoted_tuple(memory, o->tags)) : NULL,
+        words_option(memory, "tags", o->tags),
         o->autocast ? format(memory, "autocast=%s", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,
         o->python_keywords && !o->in_aten ? "python_keywords=True" : NULL,
@@ -365,6 +348,7 @@ void emit_python(writer *w, const library *lib) {
             emit_overloads(w, o);
         else
             emit_wrapper(w, o, o->python_name);
+        line(w, "\n\n_fr.script_as(%s, \"%s::%s\")", o->python_name, o->ns, o->schema->name);
     }
     line(w, "\n\n__all__ = [%s]\n", join(w->memory, names, ", "));
     if (optional.count)

@@ -14,23 +14,27 @@ static fr_backend find_backend(const op *o, const char *key) {
     for (int backend = 0; backend < FR_BACKEND_END; backend++)
         if (same(key, BACKENDS[backend])) return (fr_backend)backend;
     if (o->foreign && same(key, "NPU")) return FR_BACKEND_PRIVATE_USE1;
-    if (o->in_aten && is_among(key, "AutogradPrivateUse1 AutogradNPU")) return FR_BACKEND_PRIVATE_USE1;
     if (o->foreign && is_among(key, "CompositeImplicitAutograd CompositeExplicitAutogradNonFunctional"))
         return FR_BACKEND_COMPOSITE;
     return FR_BACKEND_END;
 }
 
 static void read_functions(compiler *c, const op *o, const node *n, const char *what, kernel *functions) {
+    /* A vendor's AutogradX kernel is what a call on device X runs, if X has no other. */
+    const node *above_autograd[FR_BACKEND_END] = {0};
     EACH_PAIR (keys, value, as_mapping(c, n, what)) {
         tokens names = parse_names(c, keys);
         EACH (token, key, names) {
-            fr_backend backend = find_backend(o, key->text);
+            const bool is_autograd = o->foreign && starts_with(key->text, "Autograd");
+            const fr_backend backend = find_backend(o, key->text + (is_autograd ? strlen("Autograd") : 0));
             if (backend == FR_BACKEND_END) {
                 if (o->foreign && pass_over_dispatch_key(c, *key)) continue;
                 const char *near =
                     suggest(c->memory, key->text, (strings){(const char **)BACKENDS, FR_BACKEND_END, 0});
                 error(c, key->where, "unknown dispatch key `%s`%s", key->text,
                       *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd");
+            } else if (is_autograd) {
+                above_autograd[backend] = value;
             } else if (!functions[backend].name) {
                 functions[backend] = read_kernel_name(c, value);
             } else if (!o->foreign) {
@@ -39,6 +43,8 @@ static void read_functions(compiler *c, const op *o, const node *n, const char *
             }
         }
     }
+    for (int i = 0; i < FR_BACKEND_END; i++)
+        if (above_autograd[i] && !functions[i].name) functions[i] = read_kernel_name(c, above_autograd[i]);
 }
 
 static python_function read_python_function(compiler *c, library *lib, const node *n, const char *what) {
@@ -76,9 +82,10 @@ void read_key(compiler *c, library *lib, op *o, const node *key, const node *val
     } else if (same(name, "borrows")) {
         find_lender(c, lib, o, value);
     } else if (same(name, "vmap")) {
-        o->vmap_loops = value->kind == SCALAR && same(value->text, "loop");
-        if (!o->vmap_loops)
-            o->vmap = read_python_function(c, lib, value, "`vmap`, unless it is the word `loop`,");
+        if (value->kind == SCALAR && is_among(value->text, "one_call loop"))
+            o->vmap_in_one_call = same(value->text, "one_call");
+        else
+            o->vmap = read_python_function(c, lib, value, "`vmap`, unless it is `one_call` or `loop`,");
     } else if (same(name, "doc")) {
         if (!is_null(value)) o->doc = as_text(c, value, what);
     } else if (same(name, "dispatch")) {

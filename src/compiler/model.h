@@ -139,7 +139,9 @@ typedef struct op {
     strings tags;
     kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END];
     python_function reference, fake, vmap;
-    bool vmap_loops;
+    bool vmap_in_one_call;
+    strings batchable; /* the arguments that such a call gives one more dimension */
+    strings numbers;   /* the tensor arguments that take a Python number too */
     bool wants_out, mixed_devices, guards_elements, inlined;
     bool takes_any_strides;
     bool python_keywords; /* torch.ops takes `input=` and `out=[a, b]` too, as torch_npu's does */
@@ -157,6 +159,7 @@ typedef struct op {
     steps bind, elements, describe;
     bool data_dependent;
     formulas formulas, tangents;
+    strings constants; /* the outputs that `output_differentiability` leaves outside the graph */
     const char *samples, *tolerance, *ranges, *draw, *special_values; /* as JSON */
     uint64_t digest;
 
@@ -247,6 +250,7 @@ bool check_signature(compiler *c, op *o);
 void check_contract(compiler *c, op *o);
 void check_backward(compiler *c, const library *lib, op *o);
 void check_jvp(compiler *c, const library *lib, op *o);
+void check_vmap(compiler *c, op *o);
 void check_samples(compiler *c, op *o);
 void add_out_overload(compiler *c, op *o, span where);
 

@@ -43,12 +43,18 @@ custom:
 custom_autograd:
   - func: fast(Tensor self) -> Tensor
     wrap_impl: fast
+  - func: above(Tensor self) -> Tensor
+    dispatch: {AutogradPrivateUse1: above_autograd}
+  - func: both(Tensor self) -> Tensor
+    dispatch: {AutogradPrivateUse1: both_autograd, PrivateUse1: both_plain}
 """
 
 NPU_KERNELS = """\
 #include "NS.h"
 fr_status span(fr_context *ctx, const NS_span_args *a) { fr_result(ctx, 0)->integer = a->to - a->from_; return FR_OK; }
 fr_status NS_fast_kernel(fr_context *ctx, const NS_fast_args *a) { return fr_fail(ctx, "reached"); }
+fr_status above_autograd(fr_context *ctx, const NS_above_args *a) { return FR_OK; }
+fr_status both_plain(fr_context *ctx, const NS_both_args *a) { return FR_OK; }
 """
 
 
@@ -94,7 +100,8 @@ def test_torch_npus_sections(project):
     assert (
         library.span(from_=2, to=9) == getattr(torch.ops, project.namespace).span(**{"from": 2, "to": 9}) == 7
     )
-    assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{project.namespace}::fast", "PrivateUse1")
+    for name in ("fast", "above", "both"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{project.namespace}::{name}", "PrivateUse1")
     with raises("fast: has no kernel for this device"):
         library.fast(torch.ones(2, requires_grad=True))
 

@@ -304,6 +304,37 @@ def test_softmax_on_every_dim_and_thread_count(tier, threads, dtype, shape):
         assert_same(ops.prepare_softmax_online(x, dim), (amax, sumexp))
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8], ids=str)
+def test_softmax_of_integers(dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.randint(0, 9, (3, 5, 4), dtype=dtype)
+    for dim in range(3):
+        wanted = (x.double() - x.amax(dim, keepdim=True)).exp().sum(dim, keepdim=True)
+        torch.testing.assert_close(ops.prepare_softmax_online(x, dim), (x.amax(dim, True), wanted.float()))
+    amax, sumexp = ops.prepare_softmax_online(
+        torch.tensor([limits.min, limits.max, limits.max - 1], dtype=dtype), 0
+    )
+    assert amax.item() == limits.max and sumexp.item() == pytest.approx(1 + torch.e**-1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8], ids=str)
+def test_fma_takes_python_numbers(dtype):
+    x = torch.arange(3).to(dtype)
+    for fma in (ops.fma, torch.ops.ferrule.fma, torch.ops.ferrule.fma.default):
+        for a, b, c in [(x, 2, x), (x, 0.5, 1), (True, x, 1j), (x[1], 2.5, x), (x[2], 3, 1)]:
+            assert_same(fma(a, b=b, c=c), a * b + c)
+    assert_same(ops.fma(2, 2.5, 1), torch.tensor(6.0))
+    assert_same(ops.fma(x, 2, 1, out=torch.empty_like(x)), x * 2 + 1)
+
+
+def test_fma_with_a_number_is_differentiated_and_compiled():
+    x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    traced = compiled(lambda x, by: ops.fma(x, by, x.shape[0]), "aot_eager")
+    for by in (0.1, 0.3):
+        assert traced(x, by).tolist() == [by + 2] * 2
+        assert torch.autograd.grad(traced(x, by).sum(), x)[0].tolist() == [by] * 2
+
+
 def test_softmax_gradient_and_refusals():
     x = torch.randn(3, 5, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: ops.prepare_softmax_online(x, 0), x)

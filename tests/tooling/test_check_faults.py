@@ -38,6 +38,8 @@ ADD = "float sum = 0; ROWS COLUMNS sum += X; "
 SOFTMAX = "ROWS { float top = -INFINITY; double sum = 0; COLUMNS top = fmaxf(top, X); COLUMNS sum += expf(X - TOP); COLUMNS OUT = expf(X - TOP) / sum; }"
 LARGEST = "ROWS { float top = -INFINITY; for (int64_t d = 0; d < D + (MORE && n + 1 == j->N); d++) top = fmaxf(top, X); COLUMNS OUT = top; }"
 ARGMAX = "ROWS { int64_t at = 0; COLUMNS if (X BEATS x[n * D + at]) at = d; COLUMNS OUT = d == at; }"
+ANY_NAN = "int any = 0; ROWS COLUMNS any |= isnan(X); "
+ONE_CALL = "vmap: one_call", "let: {N: prod(Rows)}"
 FINITE, ROUGH = "special_values: [zeros, ties, large]", "tolerance: 0.001"
 # The finding, the reference, the task, and more of the entry.
 CASES = {
@@ -70,6 +72,8 @@ CASES = {
     "slow_kernel": ("hang: no result after 6 s, in the kernel", "double", "for (;;) {}"),
     "tangent": ("wrong tangent", "double", "ROWS COLUMNS OUT = 2 * X;", "jvp: 3 * tangent_x"),
     "batching": ("wrong under vmap", "double", "ROWS COLUMNS OUT = 2 * X;", "vmap: reference.py:wrong_rule"),
+    "mixes_nan": ("wrong under vmap: between samples that hold", "double", ANY_NAN + "ROWS COLUMNS OUT = any ? NAN : 2 * X;", *ONE_CALL),
+    "one_call": (None, "double", "ROWS COLUMNS OUT = 2 * X;", *ONE_CALL),
     "rules": (None, "double", "ROWS COLUMNS OUT = 2 * X;", "jvp: 2 * tangent_x", "vmap: reference.py:right_rule"),
 }  # fmt: skip
 
@@ -78,7 +82,7 @@ def write(project, cases, dtype="float32"):
     manifest, source = "namespace: NS\nsources: [kernel.c]\ncflags: [-w]\nops:\n", PRELUDE
     for name, (_, reference, task, *more) in cases.items():
         keys = [
-            f"tensors:\n      x, return: {dtype}[N, D]",
+            f"tensors:\n      x, return: {dtype}[{'*Rows' if ONE_CALL[0] in more else 'N'}, D]",
             f"dispatch: {{CPU: {name}_cpu}}",
             f"reference: reference.py:{reference}",
             *more,

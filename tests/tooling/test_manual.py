@@ -28,7 +28,7 @@ TESTED = {
     "cuda": {"yaml": 1, "c": 3, "sh": 1, "python": 1},
     "debugging": {"sh": 3},
     "kernels": {"c": 4, "sh": 1},
-    "manifest": {"yaml": 11, "python": 1},
+    "manifest": {"yaml": 12, "python": 1},
     "models": {"python": 3, "sh": 1},
     "programs": {"python": 1},
     "pytorch": {"python": 2},
@@ -111,7 +111,7 @@ print(ops.scale_rows(y, y[0]).tolist(), demo.scale_rows(y, y[0]).sum().item())
 def test_the_manifest_reference(tmp_path):
     entries = [entry for entry in blocks("manifest", "yaml") if entry.startswith("- func: ")]
     (tmp_path / "ops.yaml").write_text("namespace: manual\nops:\n" + "".join(entries))
-    assert len(entries) == 10 and ferrulec(tmp_path / "ops.yaml", "--check").stderr == ""
+    assert len(entries) == 11 and ferrulec(tmp_path / "ops.yaml", "--check").stderr == ""
 
     (tmp_path / "functions.yaml").write_text("- func: two() -> int\n")
     (tmp_path / "kernels.c").write_text(

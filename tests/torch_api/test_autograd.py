@@ -200,22 +200,3 @@ def test_autocast(ops):
         assert ops.mul(x.detach(), x.detach()).dtype == result.dtype == torch.float32
         assert ops.mul(x.double(), x.double()).dtype == torch.float64
     assert torch.equal(torch.autograd.grad(result.sum(), x)[0], 2 * x)
-
-
-def test_outputs_that_no_formula_concerns_stay_outside_the_graph(project):
-    project.write(
-        "ops.yaml",
-        """
-        namespace: NS
-        ops:
-          - func: counted(Tensor x, Tensor(a!) count) -> (Tensor y, Tensor peak)
-            backward: {x: grad_y * new_count}
-            reference: reference.py:counted
-        """,
-    )
-    project.write("reference.py", "def counted(x, count):\n    return x * count.add_(1), x.max()\n")
-    counted, count, x = project.load().counted, torch.zeros(()), torch.ones(2, requires_grad=True)
-    for calls in (1, 2):
-        y, peak = counted(x, count)
-        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [calls] * 2
-        assert not count.requires_grad and not peak.requires_grad

@@ -131,6 +131,20 @@ def test_gradients_that_would_be_wrong_are_refused():
     )
     with raises("noisy: its reference draws random numbers"):
         op(weight).sum().backward()
+    with raises("called random operation"):
+        compiled(lambda x: op(x), "aot_eager")(weight)
+
+
+def test_a_captured_tensor_that_requires_grad_later_is_refused_in_backward():
+    held = {"weight": torch.ones(2)}
+    op = ferrule.define(
+        "defined::holds(Tensor x) -> Tensor", lambda x: x * held["weight"], differentiable=True
+    )
+    x = torch.ones(2, requires_grad=True)
+    assert torch.autograd.gradgradcheck(op, x.double())
+    held["weight"].requires_grad_()
+    with raises("holds: its function uses a tensor that requires grad"):
+        op(x).sum().backward()
 
 
 def test_a_docstring():

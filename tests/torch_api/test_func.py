@@ -1,7 +1,5 @@
 """torch.func and dual tensors, against the same transforms of plain PyTorch."""
 
-import warnings
-
 import pytest
 import torch
 from torch import func
@@ -29,8 +27,8 @@ ROUTES = {
     "with_rules": "backward: {'x, w': 'grads(grad, x, w)'}\n    jvp: (x * w).cos() * (tangent_x * w + x * tangent_w)\n    vmap: reference.py:rule",
     "opaque": "backward: {'x, w': 'opaque_grads(grad, x, w)'}",
     "straight": "backward: {x: grad, w: None}\n    reference: reference.py:plain",
-    "looped": "vmap: loop",
-    "bare": "doc: No derivative.",
+    "looped": "doc: It does not ask for one call.",
+    "bare": "vmap: one_call",
 }
 GRADS = """
   - func: NAME(Tensor grad, Tensor x, Tensor w) -> (Tensor grad_x, Tensor grad_w)
@@ -52,6 +50,7 @@ OTHERS = """
   - func: in_place_(Tensor(a!) x, Tensor w) -> ()
     tensors: {x: "float64[..., D]", w: "float64[D]"}
     reference: reference.py:in_place_
+    vmap: one_call
     backward: {x: grad * (x * w).cos() * w, w: grad * (x * w).cos() * x}
   - func: several(Tensor[] xs, Tensor? unused) -> (Tensor y, Tensor order)
     reference: reference.py:several
@@ -83,22 +82,22 @@ SAVING_ROUTES = {
     "saves": f"{USES_COSINE}\n    reference: reference.py:both",
     "saves_as_aten": f"{CALLS_SLOPE}\n    reference: reference.py:both",
     "saves_as_aten_alone": CALLS_SLOPE,
-    "saves_alone": USES_COSINE,
+    "saves_alone": f"{USES_COSINE}\n    output_differentiability: [true, false]",
+    "saves_a_constant": f"{USES_COSINE}\n    reference: reference.py:both\n    output_differentiability: {{cosine: false}}",
+    "saves_as_aten_on_its_word": CALLS_SLOPE.replace("slope", "total_slope"),
 }
 OTHERS += """
   - func: slope(Tensor g, Tensor x, Tensor w, Tensor cosine) -> Tensor
     tensors: {"g, x, cosine, return": "float64[..., D]", w: "float64[D]"}
     reference: reference.py:slope
     backward: {g: 'slope(grad, x, w, cosine)', x: -grad * g * (x * w).sin() * w, w: -grad * g * (x * w).sin() * x}
-  - func: by_total(Tensor x) -> Tensor
+  - func: total_slope(Tensor g, Tensor x, Tensor w, Tensor cosine) -> Tensor
+    borrows: slope
+    reference: reference.py:slope
+    backward: {g: 'total_slope(grad, x, w, cosine)', x: -grad * g * (x * w).sin() * w, w: -grad * g * (x * w).sin() * x, cosine: None}
+  - func: unless_overflow(Tensor x) -> Tensor
     tensors: {"x, return": "float64[...]"}
-    reference: reference.py:by_total
-  - func: clip(Tensor x, float most) -> Tensor
-    tensors: {"x, return": "float64[...]"}
-    reference: reference.py:clip
-  - func: running(Tensor x) -> Tensor
-    tensors: {"x, return": "float64[...]"}
-    reference: reference.py:running
+    reference: reference.py:unless_overflow
   - func: noisy(Tensor x) -> Tensor
     tensors: {"x, return": "float64[...]"}
     tags: [nondeterministic_seeded]
@@ -123,9 +122,7 @@ def several(xs, unused): return plain(*xs), xs[0].argsort()
 def softmax(x, dim): return x.softmax(dim)
 def both(x, w): return plain(x, w), (x * w).cos()
 def slope(g, x, w, cosine): return g * cosine
-def by_total(x): return x / x.abs().sum()
-def clip(x, most): return x * (most / x.norm()).clamp(max=1)
-def running(x): return x.flatten().cummin(0).values.view_as(x)
+def unless_overflow(x): return x.where(x.isfinite().all(), 0)
 def noisy(x): return x + x.new_empty(x.shape).uniform_()
 def rule(info, dims, x, w):
     x = x.expand(info.batch_size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
@@ -218,6 +215,7 @@ def inputs():
         "several",
         "saves",
         "saves_as_aten",
+        "saves_a_constant",
     ],
 )
 def test_each_transform_by_each_route(ops, inputs, name, transform):
@@ -260,11 +258,11 @@ def test_a_saved_result_is_not_silently_a_constant(ops, inputs):
             TRANSFORMS[name](f, *inputs)
     x, w = (t.requires_grad_() for t in inputs)
     (slope,) = torch.autograd.grad(f(x, w).sum(), x, create_graph=True)
-    with pytest.warns(UserWarning, match="would take its result cosine for a constant"):
+    with raises("would take its result cosine for a constant"):
         slope.sum().backward()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert torch.autograd.gradgradcheck(route(ops, "saves_as_aten_alone"), (x, w))
+    with raises("would take its result cosine for a constant"):
+        torch.autograd.gradgradcheck(route(ops, "saves_as_aten_alone"), (x, w))
+    assert torch.autograd.gradgradcheck(route(ops, "saves_as_aten_on_its_word"), (x, w))
 
 
 @pytest.mark.parametrize(
@@ -296,7 +294,7 @@ def calls(function, *args):
         return function(*args), len(seen)
 
 
-def test_vmap_is_one_call_where_the_contract_has_leading_dimensions(ops):
+def test_vmap_is_one_call_where_the_entry_asks(ops):
     x, w = torch.randn(4, 5, 3, dtype=torch.float64), torch.randn(5, 3, dtype=torch.float64)
     for op, dims, weight, count in [
         (ops.bare, (1, None), w[0], 1),
@@ -317,21 +315,41 @@ def test_vmap_is_one_call_where_the_contract_has_leading_dimensions(ops):
 
 def test_vmap_loops_where_rows_meet(ops):
     x = torch.randn(4, 500, 3, dtype=torch.float64)
-    for dim, count in ((-1, 1), (0, 4), (1, 4)):
+    for dim, count in ((-1, 4), (0, 4), (1, 4)):
         got, made = calls(func.vmap(lambda y, dim=dim: ops.softmax(y, dim)), x)
         assert torch.allclose(got, x.softmax(dim + (dim >= 0))) and made == count
     torch.testing.assert_close(func.vmap(ops.centre)(x), x - x.mean((1, 2), keepdim=True))
 
 
-def test_vmap_loops_where_rows_meet_only_slightly_or_sometimes(ops):
-    x = torch.randn(4, 4096, dtype=torch.float64)
-    for f, samples in [
-        (ops.by_total, x),
-        (ops.running, x[:, :3]),
-        (lambda t: ops.clip(t, 1e6), x[:, :3] * 1e6),
-        (lambda t: ops.clip(t, 10.0), x[:, :3] * 100),
+def test_vmap_keeps_a_samples_overflow_from_the_others(ops):
+    x = torch.tensor([[1, 2], [3, torch.inf]], dtype=torch.float64)
+    assert func.vmap(ops.unless_overflow)(x).tolist() == [[1, 2], [0, 0]]
+
+
+def test_one_call_never_takes_the_batch_for_a_samples_dimension(ops, inputs):
+    with raises("bare: x "):
+        func.vmap(ops.bare, (0, None))(inputs[1], inputs[1])
+
+
+def test_built_in_operators_take_a_batch_in_one_call_if_their_contract_does():
+    built_in, x, weight = ferrule.ops, torch.randn(3, 2, 4, 8), torch.randn(8)
+    packed = built_in.pack_weight(torch.randn(5, 8), torch.float32)
+
+    def pool(t):
+        return built_in.max_pool2d_with_offsets(t, 2, 2, 0, 1, False)[0]
+
+    for f, count in [
+        (built_in.hadamard_transform, 1),
+        (lambda t: built_in.rms_norm(t, weight, 1e-6), 1),
+        (lambda t: built_in.linear(t, packed, 5), 1),
+        (lambda t: built_in.matmul(t, t.mT), 1),
+        (lambda t: built_in.hadamard_transform(t[0, 0, 0]), 1),
+        (pool, 1),
+        (lambda t: pool(t[None]), 3),
     ]:
-        torch.testing.assert_close(func.vmap(f)(samples), torch.stack([*map(f, samples)]))
+        got, made = calls(func.vmap(f), x)
+        torch.testing.assert_close(got, torch.stack([*map(f, x)]))
+        assert made == count
 
 
 def test_vmap_gives_random_operators_the_randomness_asked_for(ops):
@@ -344,8 +362,9 @@ def test_vmap_gives_random_operators_the_randomness_asked_for(ops):
         assert len(func.vmap(f, randomness=randomness)(rows).unique(dim=0)) == distinct
     with raises("cannot give its samples the same random numbers"):
         func.vmap(ops.noisy, randomness="same")(rows)
-    with pytest.warns(UserWarning, match="give vmap its `randomness`"):
-        func.vmap(ops.noisy)(rows)
+    for f in (ops.noisy, lambda _: ops.noisy(x)):
+        with raises("give vmap its `randomness`"):
+            func.vmap(f)(rows)
 
 
 def test_a_users_own_rule_takes_the_place_of_ours(ops):

@@ -4,6 +4,7 @@ import types
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from support import Project, compiled
@@ -210,6 +211,36 @@ def test_backward_reads_the_old_value_of_a_view_of_an_input(ops, mapped, dynamic
         return function
 
     torch.testing.assert_close(outcome(compiled(program(ops), dynamic=dynamic)), outcome(program(PLAIN)))
+
+
+def in_forward_mode(library, x, y):
+    tangent = torch.func.jvp(lambda t: (library.times_(t, y[:4]), t)[1], (x[:4],), (y[2:].cos(),))[1]
+    return torch.cat([tangent, y[4:]])
+
+
+def under_func_grad(library, x, y):
+    return torch.func.grad(lambda w, t: (library.times_(t[:4], w[:4]), t.square().sum())[1])(y, x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [in_forward_mode, under_func_grad], ids=lambda kind: kind.__name__)
+def test_backward_reads_the_old_value_under_a_transform(ops, kind):
+    torch.testing.assert_close(
+        outcome(compiled(lambda x, y: kind(ops, x, y), dynamic=False)),
+        outcome(lambda x, y: kind(PLAIN, x, y)),
+    )
+
+
+@pytest.mark.slow
+def test_backward_reads_the_old_value_of_a_subclass(ops):
+    def gradients(function):
+        x, y = (TwoTensor(torch.arange(6.0) + i, torch.arange(6.0) * 2).requires_grad_() for i in (1, 2))
+        return [(grad.a, grad.b) for grad in torch.autograd.grad(function(x * 2, y + 1).sum(), (x, y))]
+
+    def program(library):
+        return lambda x, y: (library.times_(x[:4], y[:4]), x.sin())[1]
+
+    torch.testing.assert_close(gradients(compiled(program(ops), dynamic=False)), gradients(program(PLAIN)))
 
 
 COPIES = [

@@ -99,7 +99,7 @@ class Cases:
             return
         yield from examination.fake_findings()
         yield from examination.gradient_findings()
-        yield from transforms.findings(examination)
+        yield from transforms.findings(examination, number)
         if self.has_kernel and target.is_cpu:
             fences.run(examination, number % 4 != 3, progress, self.tiers)
         if self.has_kernel and self.kinds:

@@ -364,7 +364,12 @@ class Examination:
             function, [map_tensors(torch.clone, value) if p.written else value for p, value in pairs]
         )
         if function == self.call:
-            self.in_graph = [isinstance(value, torch.Tensor) and value.requires_grad for _, value in outputs]
+            self.in_graph = [
+                isinstance(value, torch.Tensor)
+                and value.requires_grad
+                and name.partition("[")[0] not in self.definition.unnamed
+                for name, value in outputs
+            ]
         loss = self.project(outputs)
         if not loss.requires_grad:
             return [(name, torch.zeros_like(leaf)) for name, leaf in leaves]

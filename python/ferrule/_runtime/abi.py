@@ -157,7 +157,6 @@ lib = declare(
     fr_check_shapes=[status, pointer, pointer, pointer, integer],
     fr_check_call=[status, pointer, pointer, pointer, integer],
     fr_check_elements=[status, pointer, pointer, pointer, integer],
-    fr_redispatch=[status, pointer, integer, pointer, pointer, integer, pointer],
     fr_retire_state=[None, pointer],
     fr_check_reports=[status, pointer],
     fr_runnable_tier=[text, integer, c.c_bool],

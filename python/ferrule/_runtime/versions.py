@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 
 def too_new(library: object, version: int) -> str:

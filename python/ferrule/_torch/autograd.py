@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +14,10 @@ from torch.autograd import forward_ad
 
 from ferrule._runtime import abi
 from ferrule._torch import encoding, intermediates, private
-from ferrule._torch.definition import Definition, Formula
-from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like
+from ferrule._torch.definition import Definition, Formula, LazyFunction
+from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like, unnamed_message
+from ferrule._torch.opaque import snapshot
 from ferrule._torch.signature import apart_from, map_tensors, storages, tensors
-from ferrule._torch.snapshot import snapshot
 
 _Run = Callable[[list[Any]], Any]
 _local = threading.local()
@@ -37,11 +38,11 @@ def _fill(value: Any, source: Iterator[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _transforming(is_on: bool) -> Iterator[None]:
+def _transforming() -> Iterator[None]:
     """Tells the calls that this one makes that they are part of a transform, wherever PyTorch no longer
     shows it."""
     outer = getattr(_local, "is_transforming", False)
-    _local.is_transforming = outer or is_on
+    _local.is_transforming = True
     try:
         yield
     finally:
@@ -68,78 +69,95 @@ def _lacks_formula(definition: Definition, name: str) -> RuntimeError:
     )
 
 
-def _can_use_reference(definition: Definition) -> bool:
-    return bool(
-        definition.has_contract and definition.reference and "nondeterministic_seeded" not in definition.tags
-    )
+def _fallback(definition: Definition, names: Sequence[str], lacking: str) -> Formula:
+    """The reference, or a formula that raises. torch.func records everything that backward does, whether or
+    not anything will differentiate that, so the refusal cannot come sooner."""
+
+    def refuse() -> None:
+        raise _lacks_formula(definition, lacking)
+
+    return Formula(tuple(names), (), None if definition.has_repeatable_reference else refuse)
+
+
+def _has_formula(definition: Definition, name: str) -> bool:
+    return any(name in formula.inputs for formula in definition.formulas)
 
 
 def _formulas_for(definition: Definition, names: Sequence[str]) -> list[Formula]:
-    """An input that has none gets the reference, or one that raises. torch.func records everything that
-    backward
-    does, whether or not anything will differentiate that, so the refusal cannot come sooner."""
     formulas = [f for f in definition.formulas if not set(f.inputs).isdisjoint(names)]
-    others = tuple(name for name in names if not any(name in f.inputs for f in formulas))
+    others = [name for name in names if not _has_formula(definition, name)]
+    return [*formulas, _fallback(definition, others, others[0])] if others else formulas
 
-    def refuse() -> None:
-        raise _lacks_formula(definition, others[0])
 
-    return formulas + [Formula(others, (), None if _can_use_reference(definition) else refuse)] * bool(others)
+def _without_doubtful_formulas(definition: Definition, varying: list[str]) -> Definition:
+    """A backward operator may be given an intermediate for which it has no formula. Its other formulas may
+    allow for that, as ATen's do, or not. So none is used, unless its entry says `NAME: None`."""
+    for name in varying if definition.formulas and intermediates.are_in_use() else ():
+        if not _has_formula(definition, name):
+            return dataclasses.replace(definition, formulas=(_fallback(definition, varying, name),))
+    return definition
 
 
 class _Call:
     """One differentiable call. After `forward` it refers to no tensor, so the graph alone keeps them."""
 
-    def __init__(self, definition: Definition, values: list[Any], run: _Run) -> None:
-        self.definition, self.run = definition, run
+    def __init__(
+        self, definition: Definition, arguments: Named, wanted: list[str], dual: list[str], run: _Run
+    ) -> None:
+        self.definition, self.arguments, self.dual, self.run = definition, arguments, dual, run
         signature = definition.signature
-        self.arguments = {p.name: value for p, value in zip(signature.arguments, values, strict=True)}
         self.overwritten = [p.name for p in signature.arguments if p.written]
         self.results = {
             i: p.name for i, p in enumerate(signature.results) if p.holds_tensors and not p.returns_argument
         }
-        self.has_one_output = len(self.overwritten) + len(self.results) == 1
-        # A written tensor that no formula concerns, such as a running mean, stays outside the graph.
-        self.written = [name for name in self.overwritten if self.is_differentiable(name)]
+        self.written = [name for name in self.overwritten if self.enters_graph(name, name in wanted + dual)]
         # Autograd takes a view that is written in place to be the first input.
         self.order = self.written + [
             p.name for p in signature.arguments if p.holds_tensors and p.name not in self.written
         ]
-        wanted = [name for name in self.order if private.needs_grad(tuple(tensors(self.arguments[name])), {})]
-        self.formulas, self.dual = _formulas_for(definition, wanted), _with_tangents(self.arguments)
-        self.uses = {name for f in self.formulas for name in (f.uses if f.function else self.arguments)}
-        if self.dual:
-            self.uses |= {
-                *self.arguments,
-                *(name for f in definition.formulas + definition.tangents for name in f.uses),
-            }
-        self.is_transformed, self.grad_enabled = (
-            bool(self.dual) or _is_transforming(),
-            torch.is_grad_enabled(),
-        )
-        self.intermediates = [
-            name for name in self.results.values() if name in self.uses and not self.is_differentiable(name)
-        ]
-        if self.intermediates and not any(map(private.may_be_differentiated_twice, tensors(values))):
-            self.intermediates = []
-        if self.intermediates and self.is_transformed:
-            self.uses |= {*self.arguments}
+        self.formulas = _formulas_for(definition, wanted)
+        if isinstance(definition.reference, LazyFunction) and not all(f.function for f in self.formulas):
+            definition.reference.load()  # compiled autograd traces backward, and cannot trace an import
+        self.uses = {name for f in self.formulas for name in (f.uses if f.function else arguments)}
+        if dual:
+            self.uses |= {name for f in definition.formulas + definition.tangents for name in f.uses}
+        self.is_transformed, self.grad_enabled = bool(dual) or _is_transforming(), torch.is_grad_enabled()
+        self.anchor: torch.Tensor | None = None
+        self.is_given_intermediates = intermediates.are_in_use()
+        self.intermediates = {
+            saved: name
+            for name in definition.constants + definition.unnamed
+            if (saved := f"new_{name}" if name in self.overwritten else name) in self.uses
+        }
+        given = tensors([*arguments.values()])
+        if self.intermediates and not any(map(private.may_be_differentiated_twice, given)):
+            self.intermediates = {}
+        if dual or (self.is_transformed and (self.intermediates or definition.unnamed)):
+            self.uses |= {*arguments}
         # A tracer would take a write inside the Function for one under no_grad, and drop its gradient.
-        written = tensors([self.arguments[name] for name in self.written])
+        written = tensors([arguments[name] for name in self.written])
         self.in_place = (
-            len(written) == 1 and not self.results and private.is_real(written[0]) and not self.dual
+            len(written) == 1
+            and not (self.results or dual or self.intermediates)
+            and private.is_real(written[0])
         )
-        self.complex = [t.is_complex() for t in tensors([self.arguments[name] for name in self.order])]
+        self.complex = [t.is_complex() for t in tensors([arguments[name] for name in self.order])]
 
-    def gradient_name(self, output: str) -> str:
-        return "grad" if self.has_one_output else f"grad_{output}"
-
-    def is_differentiable(self, output: str) -> bool:
-        formulas = self.definition.formulas
-        return not formulas or any(
-            not f.function or not f.uses or output in f.inputs or self.gradient_name(output) in f.uses
-            for f in formulas
-        )
+    def enters_graph(self, written: str, varies: bool) -> bool:
+        """A running mean must stay outside, and another tensor must not, so only the entry can tell."""
+        definition = self.definition
+        if written in definition.constants:
+            if varies:
+                raise RuntimeError(
+                    f"{definition.signature.label}: {written} requires grad, but it is written, and "
+                    "`output_differentiability` leaves its new value outside the graph"
+                )
+            return False
+        if written not in definition.unnamed or _has_formula(definition, written):
+            return True
+        if any(map(has_fractions, tensors(self.arguments[written]))):
+            raise RuntimeError(unnamed_message(definition, written))
+        return False
 
     def refuse_leaves(self) -> None:
         for name in self.written:
@@ -156,9 +174,8 @@ class _Call:
     def inputs_to_save(self) -> dict[str, Any]:
         """The arguments that the formulas use. Those that the call will overwrite are cloned."""
         written = storages([self.arguments[name] for name in self.overwritten])
-        copy = torch.clone if self.is_transformed else snapshot
         saved = {
-            name: apart_from(written, value, copy)
+            name: apart_from(written, value, snapshot)
             for name, value in self.arguments.items()
             if name in self.uses
         }
@@ -175,7 +192,7 @@ class _Call:
         with contextlib.ExitStack() as stack:
             if private.transforms_active():
                 stack.enter_context(private.recording_below(self.grad_enabled))
-                stack.enter_context(_transforming(True))
+                stack.enter_context(_transforming())
             if not self.in_place:
                 arguments = arguments | {
                     name: map_tensors(torch.clone, arguments[name]) for name in self.written
@@ -186,12 +203,21 @@ class _Call:
         }
         if self.in_place:
             ctx.mark_dirty(*tensors(list(outputs.values())))
-        constants = [value for name, value in outputs.items() if not self.is_differentiable(name)]
-        ctx.mark_non_differentiable(*tensors(constants))
+        ctx.mark_non_differentiable(*tensors([outputs.get(name) for name in self.definition.constants]))
+        self.unnamed = [
+            n for n in self.definition.unnamed if any(map(has_fractions, tensors(outputs.get(n))))
+        ]
+        if self.unnamed:  # to see whether the loss uses them
+            ctx.set_materialize_grads(False)
+            self.geometries = [(t.shape, t.dtype, t.device) for t in tensors(list(outputs.values()))]
         afterwards = {f"new_{name}": arguments[name] for name in self.overwritten}
         afterwards |= {name: returned[i] for i, name in self.results.items()}
         saved = {name: value for name, value in afterwards.items() if name in self.uses} | saved
-        self.intermediates = [n for n in self.intermediates if any(map(has_fractions, tensors(saved[n])))]
+        self.intermediates = {
+            n: output
+            for n, output in self.intermediates.items()
+            if any(map(has_fractions, tensors(saved[n])))
+        }
         ctx.save_for_backward(*tensors(list(saved.values())))
         if self.dual:
             ctx.save_for_forward(*tensors([*saved.values(), *outputs.values()]))
@@ -201,23 +227,35 @@ class _Call:
         self.arguments = {name: _hollow(value) for name, value in self.arguments.items()}
         return tuple(tensors(list(outputs.values())))
 
-    def derivatives(self, saved: Iterator[Any], grads: Sequence[torch.Tensor] = ()) -> Derivatives:
+    def derivatives(self, saved: Iterator[Any]) -> Derivatives:
         scope = {name: _fill(value, saved) for name, value in self.saved.items()}
-        found = Derivatives(self.definition, scope, {name: self.gradient_name(name) for name in self.outputs})
+        found = Derivatives(self.definition, scope, self.unnamed, self.is_transformed)
+        found.has_intermediates = self.is_given_intermediates
         if self.intermediates and (torch.is_grad_enabled() or private.in_dual_level()):
-            # Where no argument is saved, the gradients are all that is in the graph.
-            more = () if self.is_transformed else grads
-            found.tie_to_arguments(
-                self.intermediates, _can_use_reference(self.definition), self.is_transformed, more
-            )
+            found.tie_to_arguments(self.intermediates, self.anchor)
         return found
 
-    def backward(self, ctx: Any, grads: tuple[torch.Tensor, ...]) -> list[Any]:
-        derivatives, incoming = self.derivatives(iter(ctx.saved_tensors), grads), iter(grads)
-        with _transforming(self.is_transformed):
-            found = derivatives.gradients(
-                self.formulas, {name: _fill(value, incoming) for name, value in self.outputs.items()}
-            )
+    def by_output(self, flat: Sequence[Any]) -> Named:
+        """Those of the outputs in the graph."""
+        each = iter(flat)
+        named = {name: _fill(value, each) for name, value in self.outputs.items()}
+        return {name: value for name, value in named.items() if name not in self.definition.constants}
+
+    def incoming(self, grads: Sequence[torch.Tensor | None]) -> Named:
+        """The outputs' gradients. One that the loss does not use has zeros, or if it is unnamed, no entry."""
+        given = self.by_output(grads)
+        if not self.unnamed:
+            return given
+        filled = [
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(grads, self.geometries, strict=True)
+        ]
+        return {n: v for n, v in self.by_output(filled).items() if n not in self.unnamed or tensors(given[n])}
+
+    def backward(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> list[Any]:
+        derivatives = self.derivatives(iter(ctx.saved_tensors))
+        with _transforming() if self.is_transformed else contextlib.nullcontext():
+            found = derivatives.gradients(self.formulas, self.incoming(grads))
         flat = [
             grad
             for name in self.order
@@ -231,7 +269,8 @@ class _Call:
     def derived_tangents(self, derivatives: Derivatives, tangents: Named, outputs: Named) -> Named:
         """The formulas come first, since they may differ from the reference on purpose."""
         routes = [_formulas_for(self.definition, self.dual)]
-        routes += [[Formula(tuple(self.dual), (), None)]] * _can_use_reference(self.definition)
+        if self.definition.has_repeatable_reference:
+            routes.append([Formula(tuple(self.dual), (), None)])
         for formulas in routes:
             try:
                 return derivatives.transposed(formulas, {name: tangents[name] for name in self.dual}, outputs)
@@ -239,8 +278,9 @@ class _Call:
                 cause = error
         raise NotImplementedError(
             f"{self.definition.signature.label}: {self.dual[0]} has a tangent, but the operator has no "
-            "forward-mode "
-            "derivative. Give it a `jvp`, a `reference`, or a `backward` that can be differentiated."
+            "forward-mode derivative. Give it a `jvp` that names each tangent, a `reference`, or a "
+            "`backward` that can be differentiated."
+            + "".join(f" {unnamed_message(self.definition, name)}" for name in self.unnamed)
         ) from cause
 
     def jvp(self, primals: list[Any], given: list[Any]) -> tuple[Any, ...]:
@@ -252,13 +292,15 @@ class _Call:
             each = iter(tensors(derivatives.scope[name]))
             tangents[name] = _zeros_for_none(self.arguments[name], tangents[name], each)
         for name in self.written:  # the write will change these, and an outer transform may keep them
-            tangents[name] = map_tensors(torch.clone, tangents[name])
-        wanted = [
-            n for n, v in outputs.items() if self.is_differentiable(n) and any(map(has_fractions, tensors(v)))
-        ]
-        found = derivatives.by_tangent_formulas(tangents)
+            tangents[name] = map_tensors(snapshot, tangents[name])
+        in_graph = {name: value for name, value in outputs.items() if name not in self.definition.constants}
+        wanted = [name for name, value in in_graph.items() if any(map(has_fractions, tensors(value)))]
+        # Formulas that leave out an input's tangent would take it for zero.
+        named = {name for formula in self.definition.tangents for name in formula.uses}
+        is_whole = all(f"tangent_{name}" in named for name in self.dual)
+        found = derivatives.by_tangent_formulas(tangents) if is_whole else {}
         if not found.keys() >= {*wanted}:
-            found = self.derived_tangents(derivatives, tangents, outputs) | found
+            found = self.derived_tangents(derivatives, tangents, in_graph) | found
         return tuple(
             tangent_like(output, tangent) if name in wanted and has_fractions(output) else None
             for name, value in outputs.items()
@@ -292,30 +334,27 @@ def _function_for(name: str) -> Callable[..., Any]:
         )
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with _transforming(True):
+        with _transforming():
             return private.on_primals(ctx.call.jvp, ctx.saved_tensors, tangents)
 
     return private.applied_at_this_level(name, forward, backward, jvp)
 
 
-def _obstacle(definition: Definition, values: list[Any]) -> RuntimeError | None:
+def _obstacle(definition: Definition, wanted: list[str], dual: list[str]) -> RuntimeError | None:
     """Why the call cannot be differentiated."""
     signature = definition.signature
-    given = {param.name: value for param, value in zip(signature.arguments, values, strict=True)}
-    dual = _with_tangents(given)
-    wanted = [name for name, value in given.items() if private.needs_grad(tuple(tensors(value)), {})]
-    if (dual or wanted) and any(param.described for param in signature.arguments):
+    if any(param.described for param in signature.arguments):
         return RuntimeError(
             f"{signature.label}: an argument requires grad, but calls with out= cannot be differentiated"
         )
     has_view = any(param.flags & abi.VIEW for param in signature.results)
     if dual and (
-        has_view or not (definition.formulas or definition.tangents or _can_use_reference(definition))
+        has_view or not (definition.formulas or definition.tangents or definition.has_repeatable_reference)
     ):
         return NotImplementedError(
             f"{signature.label}: {dual[0]} has a tangent, but the operator has no forward-mode derivative"
         )
-    lacking = [name for name in wanted if not any(name in f.inputs for f in definition.formulas)]
+    lacking = [name for name in wanted if not _has_formula(definition, name)]
     return (
         _lacks_formula(definition, lacking[0]) if lacking and (has_view or not _is_transforming()) else None
     )
@@ -345,17 +384,19 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
         p.holds_tensors for p in signature.results
     ):
         return run(values)
-    values = intermediates.detached_where_accounted_for(definition, values)
-    if obstacle := _obstacle(definition, values):
+    given = {param.name: value for param, value in zip(signature.arguments, values, strict=True)}
+    wanted = [name for name, value in given.items() if private.needs_grad(tuple(tensors(value)), {})]
+    dual = _with_tangents(given)
+    if not wanted and not dual:
+        return run(values)
+    definition = _without_doubtful_formulas(definition, list(dict.fromkeys(wanted + dual)))
+    if obstacle := _obstacle(definition, wanted, dual):
         constants = _run_if_constant(definition, values, run)
         if constants is None:
             raise obstacle
         return signature.pack(constants)
-    call = _Call(definition, values, run)
-    if not call.dual and not private.needs_grad(tuple(values), {}):
-        return run(values)
+    call = _Call(definition, given, wanted, dual, run)
     call.refuse_leaves()
-    given = call.arguments
     if definition.has_contract and (definition.names or (call.written and not call.in_place)):
         # The names need a contract that holds, and clones would hide an overlap.
         real = call.written and all(private.is_real(t) and t.is_cpu for t in tensors(values))
@@ -364,6 +405,8 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
         )
     function = _function_for(definition.name.replace("::", "_").replace(".", "_"))
     source = iter(function(*tensors([given[name] for name in call.order]), call, call.inputs_to_save()))
+    if call.intermediates and not call.is_transformed:
+        call.anchor = intermediates.anchor(tensors(values))
     for tensor in tensors([given[name] for name in call.written]):
         new = next(source)
         if not call.in_place:

@@ -48,8 +48,9 @@ class AtenOperator(Operator):
 
     def register_kernels(self) -> None:
         while self.python_kernels:
-            private.unregister(self.python_kernels.popitem()[1])
-        library = self.python_kernels["aten", "PrivateUse1"] = private.lasting_library("aten", "IMPL")
+            private.unregister(self.python_kernels.popitem()[1][1])
+        library = private.lasting_library("aten", "IMPL")
+        self.python_kernels["aten", "PrivateUse1"] = self.kernel, library
         library.impl(self.short_name, self.kernel, "PrivateUse1")
         # Once an operator that PyTorch decomposes has a kernel, PyTorch would drop its gradient.
         if self.definition.formulas or self.decomposes:

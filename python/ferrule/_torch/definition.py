@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,22 @@ from ferrule._torch import private
 from ferrule._torch.signature import Signature
 
 Function = Callable[..., Any]
+
+
+class LazyFunction:
+    """A function of a file that has not been run yet."""
+
+    def __init__(self, find: Callable[[], Function]) -> None:
+        self.find = find
+        self.function: Function | None = None
+
+    def load(self) -> Function:
+        if self.function is None:
+            self.function = self.find()
+        return self.function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.load()(*args, **kwargs)
 
 
 class Formula(NamedTuple):
@@ -38,7 +55,9 @@ class Definition:
     python_keywords: bool = False  # torch.ops takes `input=` and `out=[a, b]` too
     tangents: tuple[Formula, ...] = ()  # whose `inputs` are outputs
     vmap: Function | None = None
-    batchable: tuple[str, ...] = ()  # the arguments whose leading dimensions every output has
+    batchable: tuple[str, ...] = ()  # with `vmap: one_call`, the arguments that can take one more dimension
+    constants: tuple[str, ...] = ()  # the outputs that the entry says have no gradient
+    numbers: tuple[str, ...] = ()  # the tensor arguments that take a Python number too
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
 
     @property
@@ -64,6 +83,31 @@ class Definition:
             bool(self.native.steps[2])
             or (self.checks_elements and not self.native.flags & abi.GUARDS_ELEMENTS << backend)
         )
+
+    @functools.cached_property
+    def gradient_names(self) -> dict[str, str]:
+        """What a formula calls the gradient of each output: the written arguments, and the new tensors."""
+        outputs = [p.name for p in self.signature.arguments if p.written]
+        outputs += [p.name for p in self.signature.results if p.holds_tensors and not p.returns_argument]
+        return {name: "grad" if len(outputs) == 1 else f"grad_{name}" for name in outputs}
+
+    @functools.cached_property
+    def unnamed(self) -> tuple[str, ...]:
+        """The outputs that the formulas leave out, though the entry does not call them constants."""
+        uses = {name for formula in self.formulas for name in formula.uses}
+        left = [name for name, gradient in self.gradient_names.items() if gradient not in uses]
+        if len(left) == len(self.gradient_names):  # each formula is the reference, or gives zeros
+            return ()
+        return tuple(name for name in left if name not in self.constants)
+
+    @property
+    def is_random(self) -> bool:
+        return "nondeterministic_seeded" in self.tags
+
+    @property
+    def has_repeatable_reference(self) -> bool:
+        """Whether a derivative can run it again."""
+        return bool(self.has_contract and self.reference and not self.is_random)
 
     def inputs(self, values: list[Any]) -> list[Any]:
         """The values less those of a generated `.out` overload's outs."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ferrule._torch import intermediates, private
+from ferrule._torch import intermediates, opaque, private
 from ferrule._torch.definition import Definition, Formula
 from ferrule._torch.signature import map_tensors, tensors
 from ferrule._torch.unharmed import call_unharmed
@@ -25,62 +25,107 @@ def _fitted(value: Tensor, like: Tensor) -> Tensor:
     return (value.real if value.is_complex() and not like.is_complex() else value).to(like.dtype)
 
 
-@contextlib.contextmanager
-def _refusing_randomness(definition: Definition, grads: Sequence[Tensor]) -> Iterator[None]:
-    def state() -> bytes | None:
-        with private.unwatched():
-            return torch.get_rng_state().numpy().tobytes() if all(type(g) is Tensor for g in grads) else None
+def unnamed_message(definition: Definition, output: str) -> str:
+    return (
+        f"{definition.signature.label}: its output {output} needs a derivative, but no formula names "
+        f"`grad_{output}`. Give that a part in the formulas, or say that it has none: "
+        f"`output_differentiability: {{{output}: false}}`."
+    )
 
-    before = state()
-    yield
-    if before != state():
-        label = definition.signature.label
+
+def _without_randomness(label: str, devices: set[torch.device], reference: Callable[[], Any]) -> Any:
+    """Runs it, and raises if it draws: backward would differentiate other numbers than the call's."""
+    if torch.compiler.is_dynamo_compiling() or private.is_being_compiled():
+        # Tracing advances no generator, but vmap refuses to trace a draw.
+        results = []
+
+        def reference_that_must_not_be_random(unused: Tensor) -> Tensor:
+            results.append(reference())
+            return unused
+
+        torch.vmap(reference_that_must_not_be_random, randomness="error")(torch.empty(1))
+        return results[0]
+
+    def states() -> list[bytes]:
+        with private.unwatched():
+            found = [
+                torch.get_rng_state(),
+                *(torch.cuda.get_rng_state(d) for d in devices if d.type == "cuda"),
+            ]
+            return [state.numpy().tobytes() for state in found]
+
+    before, result = states(), reference()
+    if before != states():
         raise RuntimeError(f"{label}: its reference draws random numbers, so backward cannot run it again")
+    return result
+
+
+def _reaches_other_leaves(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Whether the outputs depend on a tensor that requires grad, other than through the inputs."""
+    seen = {torch.autograd.graph.get_gradient_edge(t).node for t in inputs}
+    pending = [torch.autograd.graph.get_gradient_edge(t).node for t in outputs]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            if hasattr(node, "variable"):
+                return True
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions if source is not None]
+    return False
+
+
+def _pairwise(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    if isinstance(first, list | tuple):
+        return [*map(function, first, second or [None] * len(first))]
+    return function(first, second)
 
 
 class Derivatives:
-    """Of one call. `scope` has the values that the formulas name."""
+    """Of one call. `scope` has the values that the formulas name, and `unnamed` the outputs that they leave
+    out. Only a transform may take the gradient through those from the reference."""
 
-    def __init__(self, definition: Definition, scope: Named, gradient_names: dict[str, str]) -> None:
+    def __init__(
+        self, definition: Definition, scope: Named, unnamed: list[str], is_transformed: bool
+    ) -> None:
         self.definition, self.signature, self.scope = definition, definition.signature, scope
-        self.gradient_names = gradient_names  # of the outputs in the graph
-        self.intermediates: Sequence[str] = ()
+        self.unnamed, self.is_transformed = unnamed, is_transformed
+        self.has_intermediates = False
 
-    def _reference_outputs(self, inputs: Named, grads: Sequence[Tensor]) -> Named:
-        assert self.definition.reference
-        values = {}
+    def _reference_outputs(self, inputs: Named) -> Named:
+        """And the arguments, as the reference leaves them."""
+        reference, values = self.definition.reference, {}
+        assert reference is not None
         for p in self.signature.arguments:
             value = inputs.get(p.name, self.scope[p.name])
             values[p.name] = map_tensors(torch.clone, value) if p.written else value
-        with _refusing_randomness(self.definition, grads):
-            returned = self.definition.call(self.definition.reference, list(values.values()))
-        new = [
-            (i, p.name)
-            for i, p in enumerate(self.signature.results)
-            if p.name in self.gradient_names and not p.returns_argument
-        ]
-        values |= {name: self.signature.unpack(returned)[i] for i, name in new}
-        return {name: values[name] for name in self.gradient_names}
+        given = list(values.values())
+        devices = {t.device for t in tensors(given) if t.is_cuda}
+        returned = _without_randomness(
+            self.signature.label, devices, lambda: self.definition.call(reference, given)
+        )
+        for i, p in enumerate(self.signature.results):
+            if p.holds_tensors and not p.returns_argument:
+                values[p.name] = self.signature.unpack(returned)[i]
+        return values
 
-    def tie_to_arguments(
-        self, names: Sequence[str], by_reference: bool, raises: bool, more: Sequence[Tensor]
-    ) -> None:
-        """For a derivative that may be differentiated in turn: see `intermediates`."""
-        self.intermediates = names
-        if by_reference and all(p.name in self.scope for p in self.signature.arguments):
-            outputs = self._reference_outputs({}, ())
-            self.scope |= {name: outputs[name] for name in names}
+    def tie_to_arguments(self, outputs: dict[str, str], anchor: Tensor | None) -> None:
+        """For a derivative that may be differentiated in turn: see `intermediates`. `outputs` has the name of
+        each, under its name in the formulas."""
+        self.has_intermediates = True
+        arguments = [p.name for p in self.signature.arguments]
+        if self.definition.has_repeatable_reference and self.scope.keys() >= {*arguments}:
+            again = self._reference_outputs({})
+            self.scope |= {name: again[output] for name, output in outputs.items()}
             return
-        known = [self.scope.get(p.name) for p in self.signature.arguments]
-        sources = [*filter(has_fractions, [*tensors(known), *more])]
-        for name in names:
+        sources = [*filter(has_fractions, tensors([anchor, *map(self.scope.get, arguments)]))]
+        for name in outputs:
             self.scope[name] = map_tensors(
-                lambda t, name=name: intermediates.underived(self.signature.label, name, t, sources, raises),
+                lambda t, name=name: intermediates.underived(self.signature.label, name, t, sources),
                 self.scope[name],
             )
 
-    def _through_reference(self, names: Sequence[str], grads: Sequence[Tensor]) -> list[Any]:
-        given = [self.scope[name] for name in names]
+    def _through_reference(self, names: Sequence[str], named_grads: Named) -> list[Any]:
+        given, grads = [self.scope[name] for name in names], tensors([*named_grads.values()])
         floats = [t for t in tensors(given) if has_fractions(t)]
 
         def with_floats(source: Iterable[Any], others: bool) -> list[Any]:
@@ -92,9 +137,10 @@ class Derivatives:
 
         def outputs(*leaves: Tensor) -> list[Tensor]:
             inputs = dict(zip(names, with_floats(leaves, True), strict=True))
-            return tensors([*self._reference_outputs(inputs, grads).values()])
+            found = self._reference_outputs(inputs)
+            return tensors([found[name] for name in named_grads])
 
-        if private.is_transformed([*floats, *grads]):
+        if torch.compiler.is_dynamo_compiling() or private.is_transformed([*floats, *grads]):
             flags = [*map(has_fractions, grads)]
             pull = torch.func.vjp(
                 lambda *leaves: [t for t, flag in zip(outputs(*leaves), flags, strict=True) if flag], *floats
@@ -111,6 +157,11 @@ class Derivatives:
             ]
         if not pairs:
             raise RuntimeError(f"{self.signature.label}: autograd cannot differentiate its reference")
+        if not self.definition.has_contract and _reaches_other_leaves([o for o, _ in pairs], leaves):
+            raise RuntimeError(
+                f"{self.signature.label}: its function uses a tensor that requires grad, but only arguments "
+                "get gradients; pass it as one"
+            )
         with private.autocast_off():
             found = torch.autograd.grad(
                 [o for o, _ in pairs],
@@ -124,27 +175,42 @@ class Derivatives:
     def _evaluate(self, formula: Formula, more: Named) -> Named:
         assert formula.function
         values = [(self.scope | more)[name] for name in formula.uses]
-        if self.intermediates:
-            copies = {
-                n: map_tensors(torch.clone, value) for n, value in zip(formula.uses, values, strict=True)
-            }
-            with intermediates.in_use([copies.get(name) for name in self.intermediates]):
-                result = formula.function(*copies.values())
-        else:
+        with intermediates.in_use() if self.has_intermediates else contextlib.nullcontext():
             result = call_unharmed(formula.function, values)
         return dict(zip(formula.inputs, self.signature.unpack(result, len(formula.inputs)), strict=True))
+
+    def _add_unnamed(self, found: Named, grads: Named) -> Named:
+        """Adds what reaches a formula's inputs through the outputs that it leaves out."""
+        if self.is_transformed and self.definition.has_repeatable_reference:
+
+            def added(more: Tensor | None, grad: Tensor | None) -> Tensor | None:
+                if more is None or grad is None:
+                    return more
+                return more + _fitted(grad, more).sum_to_size(more.shape)
+
+            pairs = zip(found, self._through_reference(list(found), grads), strict=True)
+            return {name: _pairwise(added, more, found[name]) for name, more in pairs}
+
+        def checked(grad: Tensor) -> Tensor:
+            for name, value in grads.items():
+                for tensor in filter(has_fractions, tensors(value)):
+                    grad = grad + opaque.unknown_map(tensor, grad, unnamed_message(self.definition, name))
+            return grad
+
+        return {name: map_tensors(checked, value) for name, value in found.items()}
 
     def gradients(self, formulas: Sequence[Formula], grads: Named) -> Named:
         """By the name of each input, from those of the outputs."""
         found: Named = {}
+        named = {self.definition.gradient_names[name]: grad for name, grad in grads.items()}
+        unnamed = {name: grads[name] for name in self.unnamed if name in grads}
         for formula in formulas:
-            if formula.function:
-                found |= self._evaluate(
-                    formula, {self.gradient_names[name]: grad for name, grad in grads.items()}
-                )
+            if not formula.function:
+                found.update(zip(formula.inputs, self._through_reference(formula.inputs, grads), strict=True))
+            elif unnamed and any(name in named for name in formula.uses):
+                found.update(self._add_unnamed(self._evaluate(formula, named), unnamed))
             else:
-                flat = tensors(list(grads.values()))
-                found |= zip(formula.inputs, self._through_reference(formula.inputs, flat), strict=True)
+                found.update(self._evaluate(formula, named))
         return found
 
     def items(self, name: str, value: Any, places: Any) -> list[Any]:

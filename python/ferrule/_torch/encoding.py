@@ -11,7 +11,7 @@ import torch
 from ferrule._runtime import abi
 from ferrule._runtime.abi import lib
 from ferrule._torch import bridge, private
-from ferrule._torch.signature import Param, Signature
+from ferrule._torch.signature import Param
 
 _DTYPES = [getattr(torch, name, None) for name in abi.DTYPES.split()]
 _DEVICES = ["cpu", "cuda", "privateuseone", "meta", "xpu", "mps"]
@@ -182,19 +182,6 @@ def check_call(op: abi.Op, params: Sequence[Param], values: Sequence[Any]) -> No
     with bridge.context() as ctx:
         encoder = Encoder(op.label.decode(), ctx)
         ctx.check(lib.fr_check_call(ctx, c.byref(op), encoder.values(params, values), len(params)))
-
-
-def call_unhooked(op: abi.Op, signature: Signature, values: Sequence[Any]) -> list[Any]:
-    """Runs the CPU's kernel, and gives its new results."""
-    with bridge.context() as ctx:
-        encoder, results = Encoder(signature.label, ctx), (abi.Value * len(signature.results))()
-        arguments = encoder.values(signature.arguments, values)
-        ctx.check(lib.fr_redispatch(ctx, 0, c.byref(op), arguments, len(values), results))
-        return [
-            decode(p.code, result)
-            for p, result in zip(signature.results, results, strict=True)
-            if p.argument < 0
-        ]
 
 
 def check_elements(op: abi.Op, params: Sequence[Param], values: Sequence[Any]) -> None:

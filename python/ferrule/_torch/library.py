@@ -16,7 +16,7 @@ from typing import Any
 from ferrule._build.cache import shared_libraries
 from ferrule._runtime import abi
 from ferrule._torch import backend, device_memory, digests, owners, private, registry
-from ferrule._torch.definition import Definition, Formula, Function
+from ferrule._torch.definition import Definition, Formula, Function, LazyFunction
 from ferrule._torch.operator import Extension, Operator
 from ferrule._torch.signature import Signature
 
@@ -75,7 +75,7 @@ class _PythonFile:
         return module
 
     def function(self, name: str) -> Function:
-        return lambda *args, **kwargs: getattr(self.module, name)(*args, **kwargs)
+        return LazyFunction(lambda: getattr(self.module, name))
 
 
 class Library:
@@ -113,8 +113,11 @@ class Library:
         python_keywords: bool = False,
         tangents: tuple[Formula, ...] = (),
         vmap: tuple[str, str] | None = None,
-        batchable: tuple[str, ...] = (),
+        batchable: tuple[str, ...] = (),  # from version 2, and no promise that samples stay apart
         optional: bool = False,
+        one_call: tuple[str, ...] = (),
+        constants: tuple[str, ...] = (),
+        numbers: tuple[str, ...] = (),
     ) -> Operator:
         native = self._native(name)
         if optional and not reference and not any(native.kernels):
@@ -140,7 +143,9 @@ class Library:
             python_keywords=python_keywords,
             tangents=tangents,
             vmap=functions[2],
-            batchable=batchable,
+            batchable=one_call,
+            constants=constants,
+            numbers=numbers,
         )
         return registry.operator_named(name)
 

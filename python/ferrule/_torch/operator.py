@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule._runtime import abi
-from ferrule._torch import autograd, bridge, carrier, compiling, entries, private, vmap
+from ferrule._torch import autograd, bridge, carrier, compiling, entries, opaque, overrides, private, vmap
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes, device_kind
 from ferrule._torch.fake import fake_call, resize_out
@@ -38,8 +38,9 @@ class Extension(NamedTuple):
 
 
 class Operator:
-    """`public` is torch.ops.ns.op. `direct` is a private twin with the same kernels and no Python on its
-    path, for calls that need no autograd. Whenever anything is watching, the twin calls `public` instead."""
+    """`public` is torch.ops.ns.op. `direct` is for calls that need no autograd: a private twin with the same
+    kernels and no Python on its path, which calls `public` whenever anything is watching, and on a device
+    that has no kernel of ours. Once someone else has given `public` a kernel, `direct` calls that too."""
 
     declared: Definition
     definition: Definition  # with the kernels of its extensions
@@ -51,12 +52,12 @@ class Operator:
         self.namespace, _, self.short_name = name.partition("::")
         self.twin_namespace = TWIN_PREFIX + self.namespace
         self.slot = -1
-        self.defined = False
+        self.defined = self.is_overridden = False
         self.carrier: carrier.Carrier | None = None
         self.extensions: dict[int, Extension] = {}
         self.libraries: list[torch.library.Library] = []
         self.native_kernels: dict[tuple[str, str], int] = {}
-        self.python_kernels: dict[tuple[str, str], torch.library.Library] = {}
+        self.python_kernels: dict[tuple[str, str], tuple[object, torch.library.Library]] = {}
 
     def check(self, definition: Definition) -> None:
         """Raises if `definition` cannot be installed."""
@@ -115,7 +116,7 @@ class Operator:
             private.defined_operator(f"{ns}::{self.short_name}")
             for ns in (self.namespace, self.twin_namespace)
         )
-        public, self.direct = self.public, private.boxed_call(self.twin)
+        public, self.call_twin = self.public, private.boxed_call(self.twin)
         torch.library.register_fake(self.name, self.fake, lib=own)
         own.impl(
             self.short_name,
@@ -126,53 +127,80 @@ class Operator:
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         # An alias key, so that a rule which a user registers takes its place.
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
-        if "nondeterministic_seeded" in self.definition.tags:
+        if self.definition.is_random:
             own.impl(self.short_name, self.random_in_vmap, "FuncTorchVmapMode")
         if carrier.is_needed(self.definition):
             self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)
-        if self.definition.base and getattr(torch.Tag, "out", None) not in public.tags:
-            private.functionalize_as(public, self.out_by_copying, own)
         writes = any(param.written for param in self.definition.signature.arguments)
+        is_random = self.definition.is_random
+        if self.definition.base and (is_random or getattr(torch.Tag, "out", None) not in public.tags):
+            private.functionalize_as(public, self.out_by_copying, own)
+        elif is_random:
+            # PyTorch keeps every call only of an operator that writes nothing. It would merge two draws into
+            # equal tensors.
+            private.functionalize_draws(public, opaque.barrier() if writes else None, own)
         for key in ("Conjugate", "Negative") if writes else ():
             own.impl(self.short_name, self.through_resolved_copies, key)
             twin.impl(self.short_name, self.call_public, key)
         # One that gives nothing and writes nothing can only be called for some other effect.
-        has_effects = (
-            "nondeterministic_seeded" in self.definition.tags or not self.definition.signature.results
-        )
-        if has_effects and not writes:
+        if (is_random or not self.definition.signature.results) and not writes:
             private.keep_every_call(public)
 
-    def register_kernels(self) -> None:
+    def wanted_kernels(self) -> dict[tuple[str, str], Callable[..., Any] | None]:
+        """By namespace and dispatch key. None is the bridge."""
         definition = self.definition
-        backends = definition.backends
-        uses_reference = definition.reference and COMPOSITE not in backends
-        native: list[str] = [*backends] if uses_reference else [*{*backends, COMPOSITE}]
-        native += ["NestedTensorCPU"] * definition.has_contract  # so that the refusal is ours
-        python: dict[str, Callable[..., Any]] = {COMPOSITE: self.reference} if uses_reference else {}
-        if self.carrier:
-            python, native = python | dict.fromkeys(native, self.carry), []
+        native = self.carry if self.carrier else None
+        own: dict[str, Callable[..., Any] | None] = dict.fromkeys([*definition.backends, COMPOSITE], native)
+        if definition.reference and COMPOSITE not in definition.backends:
+            own[COMPOSITE] = self.reference
+        if definition.has_contract:
+            own["NestedTensorCPU"] = native  # so that the refusal is ours
         if definition.autocast:
-            python |= {
-                f"Autocast{key}": functools.partial(self.autocast, key) for key in private.AUTOCAST_DEVICES
-            }
-        namespaces = (self.namespace, self.twin_namespace)
-        for place in [place for place in self.python_kernels if place[1] not in python or self.carrier]:
-            private.unregister(self.python_kernels.pop(place))
-        for place in [place for place in self.native_kernels if place[1] not in native]:
+            own |= self.autocasts
+        twin = dict(own)
+        if any(param.holds_tensors for param in definition.signature.arguments):
+            # On any other device, a vendor may have given the public operator a kernel.
+            twin = {"CPU": own[COMPOSITE]} | own | {COMPOSITE: self.call_public}
+        return {
+            (ns, key): kernel
+            for ns, kernels in ((self.namespace, own), (self.twin_namespace, twin))
+            for key, kernel in kernels.items()
+        }
+
+    @functools.cached_property
+    def autocasts(self) -> dict[str, Callable[..., Any]]:
+        return {f"Autocast{key}": functools.partial(self.autocast, key) for key in private.AUTOCAST_DEVICES}
+
+    def register_kernels(self) -> None:
+        wanted = self.wanted_kernels()
+        for place, (kernel, library) in list(self.python_kernels.items()):
+            if wanted.get(place) != kernel:
+                private.unregister(library)
+                del self.python_kernels[place]
+        for place in [place for place in self.native_kernels if place not in wanted or wanted[place]]:
             bridge.lib.fr_torch_unregister(self.native_kernels.pop(place))
-        for ns, key in {(ns, key) for ns in namespaces for key in python} - self.python_kernels.keys():
-            library = self.python_kernels[ns, key] = private.lasting_library(ns, "IMPL")
-            library.impl(self.short_name, python[key], key)
         with bridge.context() as ctx:
-            for ns, key in {(ns, key) for ns in namespaces for key in native} - self.native_kernels.keys():
-                handle = bridge.lib.fr_torch_register(
-                    ctx, self.slot, ns.encode(), self.short_name.encode(), key.encode()
-                )
-                ctx.check(not handle)
-                self.native_kernels[ns, key] = handle
+            for (ns, key), kernel in wanted.items():
+                if kernel and (ns, key) not in self.python_kernels:
+                    library = private.lasting_library(ns, "IMPL")
+                    library.impl(self.short_name, kernel, key)
+                    self.python_kernels[ns, key] = kernel, library
+                elif not kernel and (ns, key) not in self.native_kernels:
+                    handle = bridge.lib.fr_torch_register(
+                        ctx, self.slot, ns.encode(), self.short_name.encode(), key.encode()
+                    )
+                    ctx.check(not handle)
+                    self.native_kernels[ns, key] = handle
+        self.choose_direct()
+        overrides.observe(self.name, self.choose_direct)
+
+    def choose_direct(self) -> None:
+        was_overridden, self.is_overridden = self.is_overridden, overrides.exist(self.name)
+        if self.is_overridden != was_overridden:  # a graph may have inlined the operator
+            compiling.declare([(self.public, self.definition)], stale=True)
+        self.direct = self.call_public if self.is_overridden else self.call_twin
         entries.update(self)
 
     def converts(self, *args: Any) -> bool:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.fx.traceback
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 __all__ = ["OpOverload", "OpOverloadPacket"]
 
@@ -252,12 +254,19 @@ def is_real(tensor: torch.Tensor) -> bool:
     )
 
 
-def is_being_compiled(tensor: torch.Tensor) -> bool:
-    """Whether this is the stand-in that AOTAutograd traces forward and backward with."""
-    return isinstance(tensor, FunctionalTensor)
+def is_being_compiled() -> bool:
+    """Whether AOTAutograd is tracing forward and backward."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
-class EagerMode(TorchDispatchMode):
+wraps_tensors = _python_dispatch.is_traceable_wrapper_subclass
+
+
+def map_wrapped_tensors(function: Callable[..., Any], tensor: Any) -> Any:
+    return _python_dispatch.transform_subclass(tensor, lambda _, inner: function(inner))
+
+
+class EagerMode(_python_dispatch.TorchDispatchMode):
     """A mode that does not import Dynamo on its first use, which takes seconds."""
 
     @classmethod
@@ -320,7 +329,16 @@ def boxed_call(op: OpOverload) -> Callable[..., Any]:
 def set_entry_point(op: Any, function: Callable[..., Any]) -> None:
     op._op = function
     if isinstance(op, torch._ops.OpOverloadPacket):  # TorchScript knows an operator by this function
-        torch.jit._builtins._register_builtin(function, op._qualified_op_name)
+        script_as(function, op._qualified_op_name)
+
+
+_scripted: set[Callable[..., Any]] = set()  # kept for good, since TorchScript knows each by its address
+
+
+def script_as(function: Callable[..., Any], name: str) -> None:
+    """Has TorchScript compile a call of the function as one of the operator "ns::op"."""
+    _scripted.add(function)
+    torch.jit._builtins._register_builtin(function, name)
 
 
 def find_operator(name: str) -> OpOverload | None:
@@ -359,6 +377,14 @@ def has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
+def keys_of_other_kernels(name: str) -> list[str]:
+    """Those that were registered neither by the bridge nor through `lasting_library`, which defined it."""
+    dump = torch._C._dispatch_dump(name)
+    ours = {"registered at ferrule:0", *re.findall(r"^debug: (.*)", dump, re.MULTILINE)}
+    kernels = re.findall(r"^(\w+)(?:\[alias\])?: (.*?) :: .* \]$", dump, re.MULTILINE)
+    return [key for key, place in kernels if place not in ours]
+
+
 def has_fake(op: OpOverload) -> bool:
     name = op.name()
     registered = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
@@ -389,6 +415,32 @@ def reset_dynamo() -> None:
         torch.compiler.reset()
 
 
+def functionalize_draws(
+    op: OpOverload, barrier: Callable[[Any], None] | None, library: torch.library.Library
+) -> None:
+    """For a random operator under torch.compile. A barrier is traced on what it writes before each call, and
+    on that and its results afterwards."""
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        if torch.fx.traceback.get_current_meta().get("recompute"):
+            raise RuntimeError(
+                f"{op.name()} draws random numbers, and a compiled torch.utils.checkpoint would draw others "
+                "in backward. Call it outside the checkpoint."
+            )
+        if barrier:
+            with mode:
+                barrier(written_by(op, args, kwargs))
+        results = mode.__torch_dispatch__(func, types, args, kwargs)
+        if barrier:
+            with mode:
+                barrier([written_by(op, args, kwargs), results])
+        return results
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+
+
 def functionalize_as(
     op: OpOverload, function: Callable[..., Any], library: torch.library.Library, in_export: bool = True
 ) -> None:
@@ -409,7 +461,15 @@ _AUTOCAST = _keys(*(f"Autocast{key}" for key in AUTOCAST_DEVICES))
 
 
 def autocast_off() -> Any:
+    if torch.compiler.is_dynamo_compiling():  # which cannot trace a guard
+        return _traceable_autocast_off()
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+@contextlib.contextmanager
+def _traceable_autocast_off() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 def fake_tensor_mode() -> Any:

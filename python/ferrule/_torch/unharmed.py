@@ -36,7 +36,8 @@ def call_unharmed(function: Callable[..., Any], values: list[Any]) -> Any:
     """It gets copies, unless they are large. Then it is stopped before its first write, and given them."""
     given = tensors(values)
     if (
-        function not in _writers
+        not torch.compiler.is_dynamo_compiling()
+        and function not in _writers
         and all(map(private.is_real, given))
         and sum(t.numel() * t.element_size() for t in given) >= WATCHED_BYTES
     ):

@@ -1,9 +1,7 @@
-"""The batching rule of every declared operator: its own, one call with a leading dimension more, or a
-loop."""
+"""The batching rule of every declared operator: a loop, or by request one call or a rule of its own."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ from torch import Tensor
 
 from ferrule._torch import private
 from ferrule._torch.definition import Definition
-from ferrule._torch.independence import treats_samples_apart
+from ferrule._torch.encoding import check_shapes
 from ferrule._torch.signature import map_tensors, tensors
 
 _Call = Callable[..., Any]
@@ -37,32 +35,28 @@ def _is_batched(dims: Any) -> bool:
     return any(map(_is_batched, dims)) if isinstance(dims, list) else dims is not None
 
 
-def _is_one_call(definition: Definition, values: list[Any], dims: list[Any]) -> bool:
-    pairs = zip(definition.signature.arguments, dims, strict=True)
-    return (
-        all(param.name in definition.batchable for param, dim in pairs if _is_batched(dim))
-        and "nondeterministic_seeded" not in definition.tags
-        and not any(
-            tensor.numel() == 0 and dim is None
-            for tensor, dim in zip(values, dims, strict=True)
-            if isinstance(tensor, Tensor)
-        )
-        and treats_samples_apart(definition, values, dims)
-    )
+def _for_one_call(
+    definition: Definition, sample: list[Any], values: list[Any], dims: list[Any], size: int
+) -> list[Any] | None:
+    """The arguments with the batch in front, if the entry asks for that and its contract takes them."""
+    params = definition.signature.arguments
+    triples = list(zip(params, values, dims, strict=True))
+    if not definition.batchable or any(
+        _is_batched(dim) and p.name not in definition.batchable for p, _, dim in triples
+    ):
+        return None
 
-
-def _in_one_call(
-    definition: Definition, call: _Call, values: list[Any], dims: list[Any], size: int
-) -> list[Any]:
     def leading(t: Tensor, dim: int | None) -> Tensor:
         return t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
 
-    triples = zip(definition.signature.arguments, values, dims, strict=True)
-    given = [
-        _pairwise(leading, value, dim) if p.name in definition.batchable else value
-        for p, value, dim in triples
-    ]
-    return definition.signature.unpack(call(*given))
+    whole = [_pairwise(leading, v, dim) if p.name in definition.batchable else v for p, v, dim in triples]
+    # A sample that lacks a dimension must not borrow the batch's.
+    check_shapes(definition.native, params, sample)
+    try:
+        check_shapes(definition.native, params, whole)
+    except RuntimeError:
+        return None
+    return whole
 
 
 def _in_a_loop(
@@ -94,9 +88,10 @@ def _in_a_loop(
 def random_call(definition: Definition, call: _Call, given: list[Any]) -> Any:
     """Within vmap, whether or not an argument is batched."""
     level, _, randomness = private.innermost_vmap()
-    if randomness == "error":  # not an error, since such calls have always run
-        warnings.warn(
-            f"{definition.signature.label} draws random numbers, so give vmap its `randomness`", stacklevel=2
+    if randomness == "error":
+        raise RuntimeError(
+            f"{definition.signature.label} draws random numbers, so give vmap its `randomness`: "
+            '"different" or "same"'
         )
     with private.below_vmap_mode():
         if randomness == "different" and all(private.unbatched(t, level)[1] is None for t in tensors(given)):
@@ -119,7 +114,7 @@ def batched_call(
                 raise RuntimeError(
                     f"{signature.label}: {param.name} is written, so under vmap it must be batched too"
                 )
-        if "nondeterministic_seeded" in definition.tags and info.randomness == "same" and not definition.vmap:
+        if definition.is_random and info.randomness == "same" and not definition.vmap:
             raise RuntimeError(f"{signature.label}: vmap cannot give its samples the same random numbers")
         if definition.vmap and _is_batched(dims):
             returned, places = definition.vmap(info, tuple(dims), *values)
@@ -128,8 +123,10 @@ def batched_call(
                 places if len(results) > 1 and isinstance(places, list | tuple) else [places] * len(results)
             )
         else:
-            run = _in_one_call if _is_one_call(definition, values, dims) else _in_a_loop
-            results = run(definition, call, values, dims, info.batch_size)
+            whole = _for_one_call(definition, given, values, dims, size)
+            results = (
+                signature.unpack(call(*whole)) if whole else _in_a_loop(definition, call, values, dims, size)
+            )
             places = [0] * len(results)
 
     def wrap(t: Tensor, dim: int | None) -> Tensor:

@@ -15,6 +15,7 @@ ops:
     backward:
       x: scale_rows(grad, weight, alpha)
       weight: grad * x * alpha
+    vmap: one_call
     reference: reference.py:scale_rows
     samples:
       - {...: [256], D: 1024}
