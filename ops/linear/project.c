@@ -115,8 +115,11 @@ static void plan_pass(pass *s, int64_t workers) {
                                  p->tuning->longest_chunk),
                   most_spans = fr_max(chunk / (s->expands ? k->expanded_bytes : k->span_bytes), 1);
     s->chunk_spans = fr_max(s->is_streamed ? s->spans : even_part(s->spans, most_spans), 1);
-    while (has_segments(p) && SEGMENT % (s->chunk_spans * k->span_inputs))
-        s->chunk_spans = fr_min(s->chunk_spans - 1, SEGMENT / k->span_inputs);
+    if (has_segments(p)) { /* chunks must divide one, and a span is a power of two */
+        const int64_t most = s->chunk_spans;
+        s->chunk_spans = SEGMENT / k->span_inputs;
+        while (s->chunk_spans > most) s->chunk_spans /= 2;
+    }
     /* More items than workers make up for a slow core, but each costs a start with nothing prefetched. */
     double products = (double)s->count * (double)p->inputs * (double)p->panels * PANEL;
     int64_t each = workers == 1 ? 1 : (int64_t)fmin(products / (double)workers / PRODUCTS_PER_ITEM + 1, 16),

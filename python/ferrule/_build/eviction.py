@@ -39,7 +39,7 @@ def mark_used(entry: Path) -> None:
 
 def _size(entry: Path) -> int:
     paths = [os.path.join(parent, name) for parent, _, names in os.walk(entry) for name in names]
-    return sum(os.lstat(path).st_size for path in paths or [entry])
+    return sum(os.lstat(path).st_size for path in paths or [str(entry)])
 
 
 def _remove(entry: Path, last_use: float) -> None:

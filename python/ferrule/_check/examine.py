@@ -156,8 +156,8 @@ class Examination:
                     other.in_graph = self.in_graph
                     for found, size in other.measured(of_gradients):
                         sizes[found] = max(size, sizes.get(found, 0))
-        if size := _usual_sizes[key].get(name.partition("[")[0]):
-            return min(4 * size, 1)
+        if usual := _usual_sizes[key].get(name.partition("[")[0]):
+            return min(4 * usual, 1)
         self.progress.gap(f"small errors in {name}, which is near zero in every case")
         return 1
 

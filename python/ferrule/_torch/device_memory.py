@@ -150,7 +150,7 @@ def _register(name: str) -> list[torch.library.Library]:
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     getattr(torch, name).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     getattr(torch, name).device = _selected
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment]
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign]
     torch.UntypedStorage.new = lambda self: type(self)(device=self.device)  # type: ignore[method-assign]
     return [library, everything]
 
