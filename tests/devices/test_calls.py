@@ -32,6 +32,12 @@ def test_the_devices_kernel_runs(library, device, put):
     assert values(grad) == [40, 40, 40]
 
 
+def test_a_vendors_kernel_serves_the_modules_function(project, device, put):
+    scale = project.load().scale
+    torch.library.register_kernel(f"{project.namespace}::scale", device.type, lambda x: put([7.0]))
+    assert values(scale(put([1.0]))) == [7] and values(scale(torch.ones(1))) == [2]
+
+
 def test_an_out_is_resized(library, put):
     out = put([0.0])
     assert library.scale(put([1.0, 2]), put([1.0, 1]), out=out) is out and values(out) == [10, 20]

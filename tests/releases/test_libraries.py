@@ -58,3 +58,10 @@ def test_gradients(old, backend):
 def test_an_argument_that_the_twin_refuses_goes_to_the_public_operator(old):
     traced = torch.fx.symbolic_trace(lambda a: old.arithmetic(a, 2))
     assert ".arithmetic.default" in traced.code and tuple(traced(7)) == (3, 1, 4)
+
+
+def test_vmap_loops_since_no_entry_could_ask_for_one_call(old):
+    x, calls = torch.randn(3, 2), []
+    with ferrule.add_hook(before=calls.append):
+        assert torch.equal(torch.vmap(old.mul)(x, x), x * x)
+    assert len(calls) == 3

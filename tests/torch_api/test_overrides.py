@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ferrule
 from support import compiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:Warning only once for all operators")
@@ -34,6 +35,20 @@ def test_a_kernel_that_python_never_hears_of(project):
     functions, library = both(project), torch.library.Library(project.namespace, "IMPL")
     library.m.impl("scale", "SparseCPU", lambda x: x.to_dense() * 7, False)
     assert [f(torch.ones(1).to_sparse()).item() for f in functions] == [7, 7]
+
+
+def test_a_program_does_not_pass_a_kernel_by(project):
+    scale = project.load().scale
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return scale(x + 1)
+
+    model, x = ferrule.accelerate(Model().eval()), torch.zeros(1)
+    with torch.no_grad():
+        assert [model(x).item() for _ in range(3)] == [2] * 3
+        torch.library.register_kernel(f"{project.namespace}::scale", "cpu", lambda x: x + 1)
+        assert [model(x + n).item() for n in (0, 0, 5)] == [2, 2, 7]
 
 
 def test_rules_for_tracers_and_transforms_keep_the_quick_route(project):

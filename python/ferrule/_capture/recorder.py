@@ -325,6 +325,8 @@ class Recorder(Tracer, TorchFunctionMode):
         signature, first = op.definition.signature, len(self.graph.nodes)
         if "nondeterministic_seeded" in op.definition.tags:
             raise Unfit("it draws random numbers")
+        if op.definition.is_overridden:
+            raise Unfit(f"another kernel is registered for {op.name}")
         found = self._by_rule(call._replace(function=op.public), results)
         if isinstance(found, list):
             found[0].call = call

@@ -11,15 +11,14 @@ from typing import Any
 import torch.compiler.config
 
 from ferrule._runtime.imports import after_import
-from ferrule._torch import digests, inductor, overrides, private
+from ferrule._torch import digests, inductor, private
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
 from ferrule._torch.reference import conform
 
 _definitions: dict[private.OpOverload, Definition] = {}
 _inlined: set[private.OpOverload] = set()
-_numbers: dict[private.OpOverload, int] = {}  # a digest of each
-_digest = 0  # of them all
+_digest = 0  # of all the definitions
 
 
 def tag_caches() -> None:
@@ -46,22 +45,21 @@ def _decomposition(definition: Definition) -> Callable[..., Any]:
 def _update_inlining(operators: Iterable[tuple[private.OpOverload, Definition]]) -> None:
     for op, definition in operators:
         if definition.inline or op in _inlined:
-            inlines = definition.inline and not overrides.exist(definition.name)
+            inlines = definition.inline and not definition.is_overridden
             inductor.set_decomposition(op, _decomposition(definition) if inlines else None)
             _inlined.add(op)
 
 
-def _number(definition: Definition) -> int:
-    text = f"{definition.name} {definition.digest} {overrides.exist(definition.name)} {digests.of_ferrule()}"
-    return int(hashlib.sha256(text.encode()).hexdigest()[:16], 16)
+def _number(definition: Definition | None) -> int:
+    text = definition and f"{definition.name} {definition.digest} {digests.of_ferrule()}"
+    return int(hashlib.sha256(text.encode()).hexdigest()[:16], 16) if text else 0
 
 
 def declare(operators: Sequence[tuple[private.OpOverload, Definition]], stale: bool) -> None:
     global _digest
     for op, definition in operators:
-        number = _number(definition)
-        _digest ^= _numbers.get(op, 0) ^ number
-        _definitions[op], _numbers[op] = definition, number
+        _digest ^= _number(_definitions.get(op)) ^ _number(definition)
+        _definitions[op] = definition
     tag_caches()
     if inductor.MODULE in sys.modules:
         _update_inlining(operators)
@@ -72,7 +70,7 @@ def declare(operators: Sequence[tuple[private.OpOverload, Definition]], stale: b
 def _out_variant(op: Any) -> private.OpOverload | None:
     """The generated overload of an operator that has one result and writes nothing else."""
     definition = _definitions.get(op)
-    if not definition or overrides.exist(definition.name):  # someone's kernel would be passed by
+    if not definition or definition.is_overridden:
         return None
     if definition.describe and len(definition.signature.results) == 1:
         out = private.find_operator(definition.name + ("_out" if "." in definition.name else ".out"))

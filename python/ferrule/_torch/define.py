@@ -183,9 +183,9 @@ def register_fake_if_missing(name: str, function: Function) -> bool:
             registry.install(
                 [
                     dataclasses.replace(
-                        own.definition,
+                        own.declared,
                         fake=function,
-                        digest=own.definition.digest + digests.of_function(function),
+                        digest=own.declared.digest + digests.of_function(function),
                     )
                 ]
             )

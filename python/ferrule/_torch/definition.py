@@ -58,6 +58,7 @@ class Definition:
     batchable: tuple[str, ...] = ()  # with `vmap: one_call`, the arguments that can take one more dimension
     constants: tuple[str, ...] = ()  # the outputs that the entry says have no gradient
     numbers: tuple[str, ...] = ()  # the tensor arguments that take a Python number too
+    is_overridden: bool = False  # someone else has registered a kernel, so only the dispatcher may call it
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
 
     @property

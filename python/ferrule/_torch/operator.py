@@ -52,7 +52,7 @@ class Operator:
         self.namespace, _, self.short_name = name.partition("::")
         self.twin_namespace = TWIN_PREFIX + self.namespace
         self.slot = -1
-        self.defined = self.is_overridden = False
+        self.defined = False
         self.carrier: carrier.Carrier | None = None
         self.extensions: dict[int, Extension] = {}
         self.libraries: list[torch.library.Library] = []
@@ -194,14 +194,20 @@ class Operator:
                     ctx.check(not handle)
                     self.native_kernels[ns, key] = handle
         self.choose_direct()
-        overrides.observe(self.name, self.choose_direct)
+        overrides.observe(self.name, self.note_overrides)
 
     def choose_direct(self) -> None:
-        was_overridden, self.is_overridden = self.is_overridden, overrides.exist(self.name)
-        if self.is_overridden != was_overridden:  # a graph may have inlined the operator
-            compiling.declare([(self.public, self.definition)], stale=True)
-        self.direct = self.call_public if self.is_overridden else self.call_twin
+        if not self.definition.is_overridden and overrides.exist(self.name):
+            digest = f"{self.definition.digest} overridden"
+            self.definition = dataclasses.replace(self.definition, is_overridden=True, digest=digest)
+        self.direct = self.call_public if self.definition.is_overridden else self.call_twin
         entries.update(self)
+
+    def note_overrides(self) -> None:
+        old = self.definition
+        self.choose_direct()
+        if self.definition is not old:  # a graph may have inlined the operator
+            compiling.declare([(self.public, self.definition)], stale=True)
 
     def converts(self, *args: Any) -> bool:
         """Whether PyTorch can convert these for the twin. If not, nothing has run, and the public operator

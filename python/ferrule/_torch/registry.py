@@ -66,12 +66,16 @@ def install(definitions: Sequence[Definition]) -> None:
                 f"a process can load {bridge.lib.fr_torch_slot_count()} Ferrule operators, "
                 f"and this would make {needed}"
             )
-        stale = any(op.defined and op.definition.digest != definition.digest for op, definition in pairs)
+        stale = any(op.defined and op.declared.digest != definition.digest for op, definition in pairs)
         for op, definition in pairs:
             if op.slot < 0 and definition.has_contract:
                 op.slot, _slots_used = _slots_used, _slots_used + 1
             op.install(definition)
         compiling.declare(
-            [(op.public, definition) for op, definition in pairs if not definition.native.flags & abi.ATEN],
+            [
+                (op.public, op.definition)
+                for op, definition in pairs
+                if not definition.native.flags & abi.ATEN
+            ],
             stale,
         )
