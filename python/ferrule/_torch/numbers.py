@@ -44,7 +44,7 @@ def as_tensors(
     names = [p.name for p in definition.signature.arguments][: len(args)]
     given = dict(zip(names, args, strict=False)) | kwargs
     listed = {name: given[name] for name in definition.numbers if name in given}
-    numbers = {name: value for name, value in listed.items() if isinstance(value, _KINDS)}
+    numbers: dict[str, Any] = {name: value for name, value in listed.items() if isinstance(value, _KINDS)}
     if not numbers or len(names) < len(args):
         return args, kwargs
     dtype = _promoted(tensors([*listed.values()]), [*numbers.values()])
