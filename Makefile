@@ -89,6 +89,13 @@ ship: $(VENV)/.tools
 versions:
 	tools/versions $(BUILD)/versions $(RELEASES)
 
+# The seeded property tests, over more seeds than `make test` has time for.
+SEEDS ?= 0:1000
+.PHONY: properties
+properties: install
+	FERRULE_TEST_SEEDS=$(SEEDS) OMP_NUM_THREADS=1 python -m pytest --numprocesses $(JOBS) \
+	    tests/capture/test_random_modules.py tests/capture/test_random_settings.py tests/models/test_random_sequences.py
+
 # Every architecture in transformers that can be built small, accelerated against stock.
 .PHONY: sweep
 sweep: install

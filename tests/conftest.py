@@ -68,11 +68,16 @@ def pytest_terminal_summary(terminalreporter):
     swept = sorted(
         value for report in reports for key, value in report.user_properties if key == "architecture"
     )
+    if not swept:
+        return
+    from architectures import PREPARATION
+
     for name, obstacles in swept:
-        if obstacles:
+        if {*obstacles} - {PREPARATION}:
             terminalreporter.line(f"{name}: {'; '.join(obstacles)}")
     for kind, group in itertools.groupby(swept, lambda row: row[0].partition("-")[0]):
-        whole = [not obstacles for _, obstacles in group]
+        left = [{*obstacles} for _, obstacles in group]
         terminalreporter.line(
-            f"{kind}: {len(whole)} give stock's logits, and {sum(whole)} of them run as one program"
+            f"{kind}: {len(left)} give stock's logits; {sum(each <= {PREPARATION} for each in left)} of them leave "
+            f"PyTorch at most their {PREPARATION}, and {sum(not each for each in left)} run wholly in C"
         )

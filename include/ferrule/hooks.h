@@ -33,6 +33,8 @@ typedef struct fr_hook {
 FR_EXPORT int64_t fr_add_hook(const fr_hook *hook);
 FR_EXPORT void fr_remove_hook(int64_t id);
 FR_EXPORT bool fr_has_hooks(void);
+/* While muted, this thread's calls run no hook. Returns the setting before. */
+FR_EXPORT bool fr_mute_hooks(bool muted);
 
 /* fr_fail for a hook in a language that cannot call an inline or variadic function. */
 FR_EXPORT fr_status fr_hook_fail(fr_context *ctx, const char *message);

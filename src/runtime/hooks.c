@@ -23,7 +23,7 @@ hook_list *_Atomic active_hooks;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_once_t fork_once = PTHREAD_ONCE_INIT;
 static int64_t last_id;
-static _Thread_local bool inside_hook;
+static _Thread_local bool is_muted; /* as it is inside a hook */
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
@@ -92,13 +92,19 @@ void fr_remove_hook(int64_t id) {
 
 bool fr_has_hooks(void) { return atomic_load_explicit(&active_hooks, memory_order_relaxed) != NULL; }
 
+bool fr_mute_hooks(bool muted) {
+    const bool before = is_muted;
+    is_muted = muted;
+    return before;
+}
+
 fr_status fr_hook_fail(fr_context *ctx, const char *message) { return fr_fail(ctx, "%s", message); }
 
 static fr_status run_hook(fr_context *ctx, fr_hook_function function, const fr_event *event, void *data) {
     if (!function) return FR_OK;
-    inside_hook = true;
+    is_muted = true;
     fr_status status = function(ctx, event, data);
-    inside_hook = false;
+    is_muted = false;
     if (status != FR_OK && !*fr_error(ctx)) fr_fail(ctx, "a hook failed without a message");
     return status != FR_OK || atomic_load(&context_of(ctx)->failed) ? FR_ERROR : FR_OK;
 }
@@ -106,7 +112,7 @@ static fr_status run_hook(fr_context *ctx, fr_hook_function function, const fr_e
 fr_status fr_run_hooked(fr_context *ctx, const fr_op *op, const fr_value *in, const fr_value *out,
                         fr_status (*body)(fr_context *ctx, void *data), void *data) {
     lock();
-    hook_list *list = inside_hook ? NULL : atomic_load(&active_hooks);
+    hook_list *list = is_muted ? NULL : atomic_load(&active_hooks);
     if (list) atomic_fetch_add(&list->holders, 1);
     unlock();
     if (!list) return body(ctx, data);

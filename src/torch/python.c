@@ -1,6 +1,7 @@
 /* Calls into Python. A ctypes callback loses any exception that it does not catch, and Ctrl-C arrives before
  * its first line. So the calls are made here, and an exception is held until the operator's caller asks. */
 #include "bridge.h"
+#include "cpython.h"
 
 #include <dlfcn.h>
 #include <ferrule/hooks.h>
@@ -8,26 +9,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* All are in CPython's stable ABI. */
-#define PYTHON_FUNCTIONS(X)                                                                                  \
-    X(int, PyGILState_Ensure, (void))                                                                        \
-    X(void, PyGILState_Release, (int state))                                                                 \
-    X(void, Py_IncRef, (void *object))                                                                       \
-    X(void, Py_DecRef, (void *object))                                                                       \
-    X(void *, PyObject_CallFunction, (void *callable, const char *format, ...))                              \
-    X(void, PyErr_Fetch, (void **type, void **value, void **traceback))                                      \
-    X(void, PyErr_Restore, (void *type, void *value, void *traceback))                                       \
-    X(int, PyErr_ExceptionMatches, (void *type))                                                             \
-    X(int, PyErr_CheckSignals, (void))                                                                       \
-    X(void, PyErr_Clear, (void))                                                                             \
-    X(void, PyErr_SetInterrupt, (void))
-
-static struct {
-#define DECLARE(result, name, parameters) result(*name) parameters; /* NOLINT(bugprone-macro-parentheses) */
-    PYTHON_FUNCTIONS(DECLARE)
-    void **PyExc_KeyboardInterrupt;
-} python;
-
+python_interface python;
 static _Thread_local void *held[3];
 _Thread_local bool failed_in_python;
 static void *allocation_observer;
@@ -39,6 +21,7 @@ fr_status python_load(fr_context *ctx) {
         return fr_fail(ctx, "this Python does not export %s", #name);
     PYTHON_FUNCTIONS(FIND)
     FIND(, PyExc_KeyboardInterrupt, )
+    FIND(, PyExc_AttributeError, )
     return FR_OK;
 }
 

@@ -1,12 +1,6 @@
 """Any module's own code as a program, against the same module in PyTorch."""
 
-import argparse
-import collections
 import concurrent.futures
-import contextvars
-import copy
-import dataclasses
-import itertools
 import math
 import os
 import signal
@@ -22,29 +16,10 @@ from torch import nn
 from torch.nn import functional
 
 import ferrule
+from ferrule._capture.replay import Replay
 from model_support import is_whole, with_operators
+from programs import Function, assert_agree, both, ran_in_c
 from support import python, raises
-
-pytestmark = pytest.mark.filterwarnings("error:Ferrule")
-
-
-class Function(nn.Module):
-    def __init__(self, function, **attributes):
-        super().__init__()
-        self.function = function
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, *args):
-        return self.function(self, *args)
-
-
-def both(module):
-    return module.eval().requires_grad_(False), ferrule.accelerate(copy.deepcopy(module))
-
-
-def assert_agree(stock, fast, *args):
-    torch.testing.assert_close(fast(*copy.deepcopy(args)), stock(*args), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 class PeakNorm(nn.Module):
@@ -222,44 +197,48 @@ def write_a_reshape(self, x):
     return y * 1
 
 
-AWKWARD = [
+IN_C = [
+    write_through_a_view,
+    fill_in_slices,
+    keep_a_size,
+    lambda self, x: x * (1 + torch.is_grad_enabled()),
+    write_a_reshape,
+    lambda self, x: x * {"4": 2, "5": 3}.get(f"{x.shape[0]}", 7),
+    lambda self, x: x.bfloat16().mul(90).floor() + (x.bfloat16() * 0 + 0.1 > 0.1),
+    lambda self, x: x + 1 if x.sum() > 0 else x - 1,
+    lambda self, x: x * x.shape[0] ** -0.5,
+    lambda self, x: torch.stack([x[i] * i for i in range(x.size(0))]),
+    lambda self, x: self.layer(x)[x[:, 0] > 0] * 2,
+    lambda self, x: {"rows": x.shape[0] + 1, "both": [x * 2, x.sum(0)]},
+    lambda self, x: (y := self.layer(x).sort(0).values) + torch.arange(y.shape[0]).flip(0)[:, None],
+]
+IN_PYTORCH = [
     count_calls,
     keep_the_last,
     update_a_buffer,
-    write_through_a_view,
     write_what_a_view_shows,
-    fill_in_slices,
     write_the_argument,
-    keep_a_size,
     lambda self, x: setattr(self.total, "data", self.total.data + 1) or x + self.total,
-    lambda self, x: x * (1 + torch.is_inference_mode_enabled()),
-    write_a_reshape,
     lambda self, x: x + numpy.random.rand(),
-    lambda self, x: x * {"4": 2, "5": 3}.get(f"{x.shape[0]}", 7),
-    lambda self, x: x.bfloat16().mul(90).floor() + (x.bfloat16() * 0 + 0.1 > 0.1),
     lambda self, x: (
         functional.batch_norm(torch.cat([x, x * 2]), self.total, self.total + 1, training=True) + self.total
     ),
-    lambda self, x: x + 1 if x.sum() > 0 else x - 1,
     lambda self, x: x * self.layer(x).sum().item(),
-    lambda self, x: x * x.shape[0] ** -0.5,
     lambda self, x: x[:3] if len(x) % 2 else x[-2:],
-    lambda self, x: torch.stack([x[i] * i for i in range(x.size(0))]),
-    lambda self, x: self.layer(x)[x[:, 0] > 0] * 2,
     lambda self, x: torch.from_numpy(x.numpy() * 2) + x,
     lambda self, x: x @ self.layer.weight.T,
     lambda self, x: (x * 1e8).long() + 1,
     lambda self, x: x.double() / 3,
-    lambda self, x: {"rows": x.shape[0] + 1, "both": [x * 2, x.sum(0)]},
-    lambda self, x: (y := self.layer(x).sort(0).values) + torch.arange(y.shape[0]).flip(0)[:, None],
     lambda self, x: x + torch.rand(6),
+    lambda self, x: x * (1 + torch.is_inference_mode_enabled()) + x.is_inference(),
 ]
 
 
-@pytest.mark.parametrize("function", AWKWARD, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", IN_C + IN_PYTORCH, ids=lambda function: function.__name__)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_code_that_a_trace_could_get_wrong(function, mode):
     stock, fast = both(Function(function, calls=0, history=[], total=torch.zeros(6), layer=nn.Linear(6, 6)))
+    in_c = 0
     for seed, rows in enumerate([4] * 8 if function is keep_the_last else [4, 4, 4, 5, 1, 2, 4, 9, 4, 4]):
         x, results = torch.randn(rows, 6), []
         for model in (fast, stock):
@@ -268,6 +247,8 @@ def test_code_that_a_trace_could_get_wrong(function, mode):
             with mode():
                 results.append(model(x.clone()))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+        in_c += ran_in_c(fast)
+    assert in_c >= 7 if function in IN_C else not in_c, ferrule.describe(fast)
 
 
 @pytest.mark.parametrize(
@@ -306,99 +287,6 @@ def test_a_call_that_raises_has_its_effects_once():
         with pytest.raises(KeyError):
             fast(x)
         assert (fast.calls, x.item()) == (1, writes)
-
-
-@pytest.mark.parametrize("count", [2, 20])
-def test_modules_in_a_dict_are_guarded(count):
-    parts = nn.ModuleDict({f"p{i}": nn.LeakyReLU() for i in range(count)})
-    fast, x = (
-        ferrule.accelerate(Function(lambda self, x: self.parts.p0(self.parts["p1"](x)), parts=parts)),
-        -torch.ones(2),
-    )
-    fast(x)
-    for name, slope, wanted in (("p0", 2, -0.02), ("p1", 3, -6)):
-        fast.parts[name].negative_slope = slope
-        assert fast(x).tolist() == pytest.approx([wanted] * 2) and is_whole(fast)
-
-
-def test_an_iterator_is_not_frozen():
-    fast = ferrule.accelerate(Function(lambda self, x: x + next(self.counter), counter=itertools.count()))
-    assert [fast(torch.zeros(1)).item() for _ in range(4)] == [0, 1, 2, 3]
-
-
-FACTOR = 2.0
-
-
-def test_all_that_the_code_read_is_guarded(monkeypatch):
-    options, shift = {"power": [2]}, 1.0
-
-    def call(self, x):
-        return functional.silu(self.layer(x)) ** options["power"][0] * FACTOR * self.gain + shift
-
-    (stock, fast), x = both(Function(call, layer=nn.Linear(4, 4), gain=torch.randn(4))), torch.randn(3, 4)
-
-    def set_shift(value):
-        nonlocal shift
-        shift = value
-
-    for change in (
-        lambda model: monkeypatch.setitem(globals(), "FACTOR", 5.0),
-        lambda model: options["power"].__setitem__(0, 3),
-        lambda model: set_shift(4.0),
-        lambda model: model.gain.mul_(2),
-        lambda model: setattr(model.gain, "data", torch.full((1,), 3.0)),
-        lambda model: setattr(model, "gain", 0.5),
-        lambda model: monkeypatch.setattr(functional, "silu", torch.tanh),
-    ):
-        before = fast(x)
-        assert is_whole(fast)
-        change(stock), change(fast)
-        assert_agree(stock, fast, x)
-        assert not torch.allclose(before, fast(x))
-
-
-class AttributeDict(dict):
-    __getattr__ = dict.get
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    gain: float
-
-
-@pytest.mark.parametrize(
-    ("make", "read", "change"),
-    [
-        (lambda: AttributeDict(gain=2), lambda s: s.gain, lambda s: s.update(gain=3)),
-        (lambda: argparse.Namespace(gain=2), lambda s: s.gain, lambda s: setattr(s, "gain", 3)),
-        (lambda: [[[[[[2] * 5000]]]]], lambda s: s[0][0][0][0][0][-1], lambda s: s[0][0][0][0][0].append(3)),
-        (lambda: Slotted(2), lambda s: s.gain, lambda s: setattr(s, "gain", 3)),
-        (lambda: numpy.full(2, 2.0), lambda s: float(s[0]), lambda s: s.fill(3)),
-        (lambda: collections.deque([2]), lambda s: s[-1], lambda s: s.append(3)),
-        (lambda: contextvars.ContextVar("gain"), lambda s: s.get(2), lambda s: s.set(3)),
-        (threading.local, lambda s: getattr(s, "gain", 2), lambda s: setattr(s, "gain", 3)),
-        (lambda: None, lambda s: int(os.environ.get("GAIN", "2")), lambda s: os.environ.update(GAIN="3")),
-    ],
-    ids=["dict", "namespace", "deep and long", "slots", "array", "deque", "context", "thread", "environment"],
-)
-def test_state_of_other_kinds_is_guarded(make, read, change, monkeypatch):
-    monkeypatch.setenv("GAIN", "2")
-    fast, x = ferrule.accelerate(Function(lambda self, x: x * read(self.state), state=make())), torch.randn(3)
-    assert torch.equal(fast(x), x * 2) and is_whole(fast)
-    change(fast.state)
-    assert torch.equal(fast(x), x * 3)
-
-
-def test_a_scalar_that_is_replaced_by_an_equal_one():
-    fast, x = (
-        ferrule.accelerate(Function(lambda self, x: x * self.gain, gain=torch.tensor(2.0))),
-        torch.randn(3),
-    )
-    fast(x)
-    fast.gain = torch.tensor(2.0)
-    fast(x)
-    fast.gain.add_(1)
-    assert torch.equal(fast(x), x * 3) and is_whole(fast)
 
 
 STEPS = [
@@ -443,7 +331,7 @@ def test_random_functions_at_random_sizes(steps, shapes):
     stock, fast = both(Function(call))
     for shape in shapes:
         assert_agree(stock, fast, torch.randn(shape))
-        assert "program" in ferrule.describe(fast)
+        assert isinstance(fast.forward.captured.latest, Replay), ferrule.describe(fast)
 
 
 def test_the_backend_of_torch_compile():

@@ -1,7 +1,11 @@
 """Traces on disk: another process uses one only if all that the call read is the same."""
 
 import pytest
+import torch
 
+import ferrule
+from ferrule._capture import store
+from programs import Function
 from support import python
 
 SCRIPT = """
@@ -26,7 +30,7 @@ def is_traced(change):
     for length in (5, 9):
         tokens = torch.randint(31, (2, length))
         torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=1e-3)
-    assert "LlamaForCausalLM: 1 program" in ferrule.describe(fast)
+    assert ("LlamaForCausalLM: 1 program" in ferrule.describe(fast)) == (tweak.shift is not tweak.remembered)
     return bool(traces)
 
 for change in sys.argv[2:]:
@@ -80,3 +84,13 @@ def test_a_stored_trace_is_used_and_is_never_stale(tmp_path):
     for path in tmp_path.glob("traces/*/*.trace"):
         path.write_bytes(path.read_bytes().replace(b"rsqrt", b"floor"))
     assert traced(3, "pass") == [True]
+
+
+def test_the_folder_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(store, "FEWEST_MODULES", 0)
+    monkeypatch.setattr(store, "MOST_FOLDERS", 3)
+    fast = ferrule.accelerate(Function(lambda self, x, n: x * n))
+    for n in range(8):
+        assert fast(torch.ones(1), n).item() == n
+    assert len(list(tmp_path.glob("traces/*/*"))) == 3

@@ -7,9 +7,9 @@ import transformers as hf
 from packaging.version import Version
 
 import ferrule
-from ferrule._capture.replay import function_name
+from ferrule._capture.partition import function_name
 from ferrule.models.adapters import wrapped_model
-from ferrule.models.summary import latest_calls
+from ferrule.models.summary import latest_calls, work_in_torch
 
 SIZES = {
     "vocab_size": 97,
@@ -105,8 +105,7 @@ def is_whole(model):
     """Whether its latest call was one program, with nothing in PyTorch but the preparing of masks and positions."""
     _, latest = next(latest_calls(wrapped_model(model)))
     assert not isinstance(latest, str), latest
-    late = [function_name(node) for node in latest.in_torch if node.is_late]
-    assert not late, late
+    assert not (work := [*map(function_name, work_in_torch(latest))]), work
     return len(latest.programs) == 1
 
 

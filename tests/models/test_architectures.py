@@ -9,23 +9,24 @@ import transformers as hf
 
 import architectures
 import ferrule
-from architectures import NotBuilt, small_model, stock_code, trials
-from ferrule._capture.replay import function_name
-from ferrule.models.summary import latest_calls
+from architectures import PREPARATION, NotBuilt, small_model, stock_code, trials
+from ferrule._capture.partition import function_name
+from ferrule.models.summary import latest_calls, work_in_torch
 from model_support import newest_transformers
 
-WHOLE = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
-causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5 image-vit"""
-SPREAD = f"{WHOLE} causal-minimax causal-mamba"
+ONE_PROGRAM = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
+causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5"""
+SPREAD = f"{ONE_PROGRAM} image-vit causal-minimax causal-mamba"
 EVERYTHING = bool(os.environ.get("FERRULE_TEST_SWEEP"))
 
 
 def obstacles(model):
-    """What kept its latest call from being one program."""
+    """What its latest call left to PyTorch."""
     _, latest = next(latest_calls(model))
     if isinstance(latest, str):
         return {latest}
-    return {function_name(node) for node in latest.in_torch if node.is_late}
+    work = work_in_torch(latest)
+    return {function_name(node) if node in work else PREPARATION for node in latest.in_torch}
 
 
 def assert_like_stock(name, **options):
@@ -63,7 +64,8 @@ def test_stocks_logits(name, request, record_property):
     except NotBuilt as reason:
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
     record_property("architecture", (name, sorted(found)))
-    assert not (found and name in WHOLE.split()), found
+    assert found <= {PREPARATION} or name not in ONE_PROGRAM.split(), found
+    assert "conv2d" in found or name != "image-vit"
 
 
 @newest_transformers

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import io
 import pickle
+import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ferrule._capture import understood
 from ferrule._capture.graph import Unfit
 from ferrule._capture.sizes import Size
 from ferrule._capture.traced_int import TracedInt
@@ -41,6 +43,9 @@ class Arguments:
             dict[Any, Any]
         ] = []  # plain dicts in them, which end each run as they ended the trace
         self.holders: list[Any] = []  # other dicts and lists in them, which a program leaves alone
+        self.containers: list[Any] = []  # each list and dict, which a result may hold
+        self.kinds: dict[type, None] = {}  # the classes whose methods the call may run
+        self.attributes: set[str] = set()  # the names of those that its tensors have
         self.places: dict[int, int] = {}
         self.form = self.add(args), self.add(kwargs), torch.get_default_dtype()
         self.key = self.form, *[tuple(table.items()) for table in self.tables]
@@ -55,24 +60,39 @@ class Arguments:
             place = self.places.setdefault(id(value), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(value)
-            return place, value.dtype, value.ndim if kind is Tensor else value.shape
+            if names := value.__dict__:
+                self.attributes.update(names)
+            return (
+                place,
+                value.dtype,
+                value.ndim if kind is Tensor else value.shape,
+                value.requires_grad,
+                *names,
+            )
         if kind in STATEFUL:
             self.objects.append(value)
             return kind, STATEFUL[kind](value, self)
         if kind is Count:
             self.counts.append(int(value))
             return kind
+        is_table = kind is dict or (isinstance(value, dict) and dataclasses.is_dataclass(value))
+        if depth >= _MOST_DEPTH or not (is_table or isinstance(value, tuple | list)):
+            raise Unfit(f"an argument is a {kind.__name__}")
+        if kind is not tuple:
+            self.containers.append(value)
+        form: list[Any]
+        if is_table:
+            form = [(k if type(k) is str else self.add(k), self.add(v, depth + 1)) for k, v in value.items()]
+        else:
+            form = [self.add(item, depth + 1) for item in value]
         if kind is list or kind is dict:
             self.holders.append(value)
-        if depth < _MOST_DEPTH and isinstance(value, tuple | list):
-            return kind, *[self.add(item, depth + 1) for item in value]
-        if (
-            depth < _MOST_DEPTH
-            and isinstance(value, dict)
-            and (kind is dict or dataclasses.is_dataclass(value))
-        ):
-            return kind, *[(name, self.add(item, depth + 1)) for name, item in value.items()]
-        raise Unfit(f"an argument is a {kind.__name__}")
+        elif kind is not tuple:
+            self.kinds[kind] = None
+            if any(getattr(base, "__slots__", None) for base in kind.__mro__):
+                raise Unfit(f"an argument is a {kind.__name__}")
+            form.append(self.add(getattr(value, "__dict__", None), depth + 1))
+        return kind, *form
 
     def undoer(self) -> Callable[[], None]:
         """Puts the tables and holders back as they are now."""
@@ -89,17 +109,34 @@ class Arguments:
         return private.needs_grad((self.tensors, weights), {})
 
 
+def _is_importable(value: Any) -> bool:
+    return getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+
+
+def _copies_itself(kind: type) -> bool:
+    """Whether users' code would run to copy its objects, which no guard would watch."""
+    names = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__"}
+    methods = (vars(base)[name] for base in kind.__mro__ for name in names & vars(base).keys())
+    return any(
+        type(method) is types.FunctionType and understood.is_users(understood.home_of(method))
+        for method in methods
+    )
+
+
 class Template:
     """A result, pickled with holes for its tensors, its sizes, and the objects that are not its own."""
 
-    def __init__(self, result: Any, arguments: Arguments) -> None:
+    def __init__(self, result: Any, arguments: Arguments, held: Collection[int]) -> None:
+        """`held` are the objects that were there before the call."""
         self.tensors: list[Tensor] = []
         self.sizes: list[Size] = []
         self.shared: list[Any] = []
+        self.held = held
         self.holes: dict[int, tuple[int, int]] = {
-            id(value): (2, i) for i, value in enumerate(arguments.objects)
+            id(value): (kind, i)
+            for kind, values in ((2, arguments.objects), (3, arguments.parts), (5, arguments.containers))
+            for i, value in enumerate(values)
         }
-        self.holes |= {id(value): (3, i) for i, value in enumerate(arguments.parts)}
         stream = io.BytesIO()
         pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: self._hole(value)})(
             stream
@@ -109,7 +146,7 @@ class Template:
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise Unfit(f"its result cannot be copied: {error}") from None
         self.pickled = stream.getvalue()
-        self.holes.clear()
+        del self.holes, self.held
 
     def _hole(self, value: Any) -> tuple[int, int] | None:
         if type(value) in _CONSTANTS:
@@ -120,8 +157,12 @@ class Template:
                 kind, places = 0, self.tensors
             elif type(value) is TracedInt:
                 kind, places = 1, self.sizes
-            elif isinstance(value, type | nn.Module | types.FunctionType):
+            elif id(value) in self.held or (
+                isinstance(value, type | types.FunctionType) and _is_importable(value)
+            ):
                 kind, places = 4, self.shared
+            elif isinstance(value, type | nn.Module | types.FunctionType) or _copies_itself(type(value)):
+                raise Unfit(f"its result has a {type(value).__name__} that cannot be copied")
             else:
                 return None
             self.holes[id(value)] = kind, len(places)
@@ -130,7 +171,7 @@ class Template:
 
     def fill(self, tensors: Sequence[Tensor], sizes: Sequence[int], arguments: Arguments) -> Any:
         reader = _Reader(io.BytesIO(self.pickled))
-        reader.sources = tensors, sizes, arguments.objects, arguments.parts, self.shared
+        reader.sources = tensors, sizes, arguments.objects, arguments.parts, self.shared, arguments.containers
         return reader.load()
 
 

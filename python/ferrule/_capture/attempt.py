@@ -6,36 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Node, Unfit, map_leaves
+from ferrule._capture.graph import Unfit, map_leaves
 from ferrule._capture.guard import Guard
+from ferrule._capture.observer import Observer
 from ferrule._capture.record import ARGUMENTS, Record
 from ferrule._capture.recorder import Recorder
-from ferrule._capture.replay import Replay
+from ferrule._capture.results import Results, pin_layouts
 from ferrule._capture.traced_int import settle, traced
 
 
-def _rounds_coarsely(node: Node) -> bool:
-    """After a 16-bit value, an int8 cache or a weight with 8-bit inputs, a last bit's difference grows."""
-    is_small = (node.kind, node.dtype) in (("state", torch.int8), ("weight", torch.uint8))
-    return is_small or node.dtype in (torch.bfloat16, torch.float16)
-
-
-def _agree(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    if got.shape != wanted.shape or got.dtype != wanted.dtype:
-        return False
-    if got.is_complex():
-        got, wanted = (torch.view_as_real(t.resolve_conj()) for t in (got, wanted))
-    got, wanted = got.float(), wanted.float()
-    # PyTorch lets a NaN that a mask hides spread.
-    counted = wanted.isfinite() & (wanted.abs() < 1e18)
-    return bool((got - wanted).where(counted, 0).norm() <= tolerance * wanted.where(counted, 0).norm() + 1e-6)
-
-
 class Attempt:
-    """Call `run`, `describe_result`, `check`, `record` and `verify`, in that order."""
+    """Call `run`, `describe_result`, `check` and `record`, in that order."""
 
     result: Any
     template: Template
@@ -58,18 +42,22 @@ class Attempt:
             if self.counts
             else self.given
         )
-        with self.trace.recording(), self.guard.observing():
-            self.result = function(*args, **kwargs)
+        try:
+            with self.trace.recording():
+                self.result = Observer(self.guard, self.trace).call(function, args, kwargs)
+        finally:
+            self.guard.close()
 
     def abandon(self) -> None:
         """Puts back what an unfinished run changed."""
         settle(self.trace.sizes)
-        self.guard.restore()
+        self.guard.facts.restore()
         torch.set_rng_state(self.trace.random_state)
 
     def describe_result(self) -> None:
         try:
-            template = self.template = Template(self.result, self.arguments)
+            template = self.template = Template(self.result, self.arguments, self.guard.numbers)
+            self.guard.keep(template.shared)
             self.tables = [table.copy() for table in self.arguments.tables]
             if template.sizes:
                 sizes = [*map(self.trace.sizes.example, template.sizes)]
@@ -80,30 +68,52 @@ class Attempt:
     def check(self) -> None:
         """Raises Unfit unless replaying the trace would do all that the call did."""
         before, after = self.arguments, Arguments(*self.given)
-        if self.guard.obstacle:
-            raise Unfit(self.guard.obstacle)
-        self.trace.finish(self.template.tensors)
-        self.guard.checked = None
-        if not self.guard.holds():
-            raise Unfit(f"it changes {self.guard.difference()}")
-        if any(tensor.requires_grad for tensor in self.template.tensors):
-            raise Unfit("it needs gradients")
+        guard, made = self.guard, [t for t in self.template.tensors if id(t) not in before.places]
+        self.trace.finish(self.template.tensors, guard.tensors.union(guard.cached))
+        if not guard.holds():
+            raise Unfit(f"it changes {guard.facts.difference()}")
+        if not guard.tensors.isdisjoint(before.places):
+            raise Unfit("an argument is also one of its own tensors")
         if list(map(id, after.tensors)) != list(map(id, before.tensors)) or after.form != before.form:
             raise Unfit("it changes an argument")
+        if before.attributes and (guard.is_reflective or not guard.names.isdisjoint(before.attributes)):
+            raise Unfit("it may read an attribute of a tensor that it is given")
+        if any(vars(tensor) for tensor in made if id(tensor) not in guard.tensors):
+            raise Unfit("it gives a tensor an attribute")
 
     def record(self) -> Record:
-        return self.trace.record(self.inputs, self.counts, self.tables, self.template)
-
-    def verify(self, replay: Replay, wanted: Sequence[Tensor]) -> Any:
-        """Gives what `replay` does. Raises Unfit if that is not the traced call's result."""
-        tolerance = 0.2 if any(map(_rounds_coarsely, self.trace.graph.nodes)) else 0.01
-        try:
-            outcome = replay.run(self.arguments)
-        except RuntimeError as error:
-            raise Unfit(f"raised {error}") from None
-        if not (outcome and all(_agree(*pair, tolerance) for pair in zip(outcome[0], wanted, strict=True))):
-            raise Unfit("gave another result")
-        return outcome
+        trace, template = self.trace, self.template
+        results = Results(trace, template.tensors)
+        layouts = pin_layouts(trace, self.arguments.tensors)
+        if trace.may_catch:  # so a call matters even if its result does not
+            for node in trace.graph.nodes:
+                is_reader = node.kind == "step" and not any(
+                    p.written for p in node.detail[0].definition.signature.arguments
+                )
+                node.is_effect |= node.kind == "torch" or is_reader
+        sizes = [*map(trace.sizes.simplify, template.sizes)]
+        template.tensors, template.sizes = [], []
+        return Record(
+            graph=trace.graph,
+            inputs=self.inputs,
+            counts=self.counts,
+            first_dims=trace.first_dims,
+            guessed=trace.guessed,
+            folded=trace.folded,
+            operators=trace.operators,
+            reads=trace.reads,
+            commits=trace.commits,
+            tables=self.tables,
+            template=template,
+            bases=results.bases,
+            views=results.views,
+            results=results.nodes,
+            result_sizes=sizes,
+            layouts=layouts,
+            asked=[*trace.asked.values()],
+            allocated=trace.allocated,
+            may_catch=trace.may_catch,
+        )
 
     def own_result(self) -> Any:
         """Ends the call with no program, so a cache now takes the length that the run gave it."""

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import gc
 import logging
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,34 +15,43 @@ from typing import Any
 import torch
 from torch import nn
 
-from ferrule._capture import guard, tracer
+from ferrule._capture import tracer, verification
 from ferrule._capture.arguments import Arguments
 from ferrule._capture.attempt import Attempt
 from ferrule._capture.graph import Abandon, Unfit, Unsupported
 from ferrule._capture.guard import Guard
 from ferrule._capture.replay import Replay
-from ferrule._capture.store import Shelf
+from ferrule._capture.store import Store
 from ferrule._capture.traced_int import settle
 from ferrule._runtime.abi import lib
 from ferrule._torch import private
 
 MOST_REPLAYS = 16
-# A trace that made more elements than this is not run twice at once; a later call may be smaller.
-_LONG_TRACE = 1 << 25
 # Traces that are free, before each more must be earned by twice as many calls as the last.
 _FREE_TRACES, _LONGEST_WAIT = 12, 1 << 12
 _MOST_FAILURES = 5
 _log = logging.getLogger("ferrule")
 
 
+class _Raised(Unfit):
+    pass
+
+
 def _run(replay: Replay, arguments: Arguments) -> Any:
     try:
         return replay.run(arguments)
-    except RuntimeError as error:
+    except Exception as error:
         if replay.has_effects or lib.fr_has_hooks():
             raise
-        # So that a bad input, such as an index, raises what the module's callers expect.
-        raise Unfit(f"its program raised {error}") from None
+        # So that a bad input, such as an index, raises what the module's callers expect, or is caught.
+        raise _Raised(f"its program raised {error}") from None
+
+
+def _report(problem: str) -> None:
+    warnings.warn(
+        f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.",
+        stacklevel=1,
+    )
 
 
 @contextlib.contextmanager
@@ -72,7 +80,6 @@ class Captured:
         self.latest: Replay | str | None = None  # what served the latest call, or why nothing did
         self.failures: dict[Hashable, _Failure] = {}
         self.traces, self.wait = 0.0, 0
-        self.has_put_off = False
         self.lock = threading.Lock()
 
     def __reduce__(self) -> Any:
@@ -86,13 +93,16 @@ class Captured:
         kwargs: dict[str, Any],
     ) -> Any:
         """`module` has all the state that `function` reads, other than its arguments and globals."""
-        if tracer.current():
+        if trace := tracer.current():
+            trace.give_up("it calls a function that has programs of its own")
             return function(*args, **kwargs)
+        suspect = None
         try:
             if private.is_anything_watching():
                 raise Unfit("autocast, a mode or a transform is on")
             arguments = Arguments(args, kwargs)
             for replay in self.replays.get(arguments.key, ()):
+                suspect = replay
                 if outcome := _run(replay, arguments):
                     self._used(arguments.key, replay)
                     return replay.finish(arguments, *outcome)
@@ -101,28 +111,30 @@ class Captured:
             self._wait_for_turn(arguments.key)
         except Unfit as reason:
             self._note(str(reason))
+            is_fault = type(reason) is _Raised and suspect is not None and not suspect.may_catch
         else:
             try:
                 with _without_collections():
                     return self._load_or_trace(module, function, arguments, args, kwargs)
             finally:
-                guard.doubt()
                 self.lock.release()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            guard.doubt()
+        result = function(*args, **kwargs)
+        if is_fault:
+            _report(str(self.latest).removeprefix("its program "))
+        return result
 
     def _note(self, reason: str) -> None:
         if self.latest != reason:
             _log.debug("running the module's own code, since %s", reason)
         self.latest = reason
 
-    def _fail(self, key: Hashable, reason: str, weight: int = 1) -> None:
+    def _fail(self, key: Hashable, reason: str, guard: Guard, weight: int = 1) -> None:
         """A first failure may be only a module that sets itself up. After each later one it waits longer."""
         self._note(reason)
         count = min(self.failures.pop(key, _Failure("", 0, 0)).count + weight, _MOST_FAILURES)
-        self.failures[key] = _Failure(reason, count, 0 if count == 1 else 8**count)
+        self.failures[key] = _Failure(
+            reason, count, 0 if count == 1 else 8**count, guard if guard.holds() else None
+        )
         if len(self.failures) > MOST_REPLAYS:
             del self.failures[next(iter(self.failures))]
 
@@ -143,8 +155,8 @@ class Captured:
         if self.wait > 0:
             self.wait -= 1
             raise Unfit("its calls keep changing")
-        if sys.getprofile() or not self.lock.acquire(blocking=False):
-            raise Unfit("a profiler is on, or another thread is tracing it")
+        if not self.lock.acquire(blocking=False):
+            raise Unfit("another thread is tracing it")
         self.traces += 1
         self.wait = int(min(2 ** min(self.traces - _FREE_TRACES, 20), _LONGEST_WAIT))
 
@@ -163,14 +175,14 @@ class Captured:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        kinds = dict.fromkeys(map(type, arguments.objects + arguments.parts))
-        try:
-            shelf = Shelf(functools.partial(Guard, module, kinds), arguments.key)
-        except Unfit as reason:
-            self._fail(arguments.key, str(reason))
+        kinds = dict.fromkeys([*map(type, arguments.objects + arguments.parts), *arguments.kinds])
+        store = Store(functools.partial(Guard, module, [function, *kinds]), arguments.key)
+        if obstacle := store.guard.obstacle:
+            store.guard.close()
+            self._fail(arguments.key, obstacle, store.guard)
             return function(*args, **kwargs)
-        for record, watcher in shelf.records():
-            replay = Replay(record, watcher)
+        for record, guard in store.records():
+            replay = Replay(record, guard)
             try:
                 outcome = _run(replay, arguments)
             except Unfit as reason:
@@ -180,7 +192,7 @@ class Captured:
                 self._keep(arguments.key, replay)
                 return replay.finish(arguments, *outcome)
         else:
-            return self._trace(shelf, function, Attempt(shelf.guard, arguments, args, kwargs))
+            return self._trace(store, function, Attempt(store.guard, arguments, args, kwargs))
         return function(*args, **kwargs)
 
     def _run_traced(self, attempt: Attempt, function: Callable[..., Any]) -> str:
@@ -189,10 +201,12 @@ class Captured:
             attempt.run(function)
         except BaseException as error:  # if the fault is the call's own, it comes again
             failure = str(error) if isinstance(error, Abandon) else f"tracing raised {error!r}"
-            if not attempt.trace.wrote_outside and isinstance(error, Abandon | Exception):
+            if not attempt.trace.is_irreversible and isinstance(error, Abandon | Exception):
                 return failure
             settle(attempt.trace.sizes)
-            self._fail(attempt.arguments.key, failure, _MOST_FAILURES * attempt.trace.wrote_outside)
+            self._fail(
+                attempt.arguments.key, failure, attempt.guard, _MOST_FAILURES * attempt.trace.is_irreversible
+            )
             if isinstance(error, Abandon):
                 raise RuntimeError(
                     f"the call could not be traced, since {failure}; a second call will run its own code"
@@ -200,12 +214,12 @@ class Captured:
             raise
         return ""
 
-    def _trace(self, shelf: Shelf, function: Callable[..., Any], attempt: Attempt) -> Any:
-        key, watcher = attempt.arguments.key, attempt.guard
+    def _trace(self, store: Store, function: Callable[..., Any], attempt: Attempt) -> Any:
+        key, guard = attempt.arguments.key, attempt.guard
 
         def again(reason: str, weight: int = 1) -> Any:
             """From the start, with no tracer. The cache's length has not changed."""
-            self._fail(key, reason, weight)
+            self._fail(key, reason, guard, weight)
             attempt.undo()
             return function(*attempt.given[0], **attempt.given[1])
 
@@ -216,29 +230,22 @@ class Captured:
             attempt.describe_result()
             wanted = attempt.template.tensors
             attempt.check()
-            if attempt.trace.elements > _LONG_TRACE and not self.has_put_off:
-                self.has_put_off = True
-                raise Unfit("its first call was a long one")
             record = attempt.record()
-            replay = Replay(record, watcher)
+            replay = Replay(record, guard)
         except (Unfit, Unsupported) as reason:
-            self._fail(key, str(reason))
-            self.failures[key].guard = watcher if watcher.holds() else None
+            self._fail(key, str(reason), guard)
             return attempt.own_result()
         try:
-            outcome = attempt.verify(replay, wanted)
+            outcome = verification.verify(record, replay, attempt.arguments, wanted)
         except Unfit as reason:
             problem = str(reason)
         else:
             if not replay.has_effects:  # ranks must not differ in whether they trace
-                shelf.save(record)
+                store.save(record)
             replay.effects = None
             self._keep(key, replay)
             return replay.finish(attempt.arguments, *outcome)
-        if not watcher.holds():  # another thread, or a finalizer, has just changed something
-            return again(f"{watcher.difference()} changed")
-        warnings.warn(
-            f"Ferrule's program {problem}, so the module's own code runs instead. Please report this.",
-            stacklevel=1,
-        )
+        if not guard.holds():  # another thread, or a finalizer, has just changed something
+            return again(f"{guard.facts.difference()} changed")
+        _report(problem)
         return again(f"its program {problem}", _MOST_FAILURES)

@@ -192,14 +192,21 @@ class Graph:
         return self.view(x, dims, "narrow", dim, start, step)
 
     def overwrite(self, whole: Node, part: Node, value: Node) -> Node:
-        """`whole`, with `value` in place of its slice `part`."""
+        """`whole`, with `value` in place of its view `part`."""
         while part is not whole:
-            require(part.kind == "view" and part.detail[0] == "narrow" and part.detail[3] == 1)
-            outer, (_, dim, start, _) = part.operands[0], part.detail
-            end = start + part.dims[dim]
-            spans = [self.sizes.dims(span) for span in ((0, start), (end, outer.dims[dim] - end))]
-            before, after = ([self._piece(outer, dim, *span)] * (span[1] != 0) for span in spans)
-            part, value = outer, self.cat([*before, value, *after], dim, whole.dtype)
+            require(part.kind == "view")
+            outer, (method, *detail) = part.operands[0], part.detail
+            if method == "reshape":
+                value = self.reshape(value, outer.dims)
+            elif method == "permute":
+                value = self.permute(value, [detail[0].index(d) for d in range(len(outer.dims))])
+            else:
+                require(method == "narrow" and detail[2] == 1)
+                dim, start, end = detail[0], detail[1], detail[1] + part.dims[detail[0]]
+                spans = [self.sizes.dims(span) for span in ((0, start), (end, outer.dims[dim] - end))]
+                before, after = ([self._piece(outer, dim, *span)] * (span[1] != 0) for span in spans)
+                value = self.cat([*before, value, *after], dim, whole.dtype)
+            part = outer
         return value
 
     def _piece(self, x: Node, dim: int, start: Size, length: Size) -> Node:

@@ -1,454 +1,289 @@
-"""All the Python state that a traced call could have read, and whether it is still the same.
+"""All the Python state that a traced call could have read, as a list of facts.
 
-It starts from the module's attributes and classes. While the call runs, each function that starts adds the
-globals that it names, and its closure."""
+The walk starts from the function and its module. Each line that runs adds the globals that it reads, and the
+attributes that it names. Whatever is reached is immutable, or watched, or an obstacle.
+
+A library may read an attribute by a computed name. So plain data is watched even if no line names it."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import contextvars
-import copyreg
 import functools
-import logging
-import operator
+import importlib.util
 import os
 import sys
-import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 
-from ferrule._capture.graph import Abandon, Unfit
+from ferrule._capture import bytecode, objects, understood
+from ferrule._capture.facts import ATOMS, Answer, Attribute, Entry, Fact, Facts
+from ferrule._capture.graph import Unfit
+from ferrule._capture.objects import Field, Part
 from ferrule._torch import private
 
-_MOST_ITEMS, _MOST_DEPTH, _MANY_CHILDREN = 1 << 18, 16, 16
-_ATOMS = {int, float, bool, str, bytes, type(None), torch.dtype, torch.device, nn.Parameter, torch.Tensor}
-# The homes of C functions that neither see nor change the world outside their arguments.
-_PURE = "builtins torch math cmath sys _operator _functools _collections _contextvars _thread "
-_PURE += "_abc _weakref _typing "
-_PURE += "itertools collections re _sre unicodedata types _warnings _bisect _heapq enum functools"
-_IMPURE = {print, input, open, exec}
-LIBRARIES = ("torch", "transformers", "peft", "huggingface_hub", "ferrule")
-_MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)  # which differ under the tracer
-_FERRULE = ("ferrule._", "ferrule.ops", "_ferrule_")
-_CONTAINERS = (dict, list, set, tuple, collections.deque)
-_MACHINERY = {
-    "logging",
-    "typing",
-    "functools",
-    "contextlib",
-    "weakref",
-    "_weakrefset",
-    "os",
-    "inspect",
-    "_io",
-}
-_MISSING = object()
+_MOST_VALUES = 1 << 20
 
-# Names of hooks that only pass values along, which a model's library may add.
-harmless_hooks: set[str] = set()
-_local = threading.local()
-
-
-@contextlib.contextmanager
-def unchanging() -> Iterator[None]:
-    """In this context a guard is checked once, and then again only after a new hook or `doubt`."""
-    before, _local.period = getattr(_local, "period", None), object()
-    try:
-        yield
-    finally:
-        _local.period = before and object()
-
-
-def doubt() -> None:
-    """For when a module's own code has run, and may have changed it."""
-    _local.period = getattr(_local, "period", None) and object()
-
-
-def is_trusted(home: str) -> bool:
-    return home.partition(".")[0] in sys.stdlib_module_names or home.startswith(_FERRULE)
-
-
-def has_state(kind: type) -> bool:
-    """Whether the attributes of its objects can change a call's result."""
-    return not kind.__module__.startswith(_FERRULE) and kind.__module__.partition(".")[0] not in _MACHINERY
-
-
-def _is_unseen(value: Any) -> bool:
-    """Whether a use of it can change it, with no event that a profiler sees."""
-    kind = type(value)
-    is_iterator = hasattr(kind, "__next__") and kind.__flags__ & _IMMUTABLE and has_state(kind)
-    return bool(
-        is_iterator or kind.__module__.startswith("numpy.random") or "cython_function" in kind.__name__
-    )
-
-
-def _hooks(table: dict[int, Any]) -> list[Any]:
-    """By what they do, since PEFT makes the same hooks anew for each call."""
-    return [
-        (h.func, h.args, {k: tuple(v) if type(v) is list else v for k, v in h.keywords.items()})
-        if type(h) is functools.partial
-        else h
-        for h in table.values()
-    ]
-
-
-Place = tuple[str, str, int]
-
-
-def place_of(code: types.CodeType) -> Place:
-    return code.co_filename, code.co_name, code.co_firstlineno
-
-
-class _Same:
-    """Equal only to its own tensor, whose value may change later."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return other is self.tensor
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _original(value: Any) -> Any:
-    return value.tensor if type(value) is _Same else value
-
-
-def _are_same(table: dict[Any, Any], before: dict[Any, Any]) -> bool:
-    return len(table) == len(before) and all(
-        dict.get(table, key, _MISSING) is _original(old) for key, old in before.items()
-    )
-
-
-def _snapshot(table: Any) -> Any:
-    """Comparing two larger tensors raises."""
-
-    def item(value: Any) -> Any:
-        with private.without_torch_function():
-            return _Same(value) if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-
-    if isinstance(table, dict | types.MappingProxyType):
-        return {
-            key: item(value) if isinstance(value, torch.Tensor) else value for key, value in table.items()
-        }
-    if isinstance(table, list):
-        return [*map(item, table)]
-    return table.copy() if isinstance(table, set | collections.deque) else table
+# What a call added to its guard: the name of a method, and its arguments. Another process can repeat it.
+Note = tuple[Any, ...]
 
 
 class Guard:
-    def __init__(self, module: nn.Module | None, kinds: Iterable[type]) -> None:
-        """`kinds` are the classes of the arguments that have methods."""
-        self.live: list[Any] = []
-        self.copies: list[Any] = []
-        self.empty: list[Any] = []
-        self.modules: list[nn.Module] = []
-        self.kinds: list[type] = []
-        self.hooks: list[tuple[dict[int, Any], list[Any]]] = []
-        self.namespaces: list[Any] = []  # of which only these names matter
-        self.names: list[str] = []
-        self.values: list[Any] = []
-        self.cells: list[tuple[types.CellType, Any]] = []
-        self.probes: list[Callable[[], Any]] = []  # of state that is in no table
-        self.answers: list[Any] = []
+    def __init__(self, module: nn.Module | None, roots: Iterable[Any]) -> None:
+        self.facts = Facts()
         self.obstacle: str | None = None
-        self.checked: Any = None
-        self._visited: dict[Any, Any] = {}
-        self._functions: dict[Place, list[types.FunctionType]] = {}
-        self._codes: set[types.CodeType] = set()
-        self._dicts: dict[int, int] = {}  # where each is in the list
-        self._dict_list: list[nn.Module] = []
-        self.ran: set[Place] = set()
-        self.log: (
-            dict[tuple[Any, ...], None] | None
-        ) = {}  # what the call added, if another process could add it too
-        self._variables: list[contextvars.ContextVar[Any]] = []
-        self._root = module
+        self.log: dict[Note, None] = {}
+        self.objects: list[Any] = []  # in an order that is the same wherever the digest is
+        self.numbers: dict[int, int] = {}
+        self.tensors: set[int] = set()
+        self.modules = 0
+        self.names: set[str] = set()
+        self.cached: dict[int, Tensor] = {}  # what the libraries' caches hold
+        self.unobserved: set[int] = set()  # and the code that fills those
+        self.functions: dict[int, list[types.FunctionType]] = {}  # whose code each is, or is nested in
+        self.lazy_dicts: set[int] = set()
+        self.settings = {key: ask() for key, ask in understood.SETTINGS.items()}  # before the tracer's own
+        self._walker = objects.Walker(self, module)
+        self._parts: dict[int, list[Part]] = {}
+        self._named: set[int] = set()
+        self._known: set[int] = set()
+        self._waiting: dict[str, list[Part]] = collections.defaultdict(list)
+        self._strings: dict[str, None] = {}
+        self.is_reflective = False
+        self._entries: dict[tuple[int, str], Entry] = {}
+        self._ran: dict[int, list[tuple[int | None, bool]]] = {}
+        self._values = 0
+        self._reach((module, *roots, *understood.CLASSES))
+        self._name("_modules", "_parameters", "_buffers", "forward")
         if private.every_module_is_hooked():
-            raise Unfit("every module has a hook")
-        self.watch(module)
-        for kind in (torch.Tensor, *kinds):
-            self.watch(kind)
-        if self.obstacle:
-            raise Unfit(self.obstacle)
+            self.refuse("every module has a hook")
 
     def holds(self) -> bool:
-        period = getattr(_local, "period", None)
-        if period and self.checked == (period, RemovableHandle.next_id):
-            return True
-        try:
-            holds = (
-                not any(self.empty)
-                and self.copies == self.live
-                and self.kinds == [*map(type, self.modules)]
-                and all(map(operator.is_, map(dict.get, self.namespaces, self.names), self.values))
-                and all(_hooks(table) == before for table, before in self.hooks)
-                and all(cell.cell_contents is before for cell, before in self.cells)
-                and self.answers == [probe() for probe in self.probes]
-            )
-        except (RuntimeError, ValueError):  # two different tensors or arrays were compared
-            return False
-        self.checked = (period, RemovableHandle.next_id) if holds else None
-        return holds
+        return self.facts.hold()
 
-    def difference(self) -> str:
-        """In a word, for a guard that does not hold."""
-        for table, before in zip(self.live, self.copies, strict=True):
-            if isinstance(before, dict):
-                now = dict(table.items())  # a subclass's `get` may differ
-                for key in now.keys() | before.keys():
-                    if now.get(key, _MISSING) is not _original(before.get(key, _MISSING)):
-                        return f"`{key}`"
-        changed = (
-            name
-            for space, name, value in zip(self.namespaces, self.names, self.values, strict=True)
-            if space.get(name) is not value
+    def digest(self) -> str:
+        return self.facts.digest(self.numbers)
+
+    def close(self) -> None:
+        self.facts.close()
+        del (
+            self._walker,
+            self._parts,
+            self._named,
+            self._known,
+            self._waiting,
+            self._strings,
+            self._entries,
+            self._ran,
         )
-        return next((f"`{name}`" for name in changed), "a list, a table or a closure")
 
-    def restore(self) -> None:
-        """Undoes a call's changes to the dicts and lists, so that it can start again."""
-        for table in self.empty:
-            getattr(table, "clear", bool)()
-        for table, before in zip(self.live, self.copies, strict=True):
-            if type(table) is list:
-                table[:] = map(_original, before)
-            elif isinstance(table, dict) and not _are_same(table, before):
-                table.clear()
-                table.update({key: _original(value) for key, value in before.items()})
+    def keep(self, values: Iterable[Any]) -> None:
+        """A result holds these very objects, so no copy may replace them."""
+        self.facts.kept += values
 
-    def _is_new(self, key: Any, value: Any) -> bool:
-        is_new = key not in self._visited
-        self._visited[key] = value  # kept, so that its id stays its own
-        return is_new
+    # The walk.
 
-    def _table(self, table: Any) -> None:
-        if not table:
-            self.empty.append(table)
-        else:
-            self.live.append(table)
-            self.copies.append(_snapshot(table))
+    def refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
 
-    def _probe(self, probe: Callable[[], Any]) -> Any:
-        self.probes.append(probe)
-        self.answers.append(_snapshot(answer := probe()))
-        return answer
+    def number(self, value: Any) -> int:
+        number = self.numbers.setdefault(id(value), len(self.objects))
+        if number == len(self.objects):
+            self.objects.append(value)
+        return number
 
-    def _module(self, module: nn.Module) -> None:
-        own, (children, *tensors) = vars(module), private.module_tables(module)
-        for table in (own, children, *tensors):
-            self._table(table)
-        for hooks in private.forward_hooks(module) if module is not self._root else ():
-            for hook in hooks.values():
-                if getattr(getattr(hook, "func", hook), "__name__", None) not in harmless_hooks:
-                    self.obstacle = f"a {type(module).__name__} in it has a hook"
-            if hooks:
-                self.hooks.append((hooks, _hooks(hooks)))
-            else:
-                self.empty.append(hooks)
-        self.watch(type(module))
-        for name, value in own.items():
-            if name not in private.MODULE_ATTRIBUTES:
-                self.watch(value, 1)
-        self.modules.append(module)
-        self.kinds.append(type(module))
-        is_lazy = type(module) is nn.ModuleDict and len(children) >= _MANY_CHILDREN
-        if is_lazy:
-            self._dicts[id(module)] = len(self._dict_list)
-            self._dict_list.append(module)
-        # A table may hold many adapters. Those that are looked up are seen then.
-        for child in () if is_lazy else children.values():
-            self.watch(child)
+    def add(self, fact: Fact) -> Any:
+        self.facts.all.append(fact)
+        self._values += len(fact.values)
+        if self._values > _MOST_VALUES:
+            self.refuse(f"it holds more than {_MOST_VALUES} values")
+        return fact
 
-    def watch(self, value: Any, depth: int = 0) -> None:
-        kind = type(value)
-        if kind in _ATOMS or not self._is_new(id(value), value):
-            return
-        inner: Any = ()
-        if depth > _MOST_DEPTH or (isinstance(value, _CONTAINERS) and len(value) > _MOST_ITEMS):
-            self.obstacle = (
-                self.obstacle or f"it holds a {kind.__name__} that is too large or too deep to watch"
-            )
-        elif _is_unseen(value):
-            self.obstacle = self.obstacle or f"it uses a {kind.__module__}.{kind.__name__}"
-        elif isinstance(value, nn.Module):
-            self._module(value)
-        elif kind is types.FunctionType:
-            self._functions.setdefault(place_of(value.__code__), []).append(value)
-            if place_of(value.__code__) in self.ran:
-                self._closure(value)
-            inner = [vars(value).get("__wrapped__")]
-            depth -= 1
-        elif isinstance(value, type):
-            if not is_trusted(value.__module__) and not value.__flags__ & _IMMUTABLE:
-                copyreg._slotnames(value)  # type: ignore[attr-defined]  # or a first pickle would change the class
-                self._table(vars(value))
-                inner, depth = (
-                    [
-                        *value.__bases__,
-                        *(
-                            v
-                            for k, v in vars(value).items()
-                            if type(k) is str and (k == "__call__" or not k.startswith("__"))
-                        ),
-                    ],
-                    max(depth, 1) - 1,
-                )
-        elif kind in (
-            functools.partial,
-            types.MethodType,
-            types.BuiltinMethodType,
-            property,
-            staticmethod,
-            classmethod,
-        ):
-            inner = [
-                getattr(value, name, None)
-                for name in ("func", "args", "keywords", "__func__", "__self__", "fget")
-            ]
-        elif isinstance(value, _CONTAINERS):
-            items = dict.values(value) if isinstance(value, dict) else () if isinstance(value, set) else value
-            inner = [*items, kind, getattr(value, "__dict__", None)]
-            if not isinstance(value, tuple):
-                self._table(value)
-        elif kind is contextvars.ContextVar:
-            self._variables.append(value)
-        elif isinstance(value, threading.local):
-            inner = [*self._probe(functools.partial(vars, value)).values()]
-        elif hasattr(kind, "tobytes"):  # such as NumPy's arrays
-            self._probe(value.tobytes)
-        elif slots := not is_trusted(kind.__module__) and copyreg._slotnames(kind):  # type: ignore[attr-defined]
-            inner = [
-                kind,
-                getattr(value, "__dict__", None),
-                *self._probe(lambda: [getattr(value, name, None) for name in slots]),
-            ]
-        elif (
-            not isinstance(value, types.ModuleType | logging.Logger | torch.Tensor)
-            and type(getattr(value, "__dict__", None)) is dict
-        ):
-            if has_state(kind):
-                self._table(vars(value))
-                inner = [kind, *vars(value).values()]
-            else:
-                inner = [vars(value).get("original")]
-        for item in inner:
-            self.watch(item, depth + 1)
-
-    def _closure(self, function: types.FunctionType) -> None:
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                self.cells.append((cell, cell.cell_contents))
-                self.watch(cell.cell_contents, 1)
-        self.watch([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()], 1)
-
-    def _globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        for name in names:
-            if name not in namespace:
+    def _reach(self, values: Iterable[Any], is_named: bool = True) -> None:
+        queue = collections.deque((value, is_named) for value in values)
+        while queue and not self.obstacle:
+            value, is_named = queue.popleft()
+            kind = type(value)
+            if kind is Field:
+                queue += [(v, True) for v in self.add(Attribute(*value)).values] if is_named else ()
+            elif kind is Unfit:
+                self.obstacle = str(value) if is_named else None
+            elif kind is str:
+                self._string(value)
+            elif kind in ATOMS or id(value) in (self._named if is_named else self._parts):
                 continue
-            value = namespace[name]
-            if self._is_new((id(namespace), name), namespace):
-                self.namespaces.append(namespace)
-                self.names.append(name)
-                self.values.append(value)
-                self.watch(value, 1)
-            if (
-                isinstance(value, types.ModuleType)
-                and not is_trusted(value.__name__)
-                and self._is_new((id(value), names), value)
+            elif kind is types.FunctionType and not is_named:
+                self.know(value)
+            elif is_named or objects.is_plain(value):
+                queue += self._visit(value, is_named)
+
+    def _visit(self, value: Any, is_named: bool) -> list[tuple[Any, bool]]:
+        parts = self._parts.get(id(value))
+        if parts is None:
+            self.number(value)
+            parts = self._parts[id(value)] = self._walker.watch(value)
+            self.modules += issubclass(type(value), nn.Module)
+            self.tensors.update([id(value)] if issubclass(type(value), Tensor) else ())
+        if not is_named:
+            return [(part.value, False) for part in parts if part.is_data]
+        self._named.add(id(value))
+        found = []
+        for part in parts:
+            if part.name is None or part.name in self.names or (self.is_reflective and part.is_open):
+                found.append((part.value, True))
+            else:
+                self._waiting[part.name].append(part)
+                if part.is_data or (self.is_reflective and type(part.value) is types.FunctionType):
+                    found.append((part.value, False))
+        return found
+
+    def _string(self, text: str) -> None:
+        if text not in self._strings and text not in self.names:
+            self._strings[text] = None
+            if self.is_reflective:
+                self._name(*text.split("."))
+
+    def _name(self, *names: str) -> None:
+        for name in names:
+            if name not in self.names:
+                self.names.add(name)
+                self._reach([part.value for part in self._waiting.pop(name, ())])
+
+    def _reflect(self) -> None:
+        """Users' code may now read any attribute of their objects, and a library's that a string names."""
+        if not self.is_reflective:
+            self.is_reflective = True
+            waiting = [part for parts in self._waiting.values() for part in parts]
+            self._reach([part.value for part in waiting if part.is_open])
+            self._reach([part.value for part in waiting if type(part.value) is types.FunctionType], False)
+            self._name(*(name for text in self._strings for name in text.split(".")))
+
+    # Code that runs.
+
+    def know(self, function: types.FunctionType) -> None:
+        """It may run, and is observed then."""
+        if id(function) not in self._known:
+            self._known.add(id(function))
+            self.number(function)
+            self._own(function.__code__, function)
+
+    def _own(self, code: types.CodeType, function: types.FunctionType) -> None:
+        self.number(code)
+        self.functions.setdefault(id(code), []).append(function)
+        if id(code) in self._ran:
+            self._start(code, function)
+            for line in self._ran[id(code)][:]:
+                self._run(code, function, *line)
+
+    def _start(self, code: types.CodeType, function: types.FunctionType) -> None:
+        for inner in code.co_consts:
+            if type(inner) is types.CodeType:
+                self._own(inner, function)
+        if code is function.__code__:
+            fields = [Field(function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+            self._reach([*fields, *(function.__closure__ or ())])
+
+    def _entry(self, namespace: dict[str, Any], name: str) -> tuple[Any, ...]:
+        if (id(namespace), name) not in self._entries:
+            self.number(namespace)
+            self._entries[id(namespace), name] = self.add(Entry(namespace, name))
+        return self._entries[id(namespace), name].values
+
+    def _follow(self, found: tuple[Any, ...], attributes: Iterable[str]) -> tuple[Any, ...]:
+        """Through modules, of which nothing else is then watched."""
+        for name in attributes:
+            if not found or not issubclass(type(found[0]), types.ModuleType):
+                break
+            module = found[0]
+            self.number(module)
+            if isinstance(getattr(type(module), name, None), property):
+                break
+            found = self._entry(vars(module), name)
+            if not found and (
+                type(module) is not types.ModuleType or self._entry(vars(module), "__getattr__")
             ):
-                self._globals(vars(value), names)
+                return (module,)
+        return found
 
-    def _function(self, namespace: dict[str, Any], place: Place, names: tuple[str, ...]) -> None:
-        self._globals(namespace, names)
-        if place not in self.ran:
-            self.ran.add(place)
-            for function in self._functions.get(place, [])[:]:
-                self._closure(function)
+    def _global(self, function: types.FunctionType, path: tuple[str, ...]) -> tuple[Any, ...]:
+        found = self._entry(function.__globals__, path[0]) or self._entry(function.__builtins__, path[0])  # type: ignore[attr-defined]
+        return self._follow(found, path[1:])
 
-    def _note(self, *entry: Any) -> None:
-        if not self._is_new(entry, None):
+    def _imported(self, function: types.FunctionType, statement: bytecode.Import) -> list[Any]:
+        name = "." * statement.level + statement.module
+        name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+        module = self._entry(sys.modules, name)
+        if not module:
+            self.refuse(f"it imports {name}")
+        return [value for path in statement.paths for value in self._follow(module, path)]
+
+    def _run(
+        self, code: types.CodeType, function: types.FunctionType, number: int | None, is_vetted: bool
+    ) -> None:
+        line = bytecode.lines_of(code).get(number)
+        if line is None:
             return
-        if self.log is not None:
-            self.log[entry] = None
-        kind, name, *more = entry
-        if kind == "environment":
-            self._probe(functools.partial(os.environ.get, name))
-        elif kind == "function":
-            self._function(vars(sys.modules[name]), *more)
+        found = [value for path in line.paths for value in self._global(function, path)]
+        found += [value for statement in line.imports for value in self._imported(function, statement)]
+        if is_vetted:  # a library names a compiled type only to test for it
+            found = [
+                v
+                for v in found
+                if id(v) not in understood.FOR_LIBRARIES and not (type(v) is type and understood.is_native(v))
+            ]
         else:
-            for key, module in private.module_tables(self._dict_list[name])[0].items():
-                self.watch(module if more[0] in (None, key) else None)
+            if line.is_reflective:
+                self._reflect()
+            for name in understood.FORBIDDEN_NAMES.intersection(line.names):
+                self.refuse(f"it uses {name}")
+            if {id(type), id(int)} <= {*map(id, found)}:  # a size that may vary is of another type
+                self.refuse("it asks for the exact type of an integer")
+            if "_modules" in line.names or line.is_reflective:
+                self._name(objects.ALL_CHILDREN)
+        self._reach(found)
+        self._name(*line.names)
 
-    def repeat(self, log: Iterable[tuple[Any, ...]]) -> None:
-        """In place of observing the call. Raises LookupError if the log is of another module."""
-        for entry in log:
-            self._note(*entry)
-        self._end()
+    def note(self, *note: Any) -> None:
+        if note not in self.log:
+            self.log[note] = None
+            getattr(self, f"_on_{note[0]}")(*note[1:])
 
-    def _end(self) -> None:
-        for variable in self._variables:  # only now, since the call may set one for a while
-            self._probe(functools.partial(variable.get, None))
-        self._visited.clear()
-        self._functions.clear()
+    def _on_line(self, code_number: int, number: int | None, is_vetted: bool) -> None:
+        code = self.objects[code_number]
+        functions = self.functions[id(code)][:]
+        is_first = id(code) not in self._ran
+        lines = [(None, is_vetted)] * is_first + [(number, is_vetted)]
+        self._ran.setdefault(id(code), []).extend(lines)
+        for function in functions:
+            if is_first:
+                self._start(code, function)
+            for line in lines:
+                self._run(code, function, *line)
 
-    def _observe(self, frame: types.FrameType, event: str, value: Any) -> None:
-        if event == "call":
-            code = frame.f_code
-            if code is _READ_ENVIRONMENT:
-                self._note("environment", frame.f_locals["key"])
-            if code not in self._codes:
-                self._codes.add(code)
-                home = frame.f_globals.get("__name__") or ""
-                if is_trusted(home) or home.startswith("namedtuple_"):
-                    return
-                if getattr(sys.modules.get(home), "__dict__", None) is frame.f_globals:
-                    self._note("function", home, place_of(code), code.co_names)
-                else:
-                    self.log = None
-                    self._function(frame.f_globals, place_of(code), code.co_names)
-        elif event == "return":
-            if frame.f_code in _TABLE_READERS and (table := id(frame.f_locals["self"])) in self._dicts:
-                self._note("modules", self._dicts[table], frame.f_locals.get(_TABLE_READERS[frame.f_code]))
-        elif event == "c_call":
-            if value in _MODES and (frame.f_globals.get("__name__") or "").partition(".")[0] not in LIBRARIES:
-                raise Abandon(f"it calls torch.{value.__name__}")
-            owner = value.__self__
-            home = value.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-            is_pure = (
-                home.partition(".")[0] in _PURE_HOMES and value not in _IMPURE
-            ) or value.__name__ in vars(object)
-            if (not is_pure or isinstance(owner, torch.Generator)) and not isinstance(
-                owner, dict | list | tuple | set | str | type | torch.Tensor
-            ):
-                self.obstacle = self.obstacle or f"it calls {home}.{value.__name__}"
+    def _on_body(self, code_number: int) -> None:
+        """Of one of PyTorch's functions that the recorder takes whole, so that none of its lines is seen."""
+        code = self.objects[code_number]
+        for function in self.functions[id(code)]:
+            for line in bytecode.lines_of(code).values():
+                for value in (value for path in line.paths for value in self._global(function, path)):
+                    if type(value) is types.FunctionType and understood.is_users(understood.home_of(value)):
+                        self.refuse(f"a part of PyTorch's {code.co_name} has been replaced")
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        sys.setprofile(self._observe)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            self._end()
+    def _on_names(self, *names: str) -> None:
+        self._name(*names)
 
+    def _on_environment(self, name: str) -> None:
+        self.add(Answer(None, name, functools.partial(os.environ.get, name)))
 
-_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_READ_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_PURE_HOMES = set(_PURE.split())
-# With the argument that names the one module that is read, if any.
-_TABLE_READERS = {
-    getattr(nn.ModuleDict, name).__code__: argument
-    for name, argument in [
-        ("__getitem__", "key"),
-        ("__getattr__", "name"),
-        *((name, "") for name in ("values", "items", "named_children", "named_modules")),
-    ]
-}
+    def _on_child(self, number: int, key: str | None) -> None:
+        """Of a lazy ModuleDict: one, or with None all."""
+        parts = self._parts[id(self.objects[number])]
+        self._reach(
+            [
+                part.value[1]
+                for part in parts
+                if part.name == objects.ALL_CHILDREN and key in (None, part.value[0])
+            ]
+        )

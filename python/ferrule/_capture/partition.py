@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ferrule._capture.graph import Node, leaves
 from ferrule._capture.record import Record
@@ -26,18 +27,21 @@ def called_with(node: Node) -> Iterator[Node]:
     return (value for value in leaves((node.call.args, node.call.kwargs)) if type(value) is Node)
 
 
+def function_name(node: Node) -> str:
+    assert node.call
+    function: Any = node.call.function
+    while isinstance(function, functools.partial):
+        function = function.args[0]
+    return str(getattr(function, "__name__", getattr(function, "name", function))).strip("_")
+
+
 def _operands(node: Node) -> Iterator[Node]:
     return (value for value in node.operands if type(value) is Node)
 
 
 def partition(record: Record) -> list[Turn]:
-    graph, results, guessed = record.graph, record.results, record.guessed
-    # What PyTorch's nodes read, and the results that must be views.
-    for_torch = {
-        node
-        for node, is_alias in zip(results, record.aliases, strict=True)
-        if is_alias and node.kind == "view"
-    }
+    graph, results, guessed = record.graph, record.values, record.guessed
+    for_torch: set[Node] = set()  # what PyTorch's nodes read
     for_c: set[Node] = set()
     in_c: dict[Node, bool] = {}
     for node in reversed(graph.nodes):

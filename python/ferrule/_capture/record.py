@@ -23,6 +23,14 @@ class Access(NamedTuple):
     bound: Sequence[Any] = ()
 
 
+class Base(NamedTuple):
+    """A tensor that the call returns, or returns a view of. `slot` stands for it in those views."""
+
+    slot: Node
+    node: Node
+    order: tuple[int, ...] | None  # of its dimensions, in memory of its own. None to take it as it is
+
+
 class Record(NamedTuple):
     graph: Graph
     inputs: list[Node]
@@ -35,7 +43,16 @@ class Record(NamedTuple):
     commits: list[Access]
     tables: list[dict[Any, Any]]  # of the arguments, as the call left them
     template: Template
-    results: list[Node]
+    bases: list[Base]
+    views: list[Node]  # which PyTorch makes of those
+    results: list[Node]  # slots and views
     result_sizes: list[Size]
-    aliases: list[bool]  # whether each result shared memory with another, or with what outlives the call
-    dense: list[bool]  # and whether it was contiguous
+    layouts: dict[int, Any]  # of the arguments whose layouts matter
+    asked: list[tuple[Any, str, Any]]  # a weight, a field of it that the code read, and its value
+    allocated: set[Node]  # those to which PyTorch's call gives new memory
+    may_catch: bool  # whether the code may catch an error, which is then no fault of the program's
+
+    @property
+    def values(self) -> list[Node]:
+        """Those that a run must compute."""
+        return [base.node for base in self.bases]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,6 +25,16 @@ from ferrule._capture.graph import (
     map_leaves,
     require,
 )
+from ferrule._capture.memory import (
+    EVERYTHING,
+    MAY_COPY,
+    NOTHING,
+    dim_order,
+    needs_of_density,
+    needs_of_result,
+    new_place,
+    view_place,
+)
 from ferrule._capture.record import STATE
 from ferrule._capture.rules import RULES
 from ferrule._capture.sizes import Dims, Polynomial, product
@@ -38,16 +47,17 @@ from ferrule._torch.operator import COMPOSITE, Operator
 from ferrule._torch.registry import defined_operator
 from ferrule._torch.signature import tensors
 
-_FACTS = {
-    "dim",
-    "ndimension",
-    "is_floating_point",
-    "is_complex",
-    "is_contiguous",
-    "element_size",
-    "get_device",
+# What follows from a tensor's rank and dtype, or is the same for each tensor that a program takes.
+_FACTS = {"dim", "ndimension", "ndim", "dtype", "itemsize", "element_size", "type", "result_type", "__hash__"}
+_FACTS |= {"is_floating_point", "is_complex", "is_signed", "device", "get_device", "layout", "is_nested"}
+_FACTS |= {
+    f"is_{kind}"
+    for kind in ["cpu", "cuda", "meta", "mps", "xpu", "xla", "mkldnn", "sparse", "sparse_csr", "quantized"]
 }
-_FACTS |= {"is_inference", "is_conj", "is_neg", "is_signed", "type", "result_type", "__hash__"}
+_SIZES = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
+_RESHAPE_IN_PLACE = {"t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_"}
+_VIEW_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
+# What sees or changes more of a tensor than its sizes and values.
 _RAW = {
     "stride",
     "storage_offset",
@@ -58,15 +68,29 @@ _RAW = {
     "__array__",
     "__dlpack__",
 }
-_RAW |= {"as_strided", "as_strided_", "set_", "resize_", "__set__", "__repr__", "__format__", "__deepcopy__"}
+_RAW |= {
+    "as_strided",
+    "as_strided_",
+    "as_strided_copy",
+    "as_strided_scatter",
+    "set_",
+    "resize_",
+    "resize_as_",
+}
+_RAW |= {"__set__", "__delete__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "is_set_to"}
+_RAW |= {"is_inference", "_is_view", "requires_grad_", "share_memory_", "is_shared", "empty_strided"}
 
 
-def _on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    function(x := x.clone(), *args, **kwargs)
+def on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return in_place(function, x.clone(), *args, **kwargs)
+
+
+def in_place(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    function(x, *args, **kwargs)
     return x
 
 
-def _on_copies(op: Operator, *values: Any) -> list[Tensor]:
+def on_copies(op: Operator, *values: Any) -> list[Tensor]:
     """The results of a declared operator, and then the new values of what it writes."""
     signature = op.definition.signature
     pairs = [
@@ -81,26 +105,45 @@ class Recorder(Tracer, TorchFunctionMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Inference tensors would not count their writes.
-        with self.as_current(), torch.inference_mode(False), torch.no_grad(), self:
+        with self.as_current(), torch.inference_mode(False), torch.set_grad_enabled(self.in_grad_mode), self:
             yield
+            if torch.is_grad_enabled() != self.in_grad_mode:
+                self.give_up("it changes the mode of gradients")
         if not torch.equal(self.random_state, torch.get_rng_state()):
             self.give_up("it draws random numbers")
 
-    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watcher = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            return self._handle(func, args, kwargs or {})
-        finally:
-            sys.setprofile(watcher)
+    def _fact(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes sure that each run would get the same answer."""
+        tensor, answer = args[0], func(*args, **kwargs)
+        if self.obstacle:
+            return answer
+        place = self.known_place(tensor)
+        if name == "is_contiguous":
+            try:
+                place = self.place_of(tensor)
+                self.needs |= needs_of_density(place) if len(args) == 1 and not kwargs else EVERYTHING
+            except (Unfit, Unsupported) as reason:
+                self.give_up(str(reason))
+        elif place is None or (place.memory.source and place.memory.source.kind == "weight"):
+            weight = (place.memory.base.tensor() if place else tensor) if name == "requires_grad" else tensor
+            for field in (
+                ("requires_grad",) if name == "requires_grad" else () if place else ("dtype", "ndim")
+            ):
+                self.asked[id(weight), field] = weight, field, getattr(weight, field)
+        return answer
 
-    def _handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "__get__" and func not in RULES:
-            name, result = getattr(func.__self__, "__name__", ""), func(*args)
-            if name != "shape" and name != "nbytes" and not isinstance(result, Tensor):
-                return result
-        elif name in _FACTS and len(args) == 1 and not (name == "type" and kwargs):
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+            if name not in (*_FACTS, *_SIZES, *_VIEW_PROPERTIES, "requires_grad"):
+                self.give_up(f"it reads a tensor's {name}")
+        is_of_tensor = bool(args) and isinstance(args[0], Tensor)
+        if is_of_tensor and (
+            name in ("is_contiguous", "requires_grad") or (name in _FACTS and len(args) == 1 and not kwargs)
+        ):
+            return self._fact(name, func, args, kwargs)
+        if name.startswith("sym_") and not is_of_tensor:  # such as sym_min, which TracedInt knows
             return func(*args, **kwargs)
         if type(func) is types.FunctionType and not func.__globals__.get("__name__", "").startswith("torch."):
             # PyTorch names the function by looking it up, and so has found a patch that is already running.
@@ -108,17 +151,28 @@ class Recorder(Tracer, TorchFunctionMode):
         given = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         versions = list(map(private.version, given))
         uncounted = uncounted_writes(func, name, given, args, kwargs)
+        self.is_irreversible |= not self.inside >= storages_of(uncounted)
         if uncounted:
             self.give_up("it writes an argument, a parameter or a buffer")
+        if _is_foreign(func):
+            self.give_up(f"{func} may have an effect of its own")
         if not self.obstacle:
             try:
                 call = Call(func, map_leaves(self.symbolic, args), map_leaves(self.symbolic, kwargs))
             except (Unfit, Unsupported) as reason:
                 self.give_up(str(reason) or "a tensor has too many dimensions")
-        with torch.inference_mode() if self.obstacle and self.in_inference_mode else contextlib.nullcontext():
-            result = func(*examples(args), **examples(kwargs))
+        try:
+            with (
+                torch.inference_mode()
+                if self.obstacle and self.in_inference_mode
+                else contextlib.nullcontext()
+            ):
+                result = func(*examples(args), **examples(kwargs))
+        except Exception as error:  # which may be caught, and may not come with other values
+            self.give_up(f"{name} raised {type(error).__name__}")
+            raise
         written = [t for t, version in zip(given, versions, strict=True) if private.version(t) != version]
-        self.wrote_outside |= not self.inside >= storages_of(written + uncounted)
+        self.is_irreversible |= not self.inside >= storages_of(written) or _is_foreign(func)
         self.inside |= storages_of(tensors(result)) - storages_of(given)
         if self.obstacle:
             return result
@@ -142,62 +196,114 @@ class Recorder(Tracer, TorchFunctionMode):
     def _record(
         self, name: str, call: Call, args: Any, kwargs: Any, written: list[Tensor], result: Any
     ) -> Any:
-        if name in ("shape", "size", "numel", "nelement", "nbytes", "__len__"):
+        if name in _SIZES:
             return self._sizes_read(name, call)
         if name in _RAW:
             raise Unfit(f"it calls {name}")
-        is_on = (
-            torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled() or torch.is_grad_enabled()
-        )
-        if is_on and name != "_set_grad_enabled":
-            raise Unfit("it turns on autocast, gradients or inference mode")
+        if torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled():
+            raise Unfit("it turns on autocast or inference mode")
+        if torch.is_grad_enabled() and not self.in_grad_mode and name != "_set_grad_enabled":
+            raise Unfit("it turns on gradients")
         nodes = [value for value in leaves((call.args, call.kwargs)) if type(value) is Node]
-        writes_state = any(self.seen[id(t)].node.root().kind == "state" for t in written)
-        if not writes_state and any(private.storage_of(t) in self.outside for t in written):
+        sources = [self.place_of(tensor).memory.source for tensor in written]
+        writes_state = any(source and source.kind == "state" for source in sources)
+        if not writes_state and any(sources):
             raise Unfit("it writes an argument, a parameter or a buffer")
-        made = tensors(result)
-        self.elements += sum(tensor.numel() for tensor in made)
-        op = _declared(call.function)
-        if (
-            op is None
-            and type(call.function) in (private.OpOverload, private.OpOverloadPacket)
-            and not made
-            and not written
+        made, op = tensors(result), _declared(call.function)
+        if kwargs.get("requires_grad") or (torch.is_grad_enabled() and any(t.requires_grad for t in made)):
+            raise Unfit("it needs gradients")
+        if any(
+            t.layout != torch.strided or t.is_nested or t.is_quantized or t.is_conj() or t.is_neg()
+            for t in made
         ):
-            raise Unfit(f"{call.function} may have an effect of its own")
+            raise Unfit(f"{name} gives an unusual tensor")
         if op is not None:
             self._record_step(op, call, op.definition.signature.bind(args, kwargs), made, writes_state)
         elif written:
-            is_first = any(t is args[0] for t in written) and "out" not in kwargs
+            is_first = args and any(t is args[0] for t in written) and "out" not in kwargs
             if writes_state or not is_first or len({*map(private.storage_of, written)}) > 1:
                 raise Unfit(f"{name} writes an argument that is not its first")
-            self._record_values(call, nodes, [args[0]], functools.partial(_on_a_copy, call.function))
-            self._write_through(args[0], call.args[0])
+            (node,) = self._values(call, nodes, args[0], functools.partial(on_a_copy, call.function))
+            if node.call and getattr(node.call.function, "func", None) is on_a_copy:
+                self.allocated.add(node)
+            self._write(args[0], node, name in _RESHAPE_IN_PLACE)
         elif made:
-            if len(made) != sum(1 for _ in leaves(result)):
+            if not (isinstance(result, Tensor) or all(isinstance(item, Tensor) for item in result)):
                 raise Unfit(f"{name} gives more than tensors")
-            self._record_values(call, nodes, result, call.function)
-            if name == "data":  # whose writes the original does not count
-                self.outside.setdefault(private.storage_of(result), None)
+            first = len(self.graph.nodes)
+            found = self._values(call, nodes, result, call.function)
+            self._place(name, Call(call.function, args, kwargs), result, found, set(self.graph.nodes[first:]))
         elif nodes and not self.folded.issuperset(nodes):
-            if not isinstance(result, bool | int | float | list) or (
-                type(result) is not bool and any(node.is_late for node in nodes)
+            if not isinstance(result, bool | int | float | list | None) or (
+                not isinstance(result, bool | None) and any(node.is_late for node in nodes)
             ):
                 raise Unfit(f"its code depends on the values of its results, through {name}")
             check = self._torch_node(call, (), None, "check")
-            check.detail, check.is_effect = result, True
+            check.detail, check.is_effect = repr(result), True
+        else:
+            for size in leaves((call.args, call.kwargs)):
+                if type(size) is Polynomial:
+                    self.sizes.fix(size)
         return result
 
-    def _write_through(self, view: Tensor, before: Node) -> None:
-        """Where it is a plain slice, its base gets a new value too. Any other alias can no longer be read."""
-        if before.kind == "view":  # whether a reshape copies depends on which sizes are 1
-            for size in self.graph.dims(before.root()):
-                self.sizes.equal(size, 1)
-        base = private.view_base(view)
-        seen = self.seen.get(id(base))
-        if base is not None and seen and seen.tensor() is base and seen.version == private.version(base) - 1:
+    def _place(self, name: str, call: Call, result: Any, nodes: Sequence[Node], new: set[Node]) -> None:
+        """Notes whose memory each result has. `call` has the real arguments."""
+        given = [value for value in leaves(call[1:]) if isinstance(value, Tensor)]
+        operands, storages = [*map(self.place_of, given)], [*map(private.storage_of, given)]
+        unsure = NOTHING
+        if given and (
+            name in MAY_COPY or name in ("to", "type", "float", "half", "bfloat16", "double", "cpu")
+        ):
+            has_format = any(type(value) is torch.memory_format for value in leaves(call[1:]))
+            unsure = (
+                EVERYTHING if has_format else needs_of_density(operands[0]) if name in MAY_COPY else NOTHING
+            )
+            operands[0].memory.needs |= unsure
+        view = None
+        for index, (tensor, node) in enumerate(zip(tensors(result), nodes, strict=True)):
+            place, storage = self.known_place(tensor), private.storage_of(tensor)
+            if place is None and storage in storages:
+                parent = operands[storages.index(storage)]
+                if len({p.memory for p, s in zip(operands, storages, strict=True) if s == storage}) > 1:
+                    raise Unfit(f"{name} is given two tensors that share memory")
+                view = view or Call(
+                    call.function, *map_leaves(functools.partial(self._in_view, result), call[1:])
+                )
+                place = view_place(tensor, node, name, parent, (view, None if tensor is result else index))
+            elif place is None:
+                # With a size of 1, a tensor may only seem contiguous.
+                is_plain = node.kind in ("formula", "cat") or not new or node.kind == "weight"
+                is_plain |= not any(type(n) is Polynomial and self.sizes.example(n) == 1 for n in node.dims)
+                needs = needs_of_result(name, operands, is_plain and name != "scaled_dot_product_attention")
+                place = new_place(tensor, node, needs)
+                place.memory.needs = unsure
+                if node in new and node.call and name not in MAY_COPY and not unsure:
+                    self.allocated.add(node)
+            self.remember(tensor, node, place)
+
+    def _in_view(self, result: Any, value: Any) -> Any:
+        is_parent = isinstance(value, Tensor) and private.storage_of(value) in storages_of(tensors(result))
+        return self.place_of(value) if is_parent else self.symbolic(value)
+
+    def _write(self, tensor: Tensor, value: Node, is_reshaped: bool = False) -> None:
+        """If it is a plain view, its base gets a new value too. Any other alias can no longer be read."""
+        place = self.place_of(tensor)
+        memory, before = place.memory, place.node
+        base = memory.base
+        self.needs |= memory.needs
+        is_current = base.writes == memory.writes
+        memory.writes += 1
+        self.remember(tensor, value)
+        if is_reshaped:
+            memory.is_reshaped, place.needs, place.is_dense, place.order = (
+                True,
+                EVERYTHING,
+                False,
+                dim_order(tensor),
+            )
+        elif base is not place and is_current and not memory.is_reshaped:
             with contextlib.suppress(Unsupported):
-                self.remember(base, self.graph.overwrite(seen.node, before, self.node_of(view)))
+                base.node, base.writes = self.graph.overwrite(base.node, before, value), memory.writes
 
     def _by_rule(self, call: Call, results: Sequence[Tensor]) -> list[Node] | Dims | None:
         """The results' nodes, or only the sizes of one."""
@@ -241,20 +347,17 @@ class Recorder(Tracer, TorchFunctionMode):
         node.is_effect, self.guessed[node] = dims != result.shape, dims  # others may need its symbols
         return node
 
-    def _record_values(
+    def _values(
         self, call: Call, operands: list[Node], result: Any, function: Callable[..., Any]
-    ) -> None:
+    ) -> list[Node]:
         results, first = tensors(result), len(self.graph.nodes)
-        is_single = isinstance(result, Tensor) or function is not call.function
+        is_single = isinstance(result, Tensor)
         if self.folded.issuperset(operands) and not any(
             type(v) is Polynomial for v in leaves((call.args, call.kwargs))
         ):
-            for tensor in results:
-                self.folded.add(
-                    node := self.graph.add("weight", tensor.shape, tensor.dtype, detail=tensor.clone())
-                )
-                self.remember(tensor, node)
-            return
+            constants = [self.graph.add("weight", t.shape, t.dtype, detail=t.clone()) for t in results]
+            self.folded.update(constants)
+            return constants
         found = self._by_rule(call, results)
         call = call._replace(function=_PORTABLE.get(function, function))
         if isinstance(found, list):
@@ -271,8 +374,7 @@ class Recorder(Tracer, TorchFunctionMode):
             ]
         else:
             found = self._items(call, results)
-        for tensor, node in zip(results, found, strict=True):
-            self.remember(tensor, node)
+        return found
 
     def _attach(self, call: Call, nodes: Sequence[Node], first: int) -> None:
         """Says how PyTorch would make the several results of one call, whose nodes start at `first`."""
@@ -285,7 +387,7 @@ class Recorder(Tracer, TorchFunctionMode):
     def _items(self, call: Call, results: Sequence[Tensor]) -> list[Node]:
         whole = self._torch_node(call, (), None)
         count = self._torch_node(Call(len, (whole,), {}), (), None, "check")
-        count.detail, count.is_effect = len(results), True
+        count.detail, count.is_effect = repr(len(results)), True
         return [self._guessed(Call(operator.getitem, (whole, i), {}), call, t) for i, t in enumerate(results)]
 
     def _described(
@@ -346,10 +448,8 @@ class Recorder(Tracer, TorchFunctionMode):
         changed = [given[i] for i in written]
         if not results and not changed:
             raise Unfit(f"{op.name} has an effect of its own")
-        call = Call(functools.partial(_on_copies, op), values, {})
+        call = Call(functools.partial(on_copies, op), values, {})
         try:
-            for tensor, i in zip(changed, written, strict=True):
-                self.remember(tensor, values[i])
             whole, nodes = step_rules.step(self.graph, op, values, self._described(op, given, results))
             nodes += [
                 self.graph.add("result", values[i].dims, values[i].dtype, (whole,), -1 - i) for i in written
@@ -357,8 +457,14 @@ class Recorder(Tracer, TorchFunctionMode):
             self._attach(call, nodes, first)
         except Unsupported:
             nodes = self._items(call, [*results, *changed])
-        for tensor, node in zip([*results, *changed], nodes, strict=True):
-            self.remember(tensor, node)
+        shared = storages_of(tensors(given))
+        for tensor, node in zip(results, nodes, strict=False):
+            if not any(tensor is other for other in changed):
+                if private.storage_of(tensor) in shared:
+                    raise Unfit(f"{op.name} gives a view")
+                self.remember(tensor, node)
+        for tensor, node in zip(changed, nodes[len(results) :], strict=True):
+            self._write(tensor, node)
 
 
 # A program may lay a tensor out otherwise than PyTorch did.
@@ -367,6 +473,12 @@ def _view(x: Tensor, /, *sizes: Any, **named: Any) -> Tensor:
 
 
 _PORTABLE: dict[Any, Any] = {Tensor.view_as: Tensor.reshape_as, Tensor.view: _view}
+
+
+def _is_foreign(function: Any) -> bool:
+    """Whether it is an operator that neither PyTorch nor a manifest declares, and so may do anything."""
+    is_operator = type(function) in (private.OpOverload, private.OpOverloadPacket)
+    return is_operator and not str(function).startswith(("aten.", "prims.")) and _declared(function) is None
 
 
 def _declared(function: Any) -> Operator | None:

@@ -14,9 +14,12 @@ from ferrule._capture.arguments import Arguments
 from ferrule._capture.graph import Node, Unfit, leaves, map_leaves
 from ferrule._capture.guard import Guard
 from ferrule._capture.lowering import Lowering
-from ferrule._capture.partition import Turn, called_with, partition
+from ferrule._capture.memory import layout_of
+from ferrule._capture.partition import GIVEN, Turn, called_with, partition
 from ferrule._capture.program import Program
 from ferrule._capture.record import ARGUMENTS, STATE, Record
+from ferrule._capture.recorder import in_place, on_a_copy
+from ferrule._capture.results import laid_out
 from ferrule._capture.sizes import Polynomial, Size, Sizes, number_of
 
 _Values = dict[Node, Any]
@@ -45,20 +48,22 @@ def _filler(sizes: Sizes, template: Any) -> Callable[[_Values, list[int]], Any]:
     return fill
 
 
-def _finisher(copies: bool, is_dense: bool) -> Callable[[Tensor], Tensor]:
-    if copies:
-        return functools.partial(
-            Tensor.clone, memory_format=torch.contiguous_format if is_dense else torch.preserve_format
-        )
-    return Tensor.contiguous if is_dense else lambda tensor: tensor
+def _finisher(order: tuple[int, ...] | None, is_own: bool) -> Callable[[Tensor], Tensor]:
+    if order is None:
+        return lambda tensor: tensor
+    if order != tuple(sorted(order)):
+        return functools.partial(laid_out, order, is_own)
+    return (
+        Tensor.contiguous
+        if is_own
+        else functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+    )
 
 
-def function_name(node: Node) -> str:
-    assert node.call
-    function: Any = node.call.function
-    while isinstance(function, functools.partial):
-        function = function.args[0]
-    return str(getattr(function, "__name__", getattr(function, "name", function))).strip("_")
+def _read_by(action: Turn | Node) -> list[Node]:
+    if isinstance(action, Node):
+        return [*called_with(action)]
+    return [x for node in action.nodes for x in node.operands if type(x) is Node]
 
 
 class Replay:
@@ -102,31 +107,18 @@ class Replay:
         self.effects: _Values | None = (
             None  # what they gave in the trace, while the first run is compared with it
         )
-        turns = partition(record)
-        kept = set(self.results)
-        spent = []
-        for turn in reversed(turns):
-            used = {
-                x
-                for node in turn.nodes
-                for x in (node.operands if turn.in_c else called_with(node))
-                if type(x) is Node
-            }
-            spent.append(list(used - kept))
-            kept |= used
-        for turn, done in zip(turns, spent[::-1], strict=True):
-            self._add_turn(turn, record)
-            if turn is not turns[-1] and len(turns) > 2:
-                self.actions.append(functools.partial(_forget, done))
-        self.weights |= {node: node.detail for node in self.results if node.kind == "weight"}
-        fresh = {node for turn in turns if turn.in_c for node in turn.exported}
+        self.turns = partition(record)
+        self._add_actions(record)
+        self.weights |= {node: node.detail for node in record.values if node.kind == "weight"}
         # In the graph, a copy is the same node as its original.
-        self.finishers = [
-            _finisher(not is_alias and (node not in fresh or node in self.results[:i]), is_dense)
-            for i, (node, is_alias, is_dense) in enumerate(
-                zip(self.results, record.aliases, record.dense, strict=True)
-            )
+        own = {node for turn in self.turns if turn.in_c for node in turn.exported} | record.allocated
+        self.bases = [
+            (slot, node, _finisher(order, node in own and node not in record.values[:i]))
+            for i, (slot, node, order) in enumerate(record.bases)
         ]
+        self.views = [self._torch_action(node, None) for node in record.views]
+        self.layouts, self.may_catch = list(record.layouts.items()), record.may_catch
+        self.asked = record.asked
         self.all_weights = [
             *self.weights.values(),
             *(w for program in self.programs for w in program.weights),
@@ -135,7 +127,7 @@ class Replay:
         weights = [
             node.detail for node in record.graph.nodes if node.kind == "weight" and node not in record.folded
         ]
-        self.shapes = [(w, w.shape, w.dtype) for w in weights if id(w) not in checked]
+        self.shapes = [(w, w.shape, w.dtype, w.stride()) for w in weights if id(w) not in checked]
         effects = [
             i for i, node in enumerate(self.in_torch) if node.kind == "torch" and node.detail is not None
         ]
@@ -148,22 +140,42 @@ class Replay:
             for node in self.effects:
                 node.detail = None
 
-    def _add_turn(self, turn: Turn, record: Record) -> None:
-        if turn.in_c:
-            lowering = Lowering(self.sizes, turn.nodes, turn.exported)
-            self.programs.append(Program(lowering))
-            self.actions.append(
-                functools.partial(_run_program, self.programs[-1], lowering.inputs, turn.exported)
-            )
-            return
-        for node in turn.nodes:
-            self.weights |= {x: x.detail for x in called_with(node) if x.kind == "weight"}
-            self.in_torch.append(node)
-            self.actions.append(self._torch_action(node, record.guessed.get(node)))
+    def _add_actions(self, record: Record) -> None:
+        """Each value is dropped after its last use."""
+        actions = [action for turn in self.turns for action in ([turn] if turn.in_c else turn.nodes)]
+        reads = [*map(_read_by, actions)]
+        last = {node: index for index, nodes in enumerate(reads) for node in nodes}
+        last |= dict.fromkeys(record.values, len(actions))
+        unshared: set[Node] = set()  # values that nothing else shows
+        for index, (action, read) in enumerate(zip(actions, reads, strict=True)):
+            if isinstance(action, Turn):
+                lowering = Lowering(self.sizes, action.nodes, action.exported)
+                self.programs.append(program := Program(lowering))
+                self.actions.append(
+                    functools.partial(_run_program, program, lowering.inputs, action.exported)
+                )
+                unshared.update(action.exported)
+                read = lowering.inputs
+            else:
+                self.weights |= {x: x.detail for x in read if x.kind == "weight"}
+                self.in_torch.append(action)
+                may_write = (
+                    bool(read) and read[0] in unshared and last[read[0]] == index and read[0] not in read[1:]
+                )
+                self.actions.append(self._torch_action(action, record.guessed.get(action), may_write))
+                if action in record.allocated:
+                    unshared.add(action)
+                elif action.kind != "check":
+                    unshared.difference_update(read)
+            spent = [node for node in read if last[node] == index and node.kind not in GIVEN]
+            if spent and index + 1 < len(actions):
+                self.actions.append(functools.partial(_forget, spent))
 
-    def _torch_action(self, node: Node, guessed: Sequence[Size] | None) -> _Action:
+    def _torch_action(self, node: Node, guessed: Sequence[Size] | None, may_write: bool = False) -> _Action:
         assert node.call
         function, fill = node.call.function, _filler(self.sizes, (node.call.args, node.call.kwargs))
+        if may_write and isinstance(function, functools.partial) and function.func is on_a_copy:
+            function = functools.partial(in_place, *function.args)
         binds, fixed = _binder(guessed or ())
         stage = max(map(self.sizes.stage, guessed or ()), default=0)
         fits = self.sizes.checker(self.conditions[stage]) if binds else None
@@ -174,7 +186,7 @@ class Replay:
                 self.effects[node] if self.effects and node in self.effects else function(*args, **kwargs)
             )
             if node.kind == "check":
-                return bool(value == node.detail)
+                return bool(repr(value) == node.detail)
             if guessed is None:
                 return True
             shape = value.shape
@@ -186,6 +198,20 @@ class Replay:
 
         return run
 
+    def _applies(self, arguments: Arguments) -> bool:
+        return (
+            all(layout_of(arguments.tensors[index]) == layout for index, layout in self.layouts)
+            and self.guard.holds()
+            and self.guard.tensors.isdisjoint(arguments.places)
+            and not arguments.need_gradients(self.all_weights)
+            and all(op.definition is old for op, old in self.operators)
+            and all(
+                w.shape == shape and w.dtype is dtype and w.stride() == strides
+                for w, shape, dtype, strides in self.shapes
+            )
+            and all(getattr(w, field) == value for w, field, value in self.asked)
+        )
+
     def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
         """The result's tensors, and the symbols' values. None, with nothing changed, if a condition fails."""
         symbols, values = [0] * self.symbol_count, self.weights.copy()
@@ -195,13 +221,7 @@ class Replay:
                 symbols[number] = shape[d]
         for number, count in zip(self.counts, arguments.counts, strict=True):
             symbols[number] = count
-        if not (self.fits_arguments(symbols) and self.guard.holds()) or arguments.need_gradients(
-            self.all_weights
-        ):
-            return None
-        if any(op.definition is not old for op, old in self.operators) or any(
-            w.shape != shape or w.dtype != dtype for w, shape, dtype in self.shapes
-        ):
+        if not (self.fits_arguments(symbols) and self._applies(arguments)):
             return None
         parts, filled = arguments.parts, _Filled(values, symbols)
         for part, function, fill, bound in self.reads:
@@ -221,9 +241,11 @@ class Replay:
         for action in self.actions:
             if not action(values, symbols):
                 return None
-        return [
-            finish(values[node]) for node, finish in zip(self.results, self.finishers, strict=True)
-        ], symbols
+        for slot, node, finish in self.bases:
+            values[slot] = finish(values[node])
+        for action in self.views:
+            action(values, symbols)
+        return [values[node] for node in self.results], symbols
 
     def finish(self, arguments: Arguments, tensors: list[Tensor], symbols: list[int]) -> Any:
         """Changes the stateful arguments as the call would have, and gives its result."""

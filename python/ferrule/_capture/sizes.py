@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -124,6 +125,17 @@ class Sizes:
                 factor *= self.atoms[atom].example
             total += factor
         return total
+
+    def value(self, size: Size, symbols: Sequence[int]) -> int:
+        def of_atom(number: int) -> int:
+            _, _, function, operands = self.atoms[number]
+            return (
+                FUNCTIONS[function](*(self.value(x, symbols) for x in operands))
+                if function
+                else symbols[number]
+            )
+
+        return sum(factor * math.prod(map(of_atom, atoms)) for atoms, factor in terms_of(size))
 
     def stage(self, size: Size) -> int:
         return max((self.atoms[atom].stage for atoms, _ in terms_of(size) for atom in atoms), default=0)

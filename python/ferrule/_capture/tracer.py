@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ferrule._capture.arguments import Template
 from ferrule._capture.graph import (
     Abandon,
     Call,
@@ -23,8 +20,9 @@ from ferrule._capture.graph import (
     leaves,
     map_leaves,
 )
-from ferrule._capture.record import ARGUMENTS, STATE, Access, Record
-from ferrule._capture.sizes import Dims, Polynomial, Size
+from ferrule._capture.memory import EVERYTHING, NOTHING, Needs, Place, new_place
+from ferrule._capture.record import ARGUMENTS, STATE, Access
+from ferrule._capture.sizes import Dims, Polynomial
 from ferrule._capture.traced_int import TracedInt, traced
 from ferrule._torch import private
 from ferrule._torch.operator import Operator
@@ -43,12 +41,6 @@ _PLAIN = (
     torch.memory_format,
 )
 _local = threading.local()
-
-
-class _Seen(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    node: Node
-    version: int | None  # None where a change is no concern
 
 
 def current() -> Tracer | None:
@@ -90,22 +82,26 @@ class Tracer:
         self.sizes = self.graph.sizes
         self.obstacle: str | None = None
         self.in_inference_mode, self.random_state = torch.is_inference_mode_enabled(), torch.get_rng_state()
+        self.in_grad_mode = torch.is_grad_enabled()
         self.inside: set[int] = set()  # the storages that the call made, and those of its states
-        self.wrote_outside = False  # so the call cannot start again
+        self.is_irreversible = False  # the call cannot start again
+        self.is_paused = False
+        self.may_catch = False  # an error of PyTorch's, which is then a branch
         self.reads: list[Access] = []
         self.commits: list[Access] = []
         self.notes: dict[Any, Any] = {}  # for the traced code's own use
         self.operators: set[Operator] = set()
-        self.elements = 0  # of all results, as a measure of the work
-        self.seen: dict[int, _Seen] = {}
-        self.outside: dict[int, Tensor | None] = {}  # storages that outlive the call
-        self.weights: list[tuple[Node, weakref.ref[Tensor]]] = []
+        self.places: dict[int, Place] = {}
+        self.needs: Needs = NOTHING
+        self.weights: dict[Node, Place] = {}
+        self.asked: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.allocated: set[Node] = set()
         self.folded: set[Node] = set()
         self.first_dims: dict[Node, Dims] = {}
         self.guessed: dict[Node, Dims] = {}
 
     def give_up(self, reason: str) -> None:
-        """The call goes on, unrecorded."""
+        """The call starts again with no tracer or, if it cannot, goes on unrecorded."""
         self.obstacle = self.obstacle or reason
 
     @contextlib.contextmanager
@@ -119,41 +115,47 @@ class Tracer:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        watcher = sys.getprofile()
-        sys.setprofile(None)
-        _local.tracer = None
+        before, _local.tracer, self.is_paused = (_local.tracer, self.is_paused), None, True
         try:
             with private.without_torch_function():
                 yield
         finally:
-            _local.tracer = self
-            sys.setprofile(watcher)
+            _local.tracer, self.is_paused = before
 
     # Tensors and their nodes.
 
-    def remember(self, tensor: Tensor, node: Node) -> None:
-        is_watched = node.root().kind != "state" and not tensor.is_inference()
-        self.seen[id(tensor)] = _Seen(
-            weakref.ref(tensor), node, private.version(tensor) if is_watched else None
-        )
+    def remember(self, tensor: Tensor, node: Node, place: Place | None = None) -> None:
+        """Gives it a new value. With no `place` it keeps its own, or has new memory."""
+        place = place or self.known_place(tensor) or new_place(tensor, node, NOTHING)
+        place.node, place.writes = node, place.memory.writes
+        self.places[id(tensor)] = place
 
     def add_input(
         self, tensor: Tensor, kind: str, stage: int, static: Sequence[int] = (), order: Any = None
     ) -> Node:
         dims = [n if d in static else self.sizes.symbol(n, stage) for d, n in enumerate(tensor.shape)]
         node = self.graph.add(kind, dims, tensor.dtype, detail=order)
+        needs = EVERYTHING if kind == "state" else frozenset({len(self.first_dims)})
         self.first_dims[node] = node.dims
-        self.outside[private.storage_of(tensor)] = tensor
         self.inside |= storages_of([tensor] * (kind == "state"))
-        self.remember(tensor, node)
+        self.remember(tensor, node, new_place(tensor, node, needs, node))
         return node
 
+    def known_place(self, tensor: Tensor) -> Place | None:
+        place = self.places.get(id(tensor))
+        return place if place and place.tensor() is tensor else None
+
+    def value_of(self, place: Place) -> Node:
+        if place.writes != place.memory.writes:
+            raise Unfit("it reads a tensor that it has written through a view")
+        return place.node
+
     def node_of(self, tensor: Tensor) -> Node:
-        seen = self.seen.get(id(tensor))
-        if seen is not None and seen.tensor() is tensor:
-            if seen.version is not None and seen.version != private.version(tensor):
-                raise Unfit("it reads a tensor that it has written through a view")
-            return seen.node
+        return self.value_of(self.place_of(tensor))
+
+    def place_of(self, tensor: Tensor) -> Place:
+        if place := self.known_place(tensor):
+            return place
         if (
             not private.is_real(tensor)
             or tensor.layout != torch.strided
@@ -164,10 +166,8 @@ class Tracer:
         ):
             raise Unfit(f"it uses an unusual tensor, of type {type(tensor).__name__}")
         node = self.graph.add("weight", tensor.shape, tensor.dtype)
-        self.weights.append((node, weakref.ref(tensor)))
-        self.outside.setdefault(private.storage_of(tensor), None)
-        self.remember(tensor, node)
-        return node
+        place = self.places[id(tensor)] = self.weights[node] = new_place(tensor, node, NOTHING, node)
+        return place
 
     def symbolic(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -181,33 +181,26 @@ class Tracer:
     def example(self, value: Any) -> Any:
         return self.sizes.example(value) if type(value) is Polynomial else value
 
-    def finish(self, results: Sequence[Tensor]) -> None:
-        """Raises Unfit unless the record is all that the call did."""
-        for node, reference in self.weights:
-            node.detail = reference()
-            if node.detail is None:
+    def finish(self, results: Sequence[Tensor], held: Collection[int]) -> None:
+        """Raises Unfit unless the record is all that the call did. `held` are the guard's tensors."""
+        for tensor in results:
+            self.place_of(tensor)
+        if not all(key in held for key, _ in self.asked):
+            self.give_up("a tensor comes from outside PyTorch")
+        for node, place in self.weights.items():
+            node.detail = place.tensor()
+            if id(node.detail) not in held:
                 self.give_up("a tensor comes from outside PyTorch")
         if self.obstacle:
             raise Unfit(self.obstacle)
         kept = {id(tensor) for result in results for tensor in (result, private.view_base(result))}
 
         def has_escaped() -> bool:
-            alive = (
-                seen.node for key, seen in self.seen.items() if key not in kept and seen.tensor() is not None
-            )
+            alive = (p.node for key, p in self.places.items() if key not in kept and p.tensor() is not None)
             return any(node.kind not in ("input", "state", "weight") for node in alive)
 
         if has_escaped() and (gc.collect(1), has_escaped())[1]:
             raise Unfit("it keeps a tensor that it does not return")
-
-    def record(self, inputs: list[Node], counts: list[Size], tables: list[Any], template: Template) -> Record:
-        results, sizes = [*map(self.node_of, template.tensors)], [*map(self.sizes.simplify, template.sizes)]
-        storages = [*map(private.storage_of, template.tensors)]
-        aliases = [storage in self.outside or storages.count(storage) > 1 for storage in storages]
-        dense = [tensor.is_contiguous() for tensor in template.tensors]
-        template.tensors, template.sizes = [], []
-        found = self.first_dims, self.guessed, self.folded, self.operators, self.reads, self.commits
-        return Record(self.graph, inputs, counts, *found, tables, template, results, sizes, aliases, dense)
 
     def annotate(self, tensor: Tensor, note: Any) -> None:
         with self.unrecorded():
@@ -262,6 +255,7 @@ class Tracer:
                 node.is_effect, node.is_late = is_effect, node.is_late or is_effect
                 node.detail = result if is_effect else None
                 self.remember(result := result.clone() if is_effect else result, node)
+                self.inside |= storages_of([result])
             except Unfit as reason:
                 self.give_up(str(reason))
         return result

@@ -164,6 +164,7 @@ lib = declare(
     fr_cap_tier=[status, pointer, text],
     fr_remove_hook=[None, c.c_int64],
     fr_has_hooks=[c.c_bool],
+    fr_mute_hooks=[c.c_bool, c.c_bool],
     fr_hook_fail=[status, pointer, text],
     fr_detect_nonfinite=[c.c_int64, c.c_bool],
     fr_profile_start=[pointer],

@@ -34,8 +34,14 @@ lib = abi.declare(
     fr_python_run_hooked=[status, pointer, pointer, pointer, pointer, c.py_object],
     fr_python_observe_allocations=[None, c.py_object],
 )
+_with_gil = abi.declare(
+    c.PyDLL(_PATH),
+    fr_python_raise_cause=[None],
+    fr_python_check_facts=[c.c_int64, pointer, c.c_int64, c.c_int64],
+)
 # Raises the Python exception that failed this thread's latest call, if one did.
-raise_cause = abi.declare(c.PyDLL(_PATH), fr_python_raise_cause=[None]).fr_python_raise_cause
+raise_cause = _with_gil.fr_python_raise_cause
+check_facts = _with_gil.fr_python_check_facts
 context = functools.partial(abi.context, lib.fr_torch_host())
 
 _handle_ops = private.lasting_library(_HANDLES, "FRAGMENT")

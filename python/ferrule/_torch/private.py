@@ -312,6 +312,11 @@ def forget_sizes_not_in(results: list[torch.Tensor]) -> None:
         pending[:] = [s for s in pending if s in used and s not in mode.shape_env.replacements]
 
 
+def parameter_names(name: str) -> list[list[str]]:
+    """Of each overload of "ns::op"."""
+    return [[a.name for a in schema.arguments] for schema in torch._C._jit_get_schemas_for_operator(name)]
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 
@@ -508,6 +513,57 @@ MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks]
+
+
+HOOK_TABLES = [
+    name for name, value in vars(torch.nn.Module()).items() if "hook" in name and value is not None
+]
+FORWARD_HOOK_TABLES = frozenset(name for name in HOOK_TABLES if name.startswith("_forward_"))
+
+
+def described_forward_hooks(module: torch.nn.Module) -> list[tuple[Any, bool, bool]]:
+    """Each hook, whether it runs first, and whether it takes the keyword arguments."""
+    with_kwargs = module._forward_hooks_with_kwargs, module._forward_pre_hooks_with_kwargs
+    return [
+        (hook, bool(is_first), key in with_kwargs[is_first])
+        for is_first, table in enumerate(forward_hooks(module))
+        for key, hook in table.items()
+    ]
+
+
+def pure_functions() -> list[Any]:
+    """Compiled functions and types that a function mode sees, or that keep no state."""
+    native: Any = torch._C
+    homes = [
+        native._VariableFunctions,
+        native._nn,
+        native._linalg,
+        native._special,
+        native._fft,
+        native._sparse,
+    ]
+    operators = [
+        getattr(home, name)
+        for home in homes
+        for name in dir(home)
+        if not name.startswith("__") and name != "from_file"
+    ]
+    return [
+        *filter(callable, operators),
+        *(native.TensorBase, type(torch.Tensor), native._FunctionBase, native._infer_size),
+        *(native._log_api_usage_once, native._disabled_torch_function_impl, _functorch.unwrap_if_dead),
+        *(kind for kind in vars(torch.return_types).values() if isinstance(kind, type)),
+    ]
+
+
+def setting_functions() -> list[Callable[[], Any]]:
+    native: Any = torch._C
+    return [native._get_tracing_state, _jit_tracing, transforms_active, native._get_mkldnn_enabled]
+
+
+def override_tests() -> list[Any]:
+    """They are true under any function mode."""
+    return [_overrides, torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic]
 
 
 def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:

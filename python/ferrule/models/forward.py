@@ -10,15 +10,17 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ferrule._capture import fingerprint, guard, traced_int
+from ferrule._capture import facts, objects, traced_int, tracer, understood
 from ferrule._capture.captured import Captured
 from ferrule.models import paging
 from ferrule.models.method import Method
+from ferrule.models.room import Room
 
 # Transformers leaves the first behind, idle, once a call has asked for hidden states. The second is PEFT's.
-guard.harmless_hooks |= {"output_capturing_hook", "_adapter_names_pre_forward_hook", "_before_forward"}
+objects.harmless_hooks |= {"output_capturing_hook", "_adapter_names_pre_forward_hook", "_before_forward"}
 traced_int.eager_checks["transformers"] = {"torch_compilable_check", "_check"}
-fingerprint.random_names.add("_original_object_hash")
+facts.ADDRESS_KEYS.add("_original_object_hash")
+understood.CLASSES.append(Room)  # which a cache holds
 
 
 class CapturedForward(Method):
@@ -37,6 +39,8 @@ class CapturedForward(Method):
             return type(module).forward(module, *args, **kwargs)
         if self.before:
             self.before(module, args, kwargs)
+        if tracer.current():
+            return type(module).forward(module, *args, **kwargs)
         return self.captured(module, functools.partial(type(module).forward, module), args, kwargs)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers import DynamicCache, GenerationMixin
 
-from ferrule._capture import guard
 from ferrule.models import attention, parallel
 from ferrule.models.cache import KEYWORD
 from ferrule.models.method import Method, own_method, replaces
@@ -21,8 +20,7 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     parallel.share_random_state(model)
     was_ours = attention.is_installed(model)
     try:
-        with guard.unchanging():
-            return type(model).generate(model, *args, **kwargs)
+        return type(model).generate(model, *args, **kwargs)
     finally:
         if was_ours and not attention.is_installed(model):  # Whisper turns to eager for word timestamps
             attention.choose(model)

@@ -17,7 +17,6 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from transformers.generation.continuous_batching.requests import RequestState
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
-from ferrule._capture import guard
 from ferrule.models import adapters, paging
 from ferrule.models.batching import requests
 from ferrule.models.batching.step import KEY, Step, page_shapes, request_of
@@ -83,8 +82,6 @@ class _Ledger(PagedAttentionCache):
 
 
 class Manager(continuous_api.ContinuousBatchingManager):
-    has_paused = False
-
     def __init__(self, model: Any, generation_config: Any, config: Any, hints: Any) -> None:
         for name in _FOR_ACCELERATORS:
             if getattr(config, name) not in (None, 0, (False, False)):
@@ -224,24 +221,16 @@ class Manager(continuous_api.ContinuousBatchingManager):
     def pause(self, release_memory: bool = False) -> Any:
         if release_memory:
             raise ValueError("continuous batching on Ferrule cannot honour release_memory=True")
-        self.has_paused = True
         return super().pause()
-
-    def _run_generation_loop(self, *args: Any, **kwargs: Any) -> None:
-        with guard.unchanging():
-            super()._run_generation_loop(*args, **kwargs)
 
     def _generation_loop_body(self, batch_processor: Any, *args: Any, **kwargs: Any) -> bool:
         # Only a request that ends lets new ones in again, which never happens if the last was cancelled.
         if not batch_processor.scheduler.active_requests:
             batch_processor.scheduler.block_new_requests = False
-            guard.doubt()
         return super()._generation_loop_body(batch_processor, *args, **kwargs)
 
     @torch.no_grad()
     def _generation_step(self) -> None:
-        if self.has_paused:  # others may change the model in a pause
-            guard.doubt()
         processor: Any = self.batch_processor
         step: Step = processor.inputs_and_outputs
         try:

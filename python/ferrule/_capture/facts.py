@@ -1,0 +1,360 @@
+"""Facts about Python objects. One list of them says whether a trace applies, in this process or another."""
+
+from __future__ import annotations
+
+import array
+import collections
+import functools
+import hashlib
+import itertools
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ferrule._torch import bridge
+
+# Values that have no parts, and whose `repr` says all.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size}
+)
+_TABLE, _ENTRY, _ATTRIBUTE, _TYPE, _ANSWER, _ITEMS = range(6)  # as src/torch/facts.c numbers them
+_WORDS = 6
+# Words that change whenever a fact does, so that one load checks it: a dict's `ma_version_tag`, and an
+# object's pointers to its type and its dict. Python 3.13 has moved or dropped them, and gets the full check.
+_HAS_TAGS = sys.version_info < (3, 13)
+_TYPE_OFFSET, _VERSION_OFFSET = object.__basicsize__ - 8, object.__basicsize__ + 8
+_MANAGED_DICT, _MANAGED_DICT_OFFSET = 1 << 4, -24
+
+
+# Attributes in which a library keeps an address, which differs in each process and changes no result.
+ADDRESS_KEYS = {"_torchdynamo_wrapper_id"}
+
+
+def _tag(subject: Any, offset: int) -> int:
+    return id(subject) + offset if _HAS_TAGS and offset else 0
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """The same object, or a value of the same type and bits."""
+    kind = type(old)
+    if old is new or kind is not type(new):
+        return old is new
+    if kind is tuple:
+        return len(old) == len(new) and all(map(is_same, old, new))
+    if kind is float:
+        return struct.pack("d", old) == struct.pack("d", new)
+    return kind in ATOMS and old == new and (kind not in (complex, range) or repr(old) == repr(new))
+
+
+class Fact:
+    """That `subject` had these `values`. This base class is for what can never change."""
+
+    __slots__ = ("key", "subject", "values")
+
+    def __init__(self, subject: Any, *values: Any) -> None:
+        self.subject, self.values = subject, values
+        self.key: Any = None
+
+    def read(self) -> tuple[Any, ...]:
+        return self.values
+
+    def restore(self) -> None:
+        pass
+
+    def words(self) -> tuple[int, ...]:
+        """For C."""
+        return ()
+
+    def name(self) -> str | None:
+        """Of what has changed."""
+        return self.key
+
+
+class _Changeable(Fact):
+    __slots__ = ()
+
+    def __init__(self, subject: Any, key: Any = None) -> None:
+        self.subject, self.key = subject, key
+        self.values = self.read()
+
+    def _only(self) -> int:
+        return id(self.values[0]) if self.values else 0
+
+
+class Table(_Changeable):
+    """A dict's keys and values, in order."""
+
+    __slots__ = ()
+
+    def read(self) -> tuple[Any, ...]:
+        return (*itertools.chain.from_iterable(dict.items(self.subject)),)
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.values[::2], self.values[1::2], strict=True)
+
+    def restore(self) -> None:
+        kind: Any = collections.OrderedDict if isinstance(self.subject, collections.OrderedDict) else dict
+        kind.clear(self.subject)
+        for key, value in self.items():
+            kind.__setitem__(self.subject, key, value)
+
+    def words(self) -> tuple[int, ...]:
+        return _TABLE, id(self.subject), 0, id(self.values), _tag(self.subject, _VERSION_OFFSET), 0
+
+    def name(self) -> str | None:
+        old, new = (
+            {k: id(v) for k, v in pairs if type(k) is str}
+            for pairs in (self.items(), dict.items(self.subject))
+        )
+        return next((name for name in old | new if old.get(name) != new.get(name)), None)
+
+
+class Namespace(Table):
+    """A class's own dict, which must be written through the class, since Python remembers lookups."""
+
+    __slots__ = ("owner",)
+    owner: type
+
+    def restore(self) -> None:
+        old = dict(self.items())
+        for name in self.subject.keys() - old.keys():
+            type.__delattr__(self.owner, name)
+        for name, value in old.items():
+            if name not in self.subject or self.subject[name] is not value:
+                type.__setattr__(self.owner, name, value)
+
+
+class Entry(_Changeable):
+    """One name of a dict, such as a global. It has no value if it is absent."""
+
+    __slots__ = ()
+
+    def read(self) -> tuple[Any, ...]:
+        return (self.subject[self.key],) if self.key in self.subject else ()
+
+    def restore(self) -> None:
+        if self.values:
+            self.subject[self.key] = self.values[0]
+        else:
+            del self.subject[self.key]
+
+    def words(self) -> tuple[int, ...]:
+        return _ENTRY, id(self.subject), id(self.key), self._only(), _tag(self.subject, _VERSION_OFFSET), 0
+
+
+class Attribute(_Changeable):
+    """A slot, or a field of one of Python's own types."""
+
+    __slots__ = ()
+
+    def read(self) -> tuple[Any, ...]:
+        try:
+            return (object.__getattribute__(self.subject, self.key),)
+        except AttributeError:
+            return ()
+
+    def restore(self) -> None:
+        kind: Any = type if isinstance(self.subject, type) else object
+        if self.values:
+            kind.__setattr__(self.subject, self.key, *self.values)
+        else:
+            kind.__delattr__(self.subject, self.key)
+
+    def words(self) -> tuple[int, ...]:
+        kind, offset = type(self.subject), 0
+        if self.key == "__dict__" and not isinstance(self.subject, type):
+            offset = _MANAGED_DICT_OFFSET if kind.__flags__ & _MANAGED_DICT else max(kind.__dictoffset__, 0)
+        return _ATTRIBUTE, id(self.subject), id(self.key), self._only(), _tag(self.subject, offset), 0
+
+
+class Type(_Changeable):
+    __slots__ = ()
+
+    def read(self) -> tuple[Any, ...]:
+        return (type(self.subject),)
+
+    def restore(self) -> None:
+        object.__setattr__(self.subject, "__class__", *self.values)
+
+    def words(self) -> tuple[int, ...]:
+        return _TYPE, id(self.subject), 0, self._only(), _tag(self.subject, _TYPE_OFFSET), 0
+
+
+class Answer(_Changeable):
+    """What a function of no arguments gives, for state that is in no dict or field."""
+
+    __slots__ = ("ask", "put")
+
+    def __init__(
+        self, subject: Any, key: str | None, ask: Callable[[], Any], put: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.ask, self.put = ask, put
+        super().__init__(subject, key)
+
+    def read(self) -> tuple[Any, ...]:
+        return (self.ask(),)
+
+    def restore(self) -> None:
+        if self.put:
+            self.put(*self.values)
+
+    def words(self) -> tuple[int, ...]:
+        return _ANSWER, id(self.ask), 0, self._only(), 0, 0
+
+
+class Items(_Changeable):
+    """Of a list, a set, a deque or a bytearray; or an OrderedDict's keys. `base` is that type."""
+
+    __slots__ = ("base", "iterate")
+
+    def __init__(self, subject: Any, base: Any) -> None:
+        self.base, self.iterate = base, functools.partial(base.__iter__, subject)
+        super().__init__(subject)
+
+    def read(self) -> tuple[Any, ...]:
+        return (*self.iterate(),)
+
+    def restore(self) -> None:
+        if self.base is collections.OrderedDict:
+            for key in self.values:
+                self.base.move_to_end(self.subject, key)
+        else:
+            self.base.clear(self.subject)
+            (set.update if self.base is set else self.base.extend)(self.subject, self.values)
+
+    def words(self) -> tuple[int, ...]:
+        return _ITEMS, id(self.iterate), 0, id(self.values), 0, 0
+
+
+def _of_container(value: Any) -> Fact:
+    return Table(value) if type(value) is dict else Items(value, type(value))
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.all: list[Fact] = []
+        self.kept: list[Any] = []
+        self._checked: list[Fact] = []
+        self._words = array.array("Q")
+        self._lock = threading.Lock()
+
+    def _changes(self, begin: int = 0) -> Iterator[int]:
+        """The places of the facts whose values are no longer the very same objects."""
+        address, count = self._words.buffer_info()[0], len(self._checked)
+        while (begin := bridge.check_facts(address, begin, count)) < count:
+            yield begin
+            begin += 1
+
+    def close(self) -> None:
+        """Call it once all are in `all`, before any check."""
+        pairs = [(fact, words) for fact in self.all if (words := fact.words())]
+        self._checked = [fact for fact, _ in pairs]
+        self._words = array.array("Q", itertools.chain.from_iterable(words for _, words in pairs))
+
+    def hold(self) -> bool:
+        count = len(self._checked)
+        first = bridge.check_facts(self._words.buffer_info()[0], 0, count)
+        if first == count:
+            return True
+        with self._lock:
+            return self._renew(first)
+
+    @functools.cached_property
+    def _containers(self) -> dict[int, int]:
+        """The place of each plain list, set and dict."""
+        return {id(f.subject): i for i, f in enumerate(self._checked) if type(f.subject) in (list, set, dict)}
+
+    @functools.cached_property
+    def _references(self) -> collections.Counter[int]:
+        return collections.Counter(map(id, itertools.chain(self.kept, *(fact.values for fact in self.all))))
+
+    def _is_copy(self, old: Any, new: Any) -> bool:
+        place = self._containers.get(id(old))
+        if place is None or type(old) is not type(new) or id(new) in self._containers:
+            return False
+        fact = self._checked[place]
+        return all(type(v) in ATOMS for v in fact.values) and is_same(fact.values, _of_container(new).values)
+
+    def _renew(self, first: int) -> bool:
+        """Accepts equal values, and a container of them that a copy has replaced in every place."""
+        renewed, copies = [], dict[int, Any]()
+        replaced: collections.Counter[int] = collections.Counter()
+        for place in self._changes(first):
+            fact = self._checked[place]
+            now = fact.read()
+            if len(now) != len(fact.values):
+                return False
+            for old, new in zip(fact.values, now, strict=True):
+                if not is_same(old, new):
+                    is_dict_of_object = fact.key == "__dict__"
+                    if (
+                        is_dict_of_object
+                        or not self._is_copy(old, new)
+                        or copies.setdefault(id(old), new) is not new
+                    ):
+                        return False
+                    replaced[id(old)] += 1
+            renewed.append((place, now))
+        if len({*map(id, copies.values())}) < len(copies) or any(
+            self._references[old] != count for old, count in replaced.items()
+        ):
+            return False
+        for place, now in renewed:
+            self._checked[place].values, kept = now, self._checked[place].values
+            self._write(place)
+            del kept  # only now does C no longer point at them
+        for old, new in copies.items():
+            place = self._containers[id(new)] = self._containers.pop(old)
+            self._references[id(new)] = self._references.pop(old)
+            self._checked[place] = _of_container(new)  # `all` keeps the old one alive
+            self._write(place)
+        return True
+
+    def _write(self, place: int) -> None:
+        for index, word in enumerate(self._checked[place].words(), place * _WORDS):
+            self._words[index] = word
+
+    def _broken(self) -> Iterator[Fact]:
+        facts = (self._checked[place] for place in self._changes())
+        return (fact for fact in facts if not is_same(fact.values, fact.read()))
+
+    def difference(self) -> str:
+        """In a word, for facts that do not hold."""
+        name = next(filter(None, (fact.name() for fact in self._broken())), None)
+        return f"`{name}`" if name else "a list or a table"
+
+    def restore(self) -> None:
+        """Undoes a call's changes, so that it can start again."""
+        for fact in self._broken():
+            fact.restore()
+
+    def digest(self, numbers: dict[int, int]) -> str:
+        """The same in another process only if its objects, in the order of `numbers`, are alike."""
+
+        def word(value: Any) -> Any:
+            kind = type(value)
+            if kind in ATOMS:
+                return value
+            if id(value) in numbers:
+                return [numbers[id(value)]]
+            # What has no number was never read.
+            return (
+                (*map(word, value),)
+                if kind is tuple
+                else [(value if issubclass(kind, type) else kind).__qualname__]
+            )
+
+        lines = []
+        for fact in self.all:
+            values = [*map(word, fact.values)]
+            if isinstance(fact.subject, set | frozenset):  # whose order differs in each process
+                values.sort(key=repr)
+            elif type(fact) is Table and not ADDRESS_KEYS.isdisjoint(fact.values[::2]):
+                values = [(word(k), word(v)) for k, v in fact.items() if k not in ADDRESS_KEYS]
+            lines.append((type(fact).__name__, word(fact.subject), fact.key, values))
+        return hashlib.sha256(repr(lines).encode(errors="backslashreplace")).hexdigest()[:32]

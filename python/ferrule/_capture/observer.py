@@ -1,0 +1,132 @@
+"""Tells a guard each line that a traced call is about to run."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ferrule._capture import bytecode, tracer, understood
+from ferrule._capture.graph import Abandon
+from ferrule._capture.guard import Guard
+
+_READ_ENVIRONMENT = vars(type(os.environ))["__getitem__"].__code__
+_TO_RECORDER = torch.overrides.handle_torch_function.__code__
+_FROM_LIST = importlib.import_module("importlib._bootstrap")._handle_fromlist.__code__
+# A ModuleDict's methods that read one module, with the argument that names it; and those that read none.
+_READS_ONE = {nn.ModuleDict.__getitem__.__code__: "key", nn.Module.__getattr__.__code__: "name"}
+_READS_NONE = {
+    getattr(nn.ModuleDict, name).__code__ for name in ("__contains__", "__len__", "__iter__", "keys")
+}
+_ENCODE = nn.TransformerEncoder.forward.__code__
+
+
+def _may_drop_padding(given: dict[str, Any]) -> bool:
+    is_padded = given["src_key_padding_mask"] is not None and given["mask"] is None
+    return is_padded and bool(vars(given["self"]).get("use_nested_tensor"))
+
+
+class Observer:
+    """A frame's trace function says how it is observed. One with none is passed over, with all it calls."""
+
+    def __init__(self, guard: Guard, trace: tracer.Tracer) -> None:
+        self.guard, self.trace = guard, trace
+        self._vetted, self._users = self._line_function(True), self._line_function(False)
+        self._start: FrameType | None = None
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self._start, other = sys._getframe(), sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(other)
+            self._start = None
+
+    def _line_function(self, is_vetted: bool) -> Callable[..., Any]:
+        guard, trace, seen = self.guard, self.trace, set[tuple[int, int]]()
+
+        def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            place = id(frame.f_code), frame.f_lineno
+            if place not in seen and not trace.obstacle and not trace.is_paused:
+                seen.add(place)
+                self._note("line", guard.numbers[place[0]], place[1], is_vetted)
+            if trace.obstacle and not trace.is_irreversible and not trace.is_paused:
+                self._stop(frame)
+            return on_event
+
+        return on_event
+
+    def _note(self, *note: Any) -> None:
+        with self.trace.unrecorded():
+            self.guard.note(*note)
+        if self.guard.obstacle:
+            self.trace.give_up(self.guard.obstacle)
+
+    def _stop(self, frame: FrameType) -> None:
+        """Before the line runs: so far, all that the call has done can be undone."""
+        if not any(self._catching(frame)):
+            raise Abandon(self.trace.obstacle)
+        self.trace.is_irreversible = True
+
+    def _catching(self, frame: FrameType | None) -> Iterator[bool]:
+        while frame and frame is not self._start:
+            yield frame.f_trace is self._users and bytecode.catches(frame.f_code)
+            frame = frame.f_back
+
+    def _on_call(self, frame: FrameType, event: str, value: Any) -> Any:
+        caller, code, guard = frame.f_back, frame.f_code, self.guard
+        how = self._users if caller is self._start else caller and caller.f_trace
+        if how is not self._vetted and how is not self._users:
+            # Users' code is observed even if what calls it is not.
+            if id(code) not in guard.functions or not understood.is_users(
+                str(frame.f_globals.get("__name__"))
+            ):
+                return None
+            how = self._users
+        if self.trace.obstacle or self.trace.is_paused:
+            return None
+        home = frame.f_globals.get("__name__")
+        home = home if type(home) is str else ""
+        if id(code) in understood.UNOBSERVED:
+            self._on_unobserved(frame, code)
+            return None
+        if (
+            f"{home}.".startswith(understood.UNOBSERVED_HOMES)
+            or understood.is_operator_module(frame.f_globals)
+            or (how is self._vetted and home.startswith(understood.UNOBSERVED_FOR_LIBRARIES))
+            or code is _FROM_LIST
+            or id(code) in guard.unobserved
+        ):
+            return None
+        if id(code) not in guard.functions:  # perhaps a finalizer or a signal's handler, so it must go on
+            self.trace.give_up(f"it runs {home}.{code.co_name}, which the guard cannot reach")
+            return None
+        if code is _ENCODE and _may_drop_padding(frame.f_locals):
+            self.trace.give_up("with no tracer, PyTorch's encoder drops the padding")
+        if guard.lazy_dicts and home.startswith("torch.nn.modules") and code not in _READS_NONE:
+            self._on_module_method(frame)
+        is_vetted = understood.is_librarys(home) or (how is self._vetted and understood.is_standard(home))
+        if not is_vetted and (bytecode.catches(code) or code.co_name == "__exit__"):
+            self.trace.may_catch = True
+        return (self._vetted if is_vetted else self._users)(frame, event, value)
+
+    def _on_unobserved(self, frame: FrameType, code: CodeType) -> None:
+        if code is _READ_ENVIRONMENT and type(name := frame.f_locals["key"]) is str:
+            self._note("environment", name)
+        elif code is _TO_RECORDER and frame.f_back and id(frame.f_back.f_code) in self.guard.functions:
+            self._note("body", self.guard.numbers[id(frame.f_back.f_code)])
+        elif names := understood.UNOBSERVED[id(code)]:
+            self._note("names", *names)
+
+    def _on_module_method(self, frame: FrameType) -> None:
+        variables = frame.f_locals
+        if id(table := variables.get("self")) in self.guard.lazy_dicts:
+            key = variables.get(_READS_ONE.get(frame.f_code, ""))
+            self._note("child", self.guard.numbers[id(table)], key if type(key) is str else None)
