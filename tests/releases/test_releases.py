@@ -7,6 +7,7 @@ import pytest
 import record
 import safetensors.torch
 import torch
+import transformers
 
 import ferrule
 from ferrule import ops
@@ -131,13 +132,33 @@ def test_an_exported_program_of_the_decoders_operators(name):
     torch.testing.assert_close(inputs[6:], written, rtol=1e-4, atol=1e-4)
 
 
+def assert_within_16_bit_inputs(model, tokens, stored):
+    """A last bit of a norm sends one of these inputs to the next level, so no two runs need agree closely.
+    Rounding is uniform within half a level of 1 / 32767 of the largest input. So a layer's relative error has
+    a deviation of its inputs' crest factor / (32767 * sqrt(12)), and the layers' errors add up."""
+    config = transformers.GPT2Config(**model.config.to_dict())
+    exact, crests = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), []
+    exact.load_state_dict(model.state_dict())
+    for layer in exact.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            layer.register_forward_pre_hook(
+                lambda _, x: crests.append((x[0].abs().amax(-1) / x[0].square().mean(-1).sqrt()).mean())
+            )
+    wanted = exact.double().eval()(tokens).logits
+    for logits in (stored, model(tokens).logits):
+        assert (logits - wanted).norm() / wanted.norm() < sum(crests) / (32767 * 12**0.5)
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_pickled_model_and_its_cache(release, expected, name):
     model, cache = torch.load(release / f"{name}.pickle", weights_only=False).values()
     tokens, logits, generated = expected["models"][name].values()
-    # Llama's cache is int8, whose rounding is no promise. An input of GPT-2 may round to the next 16-bit level.
-    tolerance = (0.02 if name == "llama" else 2**-15) * logits.abs().max()
-    torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
+    # Llama's cache is int8, whose rounding is no promise.
+    tolerance = 0.02 * logits.abs().max() if name == "llama" else 1e-4
+    if (release.name, name) == ("0.1.0", "gpt2"):
+        assert_within_16_bit_inputs(model, tokens, logits)
+    else:
+        torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
     assert torch.equal(model.generate(tokens, max_new_tokens=6, do_sample=False, pad_token_id=0), generated)
     stored, fresh = (model(generated[:, 7:8], cache=each).logits for each in (cache, model(tokens).cache))
     torch.testing.assert_close(stored, fresh, rtol=0, atol=tolerance)
