@@ -229,6 +229,29 @@ def test_a_graph_keeps_an_update_whose_result_it_ignores():
     assert cache.flatten().tolist() == [1, 1, 0]
 
 
+@pytest.mark.parametrize("in_cond", [False, True])
+def test_inductor_refuses_to_order_a_read_with_an_undeclared_write(in_cond):
+    def program(flag, value, cache):
+        before, update = cache[0] + 1, executorch.update_cross_attn_cache
+        new = (
+            torch.cond(flag, update, lambda v, c: c + 0, (value, cache)) if in_cond else update(value, cache)
+        )
+        return new * 2 + before.flip(1)
+
+    with raises("Inductor cannot keep it in order"), torch.no_grad():
+        compiled(program, dynamic=False)(torch.tensor(True), torch.ones(1, 1, 2, 1), torch.zeros(1, 1, 3, 1))
+
+
+@pytest.mark.slow
+def test_updates_of_separate_parts_of_one_cache_compile():
+    def program(value, caches):
+        return sum(executorch.update_cross_attn_cache(value * n, caches[n - 1]) for n in (1, 2))
+
+    caches = torch.zeros(2, 1, 1, 3, 1)
+    assert compiled(program, dynamic=False)(torch.ones(1, 1, 2, 1), caches).flatten().tolist() == [3, 3, 0]
+    assert caches.flatten().tolist() == [1, 1, 0, 2, 2, 0]
+
+
 @pytest.mark.slow
 def test_cross_attention_caches_inside_cond_with_no_copy():
     def program(is_first, k, v, keys, values):

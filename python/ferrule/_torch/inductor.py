@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ferrule._torch.private import OpOverload
+from ferrule._torch.private import OpOverload, storage_of
 
 MODULE = "torch._inductor.lowering"
 PASSES = "torch._inductor.fx_passes.post_grad"
@@ -161,3 +162,41 @@ def lower_as(op: OpOverload, function: Callable[..., Any]) -> None:
     lowering.register_lowering(op, type_promotion_kind=None)(
         lambda *args: function(lowering.lowerings, *args)
     )
+
+
+def _may_overlap(first: Any, second: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    def ends_before(a: torch.Tensor, b: torch.Tensor) -> bool:
+        last = a.storage_offset() + sum((n - 1) * step for n, step in zip(a.shape, a.stride(), strict=True))
+        return a.itemsize == b.itemsize and statically_known_true(last < b.storage_offset())
+
+    return (
+        isinstance(first, torch.Tensor)
+        and storage_of(first) == storage_of(second)
+        and not (ends_before(first, second) or ends_before(second, first))
+    )
+
+
+def has_other_uses(argument: int) -> bool:
+    """Whether another node reads the memory of this argument of the node that is being lowered. In a branch
+    of torch.cond, those of the graphs around it count too."""
+    from torch._inductor.virtualized import V
+
+    def only_passes_on(node: torch.fx.Node) -> bool:
+        is_size = getattr(node.target, "__name__", "").startswith("sym_")
+        is_view = getattr(node.target, "is_view", False) and node.target is not torch.ops.aten.reshape.default
+        return node.op == "output" or node.target is operator.getitem or is_size or is_view
+
+    graph: Any = V.graph
+    written = [graph.current_node.args[argument].meta["val"]]
+    while True:
+        user = graph.current_node
+        sharers = [n for n in user.graph.nodes if any(_may_overlap(n.meta.get("val"), w) for w in written)]
+        if any(other is not user and not only_passes_on(other) for n in sharers for other in n.users):
+            return True
+        graph = getattr(graph, "parent", None)
+        if graph is None or graph.current_node.target is not torch.ops.higher_order.cond:
+            return graph is not None
+        pairs = zip(user.graph.find_nodes(op="placeholder"), graph.current_node.args[3], strict=True)
+        written = [outer.meta["val"] for inner, outer in pairs if inner in sharers]

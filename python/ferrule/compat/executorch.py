@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferrule._torch import inductor
 from ferrule._torch.builtin import ops
 from ferrule.compat.adapter import Adapter, Namespace
 
@@ -19,6 +20,12 @@ def _update_cross_attn_cache(value: Tensor, cache: Tensor) -> Tensor:
 
 
 def _lower_update(lowerings: Any, value: Any, cache: Any) -> Any:
+    if inductor.has_other_uses(1):
+        raise RuntimeError(
+            "executorch::update_cross_attn_cache does not declare its write, so Inductor cannot keep it in "
+            "order with the graph's other uses of that cache. Use only its result, or call "
+            "ferrule.ops.update_cross_attn_cache."
+        )
     aten = torch.ops.aten
     lowerings[aten.copy_.default](lowerings[aten.slice.Tensor](cache, 2, 0, value.get_size()[2]), value)
     return cache
