@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import ferrule
+from architectures import small_model
 from ferrule.models.cache import PreallocatedLayer
 from model_support import (
     GREEDY,
@@ -173,6 +174,25 @@ def test_a_layer_that_a_small_cache_would_ruin_keeps_a_wider_one(kv_cache, key_b
     is_wider = cache.layers[0].room.dtype != cache.layers[1].room.dtype
     assert ("but float32 in layer 0" in ferrule.describe(fast)) == is_wider
     assert is_wider == (query_bias == 40 or kv_cache == "float16")
+
+
+def test_a_decoder_that_cannot_be_tried_keeps_its_own_cache():
+    stock = stock_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    own = stock.model.layers[0].self_attn
+    own.k_proj.bias.normal_(0, 150), own.q_proj.bias.normal_(0, 40)
+    fast = copy.deepcopy(stock)
+    with (
+        fast.model.register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.warns(UserWarning, match="not be tried"),
+    ):
+        ferrule.accelerate(fast, kv_cache="int8")
+    assert error_after_a_prompt(stock, fast, 12)[0] < 0.03
+    assert "but float32 in layer 0, float32 in layer 1" in ferrule.describe(fast)
+
+
+def test_the_attention_among_recurrent_layers_is_tried():
+    fast = ferrule.accelerate(small_model("causal-jamba"), kv_cache="int8")
+    assert [*fast.ferrule_cache] == [1] and fast.ferrule_cache[1].key_offsets is not None
 
 
 @pytest.mark.parametrize("kv_cache", [None, "int8"])

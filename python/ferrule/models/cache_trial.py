@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -92,11 +93,12 @@ def _storage(
     return Storage(widest)
 
 
-def _run_decoder(model: Any) -> Any:
+def _run_decoder(model: Any, is_hybrid: bool) -> Any:
     decoder, config = model.get_decoder(), model.config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None) or _LAST_POSITION
     count = min(_TOKENS, limit // 2)
-    tokens, cache = torch.randint(vocabulary_size(decoder), (1, count)), DynamicCache()
+    tokens = torch.randint(vocabulary_size(decoder), (1, count))
+    cache = DynamicCache(config=config if is_hybrid else None)
     options = {"attention_mask": torch.ones_like(tokens), "use_cache": True, KEYWORD: cache}
     if (
         getattr(config, "rope_parameters", None)
@@ -111,22 +113,38 @@ def _run_decoder(model: Any) -> Any:
     return cache
 
 
+def _observe(model: Any) -> tuple[list[Any], dict[Any, tuple[Tensor, Tensor, Tensor]]]:
+    """The cache's layers, and what each one's attention got. Not every decoder runs on tokens alone."""
+    for is_hybrid in (False, True):  # recurrent layers need their own kind of cache, but a window hides rows
+        token = _seen.set({})
+        try:
+            with inferring(model), contextlib.suppress(Exception):
+                return _run_decoder(model, is_hybrid).layers, _seen.get()
+        finally:
+            _seen.reset(token)
+    return [], {}
+
+
 def try_storages(model: Any, dtype: torch.dtype | None) -> dict[int, Storage]:
-    """Of each layer that could be tried. It leaves the model with another attention."""
-    seen: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
+    """A layer that cannot be tried keeps the model's dtype. It leaves the model with another attention."""
     if dtype is None or dtype == model.dtype:
         return {}
     attention.choose(model, _NAME)
-    token, layers = _seen.set(seen), []
-    with inferring(model), contextlib.suppress(Exception):  # not every decoder runs on tokens alone
-        layers = _run_decoder(model).layers
-    _seen.reset(token)
-    storages: dict[int, Storage] = {}
+    layers, seen = _observe(model)
+    depth = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    storages, is_tried = dict.fromkeys(() if layers else range(depth), Storage(model.dtype)), False
     for index, layer in enumerate(layers):
-        held = [getattr(layer, name, None) for name in ("keys", "values")]
-        rows = seen.get(index, ())
+        held, rows = [getattr(layer, name, None) for name in ("keys", "values")], seen.get(index, ())
         if rows and all(
             a is not None and a.shape[1:] == b.shape for a, b in zip(held, rows[1:], strict=True)
         ):
-            storages[index] = _storage(*rows, dtype, model.dtype)
+            storages[index], is_tried = _storage(*rows, dtype, model.dtype), True
+        elif hasattr(layer, "keys"):
+            storages[index] = Storage(model.dtype)
+    if storages and not is_tried:
+        warnings.warn(
+            f"accelerate: kv_cache could not be tried on {type(model).__name__}, so its cache stays "
+            f"{model.dtype}",
+            stacklevel=1,
+        )
     return storages
