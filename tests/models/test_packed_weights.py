@@ -1,9 +1,11 @@
 """A change to a packed weight takes effect or raises, and what was taken before `accelerate` stays true."""
 
+import contextlib
 import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import ferrule
+from ferrule.models import aliases
 from ferrule.models.packed import packed_weights
 from model_support import CONFIGS, assert_logits, is_whole, pair, prompt, stock_model, with_operators
 from support import raises
@@ -50,6 +53,7 @@ def assert_same(stock, fast, x, packed=2):
         lambda model: model.state_dict(keep_vars=True)["0.weight"].zero_(),
         lambda model: model.get_parameter("0.weight").detach()[0].zero_(),
         lambda model: model[0].reset_parameters(),
+        lambda model: model.state_dict()["0.weight"].apply_(abs),
     ],
 )
 def test_a_write_to_a_parameter_raises(change, models):
@@ -200,6 +204,73 @@ def test_a_weight_of_which_a_view_is_held_is_not_packed(take):
     for view in views:
         view *= 3
     assert_same(stock, fast, x, packed=1)
+
+
+@pytest.mark.parametrize("kind", ["array", "arrays in a dict", "bytes", "mapped array"])
+def test_a_weight_whose_array_is_held_is_not_packed(kind, tmp_path):
+    np.save(tmp_path / "w.npy", np.ones(128, np.float32))
+    held = np.load(tmp_path / "w.npy", "c" if kind == "mapped array" else None)
+    held = bytearray(held) if kind == "bytes" else held
+    stock, fast, x = layers(), layers(), torch.randn(3, 8)
+    stock.load_state_dict(fast.state_dict())
+    fast[0].weight = nn.Parameter(torch.from_numpy(np.frombuffer(held, np.float32)).view(16, 8), False)
+    fast[2].weight = nn.Parameter(torch.from_numpy(fast[2].weight.numpy().copy()), False)  # nobody holds this
+    held = {"layer": (held,)} if kind == "arrays in a dict" else held
+    with pytest.warns(UserWarning, match="such as 0.weight, are not packed"):
+        ferrule.accelerate(fast)(x)
+    np.frombuffer(held["layer"][0] if kind == "arrays in a dict" else held, np.float32)[:] = 0.25
+    stock[0].weight.fill_(0.25)
+    assert_same(stock, fast, x, packed=1)
+
+
+def test_a_weight_that_another_model_or_process_has_is_left_as_it_is():
+    model, other, x = layers(), layers(), torch.randn(3, 8)
+    other[0].weight, shared = model[0].weight, model[2].weight.share_memory_().data_ptr()
+    wanted = other(x)
+    with pytest.warns(UserWarning, match="100% of the weights"):
+        ferrule.accelerate(model, "int4", exclude=["1"])
+    assert torch.equal(other(x), wanted) and model[2].weight.data_ptr() == shared
+
+
+def test_loading_searches_for_no_sharers(tmp_path, monkeypatch):
+    stock_model().save_pretrained(tmp_path)
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for search in ("_sharing_with_arrays", "_in_other_modules"):
+        monkeypatch.setattr(aliases, search, lambda *_: pytest.fail("it searched"))
+    assert len(packed_weights(ferrule.accelerate(loaded))) == 16
+    assert len(packed_weights(ferrule.from_pretrained(tmp_path))) == 16
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_stores_each_weight_once(strict):
+    fast, x, file = ferrule.accelerate(nn.Sequential(nn.Linear(256, 256))), torch.randn(3, 256), io.BytesIO()
+    program = torch.export.export(fast, (x,), strict=strict)
+    torch.export.save(program, file), file.seek(0)
+    assert len(file.getvalue()) < 1.2 * 4 * 256 * 256 and b"_rebuild\n" not in file.getvalue()
+    for each in (torch.export.load(file), program.run_decompositions()):
+        torch.testing.assert_close(each.module()(x), fast(x))
+
+
+def test_an_exported_model_may_read_a_packed_weight():
+    fast, x = ferrule.accelerate(layers()), torch.randn(3, 8)
+    fast.register_forward_hook(lambda module, args, y: y + module[0].weight.sum())
+    torch.testing.assert_close(torch.export.export(fast, (x,)).module()(x), fast(x))
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_an_exported_model_follows_a_load_or_raises(weights):
+    fast, x = ferrule.accelerate(layers(), weights), torch.randn(3, 8)
+    exported = torch.export.export(fast, (x,)).module()
+    fast.load_state_dict((other := layers()).state_dict())
+    torch.testing.assert_close(fast(x), other(x), rtol=0, atol=0.03)
+    with raises("quantized_linear: weight must") if weights else contextlib.nullcontext():
+        torch.testing.assert_close(exported(x), other(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused(models):
+    with raises("use torch.export"):
+        torch.jit.trace(*models[1:])
 
 
 def test_weights_that_were_made_from_views_are_packed():

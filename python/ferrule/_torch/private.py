@@ -627,6 +627,22 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
+EXPORTER = "torch.export._trace"
+
+
+def after_each_export(action: Callable[[Any], None]) -> None:
+    """Once EXPORTER is imported. `action` gets each program before torch.export.export returns it."""
+    exporter: Any = sys.modules[EXPORTER]
+    export = exporter._export
+
+    @functools.wraps(export)
+    def export_then_act(*args: Any, **kwargs: Any) -> Any:
+        action(program := export(*args, **kwargs))
+        return program
+
+    exporter._export = export_then_act
+
+
 def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     """As torch.utils.swap_tensors, which refuses a tensor that has a weak reference or is in a graph."""
     torch._C._swap_tensor_impl(first, second)

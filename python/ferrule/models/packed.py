@@ -76,6 +76,7 @@ class Slot:
         self.owners: weakref.WeakKeyDictionary[PackedModule, str] = weakref.WeakKeyDictionary()
         self.unpacked: weakref.ref[Tensor] | None = None
         self.load: Load | None = None
+        self.is_exported = False  # a graph holds the data
 
     def held_values(self) -> Tensor | None:
         return self.unpacked() if self.unpacked else None
@@ -95,6 +96,11 @@ class Slot:
             _parameters[id(stored.data)] = parameter
         for module, name in self.owners.items():
             module.hold(name, self.weight)
+        if self.is_exported and old.data is not stored.data:
+            # The graph shares the model's other parameters, and would mix the new ones with this.
+            with torch.inference_mode(old.data.is_inference()):
+                old.data.set_(torch.UntypedStorage())
+            self.is_exported = False
         if not is_edit and (values := self.held_values()) is not None:
             values.copy_(self.weight.unpack())
 
@@ -183,6 +189,8 @@ class PackedModule(nn.Module):
     def runs_packed(self, name: str) -> bool:
         if torch.compiler.is_exporting():  # it has put a fake in each parameter's place
             return name in self.packed_parameters and name in private.module_tables(self)[1]
+        if torch.jit.is_tracing():  # whose result would crash torch.jit.save
+            raise RuntimeError("torch.jit.trace cannot hold a packed weight; use torch.export")
         return self.is_packed(name) and not (torch.is_grad_enabled() and getattr(self, name).requires_grad)
 
     def own(self, name: str, parameter: PackedParameter) -> None:

@@ -60,7 +60,8 @@ def _without_aliased(
         first = next(name for name, parameter in model.named_parameters() if parameter is left[0].parameter())
         warnings.warn(
             f"accelerate: {counts[0] / counts[1]:.0%} of the weights, such as {first}, are not packed, since "
-            "other tensors share their memory; first clone or delete any view or earlier state_dict()",
+            "something else shares their memory, such as a view, an earlier state_dict(), an array, another "
+            "module or another process; first delete that, or accelerate a deepcopy of the model",
             stacklevel=5,
         )
     return [weight for weight in weights if weight not in left]

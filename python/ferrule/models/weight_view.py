@@ -99,6 +99,12 @@ class WeightView(Tensor):
         array.flags.writeable = False
         return array
 
+    def apply_(self, *args: Any) -> NoReturn:
+        """These three write with no call of the dispatcher."""
+        refuse_write()
+
+    map_ = map2_ = apply_  # type: ignore[assignment]
+
     def tolist(self) -> Any:
         return self.read().tolist()
 
