@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 import ferrule
 from ferrule._capture import formula_rules
 from ferrule._capture.rules import RULES
-from model_support import is_whole
+from model_support import is_one_program
 from numerics import FLOATS
 
 WIDTH = 75
@@ -178,7 +178,7 @@ def on_each_tier(function, *inputs):
             assert profile.rows
     finally:
         ferrule.set_cpu_tier(before)
-    assert is_whole(fast)
+    assert is_one_program(fast)
     return results
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import concurrent.futures
 import contextvars
+import copy
 import dataclasses
 import datetime
 import functools
@@ -25,7 +27,7 @@ from torch.nn import functional
 from transformers.utils.deprecation import deprecate_kwarg
 
 import ferrule
-from model_support import GREEDY, is_whole, pair, prompt, stock_model
+from model_support import GREEDY, is_one_program, pair, prompt, stock_model
 from programs import Function, assert_agree, both, ran_in_c
 
 
@@ -39,7 +41,7 @@ def test_modules_in_a_dict_are_guarded(count):
     fast(x)
     for name, slope, wanted in (("p0", 2, -0.02), ("p1", 3, -6)):
         fast.parts[name].negative_slope = slope
-        assert fast(x).tolist() == pytest.approx([wanted] * 2) and is_whole(fast)
+        assert fast(x).tolist() == pytest.approx([wanted] * 2) and is_one_program(fast)
 
 
 def test_an_iterator_is_not_frozen():
@@ -72,7 +74,7 @@ def test_all_that_the_code_read_is_guarded(monkeypatch):
         lambda model: monkeypatch.setattr(functional, "silu", torch.tanh),
     ):
         before = fast(x)
-        assert is_whole(fast)
+        assert is_one_program(fast)
         change(stock), change(fast)
         assert_agree(stock, fast, x)
         assert not torch.allclose(before, fast(x))
@@ -105,7 +107,7 @@ class Slotted:
 def test_state_of_other_kinds_is_guarded(make, read, change, monkeypatch):
     monkeypatch.setenv("GAIN", "2")
     fast, x = ferrule.accelerate(Function(lambda self, x: x * read(self.state), state=make())), torch.randn(3)
-    assert torch.equal(fast(x), x * 2) and is_whole(fast)
+    assert torch.equal(fast(x), x * 2) and is_one_program(fast)
     change(fast.state)
     assert torch.equal(fast(x), x * 3)
 
@@ -119,7 +121,7 @@ def test_a_scalar_that_is_replaced_by_an_equal_one():
     fast.gain = torch.tensor(2.0)
     fast(x)
     fast.gain.add_(1)
-    assert torch.equal(fast(x), x * 3) and is_whole(fast)
+    assert torch.equal(fast(x), x * 3) and is_one_program(fast)
 
 
 def test_an_argument_is_never_mistaken_for_a_weight():
@@ -172,7 +174,7 @@ def test_a_layer_that_is_moved():
         del model.a
         model.a = layer
     assert_agree(stock, fast, x)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +207,7 @@ def test_a_setting_of_pytorchs_is_guarded(threads):
     for count, is_enabled in ((1, True), (2, True), (2, False), (1, True)):
         threads(count)
         with torch.set_grad_enabled(is_enabled):
-            assert fast(torch.ones(1)).item() == count + 10 * is_enabled and is_whole(fast)
+            assert fast(torch.ones(1)).item() == count + 10 * is_enabled and is_one_program(fast)
 
 
 @pytest.mark.parametrize(
@@ -228,6 +230,21 @@ def test_what_the_code_asks_of_a_tensor(read, change):
     assert fast(x).item() == 0
     change(fast, x)
     assert fast(x).item() == 1
+
+
+def force(self, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(x.square().sum(), x)[0]
+
+
+def test_a_call_with_gradients_of_its_own():
+    stock, fast = both(Function(force))
+    for _ in range(3):
+        assert_agree(stock, fast, torch.randn(3))
+    fast = ferrule.accelerate(Function(lambda self, x: (leaf := torch.ones(1, requires_grad=True), leaf * x)))
+    for scale in (2.0, 3.0, 4.0):
+        leaf, product = fast(torch.tensor([scale]))
+        assert torch.autograd.grad(product, leaf)[0].item() == scale
 
 
 def cholesky_or_identity(self, a):
@@ -332,7 +349,7 @@ def test_a_logits_processor_may_call_the_model_without_its_adapter():
         for model in (fast, stock)
     )
     torch.testing.assert_close(got.scores, wanted.scores, rtol=0, atol=5e-3)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_logits_processor_may_change_the_model():
@@ -349,21 +366,98 @@ def test_a_logits_processor_may_change_the_model():
         for model in (fast, stock)
     )
     torch.testing.assert_close(got.logits, wanted.logits, rtol=0, atol=2e-3)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_model_is_whole_after_torch_compile_has_patched_modules():
     torch.compile(nn.Linear(1, 1), backend="eager")(torch.ones(1))
     _, fast = pair()
     fast(prompt())
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_librarys_own_warning_leaves_the_model_whole():
     double = deprecate_kwarg("old", "99", "new")(lambda new: new * 2)
     fast = ferrule.accelerate(Function(lambda self, x: double(old=x)))
     with pytest.warns(FutureWarning):
-        assert fast(torch.ones(1)).item() == 2 and is_whole(fast)
+        assert fast(torch.ones(1)).item() == 2 and is_one_program(fast)
+
+
+def test_what_another_thread_does_during_a_trace_stays():
+    def meddle(event):
+        if not fast.jobs:
+            fast.gain = 5
+            fast.jobs.append(torch.rand(1))
+
+    def call(self, x):
+        y = self.layer(x)
+        return y * self.gain * y.sum().item()
+
+    fast = ferrule.accelerate(Function(call, layer=nn.Linear(2, 2), gain=1, jobs=[]))
+    # A hook is not observed, so to the tracer it is as another thread.
+    with ferrule.add_hook(before=meddle):
+        fast(torch.ones(1, 2))
+    assert fast.gain == 5 and len(fast.jobs) == 1 and fast.jobs[0] != torch.rand(1)
+
+
+def test_threads_that_share_a_list_lose_nothing():
+    def call(self, x):
+        for _ in range(50):
+            x = x.tanh()
+        self.seen.append(x.sum().item())
+
+    fast = ferrule.accelerate(Function(call, seen=[]))
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(fast, [torch.ones(2)] * 90))
+    assert len(fast.seen) == 90
+
+
+class Counting:
+    exits = 0
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *error):
+        self.exits += 1
+
+
+def test_an_effect_beside_an_obstacle_comes_once(capsys):
+    def through_numpy(self, x):
+        self.count.numpy()[0] += 1
+
+    def on_the_way_out(self, x):
+        with self.counting:
+            return (x * 2).stride()
+
+    def show(value):
+        print(value)
+
+    for call, count in (
+        (through_numpy, lambda model: model.count.item()),
+        (on_the_way_out, lambda model: model.counting.exits),
+        (lambda self, x: show(x.stride()), lambda model: capsys.readouterr().out.count("\n")),
+    ):
+        fast = ferrule.accelerate(Function(call, count=torch.zeros(1), counting=Counting()))
+        for _ in range(3):
+            fast(torch.ones(1))
+        assert count(fast) == 3
+
+
+def test_a_copy_of_nested_state_in_the_result():
+    fast = ferrule.accelerate(
+        Function(
+            lambda self, x: (x * 2, copy.deepcopy(self.outer)), outer=Slotted(argparse.Namespace(gain=2))
+        )
+    )
+    for gain in (2, 2, 3):
+        fast.outer.gain.gain = gain
+        assert fast(torch.ones(1))[1].gain.gain == gain and is_one_program(fast)
+
+
+def test_whether_two_arguments_are_one_list():
+    fast, items = ferrule.accelerate(Function(lambda self, x, a, b: x * (2 if a is b else 3))), [1]
+    assert [fast(torch.ones(1), items, other).item() for other in (items, [1], items)] == [2, 3, 2]
 
 
 def test_a_debuggers_trace_function_comes_back():
@@ -374,6 +468,6 @@ def test_a_debuggers_trace_function_comes_back():
     sys.settrace(debugger)
     try:
         fast(torch.ones(1))
-        assert sys.gettrace() is debugger and is_whole(fast)
+        assert sys.gettrace() is debugger and is_one_program(fast)
     finally:
         sys.settrace(before)

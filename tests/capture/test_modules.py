@@ -1,7 +1,11 @@
 """Any module's own code as a program, against the same module in PyTorch."""
 
+import collections
 import concurrent.futures
+import enum
+import json
 import math
+import operator
 import os
 import signal
 import threading
@@ -17,7 +21,7 @@ from torch.nn import functional
 
 import ferrule
 from ferrule._capture.replay import Replay
-from model_support import is_whole, with_operators
+from model_support import is_one_program, with_operators
 from programs import Function, assert_agree, both, ran_in_c
 from support import python, raises
 
@@ -59,7 +63,7 @@ def test_a_new_architecture_runs_wholly_in_c_at_any_size(tier):
     first = fast.forward.captured.latest
     for shape in ((1, 1), (3, 70), (1, 2)):
         assert_agree(stock, fast, torch.randint(50, shape))
-    assert is_whole(fast) and fast.forward.captured.latest is first and not first.in_torch
+    assert is_one_program(fast) and fast.forward.captured.latest is first and not first.in_torch
     assert "sin(" in ferrule.describe(fast, listing=True)
 
 
@@ -78,7 +82,7 @@ def test_threads_share_a_program():
         results = list(pool.map(fast, inputs))
     torch.testing.assert_close(results, list(map(stock, inputs)), rtol=1e-4, atol=1e-4)
     assert_agree(stock, fast, inputs[1])
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_ctrl_c_stops_a_program_between_steps():
@@ -89,7 +93,7 @@ def test_ctrl_c_stops_a_program_between_steps():
 
     fast = ferrule.accelerate(Function(repeat, layer=nn.Linear(512, 512)))
     fast(torch.randn(2, 512))
-    assert is_whole(fast)
+    assert is_one_program(fast)
     with ferrule.profile() as profile, pytest.raises(KeyboardInterrupt):
 
         def interrupt():
@@ -140,7 +144,7 @@ def test_a_users_operator_is_a_step(zoo):
     )
     for rows in (4, 7):
         assert_agree(stock, fast, torch.randn(rows, 8))
-    assert is_whole(fast) and "::mul(" in ferrule.describe(fast, listing=True)
+    assert is_one_program(fast) and "::mul(" in ferrule.describe(fast, listing=True)
 
 
 def count_calls(self, x):
@@ -197,7 +201,51 @@ def write_a_reshape(self, x):
     return y * 1
 
 
+class Channels(enum.IntEnum):
+    SIX = 6
+
+
+def ask_the_type_of_a_size(self, x):
+    rows = x.shape[0]
+    kind = type(rows)
+    return x * (2 if kind is int else 3)
+
+
+def root_or_one(self, x):
+    try:
+        scale = float(numpy.sqrt(x.shape[1]))
+    except TypeError:
+        scale = 1
+    return x / scale
+
+
+def use_a_size_after_a_write(self, x):
+    rows, width = x.shape
+    return x.relu_() * len(json.dumps([rows, width]))
+
+
+def keep_sizes_in_other_holders(self, x):
+    self.history = collections.deque([x.shape[0]]), {x.shape[0]}
+    return x * 2
+
+
+def under_contexts(self, x):
+    with torch.device("cpu"), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        return x * 2 + torch.ones(6)
+
+
 IN_C = [
+    lambda self, x: self.layer(x).relu().topk(5).indices,
+    ask_the_type_of_a_size,
+    root_or_one,
+    under_contexts,
+    lambda self, x: x * x.new(x.size()).fill_(1).sum(0),
+    lambda self, x: (
+        x * (2 if x.shape[1] == Channels.SIX else 3) + pow(x.shape[1], 2, 5) + x.shape[1].bit_length()
+    ),
+    lambda self, x: x * (numpy.array(x.shape).dtype == numpy.int64) + hasattr(x.shape[0], "size"),
+    lambda self, x: operator.attrgetter("layer.bias")(self) * x + isinstance(x, torch.FloatTensor),
+    lambda self, x: (functional.layer_norm(x, (6,)).mean(-1), x.softmax(-1).sum(-1) - 1),
     write_through_a_view,
     fill_in_slices,
     keep_a_size,
@@ -213,6 +261,9 @@ IN_C = [
     lambda self, x: (y := self.layer(x).sort(0).values) + torch.arange(y.shape[0]).flip(0)[:, None],
 ]
 IN_PYTORCH = [
+    use_a_size_after_a_write,
+    keep_sizes_in_other_holders,
+    lambda self, x: (y := x * 2) / y.sum_to_size(1, 6),
     count_calls,
     keep_the_last,
     update_a_buffer,
@@ -248,6 +299,7 @@ def test_code_that_a_trace_could_get_wrong(function, mode):
                 results.append(model(x.clone()))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
         in_c += ran_in_c(fast)
+    assert json.dumps([[*held] for held in fast.history] if function is keep_sizes_in_other_holders else [])
     assert in_c >= 7 if function in IN_C else not in_c, ferrule.describe(fast)
 
 
@@ -273,6 +325,24 @@ def test_results_share_the_memory_that_they_share_in_pytorch(function):
     for rows in (4, 5):
         assert sharing(fast, torch.randn(rows, 6)) == sharing(stock, torch.randn(rows, 6))
         assert "1 program" in ferrule.describe(fast)
+
+
+def test_a_call_that_gave_its_operand_at_other_sizes():
+    stock, fast = both(
+        Function(lambda self, x: (y := x * 2, torch.broadcast_tensors(y, torch.ones(2, 1))[0]))
+    )
+    for rows in (2, 1, 2):
+        assert_agree(stock, fast, torch.randn(rows, 3))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])
+def test_recurrent_layers_run_beside_a_program(kind):
+    stock, fast = both(
+        Function(lambda self, x: self.head(self.cell(x)[0]), cell=kind(3, 4), head=nn.Linear(4, 2))
+    )
+    for rows in (5, 2):
+        assert_agree(stock, fast, torch.randn(rows, 3))
+        assert ran_in_c(fast), ferrule.describe(fast)
 
 
 def test_a_call_that_raises_has_its_effects_once():

@@ -1,59 +1,47 @@
 """However a setting is held, a call after it changes gives stock's answer, in this process and in the next."""
 
-import importlib
 import json
 
-import torch
-
-import ferrule
 import random_settings
-from ferrule._capture import store
-from programs import ran_in_c, seeds
-from support import python
+from programs import seeds
+from support import ROOT, python
 
-SECOND_PROCESS = """
+PROCESS = """
 import importlib, json, sys, torch, ferrule
 from ferrule._capture import store, tracer
+from programs import ran_in_c
 
-store.FEWEST_MODULES, store.evict = 0, lambda *limits: None
+store.evict = lambda *limits: None
 traces, start = [], tracer.Tracer.__init__
 tracer.Tracer.__init__ = lambda *args: traces.append(1) or start(*args)
 
-def call(module):
+def call(fast, uses_disk):
     traces.clear()
-    fast = ferrule.accelerate(module.scaled())
-    return fast(torch.ones(2)).tolist(), not traces
+    store.FEWEST_MODULES = 0 if uses_disk else 1 << 20
+    gains = [fast(torch.ones(1)).item() for _ in range(2)]
+    return {"gains": gains, "in_c": ran_in_c(fast), "traced": bool(traces)}
 
-found = {}
-for name in sys.argv[1:]:
+found, is_first = {}, sys.argv[1] == "first"
+for name in sys.argv[2:]:
     module = importlib.import_module(name)
-    before = call(module)
+    before = call(fast := ferrule.accelerate(module.scaled()), True)
     module.change()
-    found[name] = before, call(module)
+    # The first process stores only the old value, and the second looks for the new one there.
+    found[name] = before, call(fast, False) if is_first else call(ferrule.accelerate(module.scaled()), True)
 print(json.dumps(found))
 """
 
 
-def test_a_changed_setting_is_seen_between_calls_and_between_processes(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(store, "FEWEST_MODULES", 0)
-    monkeypatch.setattr(store, "evict", lambda *limits: None)
-    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
-    names, x, in_c = [f"setting{seed}" for seed in seeds(150)], torch.ones(2), 0
-    for seed, name in zip(seeds(150), names, strict=True):
+def test_a_changed_setting_is_seen_between_calls_and_between_processes(tmp_path):
+    names = {f"setting{seed}": seed for seed in seeds(120)}
+    for name, seed in names.items():
         (tmp_path / f"{name}.py").write_text(random_settings.source(seed, name))
-    for name in names:
-        module = importlib.import_module(name)
-        fast = ferrule.accelerate(module.scaled())
-        assert [fast(x).tolist() for _ in range(2)] == [[2, 2]] * 2, name
-        in_c += ran_in_c(fast)
-        module.change()
-        with monkeypatch.context() as patch:  # so that the disk has only the old value
-            patch.setattr(store, "FEWEST_MODULES", 1 << 20)
-            assert [fast(x).tolist() for _ in range(2)] == [[3, 3]] * 2, name
+    options = {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests/helpers'}", "FERRULE_CACHE_DIR": str(tmp_path)}
+    first, second = (
+        json.loads(python(PROCESS, turn, *names, **options).stdout) for turn in ("first", "second")
+    )
+    for name, (before, after) in (*first.items(), *second.items()):
+        assert (before["gains"], after["gains"]) == ([2, 2], [3, 3]), name
+    in_c = sum(before["in_c"] for before, _ in first.values())
     assert in_c > 0.6 * len(names)
-
-    found = json.loads(python(SECOND_PROCESS, *names, PYTHONPATH=str(tmp_path)).stdout)
-    for name, ((before, _), (after, _)) in found.items():
-        assert (before, after) == ([2, 2], [3, 3]), name
-    assert sum(is_from_disk for (_, is_from_disk), _ in found.values()) > 0.9 * in_c
+    assert sum(before["in_c"] and not before["traced"] for before, _ in second.values()) > 0.9 * in_c

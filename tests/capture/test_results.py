@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ferrule
-from model_support import is_whole, with_operators
+from model_support import is_one_program, with_operators
 from programs import Function, assert_agree, both, ran_in_c
 from support import python
 
@@ -77,7 +77,7 @@ def test_a_parameter_as_a_result():
     )
     fast = ferrule.accelerate(policy)
     for _ in range(2):
-        assert fast(torch.randn(4, 3))[1] is fast.log_std and is_whole(fast)
+        assert fast(torch.randn(4, 3))[1] is fast.log_std and is_one_program(fast)
 
 
 def test_the_least_of_a_size_and_a_number_when_compiled():
@@ -110,7 +110,7 @@ def test_a_result_holds_the_objects_that_were_there_before():
     for _ in range(3):
         fast.labels, given = ["a"], [1]
         output, same = fast(torch.ones(1), given)
-        assert output.labels is fast.labels and same is given and is_whole(fast)
+        assert output.labels is fast.labels and same is given and is_one_program(fast)
 
 
 @pytest.mark.parametrize("has_norm", [False, True])

@@ -6,7 +6,7 @@ import torch
 import ferrule
 from ferrule._capture import store
 from programs import Function
-from support import python
+from support import ROOT, python
 
 SCRIPT = """
 import copy, os, sys, torch, transformers, ferrule
@@ -30,7 +30,7 @@ def is_traced(change):
     for length in (5, 9):
         tokens = torch.randint(31, (2, length))
         torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits, rtol=0, atol=1e-3)
-    assert ("LlamaForCausalLM: 1 program" in ferrule.describe(fast)) == (tweak.shift is not tweak.remembered)
+    assert ("LlamaForCausalLM: 1 program" in ferrule.describe(fast)) == (tweak.shift is not tweak.remembered), ferrule.describe(fast)
     return bool(traces)
 
 for change in sys.argv[2:]:
@@ -94,3 +94,21 @@ def test_the_folder_is_bounded(tmp_path, monkeypatch):
     for n in range(8):
         assert fast(torch.ones(1), n).item() == n
     assert len(list(tmp_path.glob("traces/*/*"))) == 3
+
+
+@pytest.mark.slow
+def test_a_sets_order_is_this_processes(tmp_path):
+    script = """
+import torch, ferrule
+from ferrule._capture import store
+from programs import Function, ran_in_c
+store.FEWEST_MODULES = 0
+columns = {name: torch.full((1,), float(len(name))) for name in ("a", "be", "sea", "deer")}
+for order in (lambda self: self.names, lambda self: set(self.listed)):
+    stock = Function(lambda self, d: torch.cat([d[n] * 1 for n in order(self)]), names={*columns}, listed=[*columns])
+    wanted = stock(columns)
+    assert torch.equal(ferrule.accelerate(stock)(columns), wanted) and ran_in_c(stock)
+print(wanted)
+"""
+    options = {"PYTHONPATH": str(ROOT / "tests/helpers"), "FERRULE_CACHE_DIR": str(tmp_path)}
+    assert len({python(script, PYTHONHASHSEED=seed, **options).stdout for seed in "12"}) == 2

@@ -9,7 +9,7 @@ from torch.nn import functional
 import ferrule
 from ferrule._capture import graph, replay
 from ferrule._capture.rules import RULES
-from model_support import CONFIGS, GREEDY, is_whole, pair, prompt, stock_model
+from model_support import CONFIGS, GREEDY, is_one_program, pair, prompt, stock_model
 from programs import Function
 
 
@@ -38,7 +38,7 @@ def test_a_planted_mistake_is_caught_at_one_token(plant, dtype, weights, monkeyp
     stock = stock_model(initializer_range=0.02).to(dtype)
     right, wrong = (ferrule.accelerate(copy.deepcopy(stock), weights=weights) for _ in range(2))
     right(prompt(1, 1))
-    assert is_whole(right)
+    assert is_one_program(right)
     plant(monkeypatch)
     with pytest.warns(UserWarning, match="Ferrule's program gave another result for"):
         wrong(prompt(1, 1))
@@ -51,14 +51,14 @@ def test_no_kind_of_step_goes_unchecked(name, caplog):
     with caplog.at_level("DEBUG", "ferrule"):
         fast.generate(prompt(), max_new_tokens=2, **GREEDY)
         fast.base_model(inputs_embeds=torch.randn(1, 1, 64), use_cache=False)
-    assert is_whole(fast) and "checked only" not in caplog.text
+    assert is_one_program(fast) and "checked only" not in caplog.text
 
 
 def test_the_first_call_gives_the_programs_result_however_long():
     fast = ferrule.accelerate(stock_model(num_hidden_layers=6, intermediate_size=1024), weights="int4")
     tokens = prompt(4, 400)
     first = fast(tokens).logits
-    assert is_whole(fast) and torch.equal(first, fast(tokens).logits)
+    assert is_one_program(fast) and torch.equal(first, fast(tokens).logits)
 
 
 def test_a_program_that_raises_where_the_code_does_not_is_reported(monkeypatch):

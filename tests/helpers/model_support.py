@@ -101,7 +101,7 @@ def assert_same_generation(stock, fast, tokens, mask=None, **options):
     return got, used
 
 
-def is_whole(model):
+def is_one_program(model):
     """Whether its latest call was one program, with nothing in PyTorch but the preparing of masks and positions."""
     _, latest = next(latest_calls(wrapped_model(model)))
     assert not isinstance(latest, str), latest
@@ -111,7 +111,7 @@ def is_whole(model):
 
 def assert_generates_as_programs(stock, fast, *inputs, **options):
     got, used = assert_same_generation(stock, fast, *inputs, **options)
-    assert is_whole(fast)
+    assert is_one_program(fast)
     return got, used
 
 

@@ -8,7 +8,7 @@ import ferrule
 from model_support import (
     assert_logits,
     assert_same_generation,
-    is_whole,
+    is_one_program,
     left_padded,
     prompt,
     stock_model,
@@ -42,7 +42,7 @@ def test_a_mixed_batch_matches_pefts(name, options):
     fast = ferrule.accelerate(copy.deepcopy(stock))
     for names in (["b", "__base__", "a"], ["c", "a", "c"]):
         used = assert_same_generation(stock, fast, *left_padded(), adapter_names=names, **options)[1]
-        assert "ferrule::lora_add_" in used and is_whole(fast)
+        assert "ferrule::lora_add_" in used and is_one_program(fast)
     assert "LoRA layer" in ferrule.describe(fast)
 
 

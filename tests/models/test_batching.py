@@ -14,7 +14,7 @@ from ferrule.models.adapters import choosable, load_apart
 from model_support import (
     CONFIGS,
     SIZES,
-    is_whole,
+    is_one_program,
     newest_transformers,
     pair,
     prompt,
@@ -61,7 +61,7 @@ def results(manager, ids):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_request_gets_the_stock_models_tokens(name):
     (stock, fast), inputs = pair(name), prompts()
-    assert together(fast, inputs) == [alone(stock, tokens) for tokens in inputs] and is_whole(fast)
+    assert together(fast, inputs) == [alone(stock, tokens) for tokens in inputs] and is_one_program(fast)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granitemoe"])
@@ -80,7 +80,7 @@ def test_int8_pages():
         layer.self_attn.q_proj.weight[1::8] /= 64
     fast, config = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8"), batching(return_logprobs=True)
     outputs, used = with_operators(fast.generate_batch, inputs, hf.GenerationConfig(max_new_tokens=5), config)
-    assert "ferrule::quantized_paged_attention" in used and is_whole(fast)
+    assert "ferrule::quantized_paged_attention" in used and is_one_program(fast)
     for tokens, output in zip(inputs, outputs.values(), strict=True):
         assert together(fast, [tokens], 5) == [output.generated_tokens]
         logs = stock(torch.tensor([tokens + output.generated_tokens])).logits[0, -6:-1].log_softmax(1)
@@ -153,7 +153,7 @@ def test_an_adapter_for_each_request_shares_no_prefix_with_the_others():
         assert (
             "must be one of __base__, a, b" in results(manager, [manager.add_request(tokens, adapter="c")])[0]
         )
-    assert wanted[0] != wanted[1] != wanted[2] and is_whole(fast)
+    assert wanted[0] != wanted[1] != wanted[2] and is_one_program(fast)
 
 
 def test_a_bad_request_fails_alone():
@@ -228,7 +228,7 @@ def test_an_adapters_biases_reach_only_its_own_requests(tmp_path):
         got = results(
             manager, [manager.add_request(tokens, max_new_tokens=10, adapter=name) for name in stocks]
         )
-    assert got == [alone(stock, tokens) for stock in stocks.values()] and is_whole(fast)
+    assert got == [alone(stock, tokens) for stock in stocks.values()] and is_one_program(fast)
     with raises("adapter 'default' has changed them, with bias='lora_only'", ValueError):
         choosable(ferrule.accelerate(stocks["x"]).get_base_model())
 

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import ferrule
-from model_support import GREEDY, is_whole
+from model_support import GREEDY, is_one_program
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("FERRULE_TEST_CHECKPOINTS"), reason="downloads models"),
@@ -43,7 +43,7 @@ def test_generation(name, kind):
         TEXTS, padding=True, padding_side="left", return_tensors="pt"
     )
     stock = kind.from_pretrained(name, dtype=torch.float32)
-    assert is_whole(
+    assert is_one_program(
         assert_like_stock(stock, lambda model: model.generate(**batch, max_new_tokens=16, **GREEDY).logits)
     )
 
@@ -97,7 +97,11 @@ def test_whisper(options):
 
     fast = assert_like_stock(stock, run)
     fast.generate(sound, language="en", max_new_tokens=4)
-    assert is_whole(fast) and is_whole(fast.model.encoder) and "attention  replaced" in ferrule.describe(fast)
+    assert (
+        is_one_program(fast)
+        and is_one_program(fast.model.encoder)
+        and "attention  replaced" in ferrule.describe(fast)
+    )
 
 
 def test_vit():
@@ -105,4 +109,4 @@ def test_vit():
         hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
         torch.randn(1, 3, 224, 224),
     )
-    assert is_whole(assert_like_stock(stock, lambda model: model(pixels).logits))
+    assert is_one_program(assert_like_stock(stock, lambda model: model(pixels).logits))

@@ -9,7 +9,7 @@ import transformers as hf
 
 import ferrule
 from ferrule.models.packed import packed_weights
-from model_support import SIZES, is_whole, prompt, stock_model
+from model_support import SIZES, is_one_program, prompt, stock_model
 
 
 def words(levels):
@@ -101,7 +101,7 @@ def check(folder, wanted, format):
     torch.testing.assert_close(loaded.state_dict(), wanted.state_dict(), rtol=0, atol=0)
     assert {weight.format for _, weight in packed_weights(loaded)} == {None, format}
     got, logits = loaded(tokens).logits, wanted(tokens).logits
-    assert (got - logits).norm() < 0.03 * logits.norm() and is_whole(loaded)
+    assert (got - logits).norm() < 0.03 * logits.norm() and is_one_program(loaded)
     loaded.save_pretrained(folder / "saved")
     assert torch.equal(ferrule.from_pretrained(folder / "saved")(tokens).logits, got)
 

@@ -15,7 +15,7 @@ import ferrule
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.packed import packed_weights
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
-from model_support import assert_logits, is_whole, prompt
+from model_support import assert_logits, is_one_program, prompt
 
 
 def relative(got, wanted):
@@ -39,7 +39,7 @@ def test_each_architecture_in_float32_and_q4_0(name, tmp_path):
     assert (
         formats(loaded) == {"gguf_int4_0_v1"}
         and relative(loaded(tokens).logits, stock(tokens).logits) < 0.1
-        and is_whole(loaded)
+        and is_one_program(loaded)
     )
     loaded.save_pretrained(tmp_path / "saved")
     assert torch.equal(ferrule.from_pretrained(tmp_path / "saved")(tokens).logits, loaded(tokens).logits)

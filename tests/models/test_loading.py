@@ -23,7 +23,7 @@ import ferrule
 from ferrule.cli import main
 from ferrule.models import saving
 from ferrule.models.packed import PackedParameter, packed_weights
-from model_support import assert_logits, is_whole, pair, prompt, save_tokenizer, stock_model
+from model_support import assert_logits, is_one_program, pair, prompt, save_tokenizer, stock_model
 from support import raises
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate. .* arbitrary tokens")
@@ -61,7 +61,7 @@ def test_it_gives_what_accelerate_gives(name, weights, dtype, tmp_path):
     wanted = ferrule.accelerate(
         hf.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype), weights, "float16"
     )
-    assert type(loaded) is type(wanted) and same_logits(loaded, wanted) and is_whole(loaded)
+    assert type(loaded) is type(wanted) and same_logits(loaded, wanted) and is_one_program(loaded)
     assert {type(p) for p in loaded.parameters()} == {torch.nn.Parameter, PackedParameter}
 
 
@@ -128,7 +128,7 @@ def test_a_saved_model_is_mapped_with_no_conversion(name, options, tmp_path, mon
     for loaded in models:
         assert (
             same_logits(loaded, fast)
-            and is_whole(loaded)
+            and is_one_program(loaded)
             and loaded.num_parameters() == fast.num_parameters()
         )
         for _, weight in packed_weights(loaded):

@@ -11,7 +11,7 @@ from model_support import (
     GREEDY,
     assert_logits,
     assert_same_generation,
-    is_whole,
+    is_one_program,
     left_padded,
     newest_transformers,
     pair,
@@ -28,7 +28,7 @@ def test_the_cache_is_written_in_place_and_grows():
     assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
     address = layer.keys.data_ptr()
     fast(prompt(1, 1), past_key_values=got.past_key_values)
-    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_whole(fast)
+    assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_one_program(fast)
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
@@ -155,7 +155,9 @@ def test_an_int8_cache_bears_outlying_channels(large, length, options):
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")
     error, cache = error_after_a_prompt(stock, fast, length, **options)
     assert error < 1.5 * error_after_a_prompt(stock, plain, length, **options)[0]
-    assert [layer.room.dtype for layer in cache.layers] == [torch.int8] * 2 and (options or is_whole(fast))
+    assert [layer.room.dtype for layer in cache.layers] == [torch.int8] * 2 and (
+        options or is_one_program(fast)
+    )
     kept, twin = cache.layers[0].keys, copy.deepcopy(cache)
     fast(prompt(2, 300), past_key_values=twin)
     assert torch.equal(twin.layers[0].keys[:, :, :24], kept)
@@ -229,7 +231,7 @@ def test_cropping_by_a_tensor():
     fast(tokens, past_key_values=cache)
     cache.crop(torch.tensor(-4))
     assert_logits(fast(tokens[:, 7:], past_key_values=cache).logits, stock(tokens).logits[:, 7:])
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_smaller_cache_is_tried_again_on_a_new_state():
@@ -241,7 +243,7 @@ def test_a_smaller_cache_is_tried_again_on_a_new_state():
     fast.load_state_dict(other.state_dict())
     afresh = ferrule.accelerate(copy.deepcopy(other), kv_cache="int8")
     assert error_after_a_prompt(other, fast, 12)[0] < 1.2 * error_after_a_prompt(other, afresh, 12)[0]
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -261,7 +263,7 @@ def test_keys_that_were_taken_are_not_changed_by_later_steps_and_do_not_change_t
             (keys if "old" in change else layer.keys).mul_(3)
         results.append((model(tokens[:, 5:], past_key_values=cache).logits, keys, values, layer.keys))
     assert_logits(*results)
-    assert is_whole(model)
+    assert is_one_program(model)
 
 
 def test_an_int8_cache_takes_an_edit_and_is_not_changed_by_a_read():

@@ -16,7 +16,7 @@ from model_support import (
     assert_generates_as_programs,
     assert_logits,
     assert_same_generation,
-    is_whole,
+    is_one_program,
     left_padded,
     pair,
     prompt,
@@ -100,7 +100,7 @@ def test_unusual_arguments(arguments):
     for _ in range(3):
         got, wanted = fast(tokens, **arguments), stock(tokens, **arguments)
         assert_logits((got.logits, got.hidden_states or ()), (wanted.logits, wanted.hidden_states or ()))
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_with_a_static_cache_the_parts_that_do_not_see_it_are_programs():
@@ -168,7 +168,7 @@ def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
     got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, past_key_values=cache)
     assert 1e-5 < (got.logits[:, -1] - wanted).norm() / wanted.norm() < 0.05
     assert cache.layers[1].room.keys.dtype == getattr(torch, kv_cache or "float32")
-    assert is_whole(fast) and ("ferrule::quantized_attention" in used) == (kv_cache == "int8")
+    assert is_one_program(fast) and ("ferrule::quantized_attention" in used) == (kv_cache == "int8")
 
 
 def test_int8_weights_equal_the_stock_model_on_the_rounded_weights():
@@ -293,7 +293,7 @@ def test_whisper(kv_cache):
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache=kv_cache)
     got, used = with_operators(fast.generate, sound, max_new_tokens=8)
     assert torch.equal(got, stock.generate(sound, max_new_tokens=8)) and got.shape[1] > 3
-    assert used >= {"ferrule::attention", "ferrule::project"} and is_whole(fast)
+    assert used >= {"ferrule::attention", "ferrule::project"} and is_one_program(fast)
     fast.set_attn_implementation("eager")  # as asking for timestamps does
     assert torch.equal(got, fast.generate(sound, max_new_tokens=8))
 
@@ -313,7 +313,9 @@ def test_a_pipeline(checkpoint):
     folder, tokenizer, wanted = checkpoint
     pipeline = ferrule.accelerate(hf.pipeline("text-generation", str(folder), tokenizer=tokenizer))
     got = pipeline("w5 w9 w33", max_new_tokens=7, do_sample=False)
-    assert got[0]["generated_text"].replace(" ", "") == wanted.replace(" ", "") and is_whole(pipeline.model)
+    assert got[0]["generated_text"].replace(" ", "") == wanted.replace(" ", "") and is_one_program(
+        pipeline.model
+    )
 
 
 def test_the_generate_command(checkpoint, capsys):
@@ -358,7 +360,7 @@ def test_the_window_follows_the_models_class_and_not_its_config(name, kind):
     stock, tokens = kind(config).eval(), prompt()
     fast = ferrule.accelerate(copy.deepcopy(stock))
     assert_logits(fast(tokens, use_cache=False).logits, stock(tokens, use_cache=False).logits)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_layer_with_a_config_of_its_own():

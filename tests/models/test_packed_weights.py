@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize, prune
 import ferrule
 from ferrule.models import aliases
 from ferrule.models.packed import packed_weights
-from model_support import CONFIGS, assert_logits, is_whole, pair, prompt, stock_model, with_operators
+from model_support import CONFIGS, assert_logits, is_one_program, pair, prompt, stock_model, with_operators
 from support import raises
 
 REFUSAL = "a packed weight cannot be changed"
@@ -127,7 +127,7 @@ def test_functional_call_computes_with_the_given_weights(name):
         got = torch.func.functional_call(fast, dict(given.named_parameters()), (tokens,))
         assert_logits(got.logits, other(tokens).logits)
     assert_logits(fast(tokens).logits, stock(tokens).logits)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_functional_call_around_a_compiled_model(models):
@@ -290,7 +290,7 @@ def test_a_config_from_before_still_rules_the_model(is_shared, tmp_path):
     for model in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         got, used = with_operators(model, tokens)
         assert_logits(got.logits, stock(tokens).logits)
-        assert "ferrule::attention" in used and is_whole(model)
+        assert "ferrule::attention" in used and is_one_program(model)
     fast.config.rms_norm_eps = 0.5
     fast.config.save_pretrained(tmp_path)
     assert (

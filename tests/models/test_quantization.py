@@ -14,7 +14,7 @@ from ferrule.models.packed import packed_weights
 from ferrule.models.summary import held_bytes
 from model_support import (
     GREEDY,
-    is_whole,
+    is_one_program,
     left_padded,
     pair,
     prompt,
@@ -59,7 +59,7 @@ def test_a_model_computes_what_its_rounded_weights_say(name, weights):
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
     assert errors.max() < 0.05
     _, used = with_operators(fast.generate, tokens, attention_mask=mask, max_new_tokens=3, **GREEDY)
-    assert is_whole(fast) and "ferrule::project" in used
+    assert is_one_program(fast) and "ferrule::project" in used
 
 
 @each_size
@@ -278,7 +278,7 @@ def test_a_state_with_other_column_sizes_is_rounded_as_if_afresh(weights, is_nes
     holder.load_state_dict(state.state_dict())
     afresh = ferrule.accelerate(other := copy.deepcopy(other), weights)
     assert relative(fast(tokens).logits, wanted) < 1.2 * relative(afresh(tokens).logits, wanted)
-    assert is_whole(fast) and held_bytes(fast) <= 1.02 * held_bytes(afresh)
+    assert is_one_program(fast) and held_bytes(fast) <= 1.02 * held_bytes(afresh)
 
 
 @each_size

@@ -15,7 +15,7 @@ from model_support import (
     assert_generates_as_programs,
     assert_logits,
     assert_same_generation,
-    is_whole,
+    is_one_program,
     left_padded,
     pair,
     prompt,
@@ -63,7 +63,7 @@ def test_a_patch_is_honoured(owner, name, when, monkeypatch):
             assert_logits(fast(tokens).logits, stock(tokens).logits)
         assert not torch.allclose(unpatched, stock(tokens).logits, atol=0.01)
     assert_logits(fast(tokens).logits, unpatched)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_a_module_is_traced_again_once_its_obstacle_has_gone(monkeypatch):
@@ -74,7 +74,7 @@ def test_a_module_is_traced_again_once_its_obstacle_has_gone(monkeypatch):
             fast(tokens)
         assert "since its code depends on the values of its results, through item" in ferrule.describe(fast)
     fast(tokens)
-    assert is_whole(fast)
+    assert is_one_program(fast)
 
 
 def test_layers_that_say_they_are_not_causal():
@@ -84,7 +84,7 @@ def test_layers_that_say_they_are_not_causal():
     for layer in (*stock.model.layers, *fast.model.layers):
         layer.self_attn.is_causal = False
     assert_logits(fast(tokens).logits, stock(tokens).logits)
-    assert is_whole(fast) and not torch.allclose(causal, stock(tokens).logits, atol=0.01)
+    assert is_one_program(fast) and not torch.allclose(causal, stock(tokens).logits, atol=0.01)
 
 
 def test_a_hook_on_one_layer_leaves_the_others_programs():
@@ -105,7 +105,7 @@ def test_a_hook_on_operators_copies_no_cache():
 
     with ferrule.add_hook(note):
         fast(prompt(1, 1), past_key_values=cache)
-    assert is_whole(fast) and addresses == {layer.keys.data_ptr() for layer in cache.layers}
+    assert is_one_program(fast) and addresses == {layer.keys.data_ptr() for layer in cache.layers}
 
 
 def test_a_call_that_fails_midway_leaves_the_caches_length():
@@ -209,4 +209,4 @@ def test_a_module_that_holds_a_model():
         features = {"ids": prompt(rows)}
         used = with_operators(fast, features)[1]
         assert_logits(features["pooled"], stock({"ids": features["ids"]})["pooled"])
-    assert "ferrule::attention" in used and is_whole(fast.encoder)
+    assert "ferrule::attention" in used and is_one_program(fast.encoder)

@@ -46,6 +46,7 @@ class Arguments:
         self.containers: list[Any] = []  # each list and dict, which a result may hold
         self.kinds: dict[type, None] = {}  # the classes whose methods the call may run
         self.attributes: set[str] = set()  # the names of those that its tensors have
+        self._container_places: dict[int, int] = {}
         self.places: dict[int, int] = {}
         self.form = self.add(args), self.add(kwargs), torch.get_default_dtype()
         self.key = self.form, *[tuple(table.items()) for table in self.tables]
@@ -79,20 +80,25 @@ class Arguments:
         if depth >= _MOST_DEPTH or not (is_table or isinstance(value, tuple | list)):
             raise Unfit(f"an argument is a {kind.__name__}")
         if kind is not tuple:
+            place = self._container_places.setdefault(id(value), len(self.containers))
+            if place < len(self.containers):
+                return list, place
             self.containers.append(value)
         form: list[Any]
         if is_table:
             form = [(k if type(k) is str else self.add(k), self.add(v, depth + 1)) for k, v in value.items()]
         else:
             form = [self.add(item, depth + 1) for item in value]
-        if kind is list or kind is dict:
-            self.holders.append(value)
-        elif kind is not tuple:
+        if kind not in (list, dict, tuple):
             self.kinds[kind] = None
             if any(getattr(base, "__slots__", None) for base in kind.__mro__):
                 raise Unfit(f"an argument is a {kind.__name__}")
             form.append(self.add(getattr(value, "__dict__", None), depth + 1))
         return kind, *form
+
+    def contents(self) -> list[list[int]]:
+        """Of its containers, to tell whether a call has changed one."""
+        return [[*map(id, (*c, *c.values()) if isinstance(c, dict) else c)] for c in self.containers]
 
     def undoer(self) -> Callable[[], None]:
         """Puts the tables and holders back as they are now."""
@@ -166,7 +172,7 @@ class Template:
             else:
                 return None
             self.holes[id(value)] = kind, len(places)
-            places.append(value.size if kind == 1 else value)
+            places.append(value.polynomial if kind == 1 else value)
         return self.holes[id(value)]
 
     def fill(self, tensors: Sequence[Tensor], sizes: Sequence[int], arguments: Arguments) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Unfit, map_leaves
+from ferrule._capture.graph import Abandon, Unfit, map_leaves
 from ferrule._capture.guard import Guard
 from ferrule._capture.observer import Observer
 from ferrule._capture.record import ARGUMENTS, Record
@@ -29,6 +29,8 @@ class Attempt:
     ) -> None:
         self.guard, self.arguments, self.given = guard, arguments, (args, kwargs)
         self.trace, self.undo = Recorder(arguments.parts), arguments.undoer()
+        self._contents = arguments.contents()
+        self.observer = Observer(guard, self.trace, self.can_restart)
         self.inputs = [
             self.trace.add_input(t, "input", ARGUMENTS, range(t.ndim * (type(t) is nn.Parameter)))
             for t in arguments.tensors
@@ -44,15 +46,20 @@ class Attempt:
         )
         try:
             with self.trace.recording():
-                self.result = Observer(self.guard, self.trace).call(function, args, kwargs)
+                self.result = self.observer.call(function, args, kwargs)
+            if self.observer.has_abandoned:  # and the code has swallowed that
+                raise Abandon(self.trace.obstacle)
         finally:
             self.guard.close()
 
-    def abandon(self) -> None:
-        """Puts back what an unfinished run changed."""
-        settle(self.trace.sizes)
-        self.guard.facts.restore()
-        torch.set_rng_state(self.trace.random_state)
+    def can_restart(self) -> bool:
+        """Whether the call has had no effect so far. No change is undone, as it may be another thread's."""
+        return self.observer.has_abandoned or (
+            not self.trace.is_irreversible
+            and torch.equal(self.trace.random_state, torch.get_rng_state())
+            and self.arguments.contents() == self._contents
+            and self.guard.facts.can_restore()
+        )
 
     def describe_result(self) -> None:
         try:
@@ -78,19 +85,14 @@ class Attempt:
             raise Unfit("it changes an argument")
         if before.attributes and (guard.is_reflective or not guard.names.isdisjoint(before.attributes)):
             raise Unfit("it may read an attribute of a tensor that it is given")
-        if any(vars(tensor) for tensor in made if id(tensor) not in guard.tensors):
+        names = (name for tensor in made if id(tensor) not in guard.tensors for name in vars(tensor))
+        if not all(name.startswith("_dynamo") for name in names):  # those are only hints for torch.compile
             raise Unfit("it gives a tensor an attribute")
 
     def record(self) -> Record:
         trace, template = self.trace, self.template
         results = Results(trace, template.tensors)
         layouts = pin_layouts(trace, self.arguments.tensors)
-        if trace.may_catch:  # so a call matters even if its result does not
-            for node in trace.graph.nodes:
-                is_reader = node.kind == "step" and not any(
-                    p.written for p in node.detail[0].definition.signature.arguments
-                )
-                node.is_effect |= node.kind == "torch" or is_reader
         sizes = [*map(trace.sizes.simplify, template.sizes)]
         template.tensors, template.sizes = [], []
         return Record(

@@ -19,6 +19,7 @@ _VARIABLES = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
 _FILLERS = {"EXTENDED_ARG", "PUSH_NULL", "NOP", "PRECALL"}
 _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_SET_MAKERS = {"set", "frozenset", "union", "intersection", "difference", "symmetric_difference", "keys"}
 # With these, code can read an attribute that it does not name.
 _REFLECTIVE_GLOBALS = {"vars", "dir", *_BY_NAME}
 _REFLECTIVE_NAMES = {
@@ -50,7 +51,9 @@ class Line:
     paths: list[tuple[str, ...]] = dataclasses.field(default_factory=list)  # a global, and its attributes
     imports: list[Import] = dataclasses.field(default_factory=list)
     names: list[str] = dataclasses.field(default_factory=list)  # attributes, and strings that may name one
+    variables: list[str] = dataclasses.field(default_factory=list)  # local ones that it reads
     is_reflective: bool = False
+    makes_set: bool = False
 
 
 def _strings(constant: Any) -> Iterator[str]:
@@ -115,6 +118,11 @@ def _lines(code: CodeType, table: bytes) -> dict[int | None, Line]:
     modules = _module_variables(code, steps)
     for at, step in enumerate(steps):
         line, kind, value = lines[numbers.get(step.offset)], step.opname, step.argval
+        is_test = steps[min(at + 1, len(steps) - 1)].opname == "CONTAINS_OP"
+        line.makes_set |= (kind == "BUILD_SET" or type(value) is frozenset) and not is_test
+        line.makes_set |= type(value) is str and value in _SET_MAKERS
+        if kind.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            line.variables += value if type(value) is tuple else [value]
         if kind in _GLOBALS:
             line.paths.append((value, *(_attributes_from(steps, at + 1) if kind.startswith("LOAD") else ())))
             line.is_reflective |= value in _REFLECTIVE_GLOBALS and not (

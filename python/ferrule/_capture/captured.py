@@ -201,11 +201,12 @@ class Captured:
             attempt.run(function)
         except BaseException as error:  # if the fault is the call's own, it comes again
             failure = str(error) if isinstance(error, Abandon) else f"tracing raised {error!r}"
-            if not attempt.trace.is_irreversible and isinstance(error, Abandon | Exception):
-                return failure
             settle(attempt.trace.sizes)
+            if isinstance(error, Abandon | Exception) and attempt.can_restart():
+                attempt.guard.facts.restore()
+                return failure
             self._fail(
-                attempt.arguments.key, failure, attempt.guard, _MOST_FAILURES * attempt.trace.is_irreversible
+                attempt.arguments.key, failure, attempt.guard, _MOST_FAILURES * isinstance(error, Abandon)
             )
             if isinstance(error, Abandon):
                 raise RuntimeError(
@@ -224,7 +225,6 @@ class Captured:
             return function(*attempt.given[0], **attempt.given[1])
 
         if failure := self._run_traced(attempt, function):
-            attempt.abandon()
             return again(failure)
         try:
             attempt.describe_result()

@@ -10,7 +10,7 @@ import itertools
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,9 +63,6 @@ class Fact:
     def read(self) -> tuple[Any, ...]:
         return self.values
 
-    def restore(self) -> None:
-        pass
-
     def words(self) -> tuple[int, ...]:
         """For C."""
         return ()
@@ -97,12 +94,6 @@ class Table(_Changeable):
     def items(self) -> Iterator[tuple[Any, Any]]:
         return zip(self.values[::2], self.values[1::2], strict=True)
 
-    def restore(self) -> None:
-        kind: Any = collections.OrderedDict if isinstance(self.subject, collections.OrderedDict) else dict
-        kind.clear(self.subject)
-        for key, value in self.items():
-            kind.__setitem__(self.subject, key, value)
-
     def words(self) -> tuple[int, ...]:
         return _TABLE, id(self.subject), 0, id(self.values), _tag(self.subject, _VERSION_OFFSET), 0
 
@@ -114,21 +105,6 @@ class Table(_Changeable):
         return next((name for name in old | new if old.get(name) != new.get(name)), None)
 
 
-class Namespace(Table):
-    """A class's own dict, which must be written through the class, since Python remembers lookups."""
-
-    __slots__ = ("owner",)
-    owner: type
-
-    def restore(self) -> None:
-        old = dict(self.items())
-        for name in self.subject.keys() - old.keys():
-            type.__delattr__(self.owner, name)
-        for name, value in old.items():
-            if name not in self.subject or self.subject[name] is not value:
-                type.__setattr__(self.owner, name, value)
-
-
 class Entry(_Changeable):
     """One name of a dict, such as a global. It has no value if it is absent."""
 
@@ -136,12 +112,6 @@ class Entry(_Changeable):
 
     def read(self) -> tuple[Any, ...]:
         return (self.subject[self.key],) if self.key in self.subject else ()
-
-    def restore(self) -> None:
-        if self.values:
-            self.subject[self.key] = self.values[0]
-        else:
-            del self.subject[self.key]
 
     def words(self) -> tuple[int, ...]:
         return _ENTRY, id(self.subject), id(self.key), self._only(), _tag(self.subject, _VERSION_OFFSET), 0
@@ -158,13 +128,6 @@ class Attribute(_Changeable):
         except AttributeError:
             return ()
 
-    def restore(self) -> None:
-        kind: Any = type if isinstance(self.subject, type) else object
-        if self.values:
-            kind.__setattr__(self.subject, self.key, *self.values)
-        else:
-            kind.__delattr__(self.subject, self.key)
-
     def words(self) -> tuple[int, ...]:
         kind, offset = type(self.subject), 0
         if self.key == "__dict__" and not isinstance(self.subject, type):
@@ -178,15 +141,14 @@ class Type(_Changeable):
     def read(self) -> tuple[Any, ...]:
         return (type(self.subject),)
 
-    def restore(self) -> None:
-        object.__setattr__(self.subject, "__class__", *self.values)
-
     def words(self) -> tuple[int, ...]:
         return _TYPE, id(self.subject), 0, self._only(), _tag(self.subject, _TYPE_OFFSET), 0
 
 
 class Answer(_Changeable):
-    """What a function of no arguments gives, for state that is in no dict or field."""
+    """What a function of no arguments gives, for state that is in no dict or field.
+
+    `put` sets it again, if only this thread can have changed it."""
 
     __slots__ = ("ask", "put")
 
@@ -199,10 +161,6 @@ class Answer(_Changeable):
     def read(self) -> tuple[Any, ...]:
         return (self.ask(),)
 
-    def restore(self) -> None:
-        if self.put:
-            self.put(*self.values)
-
     def words(self) -> tuple[int, ...]:
         return _ANSWER, id(self.ask), 0, self._only(), 0, 0
 
@@ -210,22 +168,14 @@ class Answer(_Changeable):
 class Items(_Changeable):
     """Of a list, a set, a deque or a bytearray; or an OrderedDict's keys. `base` is that type."""
 
-    __slots__ = ("base", "iterate")
+    __slots__ = ("iterate",)
 
     def __init__(self, subject: Any, base: Any) -> None:
-        self.base, self.iterate = base, functools.partial(base.__iter__, subject)
+        self.iterate = functools.partial(base.__iter__, subject)
         super().__init__(subject)
 
     def read(self) -> tuple[Any, ...]:
         return (*self.iterate(),)
-
-    def restore(self) -> None:
-        if self.base is collections.OrderedDict:
-            for key in self.values:
-                self.base.move_to_end(self.subject, key)
-        else:
-            self.base.clear(self.subject)
-            (set.update if self.base is set else self.base.extend)(self.subject, self.values)
 
     def words(self) -> tuple[int, ...]:
         return _ITEMS, id(self.iterate), 0, id(self.values), 0, 0
@@ -242,6 +192,7 @@ class Facts:
         self._checked: list[Fact] = []
         self._words = array.array("Q")
         self._lock = threading.Lock()
+        self._hash, self._hashed = hashlib.sha256(), 0
 
     def _changes(self, begin: int = 0) -> Iterator[int]:
         """The places of the facts whose values are no longer the very same objects."""
@@ -320,41 +271,43 @@ class Facts:
             self._words[index] = word
 
     def _broken(self) -> Iterator[Fact]:
-        facts = (self._checked[place] for place in self._changes())
-        return (fact for fact in facts if not is_same(fact.values, fact.read()))
+        return (fact for fact in self.all if not is_same(fact.values, fact.read()))
 
     def difference(self) -> str:
         """In a word, for facts that do not hold."""
         name = next(filter(None, (fact.name() for fact in self._broken())), None)
         return f"`{name}`" if name else "a list or a table"
 
+    def can_restore(self) -> bool:
+        """Any other change may be another thread's, which must stay."""
+        return all(type(fact) is Answer and fact.put for fact in self._broken())
+
     def restore(self) -> None:
-        """Undoes a call's changes, so that it can start again."""
-        for fact in self._broken():
-            fact.restore()
+        for fact in self.all:
+            if type(fact) is Answer and fact.put and not is_same(fact.values, fact.read()):
+                fact.put(*fact.values)
 
-    def digest(self, numbers: dict[int, int]) -> str:
-        """The same in another process only if its objects, in the order of `numbers`, are alike."""
+    def digest(self, number: Callable[[Any], int], ordered: Sequence[Any]) -> str:
+        """The same in another process only if its objects, which `number` counts as it meets them, are alike.
 
-        def word(value: Any) -> Any:
-            kind = type(value)
-            if kind in ATOMS:
-                return value
-            if id(value) in numbers:
-                return [numbers[id(value)]]
-            # What has no number was never read.
-            return (
-                (*map(word, value),)
-                if kind is tuple
-                else [(value if issubclass(kind, type) else kind).__qualname__]
-            )
+        A set's order differs in each process, and counts only for those in `ordered`."""
+
+        def words(values: Iterable[Any]) -> list[Any]:
+            return [value if type(value) in ATOMS else [number(value)] for value in values]
 
         lines = []
-        for fact in self.all:
-            values = [*map(word, fact.values)]
-            if isinstance(fact.subject, set | frozenset):  # whose order differs in each process
-                values.sort(key=repr)
-            elif type(fact) is Table and not ADDRESS_KEYS.isdisjoint(fact.values[::2]):
-                values = [(word(k), word(v)) for k, v in fact.items() if k not in ADDRESS_KEYS]
-            lines.append((type(fact).__name__, word(fact.subject), fact.key, values))
-        return hashlib.sha256(repr(lines).encode(errors="backslashreplace")).hexdigest()[:32]
+        for fact in self.all[self._hashed :]:
+            values: Iterable[Any] = fact.values
+            if issubclass(type(fact.subject), set | frozenset):
+                is_kind = [type(v) not in ATOMS and issubclass(type(v), type) for v in values]
+                values = sorted(
+                    v.__qualname__ if k else repr(words([v])) for v, k in zip(values, is_kind, strict=True)
+                )
+            elif type(fact) is Answer and type(fact.values[0]) is tuple:  # which was made for the answer
+                values = (*fact.values, *fact.values[0])
+            elif type(fact) is Table and not ADDRESS_KEYS.isdisjoint(fact.subject):
+                values = (part for pair in fact.items() if pair[0] not in ADDRESS_KEYS for part in pair)
+            lines.append((type(fact).__name__, fact.key, words((fact.subject, *values))))
+        self._hashed = len(self.all)
+        self._hash.update(repr((lines, [*map(words, ordered)])).encode(errors="backslashreplace"))
+        return self._hash.hexdigest()[:32]

@@ -55,8 +55,10 @@ class Guard:
         self._entries: dict[tuple[int, str], Entry] = {}
         self._ran: dict[int, list[tuple[int | None, bool]]] = {}
         self._values = 0
+        self._sets: list[Any] = []  # those that are named, but for a library's globals
+        self._has_users_code = False
         self._reach((module, *roots, *understood.CLASSES))
-        self._name("_modules", "_parameters", "_buffers", "forward")
+        self.name("_modules", "_parameters", "_buffers", "forward")
         if private.every_module_is_hooked():
             self.refuse("every module has a hook")
 
@@ -64,7 +66,8 @@ class Guard:
         return self.facts.hold()
 
     def digest(self) -> str:
-        return self.facts.digest(self.numbers)
+        # Only users' code is taken to depend on a set's order.
+        return self.facts.digest(self.number, self._sets if self._has_users_code else ())
 
     def close(self) -> None:
         self.facts.close()
@@ -129,6 +132,8 @@ class Guard:
         if not is_named:
             return [(part.value, False) for part in parts if part.is_data]
         self._named.add(id(value))
+        if issubclass(type(value), set | frozenset):
+            self._sets.append(value)
         found = []
         for part in parts:
             if part.name is None or part.name in self.names or (self.is_reflective and part.is_open):
@@ -143,9 +148,9 @@ class Guard:
         if text not in self._strings and text not in self.names:
             self._strings[text] = None
             if self.is_reflective:
-                self._name(*text.split("."))
+                self.name(*text.split("."))
 
-    def _name(self, *names: str) -> None:
+    def name(self, *names: str) -> None:
         for name in names:
             if name not in self.names:
                 self.names.add(name)
@@ -158,7 +163,7 @@ class Guard:
             waiting = [part for parts in self._waiting.values() for part in parts]
             self._reach([part.value for part in waiting if part.is_open])
             self._reach([part.value for part in waiting if type(part.value) is types.FunctionType], False)
-            self._name(*(name for text in self._strings for name in text.split(".")))
+            self.name(*(name for text in self._strings for name in text.split(".")))
 
     # Code that runs.
 
@@ -238,12 +243,15 @@ class Guard:
                 self._reflect()
             for name in understood.FORBIDDEN_NAMES.intersection(line.names):
                 self.refuse(f"it uses {name}")
-            if {id(type), id(int)} <= {*map(id, found)}:  # a size that may vary is of another type
-                self.refuse("it asks for the exact type of an integer")
+            self._has_users_code = True
+            if line.makes_set:  # whose order follows from how this process hashes strings
+                self.add(Fact(None, hash("a string")))
             if "_modules" in line.names or line.is_reflective:
-                self._name(objects.ALL_CHILDREN)
+                self.name(objects.ALL_CHILDREN)
         self._reach(found)
-        self._name(*line.names)
+        if is_vetted and self._sets:
+            self._sets = [each for each in self._sets if not any(each is value for value in found)]
+        self.name(*line.names)
 
     def note(self, *note: Any) -> None:
         if note not in self.log:
@@ -272,7 +280,11 @@ class Guard:
                         self.refuse(f"a part of PyTorch's {code.co_name} has been replaced")
 
     def _on_names(self, *names: str) -> None:
-        self._name(*names)
+        self.name(*names)
+
+    def _on_copy(self) -> None:
+        self._reflect()
+        self.name(objects.ALL_CHILDREN)
 
     def _on_environment(self, name: str) -> None:
         self.add(Answer(None, name, functools.partial(os.environ.get, name)))

@@ -17,14 +17,16 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 
 from ferrule._capture import understood
-from ferrule._capture.facts import ATOMS, Answer, Attribute, Fact, Items, Namespace, Table, Type
+from ferrule._capture.facts import ATOMS, Answer, Attribute, Fact, Items, Table, Type
 from ferrule._capture.graph import Unfit, leaves
 from ferrule._torch import private
 
@@ -53,12 +55,14 @@ class Field(NamedTuple):
 class _Guard(Protocol):
     settings: dict[int, Any]
     lazy_dicts: set[int]
+    tensors: set[int]
     unobserved: set[int]
     cached: dict[int, Tensor]
 
     def add(self, fact: Fact) -> Any: ...
     def number(self, value: Any) -> int: ...
     def know(self, function: types.FunctionType) -> None: ...
+    def name(self, *names: str) -> None: ...
     def refuse(self, reason: str) -> None: ...
 
 
@@ -128,6 +132,21 @@ def _hooks(module: nn.Module) -> list[Any]:
     ]
 
 
+def _of_package(module: types.ModuleType, attributes: Iterable[tuple[str, Any]]) -> list[Part]:
+    """Of a Python module that the code holds in a variable. Nobody takes NumPy, say, out of a library."""
+    package, is_librarys = module.__name__.partition(".")[0], understood.is_librarys(module.__name__)
+    return [
+        Part(
+            item,
+            None if name == "__getattr__" else name,
+            False,
+            not is_librarys and not name.startswith("__"),
+        )
+        for name, item in attributes
+        if not (is_librarys and type(item) is types.ModuleType and item.__name__.partition(".")[0] != package)
+    ]
+
+
 class Walker:
     def __init__(self, guard: _Guard, root: Any) -> None:
         self.guard, self.add, self.root = guard, guard.add, root
@@ -147,11 +166,18 @@ class Walker:
         if kind is dict or id(value) in self._own_tables:
             return self._dict(value)
         if id(value) in understood.SETTINGS:
-            self.add(Answer(value, value.__name__, value)).values = (self.guard.settings[id(value)],)
+            fact = self.add(Answer(value, value.__name__, value, lambda _: None))  # a `with` puts it back
+            fact.values = (self.guard.settings[id(value)],)
             is_turned_off = value is torch.is_inference_mode_enabled and self.guard.settings[id(value)]
             return _opaque(value) if is_turned_off else []
         if understood.is_inert(kind):
-            self.add(Fact(value, kind.__qualname__, repr(value) if kind.__module__ == "torch._ops" else None))
+            self.add(
+                Fact(
+                    value,
+                    kind.__qualname__,
+                    repr(value) if kind.__module__ == "torch._ops" or kind is SDPBackend else None,
+                )
+            )
             return []
         if kind is dataclasses.Field:
             return self._fixed(value, (value.name, value.default, value.default_factory, value.metadata))
@@ -208,8 +234,7 @@ class Walker:
         copyreg._slotnames(kind)  # type: ignore[attr-defined]  # or a first copy would change the class
         (table,) = gc.get_referents(vars(kind))
         self.guard.number(table)
-        fact = self.add(Namespace(table))
-        fact.owner = kind
+        fact = self.add(Table(table))
         bases = self.add(Attribute(kind, "__bases__")).values
         parts = [*map(Part, (*bases, *self.add(Type(kind)).values))]
         parts += [Part(Field(kind, name), name, False) for name in ("__name__", "__qualname__")]
@@ -251,16 +276,7 @@ class Walker:
         if issubclass(kind, nn.Module):
             return parts + self._module(value, dict(attributes))
         if issubclass(kind, types.ModuleType):
-            is_open = not understood.is_librarys(value.__name__)
-            return parts + [
-                Part(
-                    item,
-                    None if name == "__getattr__" else name,
-                    False,
-                    is_open and not name.startswith("__"),
-                )
-                for name, item in attributes
-            ]
+            return parts + _of_package(value, attributes)
         is_shown = issubclass(kind, types.SimpleNamespace)  # by its `==` and its `repr`, in C
         is_open = not issubclass(kind, logging.Logger) and not understood.home_of(kind).startswith("ferrule.")
         return parts + [
@@ -330,10 +346,7 @@ class Walker:
         if array.dtype.hasobject or array.nbytes > _MOST_ARRAY_BYTES:
             return [Part(Unfit("it uses an array that holds objects, or is too large to watch"))]
 
-        def put(state: Any) -> None:
-            array[...] = numpy.frombuffer(state[2], array.dtype).reshape(array.shape)
-
-        self.add(Answer(array, None, lambda: (array.shape, str(array.dtype), array.tobytes()), put))
+        self.add(Answer(array, None, lambda: (*array.shape, str(array.dtype), array.tobytes())))
         return []
 
     def _builtin(self, function: Any) -> list[Part]:
@@ -354,6 +367,20 @@ class Walker:
         self.guard.unobserved.add(id(inner.__code__))
         self.guard.cached.update((id(v), v) for v in leaves(gc.get_referents(function)) if type(v) is Tensor)
         return []
+
+    def _reference(self, reference: Any) -> list[Part]:
+        """To watch any other object would keep it alive."""
+        target = reference()
+        return (
+            self._fixed(reference, [target])
+            if target is None or id(target) in self.guard.tensors
+            else _opaque(reference)
+        )
+
+    def _getter(self, getter: Any) -> list[Part]:
+        paths = getter.__reduce__()[1]
+        self.guard.name(*(name for path in paths for name in path.split(".")))
+        return self._fixed(getter, paths)
 
     def _cell(self, cell: types.CellType) -> list[Part]:
         try:
@@ -396,6 +423,8 @@ _HANDLERS: dict[type, Callable[[Walker, Any], list[Part]]] = {
     collections.defaultdict: lambda w, table: [*map(Part, w.add(Attribute(table, "default_factory")).values)],
     contextvars.ContextVar: Walker._context,
     operator.itemgetter: lambda w, getter: w._fixed(getter, getter.__reduce__()[1]),
+    operator.attrgetter: Walker._getter,
+    weakref.ref: Walker._reference,
     threading.local: Walker._thread_local,
     _CACHE: Walker._cache,
 }

@@ -5,16 +5,18 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ferrule._capture import bytecode, tracer, understood
+from ferrule._capture import bytecode, understood
 from ferrule._capture.graph import Abandon
 from ferrule._capture.guard import Guard
+from ferrule._capture.recorder import Recorder
+from ferrule._capture.traced_int import TracedInt, settle
 
 _READ_ENVIRONMENT = vars(type(os.environ))["__getitem__"].__code__
 _TO_RECORDER = torch.overrides.handle_torch_function.__code__
@@ -32,33 +34,53 @@ def _may_drop_padding(given: dict[str, Any]) -> bool:
     return is_padded and bool(vars(given["self"]).get("use_nested_tensor"))
 
 
+def _may_ask_type_of_size(frame: FrameType) -> bool:
+    """`type` would show that a size which may vary is no `int`."""
+    line = "type" in frame.f_code.co_names and bytecode.lines_of(frame.f_code).get(frame.f_lineno)
+    if not line or ("type",) not in line.paths:
+        return False
+    values: list[Any] = [*map(frame.f_locals.get, line.variables)]
+    values += [item for value in values if type(value) in (tuple, list, torch.Size) for item in value]
+    return not {"shape", "size", "numel"}.isdisjoint(line.names) or TracedInt in map(type, values)
+
+
 class Observer:
     """A frame's trace function says how it is observed. One with none is passed over, with all it calls."""
 
-    def __init__(self, guard: Guard, trace: tracer.Tracer) -> None:
-        self.guard, self.trace = guard, trace
+    def __init__(self, guard: Guard, trace: Recorder, can_restart: Callable[[], bool]) -> None:
+        self.guard, self.trace, self._can_restart = guard, trace, can_restart
+        self.has_abandoned = False  # before anything had happened
         self._vetted, self._users = self._line_function(True), self._line_function(False)
         self._start: FrameType | None = None
+        self._has_stopped = self._has_entered = False
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        self._start, other = sys._getframe(), sys.gettrace()
+        self._start, other, self.trace.on_obstacle = sys._getframe(), sys.gettrace(), self._stop
         sys.settrace(self._on_call)
         try:
             return function(*args, **kwargs)
         finally:
             sys.settrace(other)
-            self._start = None
+            self._start = self.trace.on_obstacle = self.trace.is_catching = None
 
     def _line_function(self, is_vetted: bool) -> Callable[..., Any]:
         guard, trace, seen = self.guard, self.trace, set[tuple[int, int]]()
 
         def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            if trace.is_paused or self._has_stopped:
+                return on_event
             place = id(frame.f_code), frame.f_lineno
-            if place not in seen and not trace.obstacle and not trace.is_paused:
+            if place not in seen and not trace.obstacle:
                 seen.add(place)
                 self._note("line", guard.numbers[place[0]], place[1], is_vetted)
-            if trace.obstacle and not trace.is_irreversible and not trace.is_paused:
-                self._stop(frame)
+            if event == "exception" and value[0] is TypeError and TracedInt.__name__ in str(value[1]):
+                trace.give_up("it needs a size as a plain integer")
+                self._stop(is_forced=True)
+            if trace.obstacle:
+                self._stop()
+            elif not is_vetted and event == "line" and _may_ask_type_of_size(frame):
+                trace.sizes.is_fixed = True
+                settle(trace.sizes, self._frames())
             return on_event
 
         return on_event
@@ -69,16 +91,32 @@ class Observer:
         if self.guard.obstacle:
             self.trace.give_up(self.guard.obstacle)
 
-    def _stop(self, frame: FrameType) -> None:
-        """Before the line runs: so far, all that the call has done can be undone."""
-        if not any(self._catching(frame)):
-            raise Abandon(self.trace.obstacle)
-        self.trace.is_irreversible = True
-
-    def _catching(self, frame: FrameType | None) -> Iterator[bool]:
+    def _frames(self) -> list[FrameType]:
+        """Those that are observed."""
+        frames, frame = [], sys._getframe().f_back
         while frame and frame is not self._start:
-            yield frame.f_trace is self._users and bytecode.catches(frame.f_code)
+            if frame.f_trace is self._users or frame.f_trace is self._vetted:
+                frames.append(frame)
             frame = frame.f_back
+        return frames
+
+    def _has_handlers(self) -> bool:
+        """Whether an exception would now run users' code."""
+        return self._has_entered or any(
+            f.f_trace is self._users and bytecode.catches(f.f_code) for f in self._frames()
+        )
+
+    def _stop(self, is_forced: bool = False) -> None:
+        """At an obstacle. The call starts again if it has done nothing, and would do nothing as it leaves."""
+        if self._has_stopped:
+            return
+        self._has_stopped = True
+        with self.trace.unrecorded():
+            if (is_forced or not self._has_handlers()) and self._can_restart():
+                self.has_abandoned = True
+                raise Abandon(self.trace.obstacle)
+            settle(self.trace.sizes, self._frames())
+        self.trace.go_on_unrecorded()
 
     def _on_call(self, frame: FrameType, event: str, value: Any) -> Any:
         caller, code, guard = frame.f_back, frame.f_code, self.guard
@@ -90,10 +128,12 @@ class Observer:
             ):
                 return None
             how = self._users
-        if self.trace.obstacle or self.trace.is_paused:
+        if self._has_stopped or self.trace.is_paused:
             return None
         home = frame.f_globals.get("__name__")
         home = home if type(home) is str else ""
+        if home == "copy" and how is self._users:
+            self._note("copy")
         if id(code) in understood.UNOBSERVED:
             self._on_unobserved(frame, code)
             return None
@@ -113,8 +153,9 @@ class Observer:
         if guard.lazy_dicts and home.startswith("torch.nn.modules") and code not in _READS_NONE:
             self._on_module_method(frame)
         is_vetted = understood.is_librarys(home) or (how is self._vetted and understood.is_standard(home))
-        if not is_vetted and (bytecode.catches(code) or code.co_name == "__exit__"):
-            self.trace.may_catch = True
+        self._has_entered |= not is_vetted and code.co_name == "__enter__"
+        if self._has_entered or (not is_vetted and bytecode.catches(code)):
+            self.trace.is_catching = self._has_handlers
         return (self._vetted if is_vetted else self._users)(frame, event, value)
 
     def _on_unobserved(self, frame: FrameType, code: CodeType) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,7 @@ _FACTS |= {
 }
 _SIZES = {"shape", "size", "numel", "nelement", "nbytes", "__len__"}
 _RESHAPE_IN_PLACE = {"t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_"}
+_UNINITIALISED = {"empty", "empty_like", "new_empty"}
 _VIEW_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
 # What sees or changes more of a tensor than its sizes and values.
 _RAW = {
@@ -78,7 +80,16 @@ _RAW |= {
     "resize_as_",
 }
 _RAW |= {"__set__", "__delete__", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "is_set_to"}
-_RAW |= {"is_inference", "_is_view", "requires_grad_", "share_memory_", "is_shared", "empty_strided"}
+_RAW |= {
+    "is_inference",
+    "_is_view",
+    "backward",
+    "grad",
+    "sum_to_size",
+    "share_memory_",
+    "is_shared",
+    "empty_strided",
+}
 
 
 def on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -102,15 +113,25 @@ def on_copies(op: Operator, *values: Any) -> list[Tensor]:
 
 
 class Recorder(Tracer, TorchFunctionMode):
+    on_obstacle: Callable[[], None] | None = None  # it may raise Abandon
+    is_catching: Callable[[], bool] | None = None  # whether users' code would handle an error of this call
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Inference tensors would not count their writes.
         with self.as_current(), torch.inference_mode(False), torch.set_grad_enabled(self.in_grad_mode), self:
-            yield
+            with contextlib.ExitStack() as self._contexts:
+                yield
             if torch.is_grad_enabled() != self.in_grad_mode:
                 self.give_up("it changes the mode of gradients")
         if not torch.equal(self.random_state, torch.get_rng_state()):
             self.give_up("it draws random numbers")
+
+    def go_on_unrecorded(self) -> None:
+        """For a call that cannot start again."""
+        self.is_irreversible = True
+        if self.in_inference_mode:
+            self._contexts.enter_context(torch.inference_mode())
 
     def _fact(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes sure that each run would get the same answer."""
@@ -118,7 +139,9 @@ class Recorder(Tracer, TorchFunctionMode):
         if self.obstacle:
             return answer
         place = self.known_place(tensor)
-        if name == "is_contiguous":
+        if name == "requires_grad" and self.leaves and place and not place.memory.source:
+            self.give_up("it needs gradients")
+        elif name == "is_contiguous":
             try:
                 place = self.place_of(tensor)
                 self.needs |= needs_of_density(place) if len(args) == 1 and not kwargs else EVERYTHING
@@ -133,6 +156,16 @@ class Recorder(Tracer, TorchFunctionMode):
         return answer
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._handle(func, args, kwargs)
+        finally:
+            self._stop_at_obstacle()
+
+    def _stop_at_obstacle(self) -> None:
+        if self.obstacle and self.on_obstacle:
+            self.on_obstacle()
+
+    def _handle(self, func: Any, args: Any, kwargs: Any) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
@@ -148,10 +181,12 @@ class Recorder(Tracer, TorchFunctionMode):
         if type(func) is types.FunctionType and not func.__globals__.get("__name__", "").startswith("torch."):
             # PyTorch names the function by looking it up, and so has found a patch that is already running.
             raise Abandon(f"PyTorch's {name} has been replaced")
+        if name == "new" and args[1:] and all(isinstance(size, int | torch.Size) for size in args[1:]):
+            # Any other sequence would be its values.
+            func, name, args = Tensor.new_empty, "new_empty", (args[0], tuple(leaves(args[1:])))
         given = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         versions = list(map(private.version, given))
         uncounted = uncounted_writes(func, name, given, args, kwargs)
-        self.is_irreversible |= not self.inside >= storages_of(uncounted)
         if uncounted:
             self.give_up("it writes an argument, a parameter or a buffer")
         if _is_foreign(func):
@@ -161,26 +196,37 @@ class Recorder(Tracer, TorchFunctionMode):
                 call = Call(func, map_leaves(self.symbolic, args), map_leaves(self.symbolic, kwargs))
             except (Unfit, Unsupported) as reason:
                 self.give_up(str(reason) or "a tensor has too many dimensions")
+        self._stop_at_obstacle()
         try:
-            with (
-                torch.inference_mode()
-                if self.obstacle and self.in_inference_mode
-                else contextlib.nullcontext()
-            ):
-                result = func(*examples(args), **examples(kwargs))
+            result = func(*examples(args), **examples(kwargs))
         except Exception as error:  # which may be caught, and may not come with other values
             self.give_up(f"{name} raised {type(error).__name__}")
             raise
         written = [t for t, version in zip(given, versions, strict=True) if private.version(t) != version]
-        self.is_irreversible |= not self.inside >= storages_of(written) or _is_foreign(func)
+        self.is_irreversible |= not self.inside >= storages_of(written)
         self.inside |= storages_of(tensors(result)) - storages_of(given)
+        if name in _UNINITIALISED and not self.obstacle and result.is_cpu:  # as in a program
+            result.zero_()
         if self.obstacle:
             return result
         try:
-            return self._record(name, call, args, kwargs, written, result)
+            first = len(self.graph.nodes)
+            result = self._record(name, call, args, kwargs, written, result)
+            if self.is_catching and first < len(self.graph.nodes) and self.is_catching():
+                self._keep_for_errors(self.graph.nodes[first:])
+            return result
         except (Unfit, Unsupported) as reason:
             self.give_up(str(reason) or f"{name} has too many dimensions")
             return result
+
+    def _keep_for_errors(self, nodes: Sequence[Node]) -> None:
+        """Whether a call raises is then a branch, even if nothing reads its result."""
+        self.may_catch = True
+        steps = [node for node in nodes if node.kind == "step"]
+        for node in steps:
+            node.is_effect |= not any(p.written for p in node.detail[0].definition.signature.arguments)
+        for node in () if steps else nodes:
+            node.is_effect |= node.kind == "torch" and node.dtype is not None
 
     def _sizes_read(self, name: str, call: Call) -> Any:
         dims = self.graph.dims(call.args[0])
@@ -210,13 +256,19 @@ class Recorder(Tracer, TorchFunctionMode):
         if not writes_state and any(sources):
             raise Unfit("it writes an argument, a parameter or a buffer")
         made, op = tensors(result), _declared(call.function)
-        if kwargs.get("requires_grad") or (torch.is_grad_enabled() and any(t.requires_grad for t in made)):
-            raise Unfit("it needs gradients")
+        if name == "requires_grad_" or kwargs.get("requires_grad"):
+            self._note_leaf(result)
+        elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in made):
+            given = (value for value in leaves((args, kwargs)) if isinstance(value, Tensor))
+            if not self.leaves or any(t.requires_grad and self.place_of(t).memory.source for t in given):
+                raise Unfit("it needs gradients")
         if any(
             t.layout != torch.strided or t.is_nested or t.is_quantized or t.is_conj() or t.is_neg()
             for t in made
         ):
             raise Unfit(f"{name} gives an unusual tensor")
+        if private.has_function_mode() and not all(tensor.is_cpu for tensor in made):
+            raise Unfit("it changes the default device")
         if op is not None:
             self._record_step(op, call, op.definition.signature.bind(args, kwargs), made, writes_state)
         elif written:
@@ -246,6 +298,13 @@ class Recorder(Tracer, TorchFunctionMode):
                     self.sizes.fix(size)
         return result
 
+    def _note_leaf(self, tensor: Tensor) -> None:
+        """If the call keeps it to itself, nobody can see its gradient."""
+        place = self.known_place(tensor)
+        if place and place.memory.source:
+            raise Unfit("it changes whether an argument or a weight needs gradients")
+        self.leaves.append(weakref.ref(tensor))
+
     def _place(self, name: str, call: Call, result: Any, nodes: Sequence[Node], new: set[Node]) -> None:
         """Notes whose memory each result has. `call` has the real arguments."""
         given = [value for value in leaves(call[1:]) if isinstance(value, Tensor)]
@@ -262,7 +321,12 @@ class Recorder(Tracer, TorchFunctionMode):
         view = None
         for index, (tensor, node) in enumerate(zip(tensors(result), nodes, strict=True)):
             place, storage = self.known_place(tensor), private.storage_of(tensor)
-            if place is None and storage in storages:
+            if (
+                place and node.kind == "torch" and node in new
+            ):  # which may not give its operand at other sizes
+                check = self._torch_node(Call(operator.is_, (node, place.node), {}), (), None, "check")
+                check.detail, check.is_effect, node = repr(True), True, place.node
+            elif place is None and storage in storages:
                 parent = operands[storages.index(storage)]
                 if len({p.memory for p, s in zip(operands, storages, strict=True) if s == storage}) > 1:
                     raise Unfit(f"{name} is given two tensors that share memory")
@@ -413,8 +477,12 @@ class Recorder(Tracer, TorchFunctionMode):
         if not results:
             return []
         assert definition.describe
-        with self:
-            described = definition.describe(torch.device("meta"), *values)
+        on_obstacle, self.on_obstacle = self.on_obstacle, None
+        try:
+            with self:
+                described = definition.describe(torch.device("meta"), *values)
+        finally:
+            self.on_obstacle = on_obstacle
         if self.obstacle:
             self.obstacle = None
             raise Unsupported

@@ -105,6 +105,7 @@ class Sizes:
         self.atoms: list[Atom] = []
         self.conditions: dict[tuple[Size, str], None] = {}  # each holds against 0
         self.known: dict[int, Size] = {}  # symbols that a condition made equal to earlier ones
+        self.is_fixed = False  # whether traced code gets plain integers
         self.given_out: list[Any] = []  # weak references to the TracedInts of these sizes
         self._functions: dict[tuple[str, Size, Size], Size] = {}
         self._simplified: dict[Polynomial, Size] = {}

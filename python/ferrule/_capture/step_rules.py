@@ -108,20 +108,33 @@ def _from_start(index: torch.Tensor, size: int) -> torch.Tensor:
     return index.where(index >= 0, index + size)
 
 
+def _rows(g: Graph, dtype: Any, matrix: Node, ids: Node) -> Node:
+    rows = g.add("torch", ids.dims, ids.dtype)
+    rows.call = Call(_from_start, (ids, matrix.dims[0]), {})
+    return _embedding(g, dtype, rows, matrix)
+
+
 @rule("__getitem__")
 def _index(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
     """Slices, or a vector of rows of a matrix, as when a model keeps some tokens' logits."""
     parts = index if type(index) is tuple else (index,)
     at = len(x.dims) - 2
+    if (
+        x.kind == "weight"
+        and dtype in FLOATS
+        and at == 0
+        and type(index) is Node
+        and index.dtype == torch.int64
+    ):
+        require(not index.is_late)
+        return _rows(g, dtype, x, index)
     if not (x.is_late and 0 <= at < len(parts) and type(parts[at]) is Node):
         return index_by_slices(g, dtype, x, index)
     ids, others = parts[at], parts[:at] + parts[at + 1 :]
     require(ids.dtype == torch.int64 and len(ids.dims) == 1 and not ids.is_late)
     require(all(type(part) is slice and part == slice(None) for part in others))
     require(all(g.sizes.equal(size, 1) for size in x.dims[:at]))
-    rows = g.add("torch", ids.dims, ids.dtype)
-    rows.call = Call(_from_start, (ids, x.dims[at]), {})
-    taken = _embedding(g, dtype, rows, g.reshape(x, x.dims[at:]))
+    taken = _rows(g, dtype, g.reshape(x, x.dims[at:]), ids)
     return g.reshape(taken, (*x.dims[:at], *taken.dims))
 
 
@@ -131,8 +144,14 @@ def _topk(
 ) -> list[Node]:
     require(type(k) is int and k <= _MOST_CHOSEN and largest and input.dtype in FLOATS)
     rows = g.swap(input, dim, -1)
-    # Scores of positions often tie, unlike a router's, and PyTorch breaks ties in a way of its own.
-    require(k == 1 or type(g.dims(rows)[-1]) is int)
+    # Scores of positions and clamped ones often tie, unlike a router's, and PyTorch has its own order then.
+    is_flat = input.root().kind == "formula" and input.root().detail in (
+        "relu",
+        "maximum",
+        "minimum",
+        "floor",
+    )
+    require(k == 1 or (type(g.dims(rows)[-1]) is int and not is_flat))
     dims = (*rows.dims[:-1], k)
     results = step(g, builtin("top_k"), [rows, k], [(dims, input.dtype), (dims, torch.int64)])[1]
     return [g.swap(result, dim, -1) for result in results]

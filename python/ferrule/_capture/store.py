@@ -110,6 +110,8 @@ class Store:
             if record := self._load(path):
                 yield record, self.guard
             self.guard = self.watch()
+            with _only_a_cache():
+                self.guard.digest()  # which numbers its objects as the first did
 
     def _load(self, path: Path) -> Record | None:
         with _only_a_cache():

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import copyreg
+import ctypes
 import gc
+import numbers
 import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +21,12 @@ from ferrule._torch import private
 
 # For each library, the names of its functions that take a condition and a message.
 eager_checks: dict[str, set[str]] = {"torch": {"_check", "_assert"}}
+_PYTHON_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
 def _size_of(value: Any, sizes: Sizes) -> Size | None:
     if type(value) is TracedInt:
-        return value.size if value.sizes is sizes else int(value)
+        return value.polynomial if value.sizes is sizes else int(value)
     return int(value) if type(value) in (int, bool) else None
 
 
@@ -34,12 +39,15 @@ def _binary(
         size = _size_of(other, self.sizes)
         if isinstance(other, torch.Tensor):
             return NotImplemented
-        if size is None and plain in (operator.eq, operator.ne) and not isinstance(other, float):
+        if size is None and plain in (operator.eq, operator.ne) and not isinstance(other, numbers.Number):
             return NotImplemented
         if size is None or exact is None:
             other = other if size is None else int(other)
             return plain(other, int(self)) if reflected else plain(int(self), other)
-        return traced(self.sizes, exact(self.sizes, *((size, self.size) if reflected else (self.size, size))))
+        return traced(
+            self.sizes,
+            exact(self.sizes, *((size, self.polynomial) if reflected else (self.polynomial, size))),
+        )
 
     return method, lambda self, other: method(self, other, True)
 
@@ -49,7 +57,7 @@ class TracedInt(torch.SymInt):
     PyTorch's argument parser lets it through to the tracer."""
 
     def __init__(self, sizes: Sizes, size: Size) -> None:
-        self.sizes, self.size = sizes, size
+        self.sizes, self.polynomial = sizes, size
         sizes.given_out.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
@@ -63,10 +71,10 @@ class TracedInt(torch.SymInt):
 
     @property
     def example(self) -> int:
-        return self.sizes.example(self.size)
+        return self.sizes.example(self.polynomial)
 
     def __int__(self) -> int:
-        return self.sizes.fix(self.size)
+        return self.sizes.fix(self.polynomial)
 
     __index__ = __trunc__ = __floor__ = __ceil__ = __int__
 
@@ -82,7 +90,7 @@ class TracedInt(torch.SymInt):
         return hash(int(self))
 
     def __bool__(self) -> bool:
-        return not self.sizes.equal(self.size, 0)
+        return not self.sizes.equal(self.polynomial, 0)
 
     def __repr__(self) -> str:
         return str(int(self))
@@ -105,8 +113,19 @@ class TracedInt(torch.SymInt):
             raise AttributeError(name)
         return getattr(int(self), name)
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return sys.modules["numpy"].array(int(self), dtype)
+
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if isinstance(exponent, torch.Tensor):
+            return NotImplemented
+        return pow(int(self), *(int(n) if type(n) is TracedInt else n for n in (exponent, modulus)))
+
+    def bit_length(self) -> Any:
+        return int(self).bit_length()
+
     def __neg__(self) -> Any:
-        return traced(self.sizes, -self.size)
+        return traced(self.sizes, -self.polynomial)
 
     def __invert__(self) -> Any:
         return -self - 1
@@ -123,7 +142,7 @@ class TracedInt(torch.SymInt):
     __floordiv__, __rfloordiv__ = _binary(lambda s, a, b: s.apply("floordiv", a, b), operator.floordiv)
     __mod__, __rmod__ = _binary(lambda s, a, b: a - b * s.apply("floordiv", a, b), operator.mod)
     __truediv__, __rtruediv__ = _binary(None, operator.truediv)
-    __pow__, __rpow__ = _binary(None, operator.pow)
+    __rpow__ = _binary(None, operator.pow)[1]
     __and__, __rand__ = _binary(None, operator.and_)
     __or__, __ror__ = _binary(None, operator.or_)
     __xor__, __rxor__ = _binary(None, operator.xor)
@@ -140,15 +159,22 @@ class TracedInt(torch.SymInt):
 
 def traced(sizes: Sizes, size: Size) -> Any:
     size = sizes.simplify(size)
-    return size if isinstance(size, int) else TracedInt(sizes, size)
+    return sizes.fix(size) if isinstance(size, int) or sizes.is_fixed else TracedInt(sizes, size)
 
 
-def settle(sizes: Sizes) -> None:
-    """Puts a plain integer wherever the traced code has kept one of these. Only the tracer knows them."""
+def settle(sizes: Sizes, frames: Sequence[types.FrameType] = ()) -> None:
+    """Puts a plain integer wherever the traced code has kept one of these, also in these frames."""
     if any(reference() is not None for reference in sizes.given_out):
         gc.collect(1)
+        variables = [dict(frame.f_locals) for frame in frames]
+        before = [[*map(id, table.values())] for table in variables]
         _replace([(kept, int(kept)) for reference in sizes.given_out if (kept := reference()) is not None])
-    sizes.given_out.clear()
+        for frame, table, ids in zip(frames, variables, before, strict=True):
+            live = frame.f_locals
+            live.update({name: v for (name, v), old in zip(table.items(), ids, strict=True) if id(v) != old})
+            if type(live) is dict:  # before Python 3.13, a copy
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    sizes.given_out[:] = [reference for reference in sizes.given_out if frames and reference() is not None]
 
 
 def _replace(pairs: list[tuple[Any, Any]]) -> None:
@@ -170,13 +196,22 @@ def _replace(pairs: list[tuple[Any, Any]]) -> None:
             )
         elif isinstance(holder, list):
             holder[:] = [new.get(id(item), item) for item in holder]
+        elif isinstance(holder, set | collections.deque):
+            items = [new.get(id(item), item) for item in holder]
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(items)
         elif isinstance(holder, types.CellType):
             holder.cell_contents = new[id(holder.cell_contents)]
         elif isinstance(
             table := holder if isinstance(holder, dict) else getattr(holder, "__dict__", None), dict
         ):
-            items = [(new.get(id(key), key), new.get(id(value), value)) for key, value in table.items()]
-            table.clear()
-            table.update(items)
+            entries = [(new.get(id(key), key), new.get(id(value), value)) for key, value in table.items()]
+            if any(id(key) in new for key in table):
+                table.clear()
+            table.update(entries)
+        if type(holder).__flags__ & _PYTHON_CLASS and not isinstance(holder, type):
+            for name in copyreg._slotnames(type(holder)):  # type: ignore[attr-defined]
+                if id(kept := getattr(holder, name, None)) in new:
+                    object.__setattr__(holder, name, new[id(kept)])
     if tuples:
         _replace(tuples)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -95,6 +96,7 @@ class Tracer:
         self.needs: Needs = NOTHING
         self.weights: dict[Node, Place] = {}
         self.asked: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.leaves: list[weakref.ref[Tensor]] = []  # those of its own tensors that need gradients
         self.allocated: set[Node] = set()
         self.folded: set[Node] = set()
         self.first_dims: dict[Node, Dims] = {}
@@ -173,7 +175,7 @@ class Tracer:
         if isinstance(value, Tensor):
             return self.node_of(value)
         if type(value) is TracedInt:
-            return self.sizes.simplify(value.size) if value.sizes is self.sizes else int(value)
+            return self.sizes.simplify(value.polynomial) if value.sizes is self.sizes else int(value)
         if not isinstance(value, _PLAIN) and not any(value is kind for kind in (bool, int, float)):
             raise Unfit(f"it passes a {type(value).__name__} to PyTorch")
         return value
@@ -185,6 +187,14 @@ class Tracer:
         """Raises Unfit unless the record is all that the call did. `held` are the guard's tensors."""
         for tensor in results:
             self.place_of(tensor)
+        own = {id(leaf()) for leaf in self.leaves}
+        if any(
+            id(tensor) in own
+            for result in results
+            for tensor in (result, private.view_base(result))
+            if tensor is not None
+        ):
+            self.give_up("it needs gradients")
         if not all(key in held for key, _ in self.asked):
             self.give_up("a tensor comes from outside PyTorch")
         for node, place in self.weights.items():
@@ -199,7 +209,8 @@ class Tracer:
             alive = (p.node for key, p in self.places.items() if key not in kept and p.tensor() is not None)
             return any(node.kind not in ("input", "state", "weight") for node in alive)
 
-        if has_escaped() and (gc.collect(1), has_escaped())[1]:
+        # With leaves, the graph of gradients holds tensors too.
+        if not self.leaves and has_escaped() and (gc.collect(1), has_escaped())[1]:
             raise Unfit("it keeps a tensor that it does not return")
 
     def annotate(self, tensor: Tensor, note: Any) -> None:

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ferrule._torch import private
 
@@ -70,12 +71,14 @@ _PURE: dict[int, Any] = {
         *_named(sys, "intern exc_info"),
         threading.local,
         *_named(torch, "Size dtype device layout memory_format finfo iinfo"),
+        *(kind for kind in vars(torch).values() if type(kind) is type(torch.FloatTensor)),
         *private.pure_functions(),
     )
 }
-_NUMPY = """abs absolute all any arange argmax argmin argsort around array array_equal asarray ceil clip
-concatenate cumprod cumsum diff dot dtype finfo floor full iinfo isscalar linspace logspace max mean min
-ndarray ones outer power prod repeat round sort sqrt stack sum tile where zeros"""
+_NUMPY = """abs absolute all allclose any arange argmax argmin argsort around array array_equal asarray
+broadcast_to clip concatenate cumprod cumsum diff dot dtype einsum expand_dims eye finfo flip full iinfo
+insert interp isclose isscalar linspace logspace max mean median meshgrid min moveaxis ndarray ones outer pad
+prod repeat reshape round sort squeeze stack std sum take tile transpose tril triu unique var where zeros"""
 # Functions of no arguments that tell PyTorch's settings.
 SETTINGS: dict[int, Callable[[], Any]] = {
     id(function): function
@@ -100,9 +103,12 @@ def is_pure(value: Any) -> bool:
         return False
     if isinstance(value, type) and issubclass(value, numpy.generic):
         return True
-    return (type(value) is numpy.ufunc and value.types[0][0] != "O") or any(
-        value is f for f in _named(numpy, _NUMPY)
-    )
+    return (type(value) is numpy.ufunc and value.types[0][0] != "O") or id(value) in _pure_in_numpy(numpy)
+
+
+@functools.cache
+def _pure_in_numpy(numpy: types.ModuleType) -> set[int]:
+    return {*map(id, _named(numpy, _NUMPY))}
 
 
 def home_of(value: Any) -> str:
@@ -143,6 +149,9 @@ def is_inert(kind: type) -> bool:
 
 
 _INERT = {
+    SDPBackend,
+    type(SDPBackend),
+    private.FUNCTIONS_TYPE,
     type(os.environ),
     type(vars(abc.ABC)["_abc_impl"]),
     type(vars(collections.namedtuple("P", "a"))["a"]),
@@ -165,6 +174,7 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
     for code in _codes(
         torch.overrides.handle_torch_function,
         torch.nn.Module.__init__,
+        inspect.unwrap(sdpa_kernel),
         *(
             vars(kind)[name]
             for kind in (torch.no_grad, torch.set_grad_enabled)
@@ -185,6 +195,7 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
 }
 UNOBSERVED_HOMES = (
     *("ferrule._capture.", "torch._ops.", "numpy.", "re.", "typing.", "copy."),
+    "torch.utils._device.",
     # torch.compile has nn.Module.__init__ note each new module in a weak table.
     *("torch._dynamo.mutation_guard.", "torch._dynamo.utils."),
 )

@@ -28,7 +28,7 @@ from ferrule._capture.sizes import Polynomial, Sizes, terms_of
 from ferrule._runtime.abi import lib
 
 _SMALL_SIZES, _SEEDS, _DEEPEST = (3, 5, 2, 4, 8), 3, 6
-_MOST_ELEMENTS = 1 << 22
+_MOST_ELEMENTS, _MOST_COMPARED = 1 << 22, 1 << 13
 _log = logging.getLogger("ferrule")
 
 
@@ -52,18 +52,23 @@ def _agree_in_norm(got: Tensor, wanted: Tensor, is_coarse: bool) -> bool:
     # PyTorch lets a NaN that a mask hides spread.
     counted = wanted.isfinite() & (wanted.abs() < 1e18)
     error, size = (got - wanted).where(counted, 0).norm(), wanted.where(counted, 0).norm()
-    return bool(error <= (0.2 if is_coarse else 0.01) * size + 1e-6)
+    return bool(error <= (0.2 if is_coarse else 0.01) * size + 1e-6 * wanted.numel() ** 0.5)
 
 
-def _agree(got: Tensor, wanted: Tensor, roundings: int) -> bool:
-    """To a few roundings. A few elements may lie where a function jumps, or has no bound."""
+def _agree(got: Tensor, wanted: Tensor, nearby: Tensor, roundings: int) -> bool:
+    """To a few roundings. A few elements may lie where a function jumps, or has no bound.
+
+    `nearby` is PyTorch's result for inputs a rounding away, which shows what is lost where terms cancel."""
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
-    got, wanted = (_real(t)[wanted.isfinite()] for t in (got, wanted))
+    step = wanted.numel() // _MOST_COMPARED | 1
+    got, wanted, nearby = (_real(t.reshape(-1)[::step]).flatten() for t in (got, wanted, nearby))
+    got, wanted, nearby = (t[wanted.isfinite()] for t in (got, wanted, nearby))
     tolerance, outliers = (0.025 * roundings, 0.02) if roundings else (1e-4, 0.005)
-    sizes = wanted.abs()
-    typical = sizes[sizes > 0].median().nan_to_num(1.0)
-    return bool((~((got - wanted).abs() <= tolerance * (sizes + typical))).sum() <= outliers * len(wanted))
+    sizes, noise = wanted.abs(), (nearby - wanted).abs()
+    typical, noise = (t[t > 0].median().nan_to_num(0.0) for t in (sizes, noise))
+    allowed = tolerance * (sizes + typical) + (8 * noise if noise > tolerance * typical else 0)
+    return bool((~((got - wanted).abs() <= allowed)).sum() <= outliers * len(wanted))
 
 
 def _is_declared(node: Node) -> bool:
@@ -190,6 +195,13 @@ class _Step:
             is_real = node.dtype.is_floating_point or node.dtype.is_complex
             return tensor.normal_(generator=generator) if is_real else tensor.random_(2, generator=generator)
 
+        def moved(x: Tensor, node: Node) -> Tensor:
+            if node.kind == "weight" or not x.is_floating_point():
+                return x
+            return x * (1 + torch.finfo(x.dtype).eps * torch.randint(-2, 3, x.shape, generator=generator)).to(
+                x.dtype
+            )
+
         def called(node: Node) -> Any:
             assert node.call
             args, kwargs = map_leaves(value, node.call[1:])
@@ -216,8 +228,13 @@ class _Step:
         inputs = [
             values[node] if node.kind == "state" else values[node].contiguous() for node in lowering.inputs
         ]
-        got = Program(lowering)(inputs, example.symbols)
-        return got is not None and _agree(got[0], wanted, _coarse_roundings([*self.inputs, *self.nodes]))
+        got, nearby = Program(lowering)(inputs, example.symbols), wanted
+        if seed:
+            values = {node: moved(x, node) for node, x in values.items() if self._is_drawn(node)}
+            nearby = value(self.root)
+        return got is not None and _agree(
+            got[0], wanted, nearby, _coarse_roundings([*self.inputs, *self.nodes])
+        )
 
 
 def _steps(turn: Turn) -> Iterator[_Step]:

@@ -531,6 +531,10 @@ def described_forward_hooks(module: torch.nn.Module) -> list[tuple[Any, bool, bo
     ]
 
 
+FUNCTIONS_TYPE = type(torch._C._VariableFunctions)
+has_function_mode = torch._C._len_torch_function_stack
+
+
 def pure_functions() -> list[Any]:
     """Compiled functions and types that a function mode sees, or that keep no state."""
     native: Any = torch._C
@@ -551,7 +555,12 @@ def pure_functions() -> list[Any]:
     return [
         *filter(callable, operators),
         *(native.TensorBase, type(torch.Tensor), native._FunctionBase, native._infer_size),
-        *(native._log_api_usage_once, native._disabled_torch_function_impl, _functorch.unwrap_if_dead),
+        *(
+            native._log_api_usage_once,
+            native._disabled_torch_function_impl,
+            native._disabled_torch_dispatch_impl,
+            _functorch.unwrap_if_dead,
+        ),
         *(kind for kind in vars(torch.return_types).values() if isinstance(kind, type)),
     ]
 
