@@ -144,7 +144,7 @@ def _topk(
 ) -> list[Node]:
     require(type(k) is int and k <= _MOST_CHOSEN and largest and input.dtype in FLOATS)
     rows = g.swap(input, dim, -1)
-    # Scores of positions and clamped ones often tie, unlike a router's, and PyTorch has its own order then.
+    # Scores of positions and clamped ones often tie, unlike a router's, and PyTorch orders ties its own way.
     is_flat = input.root().kind == "formula" and input.root().detail in (
         "relu",
         "maximum",
