@@ -102,7 +102,7 @@ FR_EXPORT void fr_python_observe_allocations(void *callable);
 FR_EXPORT void fr_python_raise_cause(void);
 
 /* With the GIL held: the first of these facts, from `begin`, that does not hold; or `end`. */
-FR_EXPORT int64_t fr_python_check_facts(void *facts, int64_t begin, int64_t end);
+FR_EXPORT int64_t fr_python_check_facts(const void *facts, void *tags, int64_t begin, int64_t end);
 
 /* Sends later calls through `caller`, with a host that `wrap` makes of the usual one. NULLs end that. */
 typedef const fr_host *(*host_wrapper)(const fr_host *host);

@@ -7,13 +7,17 @@ typedef enum { TABLE, ENTRY, ATTRIBUTE, TYPE, ANSWER, ITEMS } fact_kind;
 typedef struct {
     int64_t kind;
     void *subject;
-    void *key;            /* of an entry, or an attribute's name */
-    void *value;          /* NULL if it is absent; a tuple for a table or for items */
-    const uint64_t *tag;  /* if not NULL, a word that changes whenever the fact does */
-    uint64_t checked_tag; /* what that was when the fact last held */
+    void *key;   /* of an entry, or an attribute's name */
+    void *value; /* NULL if it is absent; a tuple for a table or for items */
 } fact;
 
-enum { AHEAD = 12 }; /* a step's weights push the objects out of the cache */
+/* Apart from the facts, since a step's weights push all this out of the cache, and few facts are read. */
+typedef struct {
+    const uint64_t *word; /* if not NULL, it changes whenever the fact does */
+    uint64_t checked;     /* what it was when the fact last held */
+} tag;
+
+enum { AHEAD = 24 };
 
 static bool table_holds(const fact *f) {
     if (2 * python.PyDict_Size(f->subject) != python.PyTuple_Size(f->value)) return false;
@@ -65,13 +69,13 @@ static bool holds(const fact *f) {
     return false;
 }
 
-int64_t fr_python_check_facts(void *facts, int64_t begin, int64_t end) {
+int64_t fr_python_check_facts(const void *facts, void *tags, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; i++) {
-        fact *f = (fact *)facts + i;
-        if (i + AHEAD < end) __builtin_prefetch(f[AHEAD].tag ? (const void *)f[AHEAD].tag : f[AHEAD].subject);
-        if (f->tag && *f->tag == f->checked_tag) continue;
-        if (!holds(f)) return i;
-        if (f->tag) f->checked_tag = *f->tag;
+        tag *t = (tag *)tags + i;
+        if (i + AHEAD < end) __builtin_prefetch(t[AHEAD].word);
+        if (t->word && *t->word == t->checked) continue;
+        if (!holds((const fact *)facts + i)) return i;
+        if (t->word) t->checked = *t->word;
     }
     return end;
 }

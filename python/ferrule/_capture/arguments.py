@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import io
 import pickle
@@ -144,9 +145,8 @@ class Template:
             for i, value in enumerate(values)
         }
         stream = io.BytesIO()
-        pickler = type("Pickler", (pickle.Pickler,), {"persistent_id": lambda _, value: self._hole(value)})(
-            stream
-        )
+        pickler = _Writer(stream)
+        pickler.hole = self._hole
         try:
             pickler.dump(result)
         except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
@@ -179,6 +179,27 @@ class Template:
         reader = _Reader(io.BytesIO(self.pickled))
         reader.sources = tensors, sizes, arguments.objects, arguments.parts, self.shared, arguments.containers
         return reader.load()
+
+
+def _new_output(kind: Any, attributes: dict[str, Any], items: Sequence[tuple[str, Any]]) -> Any:
+    output = collections.OrderedDict.__new__(kind)
+    vars(output).update(attributes)
+    for key, value in items:
+        collections.OrderedDict.__setitem__(output, key, value)
+    return output
+
+
+class _Writer(pickle.Pickler):
+    hole: Callable[[Any], Any]
+
+    def persistent_id(self, value: Any) -> Any:
+        return self.hole(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        """A model's output would run its whole constructor again, which is a hundredth of a small step."""
+        if isinstance(value, collections.OrderedDict) and dataclasses.is_dataclass(type(value)):
+            return _new_output, (type(value), {**vars(value)}, [*collections.OrderedDict.items(value)])
+        return NotImplemented
 
 
 class _Reader(pickle.Unpickler):

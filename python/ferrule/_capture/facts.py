@@ -8,13 +8,13 @@ import functools
 import hashlib
 import itertools
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from ferrule._capture import tags
 from ferrule._torch import bridge
 
 # Values that have no parts, and whose `repr` says all.
@@ -23,20 +23,9 @@ ATOMS = frozenset(
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size}
 )
 _TABLE, _ENTRY, _ATTRIBUTE, _TYPE, _ANSWER, _ITEMS = range(6)  # as src/torch/facts.c numbers them
-_WORDS = 6
-# Words that change whenever a fact does, so that one load checks it: a dict's `ma_version_tag`, and an
-# object's pointers to its type and its dict. Python 3.13 has moved or dropped them, and gets the full check.
-_HAS_TAGS = sys.version_info < (3, 13)
-_TYPE_OFFSET, _VERSION_OFFSET = object.__basicsize__ - 8, object.__basicsize__ + 8
-_MANAGED_DICT, _MANAGED_DICT_OFFSET = 1 << 4, -24
-
-
+_WORDS, _UNCHECKED = 4, (1 << 64) - 1
 # Attributes in which a library keeps an address, which differs in each process and changes no result.
 ADDRESS_KEYS = {"_torchdynamo_wrapper_id"}
-
-
-def _tag(subject: Any, offset: int) -> int:
-    return id(subject) + offset if _HAS_TAGS and offset else 0
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -64,7 +53,7 @@ class Fact:
         return self.values
 
     def words(self) -> tuple[int, ...]:
-        """For C."""
+        """For C: those of its fact, and the address of its tag."""
         return ()
 
     def name(self) -> str | None:
@@ -95,7 +84,7 @@ class Table(_Changeable):
         return zip(self.values[::2], self.values[1::2], strict=True)
 
     def words(self) -> tuple[int, ...]:
-        return _TABLE, id(self.subject), 0, id(self.values), _tag(self.subject, _VERSION_OFFSET), 0
+        return _TABLE, id(self.subject), 0, id(self.values), tags.of_dict(self.subject)
 
     def name(self) -> str | None:
         old, new = (
@@ -114,7 +103,7 @@ class Entry(_Changeable):
         return (self.subject[self.key],) if self.key in self.subject else ()
 
     def words(self) -> tuple[int, ...]:
-        return _ENTRY, id(self.subject), id(self.key), self._only(), _tag(self.subject, _VERSION_OFFSET), 0
+        return _ENTRY, id(self.subject), id(self.key), self._only(), tags.of_dict(self.subject)
 
 
 class Attribute(_Changeable):
@@ -129,10 +118,13 @@ class Attribute(_Changeable):
             return ()
 
     def words(self) -> tuple[int, ...]:
-        kind, offset = type(self.subject), 0
-        if self.key == "__dict__" and not isinstance(self.subject, type):
-            offset = _MANAGED_DICT_OFFSET if kind.__flags__ & _MANAGED_DICT else max(kind.__dictoffset__, 0)
-        return _ATTRIBUTE, id(self.subject), id(self.key), self._only(), _tag(self.subject, offset), 0
+        return (
+            _ATTRIBUTE,
+            id(self.subject),
+            id(self.key),
+            self._only(),
+            tags.of_attribute(self.subject, self.key),
+        )
 
 
 class Type(_Changeable):
@@ -142,7 +134,7 @@ class Type(_Changeable):
         return (type(self.subject),)
 
     def words(self) -> tuple[int, ...]:
-        return _TYPE, id(self.subject), 0, self._only(), _tag(self.subject, _TYPE_OFFSET), 0
+        return _TYPE, id(self.subject), 0, self._only(), tags.of_type(self.subject)
 
 
 class Answer(_Changeable):
@@ -162,7 +154,7 @@ class Answer(_Changeable):
         return (self.ask(),)
 
     def words(self) -> tuple[int, ...]:
-        return _ANSWER, id(self.ask), 0, self._only(), 0, 0
+        return _ANSWER, id(self.ask), 0, self._only(), 0
 
 
 class Items(_Changeable):
@@ -178,7 +170,7 @@ class Items(_Changeable):
         return (*self.iterate(),)
 
     def words(self) -> tuple[int, ...]:
-        return _ITEMS, id(self.iterate), 0, id(self.values), 0, 0
+        return _ITEMS, id(self.iterate), 0, id(self.values), 0
 
 
 def _of_container(value: Any) -> Fact:
@@ -190,27 +182,31 @@ class Facts:
         self.all: list[Fact] = []
         self.kept: list[Any] = []
         self._checked: list[Fact] = []
-        self._words = array.array("Q")
+        self._words, self._tags = array.array("Q"), array.array("Q")
         self._lock = threading.Lock()
         self._hash, self._hashed = hashlib.sha256(), 0
 
-    def _changes(self, begin: int = 0) -> Iterator[int]:
+    def _first_change(self, begin: int) -> int:
+        return int(bridge.check_facts(*self._addresses, begin, len(self._checked)))
+
+    def _changes(self, begin: int) -> Iterator[int]:
         """The places of the facts whose values are no longer the very same objects."""
-        address, count = self._words.buffer_info()[0], len(self._checked)
-        while (begin := bridge.check_facts(address, begin, count)) < count:
+        while (begin := self._first_change(begin)) < len(self._checked):
             yield begin
             begin += 1
 
     def close(self) -> None:
         """Call it once all are in `all`, before any check."""
         pairs = [(fact, words) for fact in self.all if (words := fact.words())]
+        pairs.sort(key=lambda pair: pair[1][_WORDS])  # so that memory is read in order
         self._checked = [fact for fact, _ in pairs]
-        self._words = array.array("Q", itertools.chain.from_iterable(words for _, words in pairs))
+        self._words = array.array("Q", [word for _, words in pairs for word in words[:_WORDS]])
+        self._tags = array.array("Q", [word for _, words in pairs for word in (words[_WORDS], _UNCHECKED)])
+        self._addresses = self._words.buffer_info()[0], self._tags.buffer_info()[0]
 
     def hold(self) -> bool:
-        count = len(self._checked)
-        first = bridge.check_facts(self._words.buffer_info()[0], 0, count)
-        if first == count:
+        first = self._first_change(0)
+        if first == len(self._checked):
             return True
         with self._lock:
             return self._renew(first)
@@ -267,8 +263,9 @@ class Facts:
         return True
 
     def _write(self, place: int) -> None:
-        for index, word in enumerate(self._checked[place].words(), place * _WORDS):
-            self._words[index] = word
+        *words, tag = self._checked[place].words()
+        self._words[place * _WORDS : (place + 1) * _WORDS] = array.array("Q", words)
+        self._tags[2 * place : 2 * place + 2] = array.array("Q", (tag, _UNCHECKED))
 
     def _broken(self) -> Iterator[Fact]:
         return (fact for fact in self.all if not is_same(fact.values, fact.read()))

@@ -28,9 +28,10 @@ from torch.nn.attention import SDPBackend
 from ferrule._capture import understood
 from ferrule._capture.facts import ATOMS, Answer, Attribute, Fact, Items, Table, Type
 from ferrule._capture.graph import Unfit, leaves
+from ferrule._capture.hooks import Hooks, described
 from ferrule._torch import private
 
-_MOST_ARRAY_BYTES, _MANY_CHILDREN = 1 << 20, 16
+_MOST_ARRAY_BYTES, _MANY_CHILDREN = 1 << 20, 4
 ALL_CHILDREN = "every module of a dict"  # a name that no attribute has
 _UNSET = ...
 
@@ -117,21 +118,6 @@ def _opaque(value: Any) -> list[Part]:
     return [Part(Unfit(f"it uses {_title(value)}"))]
 
 
-def _hooks(module: nn.Module) -> list[Any]:
-    """By what they do, since PEFT makes the same hooks anew for each call."""
-    return [
-        (
-            hook.func,
-            hook.args,
-            [(k, (*v,) if type(v) is list else v) for k, v in hook.keywords.items()],
-            *form,
-        )
-        if type(hook) is functools.partial
-        else (hook, *form)
-        for hook, *form in private.described_forward_hooks(module)
-    ]
-
-
 def _of_package(module: types.ModuleType, attributes: Iterable[tuple[str, Any]]) -> list[Part]:
     """Of a Python module that the code holds in a variable. Nobody takes NumPy, say, out of a library."""
     package, is_librarys = module.__name__.partition(".")[0], understood.is_librarys(module.__name__)
@@ -152,6 +138,7 @@ class Walker:
         self.guard, self.add, self.root = guard, guard.add, root
         self._tables: dict[int, Table] = {}
         self._own_tables: set[int] = set()  # nn.Module's empty OrderedDicts
+        self._hooks = Hooks()
         self._layouts: dict[type, tuple[list[type], list[str]]] = {}
 
     def watch(self, value: Any) -> list[Part]:
@@ -237,8 +224,8 @@ class Walker:
         fact = self.add(Table(table))
         bases = self.add(Attribute(kind, "__bases__")).values
         parts = [*map(Part, (*bases, *self.add(Type(kind)).values))]
-        parts += [Part(Field(kind, name), name, False) for name in ("__name__", "__qualname__")]
         is_users = understood.is_users(home)
+        parts += [Part(Field(kind, name), name, False) for name in ("__name__", "__qualname__") if is_users]
         for name, value in fact.items():
             is_special = type(name) is str and name.startswith("__")
             # Python calls special methods with no line naming them. A function's code is observed as it runs.
@@ -288,12 +275,14 @@ class Walker:
         self._own_tables.update(
             id(table) for name in private.HOOK_TABLES if not (table := attributes.get(name))
         )
-        parts, hooks = [], _hooks(module) if "_modules" in attributes else []
+        parts, hooks = [], described(module) if "_modules" in attributes else []
         if hooks and module is not self.root:
             if not all(getattr(hook[0], "__name__", None) in harmless_hooks for hook in hooks):
                 self.guard.refuse(f"a {type(module).__name__} in it has a hook")
             elif any(len(hook) > 3 for hook in hooks):  # a partial
-                self.add(Answer(module, "hooks", lambda: _hooks(module) == hooks))
+                if not self._hooks.modules:
+                    self.add(Answer(None, "hooks", self._hooks.are_same))
+                self._hooks.add(module, hooks)
                 parts += self._fixed(module, [hooks])
                 attributes = {k: v for k, v in attributes.items() if k not in private.FORWARD_HOOK_TABLES}
         # A dict may hold many adapters. Those that are looked up are watched then.

@@ -32,6 +32,11 @@ def _binder(dims: Sequence[Size]) -> tuple[list[tuple[int, int]], list[tuple[int
     return symbols, [(d, size) for d, size in enumerate(dims) if type(size) is int]
 
 
+def _span(dims: Sequence[Size]) -> slice:
+    """Of a state's symbols, which are numbered in a row."""
+    return slice(number_of(dims[0]), number_of(dims[-1]) + 1) if dims else slice(0)
+
+
 def _filler(sizes: Sizes, template: Any) -> Callable[[_Values, list[int]], Any]:
     """Gives the template with values in place of its nodes and sizes."""
     varying = list({value: None for value in leaves(template) if type(value) is Polynomial})
@@ -86,7 +91,7 @@ class Replay:
                 r.function,
                 fillers(r.arguments),
                 [
-                    (b, _binder(record.first_dims[b])[0]) if type(b) is Node else (None, number_of(b))
+                    (b, _span(record.first_dims[b])) if type(b) is Node else (None, number_of(b))
                     for b in r.bound
                 ],
             )
@@ -199,17 +204,22 @@ class Replay:
         return run
 
     def _applies(self, arguments: Arguments) -> bool:
+        for index, layout in self.layouts:
+            if layout_of(arguments.tensors[index]) != layout:
+                return False
+        for op, definition in self.operators:
+            if op.definition is not definition:
+                return False
+        for weight, shape, dtype, strides in self.shapes:
+            if weight.shape != shape or weight.dtype is not dtype or weight.stride() != strides:
+                return False
+        for weight, field, value in self.asked:
+            if getattr(weight, field) != value:
+                return False
         return (
-            all(layout_of(arguments.tensors[index]) == layout for index, layout in self.layouts)
-            and self.guard.holds()
+            self.guard.holds()
             and self.guard.tensors.isdisjoint(arguments.places)
             and not arguments.need_gradients(self.all_weights)
-            and all(op.definition is old for op, old in self.operators)
-            and all(
-                w.shape == shape and w.dtype is dtype and w.stride() == strides
-                for w, shape, dtype, strides in self.shapes
-            )
-            and all(getattr(w, field) == value for w, field, value in self.asked)
         )
 
     def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
@@ -233,9 +243,7 @@ class Replay:
                     symbols[binds] = value
                 else:
                     values[node] = tensor = value[0]
-                    shape = tensor.shape
-                    for d, number in binds:
-                        symbols[number] = shape[d]
+                    symbols[binds] = tensor.shape
         if not self.fits_state(symbols):
             return None
         for action in self.actions:

@@ -37,7 +37,7 @@ lib = abi.declare(
 _with_gil = abi.declare(
     c.PyDLL(_PATH),
     fr_python_raise_cause=[None],
-    fr_python_check_facts=[c.c_int64, pointer, c.c_int64, c.c_int64],
+    fr_python_check_facts=[c.c_int64, pointer, pointer, c.c_int64, c.c_int64],
 )
 # Raises the Python exception that failed this thread's latest call, if one did.
 raise_cause = _with_gil.fr_python_raise_cause
