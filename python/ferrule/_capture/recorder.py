@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -156,9 +157,12 @@ class Recorder(Tracer, TorchFunctionMode):
         return answer
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        observer = sys.gettrace()
+        sys.settrace(None)  # under which all Python is slower
         try:
             return self._handle(func, args, kwargs)
         finally:
+            sys.settrace(observer)
             self._stop_at_obstacle()
 
     def _stop_at_obstacle(self) -> None:
