@@ -199,6 +199,26 @@ def test_code_that_asks_for_inference_mode():
             assert fast(torch.zeros(1)).item() == is_on
 
 
+@torch.inference_mode()
+def test_inference_mode_outlasts_an_inner_one_after_an_effect():
+    def call(self, x):
+        self.calls += 1
+        with torch.inference_mode():
+            y = x * 2
+        return y.add_(x)
+
+    fast = ferrule.accelerate(Function(call, calls=0))
+    assert [fast(torch.ones(1)).item() for _ in range(3)] == [3] * 3 and fast.calls == 3
+
+
+def test_turning_gradients_off_for_good_is_an_effect():
+    fast = ferrule.accelerate(Function(lambda self, x: (torch.set_grad_enabled(False), x * 2)[1]))
+    for is_enabled in (False, True, True):
+        with torch.set_grad_enabled(is_enabled):
+            fast(torch.ones(1))
+            assert not torch.is_grad_enabled()
+
+
 def test_a_setting_of_pytorchs_is_guarded(threads):
     def call(self, x):
         return x * torch.get_num_threads() + 10 * torch.is_grad_enabled()

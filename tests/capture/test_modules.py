@@ -234,7 +234,16 @@ def under_contexts(self, x):
         return x * 2 + torch.ones(6)
 
 
+def repeat_a_list_in_place(self, x):
+    first = second = [1.0]
+    first *= x.shape[1]
+    return x * len(second)
+
+
 IN_C = [
+    repeat_a_list_in_place,
+    lambda self, x: torch.view_as_complex(self.layer(x)[:, 1:3].clone()).abs(),
+    lambda self, x: x * ((numpy.ones(1, numpy.float32) / x.shape[1]).dtype == numpy.float32),
     lambda self, x: self.layer(x).relu().topk(5).indices,
     ask_the_type_of_a_size,
     root_or_one,

@@ -126,6 +126,44 @@ def test_an_encoder_with_padding(has_norm):
         assert_agree(stock, fast, torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]]))
 
 
+@pytest.mark.parametrize("has_effect", [False, True])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_pytorchs_fast_paths_stay_on(has_effect):
+    def call(self, x, mask):
+        self.calls += has_effect
+        return self.attention(x, x, x)[0].view(-1, 8), self.encoder(x, src_key_padding_mask=mask)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    stock, fast = both(
+        Function(call, calls=0, encoder=encoder, attention=nn.MultiheadAttention(8, 2, batch_first=True))
+    )
+    for _ in range(3):
+        assert_agree(stock, fast, torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]]))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_channel_may_be_channels_last(order):
+    def call(self, x):
+        y = self.convolution(x)
+        y.flatten(1).relu_()
+        return y, x.contiguous(memory_format=torch.channels_last) * 2
+
+    stock, fast = both(Function(call, convolution=nn.Conv2d(1, 4, 1)))
+    for x in (torch.randn(2, 1, 4, 4), torch.randn(2, 4, 4, 1).permute(0, 3, 1, 2))[::order]:
+        torch.testing.assert_close(fast(x)[0], stock(x)[0], check_stride=True)
+        assert ran_in_c(fast)
+
+
+def test_a_fresh_list_that_is_stored_and_returned():
+    def call(self, x):
+        self.log = []
+        return x * 2, self.log
+
+    fast = ferrule.accelerate(Function(call, log=[]))
+    assert all(fast(torch.ones(1))[1] is fast.log for _ in range(3))
+
+
 @pytest.mark.slow
 def test_what_pytorch_runs_takes_no_more_memory_than_in_stock():
     script = """

@@ -99,7 +99,10 @@ class Arguments:
 
     def contents(self) -> list[list[int]]:
         """Of its containers, to tell whether a call has changed one."""
-        return [[*map(id, (*c, *c.values()) if isinstance(c, dict) else c)] for c in self.containers]
+        return [
+            [*map(id, (*c, *c.values()) if isinstance(c, dict) else c)]
+            for c in (*self.containers, *map(vars, self.tensors))
+        ]
 
     def undoer(self) -> Callable[[], None]:
         """Puts the tables and holders back as they are now."""
@@ -139,6 +142,7 @@ class Template:
         self.sizes: list[Size] = []
         self.shared: list[Any] = []
         self.held = held
+        self.copied: set[int] = set()  # only while the result lives
         self.holes: dict[int, tuple[int, int]] = {
             id(value): (kind, i)
             for kind, values in ((2, arguments.objects), (3, arguments.parts), (5, arguments.containers))
@@ -170,6 +174,7 @@ class Template:
             elif isinstance(value, type | nn.Module | types.FunctionType) or _copies_itself(type(value)):
                 raise Unfit(f"its result has a {type(value).__name__} that cannot be copied")
             else:
+                self.copied.add(id(value))
                 return None
             self.holes[id(value)] = kind, len(places)
             places.append(value.polynomial if kind == 1 else value)

@@ -79,6 +79,9 @@ class Attempt:
         self.trace.finish(self.template.tensors, guard.tensors.union(guard.cached))
         if not guard.holds():
             raise Unfit(f"it changes {guard.facts.difference()}")
+        if guard.facts.watches(self.template.copied):
+            raise Unfit("it returns a container that it has stored")
+        self.template.copied.clear()
         if not guard.tensors.isdisjoint(before.places):
             raise Unfit("an argument is also one of its own tensors")
         if list(map(id, after.tensors)) != list(map(id, before.tensors)) or after.form != before.form:

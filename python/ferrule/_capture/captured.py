@@ -237,6 +237,8 @@ class Captured:
             return attempt.own_result()
         try:
             outcome = verification.verify(record, replay, attempt.arguments, wanted)
+        except verification.Imprecise:
+            return again("its result depends too much on rounding", _MOST_FAILURES)
         except Unfit as reason:
             problem = str(reason)
         else:

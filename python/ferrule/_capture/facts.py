@@ -220,6 +220,10 @@ class Facts:
     def _references(self) -> collections.Counter[int]:
         return collections.Counter(map(id, itertools.chain(self.kept, *(fact.values for fact in self.all))))
 
+    def watches(self, ids: set[int]) -> bool:
+        """Whether one of these is a container of the facts', perhaps as a copy that has taken one's place."""
+        return not ids.isdisjoint(self._containers)
+
     def _is_copy(self, old: Any, new: Any) -> bool:
         place = self._containers.get(id(old))
         if place is None or type(old) is not type(new) or id(new) in self._containers:

@@ -212,8 +212,8 @@ class Guard:
                 return (module,)
         return found
 
-    def _global(self, function: types.FunctionType, path: tuple[str, ...]) -> tuple[Any, ...]:
-        found = self._entry(function.__globals__, path[0]) or self._entry(function.__builtins__, path[0])  # type: ignore[attr-defined]
+    def _global(self, function: Any, path: tuple[str, ...]) -> tuple[Any, ...]:
+        found = self._entry(function.__globals__, path[0]) or self._entry(function.__builtins__, path[0])
         return self._follow(found, path[1:])
 
     def _imported(self, function: types.FunctionType, statement: bytecode.Import) -> list[Any]:
@@ -232,6 +232,9 @@ class Guard:
             return
         found = [value for path in line.paths for value in self._global(function, path)]
         found += [value for statement in line.imports for value in self._imported(function, statement)]
+        is_layer = understood.home_of(function).startswith("torch.nn.modules.")
+        if is_layer and not understood.OVERRIDE_TESTS.isdisjoint(map(id, found)):
+            self.refuse("one of PyTorch's layers would take its fast path")
         if is_vetted:  # a library names a compiled type only to test for it
             found = [
                 v

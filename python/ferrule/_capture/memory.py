@@ -66,16 +66,24 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1)))
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """With one channel or pixel, a contiguous tensor may also be channels-last, as convolutions notice."""
+    return tensor.is_contiguous() and (tensor.ndim < 4 or tensor.stride(1) >= tensor.stride(2))
+
+
 def layout_of(tensor: Tensor) -> Any:
     """What decides the order of a result's dimensions, and whether a reshape copies. None if contiguous."""
-    if tensor.is_contiguous():
+    if _is_plain(tensor):
         return None
     pairs = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
-    return [(a == 0, a == 1, [(a > b, a == b * size) for size, b in pairs]) for _, a in pairs]
+    is_channels_last = tensor.ndim >= 4 and tensor.stride(1) < tensor.stride(2)
+    return is_channels_last, [
+        (a == 0, a == 1, [(a > b, a == b * size) for size, b in pairs]) for _, a in pairs
+    ]
 
 
 def new_place(tensor: Tensor, node: Node, needs: Needs, source: Node | None = None) -> Place:
-    is_plain = tensor.is_contiguous()
+    is_plain = _is_plain(tensor)
     place = Place(
         weakref.ref(tensor),
         node,

@@ -322,7 +322,9 @@ class Walker:
         if issubclass(Tensor, base):
             with private.without_torch_function():
                 is_dense = value.layout == torch.strided and not value.is_nested
-                return self._fixed(value, (value.dtype, value.shape, value.stride()) if is_dense else ())
+                return self._fixed(
+                    value, (value.device, value.dtype, value.shape, value.stride()) if is_dense else ()
+                )
         numpy = sys.modules.get("numpy")
         if numpy and issubclass(base, numpy.generic | numpy.dtype):
             return self._fixed(value, [repr(value)])

@@ -17,6 +17,7 @@ from ferrule._capture.graph import Abandon
 from ferrule._capture.guard import Guard
 from ferrule._capture.recorder import Recorder
 from ferrule._capture.traced_int import TracedInt, settle
+from ferrule._torch import private
 
 _READ_ENVIRONMENT = vars(type(os.environ))["__getitem__"].__code__
 _TO_RECORDER = torch.overrides.handle_torch_function.__code__
@@ -26,12 +27,13 @@ _READS_ONE = {nn.ModuleDict.__getitem__.__code__: "key", nn.Module.__getattr__._
 _READS_NONE = {
     getattr(nn.ModuleDict, name).__code__ for name in ("__contains__", "__len__", "__iter__", "keys")
 }
-_ENCODE = nn.TransformerEncoder.forward.__code__
+_ENTER_INFERENCE = torch.inference_mode.__enter__.__code__
 
 
-def _may_drop_padding(given: dict[str, Any]) -> bool:
-    is_padded = given["src_key_padding_mask"] is not None and given["mask"] is None
-    return is_padded and bool(vars(given["self"]).get("use_nested_tensor"))
+def _can_lose_mode(frame: FrameType) -> bool:
+    """PyTorch's functions may be between asking for a mode and calling it."""
+    home = str(frame.f_globals.get("__name__"))
+    return not home.startswith("torch.") or home.startswith("torch.nn.modules.")
 
 
 def _may_ask_type_of_size(frame: FrameType) -> bool:
@@ -53,6 +55,7 @@ class Observer:
         self._vetted, self._users = self._line_function(True), self._line_function(False)
         self._start: FrameType | None = None
         self._has_stopped = self._has_entered = False
+        self._has_mode = True
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._start, other, self.trace.on_obstacle = sys._getframe(), sys.gettrace(), self._stop
@@ -67,8 +70,14 @@ class Observer:
         guard, trace, seen = self.guard, self.trace, set[tuple[int, int]]()
 
         def on_event(frame: FrameType, event: str, value: Any) -> Any:
-            if trace.is_paused or self._has_stopped:
-                return on_event
+            if not trace.is_paused and not self._has_stopped:
+                observe(frame, event, value)
+            if self._has_stopped and self._has_mode and not trace.is_paused and _can_lose_mode(frame):
+                self._has_mode = False
+                private.remove_function_mode(trace)
+            return on_event
+
+        def observe(frame: FrameType, event: str, value: Any) -> None:
             place = id(frame.f_code), frame.f_lineno
             if place not in seen and not trace.obstacle:
                 seen.add(place)
@@ -81,7 +90,6 @@ class Observer:
             elif not is_vetted and event == "line" and _may_ask_type_of_size(frame):
                 trace.sizes.is_fixed = True
                 settle(trace.sizes, self._frames())
-            return on_event
 
         return on_event
 
@@ -148,8 +156,8 @@ class Observer:
         if id(code) not in guard.functions:  # perhaps a finalizer or a signal's handler, so it must go on
             self.trace.give_up(f"it runs {home}.{code.co_name}, which the guard cannot reach")
             return None
-        if code is _ENCODE and _may_drop_padding(frame.f_locals):
-            self.trace.give_up("with no tracer, PyTorch's encoder drops the padding")
+        if code is _ENTER_INFERENCE and self.trace.in_inference_mode:  # whose end would turn it off again
+            self.trace.give_up("it sets inference mode")
         if guard.lazy_dicts and home.startswith("torch.nn.modules") and code not in _READS_NONE:
             self._on_module_method(frame)
         is_vetted = understood.is_librarys(home) or (how is self._vetted and understood.is_standard(home))

@@ -120,11 +120,17 @@ class Recorder(Tracer, TorchFunctionMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # Inference tensors would not count their writes.
-        with self.as_current(), torch.inference_mode(False), torch.set_grad_enabled(self.in_grad_mode), self:
-            with contextlib.ExitStack() as self._contexts:
-                yield
-            if torch.is_grad_enabled() != self.in_grad_mode:
-                self.give_up("it changes the mode of gradients")
+        with self.as_current(), torch.inference_mode(False), torch.set_grad_enabled(self.in_grad_mode):
+            self.__enter__()
+            try:
+                with contextlib.ExitStack() as self._contexts:
+                    yield
+            finally:
+                private.remove_function_mode(self)
+            grad_mode = torch.is_grad_enabled()
+        if grad_mode != self.in_grad_mode:
+            torch.set_grad_enabled(grad_mode)
+            self.give_up("it changes the mode of gradients")
         if not torch.equal(self.random_state, torch.get_rng_state()):
             self.give_up("it draws random numbers")
 
@@ -314,6 +320,8 @@ class Recorder(Tracer, TorchFunctionMode):
         given = [value for value in leaves(call[1:]) if isinstance(value, Tensor)]
         operands, storages = [*map(self.place_of, given)], [*map(private.storage_of, given)]
         unsure = NOTHING
+        if any(value is torch.channels_last or value is torch.channels_last_3d for value in leaves(call[1:])):
+            self.needs |= EVERYTHING
         if given and (
             name in MAY_COPY or name in ("to", "type", "float", "half", "bfloat16", "double", "cpu")
         ):
@@ -544,7 +552,17 @@ def _view(x: Tensor, /, *sizes: Any, **named: Any) -> Tensor:
     return x.contiguous().view(*sizes, **named)
 
 
-_PORTABLE: dict[Any, Any] = {Tensor.view_as: Tensor.reshape_as, Tensor.view: _view}
+def _view_as_complex(input: Tensor) -> Tensor:
+    return torch.view_as_complex(input.clone(memory_format=torch.contiguous_format))
+
+
+_PORTABLE: dict[Any, Any] = {
+    torch.view_as_complex: _view_as_complex,
+    torch.ops.aten.view: _view,
+    torch.ops.aten.view.default: _view,
+    Tensor.view_as: Tensor.reshape_as,
+    Tensor.view: _view,
+}
 
 
 def _is_foreign(function: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ferrule._capture.graph import Call, Node, Unfit, map_leaves
-from ferrule._capture.memory import EVERYTHING, Place, layout_of
+from ferrule._capture.memory import EVERYTHING, Place, dim_order, layout_of
 from ferrule._capture.record import Base
 from ferrule._capture.sizes import Polynomial
 from ferrule._capture.tracer import Tracer
@@ -82,6 +82,6 @@ def pin_layouts(trace: Tracer, arguments: Sequence[Tensor]) -> dict[int, Any]:
 
 def laid_out(order: tuple[int, ...], is_own: bool, tensor: Tensor) -> Tensor:
     """In memory of its own, with its dimensions in this order."""
-    if is_own and tensor.permute(order).is_contiguous() and not tensor.is_contiguous():
+    if is_own and tensor.permute(order).is_contiguous() and dim_order(tensor) == order:
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

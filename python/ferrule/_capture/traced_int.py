@@ -37,7 +37,7 @@ def _binary(
 
     def method(self: TracedInt, other: Any, reflected: bool = False) -> Any:
         size = _size_of(other, self.sizes)
-        if isinstance(other, torch.Tensor):
+        if isinstance(other, torch.Tensor | list):  # a list may repeat itself in place
             return NotImplemented
         if size is None and plain in (operator.eq, operator.ne) and not isinstance(other, numbers.Number):
             return NotImplemented
@@ -115,6 +115,10 @@ class TracedInt(torch.SymInt):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return sys.modules["numpy"].array(int(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """An array would widen the other operands, as an `int` does not."""
+        return getattr(ufunc, method)(*(int(x) if type(x) is TracedInt else x for x in operands), **options)
 
     def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
         if isinstance(exponent, torch.Tensor):

@@ -90,6 +90,8 @@ SETTINGS: dict[int, Callable[[], Any]] = {
 }
 # Obstacles in users' code. A library's result does not depend on them, and its warning is given by the trace.
 FOR_LIBRARIES = {id(function) for function in (id, hash, warnings.warn, *private.override_tests())}
+# But PyTorch's attention and encoders leave their fast paths under a mode, for other strides and padding.
+OVERRIDE_TESTS = {*map(id, private.override_tests())}
 # Through these, code gets at objects that nothing holds, or at files.
 FORBIDDEN_NAMES = {"__subclasses__", "tb_frame", "gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
 
@@ -118,7 +120,9 @@ def home_of(value: Any) -> str:
 
 
 def is_librarys(home: str) -> bool:
-    return home.partition(".")[0] in LIBRARIES
+    package = home.partition(".")[0]
+    # Users often have a module of this name.
+    return package in LIBRARIES and (package != "kernels" or hasattr(sys.modules.get(package), "kernelize"))
 
 
 def is_standard(home: str) -> bool:
@@ -177,10 +181,9 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
         inspect.unwrap(sdpa_kernel),
         *(
             vars(kind)[name]
-            for kind in (torch.no_grad, torch.set_grad_enabled)
+            for kind in (torch.no_grad, torch.autocast)
             for name in ("__init__", "__enter__", "__exit__")
         ),
-        *(vars(torch.autocast)[name] for name in ("__init__", "__enter__", "__exit__")),
         *(vars(abc.ABCMeta)[name] for name in ("__instancecheck__", "__subclasscheck__")),
         vars(type(os.environ))["__getitem__"],
     )

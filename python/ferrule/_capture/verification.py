@@ -32,6 +32,10 @@ _MOST_ELEMENTS, _MOST_COMPARED = 1 << 22, 1 << 13
 _log = logging.getLogger("ferrule")
 
 
+class Imprecise(Unfit):
+    """Each step is right, but the call makes much of coarse roundings, as where terms cancel."""
+
+
 def _coarse_roundings(nodes: Collection[Node]) -> int:
     """Of the two kinds that make a last bit's difference grow: to 16 bits, and to 8 for inputs or a cache."""
     is_small = any(
@@ -48,6 +52,8 @@ def _agree_in_norm(got: Tensor, wanted: Tensor, is_coarse: bool) -> bool:
     """For a whole call's result."""
     if got.shape != wanted.shape or got.dtype != wanted.dtype:
         return False
+    if is_coarse and not (wanted.is_floating_point() or wanted.is_complex()):  # a choice among near ties
+        return True
     got, wanted = _real(got), _real(wanted)
     # PyTorch lets a NaN that a mask hides spread.
     counted = wanted.isfinite() & (wanted.abs() < 1e18)
@@ -295,5 +301,5 @@ def verify(record: Record, replay: Replay, arguments: Arguments, wanted: Sequenc
     if not (
         outcome and all(_agree_in_norm(*pair, is_coarse) for pair in zip(outcome[0], wanted, strict=True))
     ):
-        raise Unfit("gave another result")
+        raise (Imprecise if outcome and is_coarse else Unfit)("gave another result")
     return outcome

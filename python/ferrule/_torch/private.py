@@ -535,6 +535,14 @@ FUNCTIONS_TYPE = type(torch._C._VariableFunctions)
 has_function_mode = torch._C._len_torch_function_stack
 
 
+def remove_function_mode(mode: Any) -> None:
+    """From wherever it is in the stack, if it is."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(has_function_mode())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
 def pure_functions() -> list[Any]:
     """Compiled functions and types that a function mode sees, or that keep no state."""
     native: Any = torch._C
@@ -557,6 +565,7 @@ def pure_functions() -> list[Any]:
         *(native.TensorBase, type(torch.Tensor), native._FunctionBase, native._infer_size),
         *(
             native._log_api_usage_once,
+            native._set_grad_enabled,
             native._disabled_torch_function_impl,
             native._disabled_torch_dispatch_impl,
             _functorch.unwrap_if_dead,
