@@ -121,7 +121,7 @@ class Recorder(Tracer, TorchFunctionMode):
     def recording(self) -> Iterator[None]:
         # Inference tensors would not count their writes.
         with self.as_current(), torch.inference_mode(False), torch.set_grad_enabled(self.in_grad_mode):
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
             try:
                 with contextlib.ExitStack() as self._contexts:
                     yield
