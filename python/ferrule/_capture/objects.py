@@ -162,7 +162,7 @@ class Walker:
                 Fact(
                     value,
                     kind.__qualname__,
-                    repr(value) if kind.__module__ == "torch._ops" or kind is SDPBackend else None,
+                    repr(value) if kind.__module__ == private.OPERATORS_HOME or kind is SDPBackend else None,
                 )
             )
             return []

@@ -24,7 +24,7 @@ class Results:
         self._made: dict[Any, Node] = {}
         self.nodes = [self._of_place(trace.place_of(tensor)) for tensor in tensors]
 
-    def _base(self, node: Node, order: tuple[int, ...] | None = None) -> Node:
+    def _new_base(self, node: Node, order: tuple[int, ...] | None = None) -> Node:
         self.bases.append(Base(Node("input", (), None), node, order))
         return self.bases[-1].slot
 
@@ -37,7 +37,7 @@ class Results:
         return (
             self._of_place(value)
             if type(value) is Place
-            else self._base(value)
+            else self._new_base(value)
             if type(value) is Node
             else value
         )
@@ -56,11 +56,11 @@ class Results:
             node = self._made[id(call)]
             node = node if index is None else self._view(Call(operator.getitem, (node, index), {}))
         elif memory.source:
-            node = self._base(memory.source)
+            node = self._new_base(memory.source)
         else:
             self.trace.needs |= place.needs
             order = place.order if place.needs >= EVERYTHING else tuple(sorted(place.order))
-            node = self._base(self.trace.value_of(place), order)
+            node = self._new_base(self.trace.value_of(place), order)
         self._made[place] = node
         return node
 

@@ -149,7 +149,7 @@ _IMMUTABLE, _HEAP = 1 << 8, 1 << 9  # of Py_TPFLAGS
 
 def is_inert(kind: type) -> bool:
     """Whether its objects are the tracer's own, or only lead to operators, which the recorder sees."""
-    return home_of(kind).startswith(("ferrule._capture", "torch._ops")) or kind in _INERT
+    return home_of(kind).startswith(("ferrule._capture", private.OPERATORS_HOME)) or kind in _INERT
 
 
 _INERT = {
@@ -196,12 +196,7 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
         "__wrapped__",
     )
 }
-UNOBSERVED_HOMES = (
-    *("ferrule._capture.", "torch._ops.", "numpy.", "re.", "typing.", "copy."),
-    "torch.utils._device.",
-    # torch.compile has nn.Module.__init__ note each new module in a weak table.
-    *("torch._dynamo.mutation_guard.", "torch._dynamo.utils."),
-)
+UNOBSERVED_HOMES = ("ferrule._capture.", "numpy.", "re.", "typing.", "copy.", *private.PLUMBING_HOMES)
 UNOBSERVED_FOR_LIBRARIES = ("ferrule._", "warnings", "_py_warnings")
 # What those give, whose methods the traced code may call.
 CLASSES: list[type] = [

@@ -531,6 +531,14 @@ def described_forward_hooks(module: torch.nn.Module) -> list[tuple[Any, bool, bo
     ]
 
 
+OPERATORS_HOME = OpOverload.__module__
+# Calls of operators; a default device; and the weak table in which torch.compile has each new module noted.
+PLUMBING_HOMES = (
+    f"{OPERATORS_HOME}.",
+    "torch.utils._device.",
+    "torch._dynamo.mutation_guard.",
+    "torch._dynamo.utils.",
+)
 FUNCTIONS_TYPE = type(torch._C._VariableFunctions)
 has_function_mode = torch._C._len_torch_function_stack
 
