@@ -91,6 +91,8 @@ struct fr_op {
     fr_kernel kernels[FR_BACKEND_END];
     /* Since version 2. If not NULL, the library's code is run through it. */
     fr_status (*catcher)(fr_context *ctx, fr_kernel run, const void *data);
+    /* Since version 3. May be NULL. The author's function that runs before the CPU's kernel, with no data. */
+    fr_step plan;
 };
 
 /* Turns an exception into a failure. Only a library that has C++ sources defines it, in catch.h. */

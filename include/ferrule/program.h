@@ -60,6 +60,29 @@ typedef struct fr_program {
 FR_EXPORT fr_status fr_run_program(fr_context *ctx, const fr_program *program, const int64_t *numbers,
                                    const fr_tensor *inputs, fr_tensor *results);
 
+/* An image is programs in a stored form, with no pointers. Threads may share one. */
+typedef struct fr_image fr_image;
+
+/* Copies the bytes and checks all of them. The operators come from `libraries`, which ends with NULL. */
+FR_EXPORT fr_image *fr_image_load(fr_context *ctx, const void *bytes, int64_t size,
+                                  const fr_library *const *libraries);
+FR_EXPORT void fr_image_free(fr_image *image);
+
+/* For a writer: a line for each table with its fields, and for each enumeration with its members. */
+FR_EXPORT const char *fr_image_layout(void);
+
+/* An instance runs one program of an image, for one thread at a time. It binds each step to its sizes, and
+ * checks the step's contract and makes its plan again only when those change. */
+typedef struct fr_instance fr_instance;
+
+FR_EXPORT fr_instance *fr_instance_new(fr_context *ctx, const fr_image *image, int64_t program);
+FR_EXPORT void fr_instance_free(fr_instance *instance);
+
+/* As fr_run_program. An input that is written must share no memory with another. It fails with
+ * FR_FAILURE_CONDITION if the program was not made for this call. */
+FR_EXPORT fr_status fr_instance_run(fr_context *ctx, fr_instance *instance, fr_ints numbers, fr_tensors inputs,
+                                    fr_tensors *results);
+
 FR_END_C
 
 #endif

@@ -8,8 +8,12 @@ FR_BEGIN_C
 
 typedef struct fr_host fr_host;
 
-/* Memory from malloc and threads from OpenMP. Link with -lferrule_standalone. */
+/* Memory from malloc, and a pool of threads that serves one call at a time. */
 FR_EXPORT const fr_host *fr_standalone_host(void);
+
+/* Sets its number of threads if `count` is above 0, and gives the number. The default is OMP_NUM_THREADS, or
+ * one for each core that the process may use. */
+FR_EXPORT int fr_standalone_threads(int count);
 
 /* Contexts. One belongs to one thread at a time, and owns the results of the calls made with it. */
 
@@ -27,7 +31,8 @@ typedef enum fr_failure_kind {
     FR_FAILURE_OTHER = 0,
     FR_FAILURE_CLAUSE = 1,  /* the subject is the clause or `let`, as the manifest has it */
     FR_FAILURE_PATTERN = 2, /* the subject is the name of the argument or result that does not fit */
-    FR_FAILURE_HOST = 3     /* the host holds the cause, such as an exception */
+    FR_FAILURE_HOST = 3,    /* the host holds the cause, such as an exception */
+    FR_FAILURE_CONDITION = 4 /* a program was not made for these sizes or values */
 } fr_failure_kind;
 
 typedef struct fr_failure {

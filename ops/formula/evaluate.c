@@ -8,13 +8,19 @@
 enum { BLOCK = 1024 /* floats */, TERMS_PER_WORKER = 1 << 16, MOST_OPERANDS = MOST_FORMULA_INPUTS + 1 };
 
 /* The operands are the inputs and then `out`. Their last two dimensions are a block's rows and columns. */
-typedef struct job {
-    bytecode f;
-    int inputs, rank;
-    int64_t sizes[FR_MAX_RANK + 2], strides[MOST_OPERANDS][FR_MAX_RANK + 2];
+typedef struct plan {
     const fr_tensor *tensors[MOST_OPERANDS];
+    int inputs, rank, workers;
     bool one_column; /* of the result is kept */
-    int64_t block_rows, block_columns, block_size, down, across;
+    int64_t block_rows, block_columns, block_size, down, across, blocks;
+    struct dimension {
+        int64_t size, strides[MOST_OPERANDS];
+    } * dims;
+    bytecode f;
+} plan;
+
+typedef struct job {
+    const plan *plan;
     float *scratch;
 } job;
 
@@ -82,22 +88,23 @@ static void write_patch(patch p, lines result) {
 }
 
 static void evaluate_blocks(void *data, int64_t begin, int64_t end, int worker) {
-    const job *j = data;
+    const plan *j = ((const job *)data)->plan;
     const int outer = j->rank - 2;
-    float *buffers = j->scratch + worker * (j->inputs + j->f.slots) * j->block_size;
+    const struct dimension *rows = &j->dims[outer], *columns = rows + 1;
+    float *buffers = ((const job *)data)->scratch + worker * (j->inputs + j->f.slots) * j->block_size;
     for (int64_t block = begin; block < end; block++) {
         int64_t at[FR_MAX_RANK + 2], rest = block / j->across / j->down;
         at[outer] = block / j->across % j->down * j->block_rows;
         at[outer + 1] = block % j->across * j->block_columns;
-        for (int d = outer - 1; d >= 0; d--) at[d] = rest % j->sizes[d], rest /= j->sizes[d];
-        patch p = {.rows = fr_min(j->block_rows, j->sizes[outer] - at[outer]),
-                   .columns = fr_min(j->block_columns, j->sizes[outer + 1] - at[outer + 1])};
+        for (int d = outer - 1; d >= 0; d--) at[d] = rest % j->dims[d].size, rest /= j->dims[d].size;
+        patch p = {.rows = fr_min(j->block_rows, rows->size - at[outer]),
+                   .columns = fr_min(j->block_columns, columns->size - at[outer + 1])};
         lines inputs[MOST_FORMULA_INPUTS];
         for (int i = 0; i <= j->inputs; i++) {
             int64_t offset = 0;
-            for (int d = 0; d < j->rank; d++) offset += at[d] * j->strides[i][d];
+            for (int d = 0; d < j->rank; d++) offset += at[d] * j->dims[d].strides[i];
             p.data = fr_at(j->tensors[i], offset), p.dtype = j->tensors[i]->dtype;
-            p.down = j->strides[i][outer], p.across = j->strides[i][outer + 1];
+            p.down = rows->strides[i], p.across = columns->strides[i];
             if (i < j->inputs) inputs[i] = read_patch(p, buffers + i * j->block_size);
         }
         float *direct = is_in_place(p) && !j->one_column ? (float *)p.data : NULL;
@@ -108,18 +115,18 @@ static void evaluate_blocks(void *data, int64_t begin, int64_t end, int worker) 
     }
 }
 
-static void add_dimension(job *j, int64_t size, int from, bool may_merge) {
+static void add_dimension(plan *j, int64_t size, int from, bool may_merge) {
     bool merges = may_merge && j->rank > 0;
     for (int i = 0; merges && i <= j->inputs; i++)
-        merges = j->strides[i][j->rank - 1] == size * j->tensors[i]->strides[from];
-    j->sizes[j->rank - merges] = merges ? j->sizes[j->rank - 1] * size : size;
+        merges = j->dims[j->rank - 1].strides[i] == size * j->tensors[i]->strides[from];
     j->rank += !merges;
-    for (int i = 0; i <= j->inputs; i++)
-        j->strides[i][j->rank - 1] = size > 1 ? j->tensors[i]->strides[from] : 0;
+    struct dimension *last = &j->dims[j->rank - 1];
+    last->size = merges ? last->size * size : size;
+    for (int i = 0; i <= j->inputs; i++) last->strides[i] = size > 1 ? j->tensors[i]->strides[from] : 0;
 }
 
 /* In the order of out's memory, and merged where every operand allows it. */
-static void arrange_dimensions(job *j, const fr_tensor *out, int64_t width) {
+static void arrange_dimensions(plan *j, const fr_tensor *out, int64_t width) {
     const int last = out->rank - 1;
     int order[FR_MAX_RANK], count = 0;
     for (int d = 0; d < last; d++) {
@@ -134,33 +141,48 @@ static void arrange_dimensions(job *j, const fr_tensor *out, int64_t width) {
     add_dimension(j, width, last, count > 0 && width > 1 && !j->f.reads_rows && !j->one_column);
 }
 
-fr_status evaluate_cpu(fr_context *ctx, const ferrule_evaluate__args *a) {
-    job j;
-    FR_TRY(parse_formula(ctx, "formula", a->formula, a->inputs.size, &j.f));
-    if (j.f.rotates && a->Width % 2)
+static void cut_into_blocks(fr_context *ctx, plan *j) {
+    const int64_t rows = j->dims[j->rank - 2].size, columns = j->dims[j->rank - 1].size;
+    j->block_columns = j->f.reads_rows || j->one_column ? columns : fr_min(columns, BLOCK);
+    const int64_t padded = fr_round_up(j->block_columns, FR_LANES);
+    j->block_rows = fr_min(rows, fr_max(BLOCK / padded, 1));
+    j->block_size = j->block_rows * padded;
+    j->down = fr_ceil_div(rows, j->block_rows), j->across = fr_ceil_div(columns, j->block_columns);
+    j->blocks = j->down * j->across;
+    for (int d = 0; d < j->rank - 2; d++) j->blocks *= j->dims[d].size;
+    j->workers = workers_for(ctx, (double)j->blocks * (double)j->block_size * j->f.count, TERMS_PER_WORKER);
+}
+
+fr_status plan_evaluate(fr_context *ctx, ferrule_evaluate__args *a) {
+    plan *j = fr_scratch(ctx, 1, (int64_t)(sizeof *j + (size_t)(a->out.rank + 1) * sizeof *j->dims));
+    if (!j) return FR_ERROR;
+    a->planned = j;
+    FR_TRY(parse_formula(ctx, "formula", a->formula, a->inputs.size, &j->f));
+    if (j->f.rotates && a->Width % 2)
         return fr_fail(ctx, "formula rotates, so rows must have an even width, got %lld",
                        (long long)a->Width);
-    j.inputs = (int)a->inputs.size;
-    for (int i = 0; i < j.inputs; i++) {
-        j.tensors[i] = &a->inputs.data[i];
-        if (!is_readable(j.tensors[i]->dtype))
+    j->inputs = (int)a->inputs.size;
+    for (int i = 0; i < j->inputs; i++) {
+        j->tensors[i] = &a->inputs.data[i];
+        if (!is_readable(j->tensors[i]->dtype))
             return fr_fail(ctx, "inputs[%d] must have a usual float, integer or bool dtype, got %s", i,
-                           fr_dtype_name(j.tensors[i]->dtype));
+                           fr_dtype_name(j->tensors[i]->dtype));
     }
+    j->blocks = 0;
     if (fr_numel(&a->out) == 0) return FR_OK;
-    j.tensors[j.inputs] = &a->out;
-    j.one_column = a->has_width;
-    arrange_dimensions(&j, &a->out, a->Width);
-    const int64_t rows = j.sizes[j.rank - 2], columns = j.sizes[j.rank - 1];
-    j.block_columns = j.f.reads_rows || j.one_column ? columns : fr_min(columns, BLOCK);
-    const int64_t padded = fr_round_up(j.block_columns, FR_LANES);
-    j.block_rows = fr_min(rows, fr_max(BLOCK / padded, 1));
-    j.block_size = j.block_rows * padded;
-    j.down = fr_ceil_div(rows, j.block_rows), j.across = fr_ceil_div(columns, j.block_columns);
-    const int64_t blocks = fr_product((fr_ints){j.sizes, j.rank - 2}) * j.down * j.across;
-    const int workers = workers_for(ctx, (double)blocks * (double)j.block_size * j.f.count, TERMS_PER_WORKER);
-    j.scratch = fr_scratch(ctx, workers * (j.inputs + j.f.slots), j.block_size * (int64_t)sizeof(float));
-    if (!j.scratch) return FR_ERROR;
-    parallel_among(ctx, blocks, workers, evaluate_blocks, &j);
+    j->tensors[j->inputs] = &a->out;
+    j->one_column = a->has_width;
+    j->dims = (struct dimension *)(j + 1);
+    arrange_dimensions(j, &a->out, a->Width);
+    cut_into_blocks(ctx, j);
+    return FR_OK;
+}
+
+fr_status evaluate_cpu(fr_context *ctx, const ferrule_evaluate__args *a) {
+    const plan *j = a->planned;
+    if (j->blocks == 0) return FR_OK;
+    job all = {j, fr_scratch(ctx, j->workers * (j->inputs + j->f.slots) * (int64_t)sizeof(float), j->block_size)};
+    if (!all.scratch) return FR_ERROR;
+    parallel_among(ctx, j->blocks, j->workers, evaluate_blocks, &all);
     return FR_OK;
 }

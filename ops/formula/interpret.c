@@ -1,10 +1,7 @@
+#include "elementary.h"
 #include "formula.h"
 
-#include <ferrule/vec.h>
-#include <math.h>
-
 FR_INLINE fr_vf truth(fr_vi mask) { return (fr_vf)(mask & (fr_vi)fr_vsplat(1)); }
-FR_INLINE fr_vi is_nan(fr_vf x) { return (fr_vi)fr_vabs(x) > (fr_vi)fr_vsplat(INFINITY); }
 FR_INLINE fr_vf maximum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmax(x, y)); }
 FR_INLINE fr_vf minimum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmin(x, y)); }
 
@@ -43,16 +40,6 @@ FR_INLINE fr_vf rounded(fr_vf x, fr_dtype dtype) {
     uint16_t narrow[FR_LANES];
     fr_vstore_as(narrow, 0, dtype, x);
     return fr_vload_as(narrow, 0, dtype);
-}
-
-static fr_vf each_lane(float (*function)(float), fr_vf x) {
-    for (int i = 0; i < FR_LANES; i++) x[i] = function(x[i]);
-    return x;
-}
-
-static fr_vf powers(fr_vf x, fr_vf y) {
-    for (int i = 0; i < FR_LANES; i++) x[i] = powf(x[i], y[i]);
-    return x;
 }
 
 /* One instruction's rows. */
@@ -103,13 +90,13 @@ static void map(operation op, const step *given) {
     case OP_GELU_TANH: MAP(gate(x, x * fr_vfma(x * x, fr_vsplat(0.0713548163f), fr_vsplat(1.59576912f))));
     case OP_BFLOAT16: MAP(rounded(x, FR_BFLOAT16));
     case OP_FLOAT16: MAP(rounded(x, FR_FLOAT16));
-    case OP_LOG: MAP(each_lane(logf, x));
-    case OP_LOG1P: MAP(each_lane(log1pf, x));
-    case OP_EXPM1: MAP(each_lane(expm1f, x));
-    case OP_SIN: MAP(each_lane(sinf, x));
-    case OP_COS: MAP(each_lane(cosf, x));
-    case OP_FLOOR: MAP(each_lane(floorf, x));
-    case OP_POW: MAP(powers(x, y));
+    case OP_LOG: MAP(logarithm(x));
+    case OP_LOG1P: MAP(log_of_one_plus(x));
+    case OP_EXPM1: MAP(exp_minus_one(x));
+    case OP_SIN: MAP(sine(x, 0));
+    case OP_COS: MAP(sine(x, 1));
+    case OP_FLOOR: MAP(round_down(x));
+    case OP_POW: MAP(power(x, y));
     case OP_ROTATE_PAIRS: MAP(fr_vswap(x, 1) * alternating);
     default: MAP(x);
     }

@@ -28,6 +28,7 @@ ops:
     require:
       - len(inputs) <= 16
       - width is None or (N == 1 and width > 0)
+    plan: plan_evaluate
     dispatch: {CPU: evaluate_cpu}
     reference: reference.py:evaluate_
     ranges:

@@ -134,32 +134,36 @@ static const weight_format formats[] = {
     AFFINE("gguf_int4_0_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_0_terms),
     AFFINE("gguf_int4_k_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_k_terms),
 };
-enum { FORMATS = sizeof formats / sizeof *formats, FIRST_NAMED = 4 };
+enum { FORMATS = sizeof formats / sizeof *formats };
 
 const weight_format *format_of_dtype(fr_dtype dtype) {
-    for (const weight_format *f = formats; f < formats + FIRST_NAMED; f++)
+    for (const weight_format *f = formats; f->dtype != FR_UINT8; f++)
         if (f->dtype == dtype) return f;
     return NULL;
 }
 
 const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dtype) {
     if (!name) return format_of_dtype(dtype);
-    for (const weight_format *f = formats + FIRST_NAMED; f < formats + FORMATS; f++)
+    for (const weight_format *f = formats; f < formats + FORMATS; f++)
         if (strcmp(f->name, name) == 0) return f;
     char names[32 * FORMATS];
-    for (int i = FIRST_NAMED, used = 0; i < FORMATS; i++)
+    for (int i = 0, used = 0; i < FORMATS; i++)
         used += snprintf(names + used, sizeof names - (size_t)used, "%s, ", formats[i].name);
     fr_fail(ctx, "format must be one of %sgot \"%.60s\"; a later release may know it", names, name);
     return NULL;
 }
 
+int64_t packed_depth(const weight_format *f, int64_t inputs) {
+    const int64_t padded = fr_round_up(inputs, f->padding), spare = f->dtype == FR_INT8 ? padded - inputs : 0;
+    const int64_t bytes =
+        fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) + padded * f->bits / 8 + spare;
+    return bytes / fr_max(fr_dtype_size(f->dtype), 1);
+}
+
 fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *packed, const weight_format *f,
                        int64_t inputs) {
     if (!fr_present(packed)) return FR_OK;
-    const int64_t padded = fr_round_up(inputs, f->padding), spare = f->dtype == FR_INT8 ? padded - inputs : 0;
-    const int64_t bytes = fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) +
-                          padded * f->bits / 8 + spare,
-                  depth = bytes / fr_max(fr_dtype_size(f->dtype), 1), got = packed->sizes[packed->rank - 2];
+    const int64_t depth = packed_depth(f, inputs), got = packed->sizes[packed->rank - 2];
     if (packed->dtype == f->dtype && got == depth) return FR_OK;
     return fr_fail(ctx,
                    "%s must be %s with a depth of %lld, as %s packs %lld inputs, got %s with a depth of %lld",

@@ -9,6 +9,7 @@
 
 #define format_of_dtype FR_TIERED(format_of_dtype)
 #define find_format FR_TIERED(find_format)
+#define packed_depth FR_TIERED(packed_depth)
 #define check_packed FR_TIERED(check_packed)
 #define choose_kernels FR_TIERED(choose_kernels)
 #define quantize_int8 FR_TIERED(quantize_int8)
@@ -47,6 +48,8 @@ const weight_format *format_of_dtype(fr_dtype dtype);
 
 /* The named format, or with no name that of the dtype. NULL once it has failed the call. */
 const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dtype);
+
+int64_t packed_depth(const weight_format *f, int64_t inputs);
 
 /* Fails unless the argument, if it is present, has the dtype and depth that this format gives `inputs`. */
 fr_status check_packed(fr_context *ctx, const char *argument, const fr_tensor *packed, const weight_format *f,

@@ -118,7 +118,8 @@ fr_status grouped_linear_cpu(fr_context *ctx, const ferrule_grouped_linear_args 
                             {.dtype = a->biases.dtype},
                             fr_scratch(ctx, most, a->K * fr_dtype_size(a->T))};
         if (!w->gathered) return FR_ERROR;
-        FR_TRY(plan_projection(ctx, &w->p, most));
+        plan_projection(ctx, &w->p, most);
+        FR_TRY(start_projection(ctx, &w->p));
     }
     if (workers > 1) fr_parallel_queue(ctx, items, workers, run_expert, &j);
     for (int64_t i = 0; workers == 1 && i < items; i++) run_expert(&j, i, i + 1, 0);

@@ -2,8 +2,6 @@
 
 #include "projection.h"
 
-#include <string.h>
-
 fr_status linear_cpu(fr_context *ctx, const ferrule_linear_args *a) {
     projection p = {.inputs = a->K,
                     .norm = &a->norm_weight,
@@ -32,41 +30,76 @@ fr_status quantized_linear_cpu(fr_context *ctx, const ferrule_quantized_linear_a
     return project(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x), (rows){0}, rows_of(&a->out));
 }
 
-/* "x0 + x1" or "x1 + x0", which needs no interpreter. */
-static bool adds_two_inputs(const bytecode *f) {
-    return f->count == 3 && f->result == 2 && f->code[2].operation == OP_ADD &&
-           f->code[0].operation == OP_INPUT && f->code[1].operation == OP_INPUT &&
-           f->code[0].operands[0] + f->code[1].operands[0] == 1;
+static bool is_input(const bytecode *f, int at, int number) {
+    return f->code[at].operation == OP_INPUT && f->code[at].operands[0] == number;
 }
 
-static bool is_swiglu(const char *formula) { return strcmp(formula, "silu(x0) * x1") == 0; }
+static bool is_silu_of_first(const bytecode *f, int at) {
+    return f->code[at].operation == OP_SILU && is_input(f, f->code[at].operands[0], 0);
+}
 
-fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
+/* Whether it is x0 + x1, or if gated silu(x0) * x1, in either order. */
+static bool is_commonest(const bytecode *f, bool gated) {
+    const instruction *last = &f->code[f->result];
+    if (last->operation != (gated ? OP_MUL : OP_ADD)) return false;
+    const int swapped = is_input(f, last->operands[0], 1), first = last->operands[swapped];
+    return is_input(f, last->operands[!swapped], 1) && (gated ? is_silu_of_first(f, first) : is_input(f, first, 0));
+}
+
+typedef struct planned {
+    projection p;
+    bool adds; /* the first residual, with no formula */
     bytecode before, after;
+} planned;
+
+fr_status plan_project(fr_context *ctx, ferrule_project_args *a) {
+    planned *plan = fr_scratch(ctx, 1, sizeof *plan);
+    if (!plan) return FR_ERROR;
+    a->planned = plan;
+    bytecode *before = &plan->before, *after = &plan->after;
     const int64_t extras = a->output_vectors.size + a->residuals.size;
-    FR_TRY(parse_formula(ctx, "prologue", a->prologue, 1 + a->input_vectors.size, &before));
-    FR_TRY(parse_formula(ctx, "epilogue", a->epilogue, 1 + a->gated + extras, &after));
-    if (after.reads_rows)
+    FR_TRY(parse_formula(ctx, "prologue", a->prologue, 1 + a->input_vectors.size, before));
+    FR_TRY(parse_formula(ctx, "epilogue", a->epilogue, 1 + a->gated + extras, after));
+    if (after->reads_rows)
         return fr_fail(ctx, "epilogue must not look along the row, got \"%.200s\"", a->epilogue);
-    if (before.rotates && a->K % 2)
+    if (before->rotates && a->K % 2)
         return fr_fail(ctx, "prologue rotates, so x must have an even width, got %lld", (long long)a->K);
-    projection p = {
+    projection *p = &plan->p;
+    *p = (projection){
         .inputs = a->K,
         .format = find_format(ctx, a->format, a->W),
-        .input_scales = a->input_scales.data,
-        .prologue = {is_first_input(&before) || a->K == 0 ? NULL : &before, a->input_vectors, {NULL, 0}},
-        .epilogue = {&after, a->output_vectors, a->residuals},
+        .prologue = {is_first_input(before) || a->K == 0 ? NULL : before, a->input_vectors, {NULL, 0}},
+        .epilogue = {after, a->output_vectors, a->residuals},
         .matrices = {{&a->weight, &a->bias, a->out_features}},
         .gated = a->gated,
         .of_many = true};
-    if (!p.format) return FR_ERROR;
-    FR_TRY(check_packed(ctx, "weight", &a->weight, p.format, a->K));
-    matrix *last = p.matrices;
+    if (!p->format) return FR_ERROR;
+    FR_TRY(check_packed(ctx, "weight", &a->weight, p->format, a->K));
+    matrix *last = p->matrices;
     if (fr_present(&a->second)) *++last = (matrix){&a->second, &a->second_bias, a->second_features};
     if (fr_present(&a->third)) *++last = (matrix){&a->third, &a->third_bias, a->third_features};
-    const bool adds = adds_two_inputs(&after) && !a->gated && a->output_vectors.size == 0;
-    /* The commonest epilogues are applied as the sums are stored. */
-    if (a->gated ? is_swiglu(a->epilogue) : adds || is_first_input(&after)) p.epilogue.formula = NULL;
-    return project(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x),
-                   adds ? rows_of(a->residuals.data) : (rows){0}, rows_of(&a->out));
+    plan->adds = !a->gated && a->output_vectors.size == 0 && is_commonest(after, false);
+    /* These are applied as the sums are stored. */
+    if (a->gated ? is_commonest(after, true) : plan->adds || is_first_input(after)) p->epilogue.formula = NULL;
+    plan_rounding(p, a->T, a->dtype);
+    plan_projection(ctx, p, fr_product(a->ellipsis));
+    return FR_OK;
+}
+
+fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
+    const planned *plan = a->planned;
+    projection p = plan->p;
+    p.input_scales = a->input_scales.data;
+    FR_TRY(start_projection(ctx, &p));
+    run_projection(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x),
+                   plan->adds ? rows_of(a->residuals.data) : (rows){0}, rows_of(&a->out));
+    return FR_OK;
+}
+
+fr_status describe_format_cpu(fr_context *ctx, const ferrule_describe_format_args *a) {
+    const weight_format *f = find_format(ctx, a->format, FR_NO_DTYPE);
+    if (!f) return FR_ERROR;
+    const int64_t facts[] = {f->bits, f->kernels.span_inputs, packed_depth(f, a->inputs)};
+    for (int i = 0; i < 3; i++) fr_result(ctx, i)->integer = facts[i];
+    return FR_OK;
 }

@@ -115,7 +115,8 @@ fr_status matmul_cpu(fr_context *ctx, const ferrule_matmul_args *a) {
                             {0},
                             {j.slab_columns / PANEL, a->K, PANEL}};
         if (!w->slab.data) return FR_ERROR;
-        FR_TRY(plan_projection(ctx, &w->p, a->M));
+        plan_projection(ctx, &w->p, a->M);
+        FR_TRY(start_projection(ctx, &w->p));
     }
     fr_parallel_queue(ctx, batch * j.slabs, workers, multiply_slab, &j);
     return FR_OK;

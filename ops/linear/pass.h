@@ -4,7 +4,7 @@
 
 #include "projection.h"
 
-#define plan_stages FR_TIERED(plan_stages)
+#define start_stages FR_TIERED(start_stages)
 #define write_inputs FR_TIERED(write_inputs)
 #define add_panel FR_TIERED(add_panel)
 #define write_outputs FR_TIERED(write_outputs)
@@ -42,7 +42,7 @@ static inline int32_t *words_of(const pass *s, int64_t first_span, int64_t first
     return s->words + (first_span * s->count + first_row * spans) * s->p->kernels.span_words;
 }
 
-fr_status plan_stages(fr_context *ctx, projection *p);
+fr_status start_stages(fr_context *ctx, projection *p);
 
 /* A task over the tiles of a pass. */
 void write_inputs(void *data, int64_t begin, int64_t end, int worker);

@@ -175,7 +175,7 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
     }
 }
 
-fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
+void plan_projection(fr_context *ctx, projection *p, int64_t count) {
     if (!p->format) p->format = format_of_dtype(p->matrices->packed->dtype);
     p->outputs = p->panels = p->bytes = 0;
     for (const matrix *m = p->matrices; m < p->matrices + MOST_MATRICES && m->packed; m++) {
@@ -184,7 +184,8 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
         p->bytes += fr_numel(m->packed) * fr_dtype_size(m->packed->dtype);
     }
     if (!p->pitch) p->pitch = p->outputs;
-    if (count == 0 || p->panels == 0) return FR_OK;
+    p->pass_rows = 0;
+    if (count == 0 || p->panels == 0) return;
     const double products = (double)fr_min(count, MOST_ROWS) * (double)p->inputs * (double)p->panels * PANEL;
     p->workers = p->serial ? 1 : workers_for(ctx, products, PRODUCTS_PER_WORKER);
     const fr_processor processor = processor_of(ctx);
@@ -195,6 +196,11 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
                  count >= (p->bytes <= SMALL_BYTES ? LEAST_OWN_ROWS_IF_SMALL : LEAST_OWN_ROWS) * p->workers;
     count = p->pass_rows = fr_min(count, p->by_rows && p->workers > 1 ? MOST_OWN_ROWS : MOST_ROWS);
     p->pass_words = count * fr_ceil_div(p->inputs, p->kernels.span_inputs) * p->kernels.span_words;
+}
+
+fr_status start_projection(fr_context *ctx, projection *p) {
+    const int64_t count = p->pass_rows;
+    if (count == 0) return FR_OK;
     if (p->kernels.expand && count >= p->kernels.expand_from) {
         p->expanded = fr_scratch(ctx, p->workers * TILE_PANELS, longest_expanded_chunk(p));
         if (!p->expanded) return FR_ERROR;
@@ -203,5 +209,5 @@ fr_status plan_projection(fr_context *ctx, projection *p, int64_t count) {
     p->sums =
         p->words ? fr_scratch(ctx, (has_segments(p) ? 2 : 1) * p->workers * count, SUMS_PITCH * sizeof(float))
                  : NULL;
-    return p->sums ? plan_stages(ctx, p) : FR_ERROR;
+    return p->sums ? start_stages(ctx, p) : FR_ERROR;
 }

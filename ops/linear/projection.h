@@ -6,6 +6,7 @@
 #include "format.h"
 
 #define plan_projection FR_TIERED(plan_projection)
+#define start_projection FR_TIERED(start_projection)
 #define run_projection FR_TIERED(run_projection)
 
 enum { MOST_MATRICES = 3, MOST_ROWS = 528 /* at a time, which bounds the scratch memory */ };
@@ -56,6 +57,8 @@ typedef struct projection {
     int workers;
     bool by_rows; /* each worker makes passes of its own */
     int64_t pass_rows, pass_words;
+
+    /* From start_projection. */
     char *expanded; /* for each worker, a chunk of a block */
     int32_t *words;
     float *sums, *lines;
@@ -63,17 +66,25 @@ typedef struct projection {
     lines prologue_inputs[MOST_FORMULA_INPUTS];
 } projection;
 
-/* Takes all the memory needed for up to `count` rows, so that running cannot fail. */
-fr_status plan_projection(fr_context *ctx, projection *p, int64_t count);
+/* Chooses the kernels and the workers for up to `count` rows. It reads no data. */
+void plan_projection(fr_context *ctx, projection *p, int64_t count);
+
+/* Takes all the memory that the plan needs, so that running cannot fail. */
+fr_status start_projection(fr_context *ctx, projection *p);
 
 /* The residual's data may be NULL. */
 void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x, rows residual, rows out);
 
+static inline void plan_rounding(projection *p, fr_dtype x, fr_dtype out) {
+    p->rounds_to_bfloat16 =
+        x == FR_BFLOAT16 && !(p->norm && fr_present(p->norm)) && (!p->prologue.formula || out == FR_BFLOAT16);
+}
+
 static inline fr_status project(fr_context *ctx, projection *p, int64_t count, rows x, rows residual,
                                 rows out) {
-    p->rounds_to_bfloat16 = x.dtype == FR_BFLOAT16 && !(p->norm && fr_present(p->norm)) &&
-                            (!p->prologue.formula || out.dtype == FR_BFLOAT16);
-    FR_TRY(plan_projection(ctx, p, count));
+    plan_rounding(p, x.dtype, out.dtype);
+    plan_projection(ctx, p, count);
+    FR_TRY(start_projection(ctx, p));
     run_projection(ctx, p, count, x, residual, out);
     return FR_OK;
 }

@@ -12,7 +12,7 @@ static lines as_floats(const void *row, fr_dtype dtype, int64_t width, float *bu
 
 static int64_t line_length(const projection *p) { return fr_round_up(p->inputs, ROTATION) + ROTATION; }
 
-fr_status plan_stages(fr_context *ctx, projection *p) {
+fr_status start_stages(fr_context *ctx, projection *p) {
     const stage *before = &p->prologue, *after = &p->epilogue;
     p->lines_size = line_length(p) * (before->formula ? 2 + before->formula->slots : 1);
     if (after->formula)

@@ -130,7 +130,7 @@ def _project(
     format: str | None = None,
     input_scales: Tensor | None = None,
 ) -> Tensor:
-    if format is not None:  # by the operator itself, which has a reference of its own
+    if weight.dtype == torch.uint8:  # by the operator itself, which has a reference of its own
         y = torch.ops.ferrule.quantized_linear(
             x.float(), weight, outputs, format, input_scales if input_scales is None else input_scales.float()
         ).to(x.dtype)

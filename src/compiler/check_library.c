@@ -103,6 +103,7 @@ static void claim_kernels(compiler *c, names *taken, op *o) {
         claim_kernel(c, taken, o, &o->kernels[i], repeats_function(o->kernels, i));
         claim_kernel(c, taken, o, &o->prepares[i], repeats_function(o->prepares, i));
     }
+    claim_kernel(c, taken, o, &o->plan, false);
 }
 
 /* The CPU's function also serves each device that has none, on host copies. */
@@ -116,6 +117,14 @@ static void check_prepares(compiler *c, const op *o) {
     if (needs_cpu && !o->prepares[FR_BACKEND_CPU].name)
         error(c, where,
               "`prepare` needs a `CPU` function, for the reference and each kernel that has no other");
+}
+
+static void check_plan(compiler *c, const op *o) {
+    if (!o->plan.name) return;
+    if (!o->kernels[FR_BACKEND_CPU].name)
+        error(c, o->plan.where, "`plan` is for a `CPU` kernel, which this operator does not have");
+    if (find_symbol(o, "planned"))
+        error(c, o->plan.where, "`plan` hands on its work in `planned`, so nothing else can have that name");
 }
 
 static const param *find_argument(const op *o, const char *name) {
@@ -213,6 +222,7 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     check_options(c, o);
     check_numbers(c, o);
     check_prepares(c, o);
+    check_plan(c, o);
     if (o->wants_out) add_out_overload(c, o, at(lookup(o->entry, "out")));
     if (o->out) {
         name_operator(c, o->out);

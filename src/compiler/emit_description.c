@@ -171,8 +171,10 @@ static const char *describe_clauses(arena *memory, const op *o) {
 static void emit_operator(writer *w, const op *o, bool last) {
     arena *memory = w->memory;
     strings kernels = {0};
-    for (int i = 0; i < 2 * FR_BACKEND_END; i++) {
-        const kernel *k = i < FR_BACKEND_END ? &o->kernels[i] : &o->prepares[i - FR_BACKEND_END];
+    for (int i = 0; i <= 2 * FR_BACKEND_END; i++) {
+        const kernel *k = i < FR_BACKEND_END       ? &o->kernels[i]
+                          : i < 2 * FR_BACKEND_END ? &o->prepares[i - FR_BACKEND_END]
+                                                   : &o->plan;
         if (k->name)
             PUSH(memory, kernels,
                  format(memory, "{\"name\": \"%s\", \"at\": %s}", k->name, place(memory, k->where)));

@@ -94,6 +94,11 @@ static strings emit_functions(writer *w, const library *lib, const op *o) {
         emit_c_steps(w, o, o->describe);
         PUSH(memory, fields, close_step(w, o, "describe", "FR_OK"));
     }
+    if (o->plan.name && !lib->extends) {
+        const char *plan = emit_selection(w, lib, o, o->plan.name, "");
+        open_step(w, o, "plan");
+        PUSH(memory, fields, close_step(w, o, "plan", format(memory, "%s(ctx, a)", plan)));
+    }
     const char *selected[FR_BACKEND_END];
     select_functions(w, lib, o, o->kernels, "const ", selected);
     for (int i = 0; i < FR_BACKEND_END; i++) PUSH(memory, kernels, emit_kernel(w, lib, o, i, selected[i]));

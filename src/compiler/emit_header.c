@@ -105,10 +105,12 @@ static void emit_operator(writer *w, const library *lib, const op *o) {
         if ((*s)->origin > FROM_RESULT) emit_field(w, o, *s);
     if (has_prepare(o) && !find_symbol(o, "prepared"))
         line(w, "void *prepared; /* for `prepare` to hand on its work */");
+    if (o->plan.name) line(w, "const void *planned; /* for `plan` to hand on its work */");
     if (o->symbols.count == 0) line(w, "char unused;");
     close_block(w, format(w->memory, "} %s_args;", o->c_name));
     blank_line(w);
     if (!lib->extends) emit_prototypes(w, lib, o, o->prepares, "");
+    if (!lib->extends) emit_prototypes(w, lib, o, (kernel[FR_BACKEND_END]){o->plan}, "");
     emit_prototypes(w, lib, o, o->kernels, "const ");
 }
 

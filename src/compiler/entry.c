@@ -97,6 +97,8 @@ void read_key(compiler *c, library *lib, op *o, const node *key, const node *val
             read_functions(c, o, value, what, o->prepares);
         else
             o->prepares[FR_BACKEND_CPU] = read_kernel_name(c, value);
+    } else if (same(name, "plan")) {
+        o->plan = read_kernel_name(c, value);
     } else if (same(name, "reference")) {
         o->reference = read_python_function(c, lib, value, what);
     } else if (same(name, "fake")) {

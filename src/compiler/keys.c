@@ -55,6 +55,7 @@ static const manifest_key OF_ENTRY[] = {
     {"require", "'type': ['array', 'string', 'null']", "Clauses that must hold."},
     {"dispatch", MAP ", " KERNELS, "The C function for each kind of device."},
     {"prepare", TEXT_OR_MAP ", " KERNELS, "A C function that finds the sizes that depend on data."},
+    {"plan", ONE_TEXT, "A C function that does once, for each set of sizes, what needs no data."},
     {"reference", ONE_TEXT, "The operator in PyTorch, such as reference.py:scale."},
     {"fake", ONE_TEXT, "A fake kernel, for results that `tensors` does not describe."},
     {"backward", TEXT_OR_MAP, "A formula for each input's gradient, or the word `reference`."},

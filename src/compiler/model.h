@@ -137,7 +137,7 @@ typedef struct op {
 
     const char *doc, *autocast; /* the second as Python */
     strings tags;
-    kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END];
+    kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END], plan;
     python_function reference, fake, vmap;
     bool vmap_in_one_call;
     strings batchable; /* the arguments that such a call gives one more dimension */

@@ -14,7 +14,7 @@
 #define SANITIZED 1
 #endif
 
-enum { HEADER = 64, SMALLEST_BLOCK = 64 << 10, KEPT_BYTES = 64 << 20, KEPT_BLOCKS = 16 };
+enum { HEADER = 64, SMALLEST_BLOCK = 64 << 10, SMALLEST_LASTING = 2 << 10, KEPT_BYTES = 64 << 20, KEPT_BLOCKS = 16 };
 
 struct block {
     block *next;
@@ -43,6 +43,13 @@ static block *spare_blocks(void) {
     return has_spare_key ? pthread_getspecific(spare_key) : NULL;
 }
 
+static block *new_block(size_t size) {
+    void *memory;
+    if (posix_memalign(&memory, HEADER, HEADER + size) != 0) return NULL;
+    ((block *)memory)->size = size;
+    return memory;
+}
+
 /* The smallest spare block that is large enough, or a new one. */
 static block *find_block(size_t size) {
     block *first = spare_blocks(), **best = NULL;
@@ -54,10 +61,7 @@ static block *find_block(size_t size) {
         pthread_setspecific(spare_key, first);
         return found;
     }
-    void *memory;
-    if (posix_memalign(&memory, HEADER, HEADER + size) != 0) return NULL;
-    ((block *)memory)->size = size;
-    return memory;
+    return new_block(size);
 }
 
 void *arena_take(arena *memory, size_t bytes, size_t alignment) {
@@ -67,14 +71,14 @@ void *arena_take(arena *memory, size_t bytes, size_t alignment) {
     size_t size = bytes;
 #else
     size_t skip = -(uintptr_t)memory->next & (alignment - 1);
-    if (skip + bytes <= (size_t)(memory->end - memory->next)) {
+    if (memory->next && skip + bytes <= (size_t)(memory->end - memory->next)) {
         memory->next += skip + bytes;
         return memory->next - bytes;
     }
     /* Rounding up lets a request that grows a little with each call find its block again. */
-    size_t size = (bytes / SMALLEST_BLOCK + 1) * SMALLEST_BLOCK;
+    const size_t unit = memory->lasts ? SMALLEST_LASTING : SMALLEST_BLOCK, size = (bytes / unit + 1) * unit;
 #endif
-    block *fresh = find_block(size);
+    block *fresh = memory->lasts ? new_block(size) : find_block(size);
     if (!fresh) return NULL;
     fresh->next = memory->blocks;
     memory->blocks = fresh;
@@ -86,6 +90,11 @@ void *arena_take(arena *memory, size_t bytes, size_t alignment) {
 
 void arena_release(arena *memory) {
     if (!memory->blocks) return;
+    if (memory->lasts) {
+        free_blocks(memory->blocks);
+        *memory = (arena){.lasts = true};
+        return;
+    }
     block **link = &memory->blocks;
     while (*link) link = &(*link)->next;
     *link = spare_blocks();

@@ -3,7 +3,7 @@
 
 #include <ferrule/hooks.h>
 
-static void open_frame(frame *f, fr_context *caller, const fr_op *op) {
+void open_frame(frame *f, fr_context *caller, const fr_op *op) {
     context_start(&f->context, context_of(caller)->host);
     f->context.frame = f;
     f->context.label = op->label;
@@ -13,7 +13,7 @@ static void open_frame(frame *f, fr_context *caller, const fr_op *op) {
     f->places = NULL;
 }
 
-static fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out) {
+fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out) {
     if (status != FR_OK)
         pass_error(context_of(caller), &f->context);
     else if (out)
@@ -32,7 +32,7 @@ static fr_status outcome(frame *f, fr_status status) {
     return fr_classify(ctx_of(f), hosts ? FR_FAILURE_HOST : FR_FAILURE_OTHER, NULL);
 }
 
-static fr_status run_step(frame *f, fr_step step) {
+fr_status run_step(frame *f, fr_step step) {
     return step ? outcome(f, step(ctx_of(f), f->in, f->args)) : FR_OK;
 }
 
@@ -46,7 +46,30 @@ static fr_status call_prepare(fr_context *ctx, const void *data) {
     return f->op->prepare(ctx, f->in, f->args);
 }
 
-static fr_status run_prepare(frame *f) { return outcome(f, run_caught(ctx_of(f), call_prepare, f)); }
+fr_status run_authors(frame *f, fr_kernel run, const void *data) {
+    return outcome(f, run_caught(ctx_of(f), run, data));
+}
+
+static fr_status run_prepare(frame *f) { return run_authors(f, call_prepare, f); }
+
+static fr_status call_plan(fr_context *ctx, const void *data) {
+    const frame *f = data;
+    return f->op->plan(ctx, f->in, f->args);
+}
+
+/* A program keeps a plan while the data changes. So that a plain call behaves alike, none shows it any. */
+fr_status run_plan(frame *f) {
+    if (f->op->abi_version < 3 || !f->op->plan) return FR_OK;
+    void **hidden = take(&f->context, f->operand_count, sizeof *hidden);
+    if (!hidden) return FR_ERROR;
+    for (int64_t i = 0; i < f->operand_count; i++) {
+        hidden[i] = f->operands[i].seen->data;
+        f->operands[i].seen->data = NULL;
+    }
+    const fr_status status = run_authors(f, call_plan, f);
+    for (int64_t i = 0; i < f->operand_count; i++) f->operands[i].seen->data = hidden[i];
+    return status;
+}
 
 /* A `prepare` that was not written for the device gets host copies, and a context that says so. */
 static fr_status prepare_on_host(frame *f) {
@@ -97,9 +120,10 @@ static fr_status run_kernel(frame *f, fr_backend backend) {
     if (!kernel)
         return fr_fail(ctx_of(f), "has no kernel for this device; add `%s` under `dispatch`", keys[backend]);
     FR_TRY(check_call(f, backend));
+    if (serving(f, backend) == FR_BACKEND_CPU) FR_TRY(run_plan(f));
     FR_TRY(announce_writes(f));
     FR_TRY(allocate_results(f));
-    FR_TRY(outcome(f, run_caught(ctx_of(f), kernel, f->args)));
+    FR_TRY(run_authors(f, kernel, f->args));
     FR_TRY(copy_back(f));
     return collect_results(f, true);
 }

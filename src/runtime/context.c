@@ -129,7 +129,7 @@ void context_start(context *self, const fr_host *host) {
     self->host = host;
     self->frame = NULL;
     self->label = NULL;
-    self->arena = (arena){self->first_block, self->first_block + sizeof self->first_block, NULL};
+    self->arena = (arena){self->first_block, self->first_block + sizeof self->first_block, NULL, false};
     self->tensors = NULL;
     self->borrowed = NULL;
     atomic_init(&self->failed, false);

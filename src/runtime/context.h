@@ -13,6 +13,7 @@ typedef struct block block;
 typedef struct arena {
     char *next, *end;
     block *blocks;
+    bool lasts; /* beyond a call, so its blocks are small and its own */
 } arena;
 
 typedef struct owned {

@@ -43,7 +43,14 @@ size_t field_size(const char *type);
 /* The tensors in a value: none, one or a list. */
 fr_tensors tensors_in(const fr_value *value, const char *type);
 
-/* call.c: fr_call, with each result in its place if that has the layout which the contract gives it. */
+/* call.c */
+void open_frame(frame *f, fr_context *caller, const fr_op *op);
+fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out);
+fr_status run_step(frame *f, fr_step step);
+fr_status run_authors(frame *f, fr_kernel run, const void *data);
+fr_status run_plan(frame *f);
+
+/* fr_call, with each result in its place if that has the layout which the contract gives it. */
 fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places,
                     fr_value *out);
 
@@ -63,6 +70,8 @@ fr_status find_clashes(frame *f);
 fr_status request_view(fr_context *ctx, const fr_tensor *argument, const fr_view *view);
 fr_status stage_arguments(frame *f);
 fr_status stage_views(frame *f);
+/* Needs no data, and leaves *shown false if an operand would have to be copied or refused. */
+fr_status stage_in_place(frame *f, bool *shown);
 fr_status announce_writes(frame *f);
 fr_status copy_back(frame *f);
 

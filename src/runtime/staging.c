@@ -111,6 +111,15 @@ fr_status stage_arguments(frame *f) {
     return FR_OK;
 }
 
+fr_status stage_in_place(frame *f, bool *shown) {
+    *shown = true;
+    for (operand *o = f->operands; *shown && o < f->operands + f->operand_count; o++) {
+        FR_TRY(show(f, o, o->given, shown));
+        *shown &= !is_generated_out(o) && !(is_written(o) && overlaps_itself(o->given));
+    }
+    return FR_OK;
+}
+
 /* For reading alone, and only of the arguments that have data. */
 fr_status stage_views(frame *f) {
     for (operand *o = f->operands; o < f->operands + f->operand_count; o++) {

@@ -62,13 +62,7 @@ typedef fr_status (*op_caller)(fr_context *ctx, const fr_op *op, const fr_value 
 void run_boxed(boxed *stack, const fr_host *host, const fr_op *op, op_caller caller);
 void run_slot(boxed *stack, int slot);
 
-/* programs.c. The weights are the program's last inputs, as handles from `lend`. */
-typedef struct held_program {
-    fr_program program;
-    int64_t weight_count;
-    void *const *weights;
-} held_program;
-
+/* programs.c */
 void run_program(boxed *stack, uint64_t arguments, uint64_t results);
 
 /* schedule.c */
@@ -122,7 +116,11 @@ FR_EXPORT void fr_torch_schedule(int threads, fr_schedule order);
  * register kernels for ns::borrow(int fr_tensor_address) -> Tensor and ns::lend(Tensor t) -> int, and for
  * ns::run. */
 FR_EXPORT fr_status fr_torch_register_handle_ops(fr_context *ctx, const char *ns);
-FR_EXPORT void fr_torch_release(void *handle);
+
+/* The first program of an image, for ns::run. It takes over the image, and the handles from `lend` of the
+ * weights, which are the program's last inputs. If it gives NULL, it has freed them. */
+FR_EXPORT void *fr_torch_hold_program(fr_image *image, void *const *weights, int64_t count);
+FR_EXPORT void fr_torch_drop_program(void *program);
 
 /* Describes a tensor from `lend`, and has the context own the handle. An error starts with `subject`. */
 FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, const char *subject, void *handle, fr_tensor *t);

@@ -1,6 +1,6 @@
 function(add_c_test name source)
   add_executable(${name} ${source} support.c trial.c)
-  target_link_libraries(${name} PRIVATE standalone m ${ARGN})
+  target_link_libraries(${name} PRIVATE runtime m ${ARGN})
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
@@ -43,7 +43,7 @@ add_c_test(program_test program_test.c probe_ops)
 add_c_test(hooks_test hooks_test.c probe_ops Threads::Threads)
 
 add_executable(call_from_c ${PROJECT_SOURCE_DIR}/examples/call_from_c/main.c)
-target_link_libraries(call_from_c PRIVATE builtin_ops standalone)
+target_link_libraries(call_from_c PRIVATE builtin_ops runtime)
 add_test(NAME call_from_c COMMAND call_from_c)
 set_tests_properties(call_from_c PROPERTIES PASS_REGULAR_EXPRESSION
                      "1.537883 2.537883\n3.533913 4.533913\nrefused: attention: .*start_pos = 3")

@@ -14,7 +14,6 @@ KINDS = {
     "image": (hf.AutoModelForImageClassification, modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES),
 }
 NAMES = [f"{kind}-{name}" for kind, (_, names) in KINDS.items() for name in names]
-PREPARATION = "masks and positions"
 VOCABULARY = 131
 SIZES = {
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",

@@ -9,7 +9,7 @@ from packaging.version import Version
 import ferrule
 from ferrule._capture.partition import function_name
 from ferrule.models.adapters import wrapped_model
-from ferrule.models.summary import latest_calls, work_in_torch
+from ferrule.models.summary import latest_calls
 
 SIZES = {
     "vocab_size": 97,
@@ -102,10 +102,10 @@ def assert_same_generation(stock, fast, tokens, mask=None, **options):
 
 
 def is_one_program(model):
-    """Whether its latest call was one program, with nothing in PyTorch but the preparing of masks and positions."""
+    """Whether its latest call was one program, with nothing in PyTorch."""
     _, latest = next(latest_calls(wrapped_model(model)))
     assert not isinstance(latest, str), latest
-    assert not (work := [*map(function_name, work_in_torch(latest))]), work
+    assert not (work := [*map(function_name, latest.in_torch)]), work
     return len(latest.programs) == 1
 
 

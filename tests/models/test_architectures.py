@@ -9,9 +9,9 @@ import transformers as hf
 
 import architectures
 import ferrule
-from architectures import PREPARATION, NotBuilt, small_model, stock_code, trials
+from architectures import NotBuilt, small_model, stock_code, trials
 from ferrule._capture.partition import function_name
-from ferrule.models.summary import latest_calls, work_in_torch
+from ferrule.models.summary import latest_calls
 from model_support import newest_transformers
 
 ONE_PROGRAM = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
@@ -25,8 +25,7 @@ def obstacles(model):
     _, latest = next(latest_calls(model))
     if isinstance(latest, str):
         return {latest}
-    work = work_in_torch(latest)
-    return {function_name(node) if node in work else PREPARATION for node in latest.in_torch}
+    return {*map(function_name, latest.in_torch)}
 
 
 def assert_like_stock(name, **options):
@@ -64,7 +63,7 @@ def test_stocks_logits(name, request, record_property):
     except NotBuilt as reason:
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
     record_property("architecture", (name, sorted(found)))
-    assert found <= {PREPARATION} or name not in ONE_PROGRAM.split(), found
+    assert not found or name not in ONE_PROGRAM.split(), found
     assert "conv2d" in found or name != "image-vit"
 
 

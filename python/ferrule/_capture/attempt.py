@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ferrule._capture.arguments import Arguments, Count, Template
-from ferrule._capture.graph import Abandon, Unfit, map_leaves
+from ferrule._capture.arguments import Arguments, Count
 from ferrule._capture.guard import Guard
+from ferrule._capture.nodes import Abandon, Unfit, map_leaves
 from ferrule._capture.observer import Observer
-from ferrule._capture.record import ARGUMENTS, Record
+from ferrule._capture.record import ARGUMENTS, Record, Trace
 from ferrule._capture.recorder import Recorder
 from ferrule._capture.results import Results, pin_layouts
+from ferrule._capture.template import Contents
 from ferrule._capture.traced_int import settle, traced
 
 
@@ -22,7 +23,7 @@ class Attempt:
     """Call `run`, `describe_result`, `check` and `record`, in that order."""
 
     result: Any
-    template: Template
+    contents: Contents  # of the result
 
     def __init__(
         self, guard: Guard, arguments: Arguments, args: Sequence[Any], kwargs: dict[str, Any]
@@ -63,25 +64,25 @@ class Attempt:
 
     def describe_result(self) -> None:
         try:
-            template = self.template = Template(self.result, self.arguments, self.guard.numbers)
-            self.guard.keep(template.shared)
+            contents = self.contents = Contents(self.result, self.arguments, self.guard.numbers)
+            self.guard.keep(contents.template.shared)
             self.tables = [table.copy() for table in self.arguments.tables]
-            if template.sizes:
-                sizes = [*map(self.trace.sizes.example, template.sizes)]
-                self.result = template.fill(template.tensors, sizes, self.arguments)
+            if contents.sizes:
+                sizes = [*map(self.trace.sizes.example, contents.sizes)]
+                self.result = contents.template.fill(contents.tensors, sizes, self.arguments)
         finally:
             settle(self.trace.sizes)
 
     def check(self) -> None:
         """Raises Unfit unless replaying the trace would do all that the call did."""
         before, after = self.arguments, Arguments(*self.given)
-        guard, made = self.guard, [t for t in self.template.tensors if id(t) not in before.places]
-        self.trace.finish(self.template.tensors, guard.tensors.union(guard.cached))
+        guard, made = self.guard, [t for t in self.contents.tensors if id(t) not in before.places]
+        self.trace.finish(self.contents.tensors, guard.tensors.union(guard.cached))
         if not guard.holds():
             raise Unfit(f"it changes {guard.facts.difference()}")
-        if guard.facts.watches(self.template.copied):
+        if guard.facts.watches(self.contents.copied):
             raise Unfit("it returns a container that it has stored")
-        self.template.copied.clear()
+        self.contents.copied.clear()
         if not guard.tensors.isdisjoint(before.places):
             raise Unfit("an argument is also one of its own tensors")
         if list(map(id, after.tensors)) != list(map(id, before.tensors)) or after.form != before.form:
@@ -92,33 +93,31 @@ class Attempt:
         if not all(name.startswith("_dynamo") for name in names):  # those are only hints for torch.compile
             raise Unfit("it gives a tensor an attribute")
 
-    def record(self) -> Record:
-        trace, template = self.trace, self.template
-        results = Results(trace, template.tensors)
+    def record(self, only_values: bool = False) -> Trace:
+        """only_values: each result is a contiguous copy, whatever memory it had."""
+        trace, contents = self.trace, self.contents
+        results = Results(trace, contents.tensors, only_values)
         layouts = pin_layouts(trace, self.arguments.tensors)
-        sizes = [*map(trace.sizes.simplify, template.sizes)]
-        template.tensors, template.sizes = [], []
-        return Record(
-            graph=trace.graph,
+        for node in trace.graph.nodes:
+            trace.graph.dims(node)
+        record = Record(
+            sizes=trace.sizes,
             inputs=self.inputs,
             counts=self.counts,
             first_dims=trace.first_dims,
-            guessed=trace.guessed,
-            folded=trace.folded,
             operators=trace.operators,
             reads=trace.reads,
             commits=trace.commits,
             tables=self.tables,
-            template=template,
+            template=contents.template,
             bases=results.bases,
-            views=results.views,
             results=results.nodes,
-            result_sizes=sizes,
+            result_sizes=[*map(trace.sizes.simplify, contents.sizes)],
             layouts=layouts,
             asked=[*trace.asked.values()],
-            allocated=trace.allocated,
             may_catch=trace.may_catch,
         )
+        return Trace(record, trace.graph, trace.guessed, results.views, trace.allocated)
 
     def own_result(self) -> Any:
         """Ends the call with no program, so a cache now takes the length that the run gave it."""

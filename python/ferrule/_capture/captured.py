@@ -18,9 +18,11 @@ from torch import nn
 from ferrule._capture import tracer, verification
 from ferrule._capture.arguments import Arguments
 from ferrule._capture.attempt import Attempt
-from ferrule._capture.graph import Abandon, Unfit, Unsupported
 from ferrule._capture.guard import Guard
+from ferrule._capture.nodes import Abandon, Unfit, Unsupported
+from ferrule._capture.partition import partition
 from ferrule._capture.replay import Replay
+from ferrule._capture.schedule import schedule
 from ferrule._capture.store import Store
 from ferrule._capture.traced_int import settle
 from ferrule._runtime.abi import lib
@@ -181,8 +183,7 @@ class Captured:
             store.guard.close()
             self._fail(arguments.key, obstacle, store.guard)
             return function(*args, **kwargs)
-        for record, guard in store.records():
-            replay = Replay(record, guard)
+        for replay in store.replays():
             try:
                 outcome = _run(replay, arguments)
             except Unfit as reason:
@@ -228,22 +229,23 @@ class Captured:
             return again(failure)
         try:
             attempt.describe_result()
-            wanted = attempt.template.tensors
             attempt.check()
-            record = attempt.record()
-            replay = Replay(record, guard)
+            trace = attempt.record()
+            turns = partition(trace)
+            steps = schedule(trace, turns)
+            replay = Replay(steps, guard)
         except (Unfit, Unsupported) as reason:
             self._fail(key, str(reason), guard)
             return attempt.own_result()
         try:
-            outcome = verification.verify(record, replay, attempt.arguments, wanted)
+            outcome = verification.verify(trace, turns, replay, attempt.arguments, attempt.contents.tensors)
         except verification.Imprecise:
             return again("its result depends too much on rounding", _MOST_FAILURES)
         except Unfit as reason:
             problem = str(reason)
         else:
             if not replay.has_effects:  # ranks must not differ in whether they trace
-                store.save(record)
+                store.save(steps, [node.detail for node in trace.graph.folded])
             replay.effects = None
             self._keep(key, replay)
             return replay.finish(attempt.arguments, *outcome)

@@ -1,4 +1,4 @@
-"""Rules for the functions of each element and of each row. They all become formulas."""
+"""Rules for the functions of each element, and for norms. They become formulas, or steps over integers."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ferrule._capture.graph import FLOATS, Graph, Node, OnlyDims, Unsupported, require
+from ferrule._capture import integers
+from ferrule._capture.graph import Graph
+from ferrule._capture.nodes import FLOATS, INTEGERS, Node, OnlyDims, is_size, require
 from ferrule._capture.rules import rule
-from ferrule._capture.sizes import Dims, product
-from ferrule._capture.view_rules import listed
+from ferrule._capture.sizes import Polynomial, product
+from ferrule._capture.view_rules import cast, filled, listed, narrow
 
 
 def _common_dtype(nodes: Sequence[Node]) -> torch.dtype:
@@ -29,7 +31,11 @@ def _promoted(g: Graph, name: str, operands: Sequence[Any]) -> Sequence[Any]:
     if dtype == torch.float64:  # as in `x -= y` for a float32 x
         raise OnlyDims(g.broadcast(*(x.dims for x in nodes)))
 
+    if compares and float in map(type, operands) and not any(x.dtype.is_floating_point for x in nodes):
+        require(torch.get_default_dtype() == torch.float32)
+
     def promoted(x: Any) -> Any:
+        x = g.scalar(x) if compares and type(x) is Polynomial else x
         if type(x) is not Node:
             return _rounded(x, dtype) if compares and type(x) in (int, float) else x
         is_exact = x.dtype in (dtype, torch.bool) or (x.dtype.is_floating_point and not compares)
@@ -42,7 +48,7 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(float(number), dtype=torch.float32, device="cpu").to(dtype).item()
 
 
-class _Terms:
+class Terms:
     """`f.mul(a, b)` is a float32 term of a formula, and `f.last("mul", a, b)` is the call's result."""
 
     def __init__(self, g: Graph, dtype: torch.dtype) -> None:
@@ -53,11 +59,11 @@ class _Terms:
 
     def __getattr__(self, name: str) -> Callable[..., Node]:
         return functools.partial(
-            _Terms(self.g, torch.float32 if self.dtype in FLOATS else self.dtype).last, name
+            Terms(self.g, torch.float32 if self.dtype in FLOATS else self.dtype).last, name
         )
 
 
-def _formula(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
+def formula_rule(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
     """The function gets terms and then the arguments. In-place forms get the same rule."""
 
     def register(function: Callable[..., Node]) -> Callable[..., Node]:
@@ -71,7 +77,7 @@ def _formula(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callabl
             **kwargs: Any,
         ) -> Node:
             require(out is None)
-            return function(_Terms(g, dtype), *args, **kwargs)
+            return function(Terms(g, dtype), *args, **kwargs)
 
         in_place = [f"__i{name[2:]}" if name.startswith("__") else f"{name}_" for name in names.split()]
         rule(" ".join([names, *in_place]), *[homes] * bool(homes))(apply)
@@ -80,8 +86,7 @@ def _formula(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Callabl
     return register
 
 
-def _plain(name: str, order: int, f: _Terms, *operands: Any) -> Node:
-    require(name != "minimum" or [*map(type, operands)] == [Node, Node])  # `min` has other forms
+def _plain(name: str, order: int, f: Terms, *operands: Any) -> Node:
     return f.last(name, *operands[::order])
 
 
@@ -103,63 +108,145 @@ for _name in [
     "relu",
     "silu",
 ]:
-    _formula(f"{_name} __{_name}__")(lambda f, input, name=_name: f.last(name, input))
+    formula_rule(f"{_name} __{_name}__")(lambda f, input, name=_name: f.last(name, input))
 for _names, _name, _order in [
     ("mul multiply __mul__ __rmul__", "mul", 1),
     ("__rsub__ rsub", "sub", -1),
     ("__rdiv__ __rtruediv__", "div", -1),
     ("__rpow__", "pow", -1),
     ("maximum", "maximum", 1),
-    ("minimum min", "minimum", 1),
+    ("minimum", "minimum", 1),
     ("gt __gt__", "gt", 1),
     ("ge __ge__", "ge", 1),
     ("lt __lt__", "gt", -1),
     ("le __le__", "ge", -1),
     ("eq __eq__", "eq", 1),
 ]:
-    _formula(_names)(functools.partial(_plain, _name, _order))
+    formula_rule(_names)(functools.partial(_plain, _name, _order))
 
 
-@_formula("add __add__ __radd__")
-def _add(f: _Terms, input: Any, other: Any, *, alpha: Any = 1) -> Node:
+@formula_rule("add __add__ __radd__")
+def _add(f: Terms, input: Any, other: Any, *, alpha: Any = 1) -> Node:
     if f.dtype == torch.bool:
         return f.last("maximum", input, other) if alpha == 1 else _elsewhere(f, input, other)
     return f.last("add", input, other if alpha == 1 else f.mul(other, alpha))
 
 
-@_formula("sub subtract __sub__")
-def _sub(f: _Terms, input: Any, other: Any, *, alpha: Any = 1) -> Node:
+@formula_rule("sub subtract __sub__")
+def _sub(f: Terms, input: Any, other: Any, *, alpha: Any = 1) -> Node:
     return f.last("sub", input, other if alpha == 1 else f.mul(other, alpha))
 
 
-@_formula("div divide true_divide __truediv__ __div__")
-def _div(f: _Terms, input: Any, other: Any, *, rounding_mode: Any = None) -> Node:
-    return _elsewhere(f, input, other) if rounding_mode else f.last("div", input, other)
+@formula_rule("div divide true_divide __truediv__ __div__")
+def _div(f: Terms, input: Any, other: Any, *, rounding_mode: Any = None) -> Node:
+    if not rounding_mode:
+        return f.last("div", input, other)
+    return _of_integers(f"{rounding_mode}_divide", 1, f, input, other)
 
 
-@_formula("remainder fmod floor_divide __mod__ __floordiv__ __xor__ round ceil sign isnan isinf isfinite")
-def _elsewhere(f: _Terms, *operands: Any) -> Node:
+def _of_integers(name: str, order: int, f: Terms, *operands: Any) -> Node:
+    return f.last(name, *operands[::order]) if f.dtype in INTEGERS else _elsewhere(f, *operands)
+
+
+for _names, _name, _order in [
+    ("floor_divide __floordiv__", "floor_divide", 1),
+    ("__rfloordiv__", "floor_divide", -1),
+    ("remainder __mod__", "remainder", 1),
+    ("__rmod__", "remainder", -1),
+    ("fmod", "fmod", 1),
+]:
+    formula_rule(_names)(functools.partial(_of_integers, _name, _order))
+
+
+@formula_rule("round")
+def _elsewhere(f: Terms, *operands: Any) -> Node:
     raise OnlyDims(f.g.broadcast(*(x.dims for x in operands if type(x) is Node)))
 
 
-@_formula("ne __ne__")
-def _ne(f: _Terms, a: Any, b: Any) -> Node:
+formula_rule("ceil")(lambda f, x: f.last("neg", f.floor(f.neg(x))))
+formula_rule("sign")(lambda f, x: f.last("sub", f.gt(x, 0), f.gt(0, x)))
+formula_rule("isnan")(lambda f, x: f.last("eq", f.eq(x, x), 0))
+formula_rule("isinf")(lambda f, x: f.last("maximum", f.eq(x, torch.inf), f.eq(x, -torch.inf)))
+formula_rule("isfinite")(lambda f, x: f.last("minimum", f.gt(x, -torch.inf), f.gt(torch.inf, x)))
+
+
+@formula_rule("ne __ne__")
+def _ne(f: Terms, a: Any, b: Any) -> Node:
     return f.last("eq", f.eq(a, b), 0)
 
 
-def _logic(name: str, f: _Terms, *operands: Any) -> Node:
-    if not all(type(x) is bool or getattr(x, "dtype", None) == torch.bool for x in operands):
-        return _elsewhere(f, *operands)
-    return f.last(name, *operands, *[0] * (name == "eq"))
+def _bitwise(name: str, f: Terms, a: Any, b: Any) -> Node:
+    if f.dtype != torch.bool or name == "xor":
+        return integers.formula(f.g, f"bitwise_{name}", [a, b], f.dtype, None)
+    return f.last("minimum" if name == "and" else "maximum", a, b)
 
 
-_formula("__and__ bitwise_and logical_and")(functools.partial(_logic, "minimum"))
-_formula("__or__ bitwise_or logical_or")(functools.partial(_logic, "maximum"))
-_formula("__invert__ bitwise_not logical_not")(functools.partial(_logic, "eq"))
+def _logical(name: str, f: Terms, a: Node, b: Node) -> Node:
+    require(f.dtype == torch.bool)
+    return _bitwise(name, f, cast(f.g, torch.bool, a), cast(f.g, torch.bool, b))
 
 
-@_formula("pow __pow__")
-def _pow(f: _Terms, input: Any, exponent: Any) -> Node:
+for _name in ("and", "or", "xor"):
+    formula_rule(f"__{_name}__ __r{_name}__ bitwise_{_name}")(functools.partial(_bitwise, _name))
+    formula_rule(f"logical_{_name}")(functools.partial(_logical, _name))
+formula_rule("logical_not")(lambda f, x: f.last("eq", x, 0))
+formula_rule("__invert__ bitwise_not")(
+    lambda f, x: f.last("eq", x, 0) if f.dtype == torch.bool else f.last("sub", f.neg(x), 1)
+)
+
+
+@formula_rule("diff")
+def _diff(f: Terms, input: Node, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Node:
+    require(n == 1 and f.dtype != torch.bool)
+    parts = [part for part in (prepend, input, append) if part]
+    x = f.g.cat(parts, dim, f.dtype) if parts[1:] else input
+    count = x.dims[dim] - 1
+    return f.last("sub", *(narrow(f.g, f.dtype, x, dim, start, count) for start in (1, 0)))
+
+
+def _triangle(is_lower: bool, f: Terms, input: Node, diagonal: Any = 0) -> Node:
+    require(is_size(diagonal))
+    g, (rows, columns) = f.g, input.dims[-2:]
+    sides = [g.reshape(integers.arange(g, rows, diagonal), (rows, 1)), integers.arange(g, columns)]
+    return f.last("where", g.formula("ge", sides if is_lower else sides[::-1], torch.bool), input, 0)
+
+
+formula_rule("tril")(functools.partial(_triangle, True))
+formula_rule("triu")(functools.partial(_triangle, False))
+
+
+@rule("arange")
+def _arange(g: Graph, result_dtype: Any, /, *limits: Any, **options: Any) -> Node:
+    given = dict(
+        zip(
+            ("end",) if len(limits) == 1 and "end" not in options else ("start", "end", "step"),
+            limits,
+            strict=False,
+        )
+    )
+    start, end, step = (
+        (options | given).get(name, usual) for name, usual in (("start", 0), ("end", None), ("step", 1))
+    )
+    require(is_size(start) and is_size(end) and type(step) is int and options.get("out") is None)
+    distance = end - start if step > 0 else start - end
+    require(g.sizes.at_least(distance, 0))
+    count = g.sizes.apply("floordiv", distance + abs(step) - 1, abs(step))
+    if result_dtype not in (torch.int64, torch.int32, torch.float32):
+        raise OnlyDims((count,))
+    return cast(g, result_dtype, integers.arange(g, count, start, step))
+
+
+@rule("tensor as_tensor scalar_tensor", (torch,))
+def _tensor(g: Graph, result_dtype: Any, data: Any, /, **options: Any) -> Node:
+    """Of sizes."""
+    if is_size(data):
+        return filled(g, result_dtype, (), data)
+    require(type(data) in (list, tuple) and all(map(is_size, data)))
+    return g.cat([filled(g, result_dtype, (1,), size) for size in data], 0, result_dtype)
+
+
+@formula_rule("pow __pow__")
+def _pow(f: Terms, input: Any, exponent: Any) -> Node:
     if type(exponent) is not Node and exponent in (2, 3):
         return f.last("mul", input if exponent == 2 else f.mul(input, input), input)
     if type(exponent) is not Node and exponent in (0.5, -0.5):
@@ -167,161 +254,58 @@ def _pow(f: _Terms, input: Any, exponent: Any) -> Node:
     return f.last("pow", input, exponent)
 
 
-_formula("square")(lambda f, x: f.last("mul", x, x))
-_formula("reciprocal")(lambda f, x: f.last("div", 1, x))
-_formula("clamp_min")(lambda f, x, min: f.last("maximum", x, min))
-_formula("clamp_max")(lambda f, x, max: f.last("minimum", x, max))
-_formula("addcmul")(lambda f, x, a, b, *, value=1: f.last("add", x, f.mul(f.mul(a, value), b)))
-_formula("where", torch)(lambda f, test, a, b: f.last("where", test, a, b))
-_formula("where", torch.Tensor)(lambda f, a, test, b: f.last("where", test, a, b))
-_formula("masked_fill")(lambda f, input, mask, value: f.last("where", mask, value, input))
-_formula("gelu")(lambda f, x, approximate="none": f.last("gelu" if approximate == "none" else "gelu_tanh", x))
-_formula("leaky_relu")(
+formula_rule("square")(lambda f, x: f.last("mul", x, x))
+formula_rule("reciprocal")(lambda f, x: f.last("div", 1, x))
+formula_rule("clamp_min")(lambda f, x, min: f.last("maximum", x, min))
+formula_rule("clamp_max")(lambda f, x, max: f.last("minimum", x, max))
+formula_rule("addcmul")(lambda f, x, a, b, *, value=1: f.last("add", x, f.mul(f.mul(a, value), b)))
+formula_rule("where", torch)(lambda f, condition, input, other: f.last("where", condition, input, other))
+formula_rule("where", torch.Tensor)(lambda f, a, test, b: f.last("where", test, a, b))
+formula_rule("masked_fill")(lambda f, input, mask, value: f.last("where", mask, value, input))
+formula_rule("gelu")(
+    lambda f, x, approximate="none": f.last("gelu" if approximate == "none" else "gelu_tanh", x)
+)
+formula_rule("leaky_relu")(
     lambda f, x, negative_slope=0.01: f.last("where", f.gt(x, 0), x, f.mul(x, negative_slope))
 )
-_formula("elu")(lambda f, x, alpha=1.0: f.last("where", f.gt(x, 0), x, f.mul(f.expm1(x), alpha)))
-_formula("logsigmoid")(lambda f, x: f.last("sub", f.minimum(x, 0), f.log1p(f.exp(f.neg(f.abs(x))))))
-_formula("mish")(lambda f, x: f.last("mul", x, f.tanh(f.log1p(f.exp(x)))))
+formula_rule("elu")(lambda f, x, alpha=1.0: f.last("where", f.gt(x, 0), x, f.mul(f.expm1(x), alpha)))
+formula_rule("logsigmoid")(lambda f, x: f.last("sub", f.minimum(x, 0), f.log1p(f.exp(f.neg(f.abs(x))))))
+formula_rule("mish")(lambda f, x: f.last("mul", x, f.tanh(f.log1p(f.exp(x)))))
 
 
-@_formula("clamp clip")
-def _clamp(f: _Terms, input: Node, min: Any = None, max: Any = None) -> Node:
+@formula_rule("clamp clip")
+def _clamp(f: Terms, input: Node, min: Any = None, max: Any = None) -> Node:
     if max is None:
         return f.last("maximum", input, min)
     return f.last("minimum", input if min is None else f.maximum(input, min), max)
 
 
-@_formula("softplus")
-def _softplus(f: _Terms, x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
+@formula_rule("softplus")
+def _softplus(f: Terms, x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     scaled = f.mul(x, beta)
     return f.last("where", f.gt(scaled, threshold), x, f.div(f.log1p(f.exp(scaled)), beta))
 
 
-@rule("to type type_as float half bfloat16 double bool long int cpu")
-def _cast(g: Graph, dtype: torch.dtype, x: Node, /, *args: Any, **options: Any) -> Node:
-    if x.dtype == dtype:
-        return x
-    return (
-        g.formula("eq", [g.formula("eq", [x, 0], dtype), 0], dtype)
-        if dtype == torch.bool
-        else g.formula("cast", [x], dtype)
-    )
-
-
-def _filled(g: Graph, dtype: torch.dtype, dims: Dims, value: Any) -> Node:
-    require(all(g.sizes.at_least(size, 0) for size in dims))
-    return g.formula(
-        "cast", [bool(value) if dtype == torch.bool and type(value) in (int, float) else value], dtype, dims
-    )
-
-
 for _name, _value in (("zeros", 0), ("ones", 1), ("empty", 0)):
     rule(_name)(
-        lambda g, dtype, /, *sizes, size=None, _value=_value, **_: _filled(
+        lambda g, dtype, /, *sizes, size=None, _value=_value, **_: filled(
             g, dtype, listed(sizes or (size,)), _value
         )
     )
     rule(f"new_{_name}")(
-        lambda g, dtype, x, /, *sizes, size=None, _value=_value, **_: _filled(
+        lambda g, dtype, x, /, *sizes, size=None, _value=_value, **_: filled(
             g, dtype, listed(sizes or (size,)), _value
         )
     )
-    rule(f"{_name}_like")(lambda g, dtype, x, /, _value=_value, **_: _filled(g, dtype, x.dims, _value))
-rule("full")(lambda g, dtype, /, size, fill_value, **_: _filled(g, dtype, listed((size,)), fill_value))
-rule("new_full")(lambda g, dtype, x, /, size, fill_value, **_: _filled(g, dtype, listed((size,)), fill_value))
-rule("full_like")(lambda g, dtype, x, /, fill_value, **_: _filled(g, dtype, x.dims, fill_value))
+    rule(f"{_name}_like")(lambda g, dtype, x, /, _value=_value, **_: filled(g, dtype, x.dims, _value))
+rule("full")(lambda g, dtype, /, size, fill_value, **_: filled(g, dtype, listed((size,)), fill_value))
+rule("new_full")(lambda g, dtype, x, /, size, fill_value, **_: filled(g, dtype, listed((size,)), fill_value))
+rule("full_like")(lambda g, dtype, x, /, fill_value, **_: filled(g, dtype, x.dims, fill_value))
 
 
-def _along(g: Graph, x: Node, dim: Any, function: Callable[[Node], Node], keepdim: bool = True) -> Node:
-    """Applies a function of rows along one dimension, or several that end x."""
-    if x.dtype not in FLOATS or dim is None:
-        raise Unsupported
-    dims = sorted(g.axis(x, d) for d in listed((dim,)))
-    first = dims[0]
-    require(len(dims) == 1 or dims == list(range(first, len(x.dims))))
-    rows = g.reshape(x, (*x.dims[:first], product(x.dims[first:]))) if len(dims) > 1 else g.swap(x, first, -1)
-    require(g.sizes.at_least(rows.dims[-1], 1))
-    result = function(rows)
-    result = g.swap(result, first, -1)
-    if keepdim and len(dims) == 1:
-        return result
-    reduced = [1 if d in dims else size for d, size in enumerate(x.dims) if keepdim or d not in dims]
-    return g.reshape(result, reduced)
-
-
-def _reduce(
-    name: str,
-    f: _Terms,
-    input: Node,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: Any = None,
-    axis: Any = None,
-    keepdims: bool = False,
-) -> Node:
-    require(dtype in (None, input.dtype, torch.float32))
-    return _along(
-        f.g, input, axis if dim is None else dim, functools.partial(f.last, name), keepdim or keepdims
-    )
-
-
-for _name in ("sum", "mean", "amax"):
-    _formula(_name)(functools.partial(_reduce, _name))
-
-
-@_formula("var")
-def _var(
-    f: _Terms, x: Node, dim: Any, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
-) -> Node:
-    def variance(rows: Node) -> Node:
-        count = f.g.sizes.fix(rows.dims[-1])
-        require(count > correction)  # or PyTorch warns
-        return f.last("mul", f.mean_square(f.centre(rows)), count / (count - correction))
-
-    correction = unbiased if correction is None else correction
-    require(type(dim) is not bool and type(correction) in (bool, int, float) and correction >= 0)
-    return _along(f.g, x, dim, variance, keepdim)
-
-
-@_formula("norm", torch, torch.Tensor)
-def _norm(
-    f: _Terms, input: Node, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None
-) -> Node:
-    require(p in (1, 2, "fro") and dtype in (None, input.dtype))
-    if p == 1:
-        return _along(f.g, input, dim, lambda rows: f.last("sum", f.abs(rows)), keepdim)
-    return _along(f.g, input, dim, lambda rows: f.last("sqrt", f.sum(f.mul(rows, rows))), keepdim)
-
-
-@_formula("normalize", functional)
-def _normalize(f: _Terms, input: Node, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Node:
-    return f.last("div", input, f.maximum(_norm(_Terms(f.g, torch.float32), input, p, dim, True), eps))
-
-
-@_formula("softmax")
-def _softmax(f: _Terms, input: Node, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Node:
-    def softmax(rows: Node) -> Node:
-        powers = f.exp(f.sub(rows, f.amax(rows)))
-        return f.last("div", powers, f.sum(powers))
-
-    require(dtype in (None, input.dtype, torch.float32))
-    return _along(f.g, input, dim, softmax)
-
-
-@_formula("log_softmax")
-def _log_softmax(f: _Terms, input: Node, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Node:
-    def log_softmax(rows: Node) -> Node:
-        shifted = f.sub(rows, f.amax(rows))
-        return f.last("sub", shifted, f.log(f.sum(f.exp(shifted))))
-
-    require(dtype in (None, input.dtype, torch.float32))
-    return _along(f.g, input, dim, log_softmax)
-
-
-@_formula("layer_norm", functional)
+@formula_rule("layer_norm", functional)
 def _layer_norm(
-    f: _Terms,
+    f: Terms,
     input: Node,
     normalized_shape: Any,
     weight: Any = None,
@@ -338,8 +322,8 @@ def _layer_norm(
     return f.last("add", result, bias) if bias is not None else f.last("cast", result)
 
 
-@_formula("rms_norm", functional, torch)
-def _rms_norm(f: _Terms, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
+@formula_rule("rms_norm", functional, torch)
+def _rms_norm(f: Terms, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
     require(eps is not None or input.dtype == torch.float32)
     return _layer_norm(
         f, input, normalized_shape, weight, None, torch.finfo(input.dtype).eps if eps is None else eps, False

@@ -8,9 +8,9 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from ferrule._capture.graph import FLOATS, ROW_FUNCTIONS, Node
+from ferrule._capture.nodes import FLOATS, ROW_FUNCTIONS, Node
 from ferrule._capture.sizes import Size
-from ferrule._capture.step_rules import builtin
+from ferrule._torch.registry import builtin
 
 # Within evaluate_'s limits.
 _MOST_NODES, _MOST_INPUTS = 30, 13

@@ -1,122 +1,28 @@
-"""What a trace records: a node for each tensor, which knows how PyTorch makes it, and perhaps how C can."""
+"""A trace's nodes in order, and the ways to add one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from ferrule._capture import integers
+from ferrule._capture.nodes import FLOATS, INTEGERS, REDUCTIONS, Node, OnlyDims, is_size, leaves, require
 from ferrule._capture.sizes import Dims, Polynomial, Size, Sizes, exact_quotient, product
+from ferrule._torch.operator import Operator
+from ferrule._torch.registry import builtin
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-REDUCTIONS = {"sum", "mean", "mean_square", "amax"}
-ROW_FUNCTIONS = {*REDUCTIONS, "centre", "rotate_half", "rotate_pairs"}
-_READABLE = {
-    *FLOATS,
-    torch.float64,
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-}
+_READABLE = {*FLOATS, *INTEGERS, torch.float64, torch.bool}
 _MOST_RANK = 30
-
-
-class Unfit(Exception):
-    """Why a call cannot be a program."""
-
-
-class Abandon(BaseException):
-    """The call cannot go on under the tracer, and must start again without it."""
-
-
-class Unsupported(Exception):
-    """A rule does not know this form of a call, which then stays in PyTorch."""
-
-
-class Call(NamedTuple):
-    """Nodes and sizes stand for the tensors and integers in its arguments."""
-
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-
-
-class Node:
-    """The kinds, with what `operands` and `detail` hold:
-
-    input, state  given to each run; a state may be written
-    weight        a tensor that outlives the call, which is the detail
-    torch         only PyTorch can make it
-    check         PyTorch must again give the detail, a value that Python code has seen
-    view          of one operand; the detail is a method of Layout and its arguments
-    formula       a function, named by the detail, of nodes and numbers
-    cat           the operands end to end, along the detail
-    step          a call of a declared operator; the detail is it and its arguments.
-                  As an effect, it writes states in place
-    result        of a step, or for a tensor that the step wrote, its new value; the detail says which
-    assign        writes the second operand into the first, a view of a state
-    """
-
-    __slots__ = ("call", "detail", "dims", "dtype", "is_effect", "is_late", "kind", "operands")
-
-    def __init__(
-        self, kind: str, dims: Dims, dtype: Any, operands: Sequence[Any] = (), detail: Any = None
-    ) -> None:
-        self.kind, self.dims, self.dtype, self.operands, self.detail = kind, dims, dtype, operands, detail
-        self.call: Call | None = None  # None for a part of a call
-        self.is_effect = False  # it runs whether or not anything reads it
-        # It depends on real work, so it cannot be computed before a program starts.
-        self.is_late: bool = kind in ("step", "state") or any(type(o) is Node and o.is_late for o in operands)
-
-    def root(self) -> Node:
-        node = self
-        while node.kind == "view":
-            node = node.operands[0]
-        return node
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict | slice):
-        yield from leaves(
-            [*value.values()] if isinstance(value, dict) else (value.start, value.stop, value.step)
-        )
-    else:
-        yield value
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is torch.Size:
-        return tuple([map_leaves(function, item) for item in value])
-    if kind is list:
-        return [map_leaves(function, item) for item in value]
-    if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if kind is slice:
-        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
-    return function(value)
-
-
-def is_size(value: Any) -> bool:
-    return type(value) in (int, Polynomial)
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unsupported
 
 
 class Graph:
     def __init__(self) -> None:
         self.sizes = Sizes()
         self.nodes: list[Node] = []
+        self.folded: set[Node] = set()  # the weights that are constants of the call's own
+        self._scalars: dict[Any, Node] = {}
 
     def add(
         self, kind: str, dims: Sequence[Size], dtype: Any, operands: Sequence[Any] = (), detail: Any = None
@@ -124,6 +30,43 @@ class Graph:
         require(len(dims) <= _MOST_RANK)
         self.nodes.append(Node(kind, tuple(dims), dtype, operands, detail))
         return self.nodes[-1]
+
+    def constant(self, value: torch.Tensor) -> Node:
+        self.folded.add(node := self.add("weight", value.shape, value.dtype, detail=value))
+        return node
+
+    def scalar(self, value: Size, dtype: torch.dtype = torch.int64) -> Node:
+        """Other nodes share it, so it cannot stand for a call's result."""
+        value = self.sizes.simplify(value)
+        if (value, dtype) not in self._scalars:
+            if type(value) is Polynomial:
+                node = self.reshape(self.light("arange", (1,), torch.int64, 1, value, 0), ())
+                node = integers.convert(self, node, dtype)
+            else:
+                node = self.constant(torch.tensor(value, dtype=dtype, device="cpu"))
+            self._scalars[value, dtype] = node
+        return self._scalars[value, dtype]
+
+    def step(
+        self, op: Operator, values: Sequence[Any], results: Sequence[tuple[Dims, Any]]
+    ) -> tuple[Node, list[Node]]:
+        """`results` are the sizes and dtype of each."""
+        call = self.add(
+            "step", (), None, [value for value in leaves(values) if type(value) is Node], (op, values)
+        )
+        return call, [self.add("result", *result, (call,), index) for index, result in enumerate(results)]
+
+    def call(self, name: str, dims: Dims, dtype: Any, /, *args: Any, **kwargs: Any) -> Node:
+        """Of a built-in operator with one result."""
+        op = builtin(name)
+        return self.step(op, op.definition.signature.bind(args, kwargs), [(dims, dtype)])[1][0]
+
+    def light(self, name: str, dims: Dims, dtype: Any, /, *args: Any) -> Node:
+        """The same for one that is no real work, as those that make masks and positions are not."""
+        result = self.call(name, dims, dtype, *args)
+        call = result.operands[0]
+        result.is_late = call.is_late = any(x.is_late for x in call.operands)
+        return result
 
     def dims(self, x: Node) -> Dims:
         x.dims = self.sizes.dims(x.dims)
@@ -153,6 +96,10 @@ class Graph:
 
     def view(self, x: Node, dims: Sequence[Size], *detail: Any) -> Node:
         return self.add("view", dims, x.dtype, (x,), detail)
+
+    def fresh(self, x: Node) -> Node:
+        """A new node with the same value, for a tensor that has memory of its own."""
+        return self.view(x, x.dims, "reshape")
 
     def reshape(self, x: Node, wanted: Sequence[Size]) -> Node:
         require(all(map(is_size, wanted)))
@@ -219,18 +166,19 @@ class Graph:
     def formula(
         self, name: str, operands: Sequence[Any], dtype: torch.dtype, dims: Dims | None = None
     ) -> Node:
-        """Float32 cannot hold every integer, so arithmetic whose result is one stays in PyTorch."""
+        """Float32 cannot hold every integer, so arithmetic on those becomes steps of its own."""
         nodes = [operand for operand in operands if type(operand) is Node]
         dims = self.broadcast(*(node.dims for node in nodes)) if dims is None else dims
-        fits = all(
-            o.dtype in _READABLE if type(o) is Node else type(o) in (int, float, bool) for o in operands
-        )
-        if not (fits and (dtype in FLOATS or dtype == torch.bool)) or (
-            dtype == torch.bool
-            and name != "where"
-            and any(node.dtype not in (*FLOATS, torch.bool) for node in nodes)
+        if dtype not in (*FLOATS, *INTEGERS, torch.bool) or not all(
+            o.dtype in _READABLE if type(o) is Node else type(o) in (int, float, bool, Polynomial)
+            for o in operands
         ):
             raise OnlyDims(dims)
+        if integers.is_integral(name, operands, dtype):
+            return integers.formula(self, name, operands, dtype, dims)
+        if dtype == torch.bool and name != "where" and any(node.dtype == torch.float64 for node in nodes):
+            raise OnlyDims(dims)
+        operands = [self.scalar(o) if type(o) is Polynomial else o for o in operands]
         return self.add("formula", (*dims[:-1], 1) if name in REDUCTIONS else dims, dtype, operands, name)
 
     def cat(self, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
@@ -272,10 +220,3 @@ class Graph:
         slices = [(part.kind, part.operands, part.detail, part.dims[-1]) for part in (first, second)]
         wanted = [("view", (x,), ("narrow", last, at, step), half) for at in (0, start)]
         return x if slices == wanted and self.dims(x)[-1] == 2 * half else None
-
-
-class OnlyDims(Unsupported):
-    """The call stays in PyTorch, but its result's sizes are known."""
-
-    def __init__(self, dims: Dims) -> None:
-        self.dims = dims

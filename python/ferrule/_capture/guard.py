@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ferrule._capture import bytecode, objects, understood
 from ferrule._capture.facts import ATOMS, Answer, Attribute, Entry, Fact, Facts
-from ferrule._capture.graph import Unfit
+from ferrule._capture.nodes import Unfit
 from ferrule._capture.objects import Field, Part
 from ferrule._torch import private
 

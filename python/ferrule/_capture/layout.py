@@ -13,8 +13,6 @@ from ferrule._capture.sizes import Dims, Size, product
 class Buffer:
     role: str  # input, weight, result or intermediate
     whole: Layout = dataclasses.field(init=False)
-    first: int = -1  # the steps between which it is alive
-    last: int = -1
 
 
 def dense_strides(dims: Dims, order: Sequence[int] | None = None) -> Dims:

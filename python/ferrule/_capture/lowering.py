@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ferrule._capture.fusion import PANEL, Formula, Fusion, Projection, layer_of
-from ferrule._capture.graph import Node, map_leaves
-from ferrule._capture.layout import Layout, dense_strides
+from ferrule._capture.layout import Buffer, Layout, dense_strides
+from ferrule._capture.nodes import Node, map_leaves
 from ferrule._capture.sizes import Polynomial, Size, Sizes
-from ferrule._capture.step_rules import builtin
+from ferrule._runtime import abi
 from ferrule._torch.operator import Operator
-
-_CONTIGUOUS, _DENSE_LAST = 0, 1  # as fr_layout numbers them
+from ferrule._torch.registry import builtin
 
 
 class Step(NamedTuple):
@@ -21,12 +21,20 @@ class Step(NamedTuple):
     results: Sequence[Layout]
 
 
+class Check(NamedTuple):
+    step: int  # before which it is made
+    x: Layout
+    value: int
+    text: str
+
+
 class Lowering:
     """`inputs` are the nodes that each run is given, and `weights` those that the program holds."""
 
     def __init__(self, sizes: Sizes, nodes: Sequence[Node], exported: Sequence[Node]) -> None:
         self.sizes, self.fusion = sizes, Fusion(nodes, exported)
         self.steps: list[Step] = []
+        self.checks: list[Check] = []
         self.inputs: list[Node] = []
         self.weights: list[Node] = []
         self.layouts: dict[Node, Layout] = {}
@@ -52,6 +60,12 @@ class Lowering:
             )
         return self.layouts[node]
 
+    def intermediates(self) -> list[Buffer]:
+        """In the order of their first steps."""
+        values = (value for step in self.steps for value in (*step.arguments, *step.results))
+        items = (item for value in values for item in (value if type(value) in (list, tuple) else (value,)))
+        return [*{x.buffer: None for x in items if type(x) is Layout and x.buffer.role == "intermediate"}]
+
     def _step(self, op: Operator, arguments: Sequence[Any], results: Sequence[Layout] = ()) -> None:
         self.steps.append(Step(op, arguments, results))
 
@@ -60,10 +74,10 @@ class Lowering:
         self._step(builtin("assign_"), [copy, x])
         return copy
 
-    def _laid_out(self, x: Layout, layout: int = _CONTIGUOUS) -> Layout:
-        if layout == _DENSE_LAST:
+    def _laid_out(self, x: Layout, layout: int = abi.CONTIGUOUS) -> Layout:
+        if layout == abi.DENSE_LAST:
             return x if not x.dims or x.strides[-1] == 1 or x.dims[-1] == 1 else self._copy(x)
-        return x if layout != _CONTIGUOUS or x.is_contiguous() else self._copy(x)
+        return x if layout != abi.CONTIGUOUS or x.is_contiguous() else self._copy(x)
 
     def _reshape(self, x: Layout, dims: Sequence[Size]) -> Layout:
         shown = x.reshape(tuple(dims)) or self._copy(x).reshape(tuple(dims))
@@ -137,6 +151,12 @@ class Lowering:
             self._write(node.operands[1], self.layout(node.operands[0]))
         elif node.kind == "step":
             self._call(node)
+        elif node.kind == "check":
+            value, text = (
+                int(ast.literal_eval(node.detail)),
+                f"the value that {node.line} reads is {node.detail}",
+            )
+            self.checks.append(Check(len(self.steps), self.layout(node.operands[0]), value, text))
         elif node.kind == "result":
             self.layouts[node] = self.written[node.operands[0], node.detail]
         else:

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrule._capture.graph import Call, Node
+from ferrule._capture.nodes import Call, Node
 
 # What must be as it was in the trace: the layouts of the arguments with these numbers, or everything.
 Needs = frozenset[int]

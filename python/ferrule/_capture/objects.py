@@ -27,8 +27,8 @@ from torch.nn.attention import SDPBackend
 
 from ferrule._capture import understood
 from ferrule._capture.facts import ATOMS, Answer, Attribute, Fact, Items, Table, Type
-from ferrule._capture.graph import Unfit, leaves
 from ferrule._capture.hooks import Hooks, described
+from ferrule._capture.nodes import Unfit, leaves
 from ferrule._torch import private
 
 _MOST_ARRAY_BYTES, _MANY_CHILDREN = 1 << 20, 4

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ferrule._capture import bytecode, understood
-from ferrule._capture.graph import Abandon
 from ferrule._capture.guard import Guard
+from ferrule._capture.nodes import Abandon
 from ferrule._capture.recorder import Recorder
 from ferrule._capture.traced_int import TracedInt, settle
 from ferrule._torch import private

@@ -1,196 +1,86 @@
-"""Steps, as the runtime's fr_program."""
+"""An image of one program, loaded and with its weights, for PyTorch's host to run."""
 
 from __future__ import annotations
 
-import array
 import ctypes as c
-import struct
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ferrule._capture.layout import Buffer, Layout
-from ferrule._capture.lowering import Lowering, Step
-from ferrule._capture.sizes import Polynomial, Size, Sizes, product, terms_of
+from ferrule._capture.assembler import Assembler, Source
+from ferrule._capture.image import Image
+from ferrule._capture.listing import listing
+from ferrule._capture.lowering import Lowering
+from ferrule._capture.nodes import Node, Unfit
+from ferrule._capture.sizes import Size
 from ferrule._runtime import abi
+from ferrule._runtime.versions import ABI_VERSION
 from ferrule._torch import bridge
-from ferrule._torch.encoding import Encoder, dtype_number
-
-_TERMS = {
-    name: number for number, name in enumerate(["number", "given", "add", "mul", "floordiv", "min", "max"])
-}
-_TWO_WORDS = struct.Struct(f"qq{c.sizeof(abi.Value) - 16}x")
-_ABSENT = bytes(abi.Value(absent=True))
+from ferrule._torch.operator import Operator
 
 
-def _layouts(step: Step) -> Iterator[Layout]:
-    for value in (*step.arguments, *step.results):
-        for item in value if type(value) in (list, tuple) else (value,):
-            if type(item) is Layout:
-                yield item
+class Parts(NamedTuple):
+    image: bytes
+    operators: list[Operator]
+    inputs: list[Node]
+    weights: list[Tensor]
+    symbols: list[int]  # those whose values are its numbers
+    step_count: int
+    listing: Callable[[], str] | str
 
 
-def _release(handles: Sequence[int]) -> None:
-    for handle in handles:
-        bridge.lib.fr_torch_release(handle)
-
-
-class _Assembler:
-    def __init__(self, sizes: Sizes, buffers: Sequence[Buffer]) -> None:
-        self.sizes, self.buffers = sizes, {buffer: index for index, buffer in enumerate(buffers)}
-        self.terms: dict[tuple[int, int, int], int] = {}
-        self.symbols: list[int] = []
-        self.lists: list[int] = []
-        self.views: list[int] = []
-        self.encoder = Encoder("a program")
-        self._of_size: dict[Size, int] = {}
-        self._of_list: dict[tuple[Size, ...], int] = {}
-        self._literals: dict[Any, bytes] = {}
-        for buffer in buffers:
-            self.view(buffer.whole)
-
-    def _term(self, kind: str, a: int, b: int = 0) -> int:
-        return self.terms.setdefault((_TERMS[kind], a, b), len(self.terms))
-
-    def _atom(self, number: int) -> int:
-        atom = self.sizes.atoms[number]
-        if atom.function:
-            return self._term(atom.function, *map(self.term, atom.operands))
-        if number not in self.symbols:
-            self.symbols.append(number)
-        return self._term("given", self.symbols.index(number))
-
-    def term(self, size: Size) -> int:
-        if size not in self._of_size:
-            total = None
-            for atoms, factor in terms_of(size):
-                part = self._term("number", factor)
-                for atom in atoms:
-                    part = self._term("mul", part, self._atom(atom))
-                total = part if total is None else self._term("add", total, part)
-            assert total is not None
-            self._of_size[size] = total
-        return self._of_size[size]
-
-    def place(self, sizes: tuple[Size, ...]) -> int:
-        place = self._of_list.setdefault(sizes, len(self.lists))
-        if place == len(self.lists):
-            self.lists += map(self.term, sizes)
-        return place
-
-    def view(self, x: Layout | None) -> int:
-        if x is None:
-            return -1
-        self.views += (
-            self.buffers[x.buffer],
-            dtype_number(x.dtype),
-            len(x.dims),
-            self.place((x.offset, *x.dims, *x.strides)),
-        )
-        return len(self.views) // 4 - 1
-
-    def keep(self, data: Any) -> int:
-        """The address of a lasting copy of bytes or integers."""
-        self.encoder.alive.append(array.array("q", data or [0]))
-        return self.encoder.alive[-1].buffer_info()[0]
-
-    def argument(self, code: str, value: Any) -> bytes:
-        code = code.removeprefix("?")
-        if value is None:
-            return _ABSENT
-        if code in ("T", "i"):
-            return _TWO_WORDS.pack(self.view(value) if code == "T" else self.term(value), 0)
-        if code == "[i":
-            return _TWO_WORDS.pack(0, self.place((len(value), *value)))
-        if "T" in code:
-            return _TWO_WORDS.pack(self.keep([*map(self.view, value)]), len(value))
-        key = code, repr(value)
-        if key not in self._literals:
-            self._literals[key] = bytes(self.encoder.value(code, value))
-        return self._literals[key]
-
-    def step(self, step: Step) -> list[int]:
-        definition = step.op.definition
-        self.encoder.alive.append(definition)
-        arguments = b"".join(
-            self.argument(p.code, v)
-            for p, v in zip(definition.signature.arguments, step.arguments, strict=True)
-        )
-        return [
-            c.addressof(definition.native),
-            self.keep(arguments),
-            self.keep([*map(self.view, step.results)]),
-        ]
+def assemble(lowering: Lowering, conditions: Iterable[tuple[Size, str]] = ()) -> Parts:
+    """PyTorch holds the states and the weights, so the image gives them no places."""
+    image, symbols = Image(), dict[int, int]()
+    assembler = Assembler(image, lowering.sizes, lambda symbol: symbols.setdefault(symbol, len(symbols)))
+    inputs: dict[Node, Source] = {x: ("argument", "") for x in lowering.inputs if x.kind != "state"}
+    inputs |= {x: ("rows", image.add("states", axis=0)) for x in lowering.inputs if x.kind == "state"}
+    anywhere = image.add("weights", name="", file="", offset=0, bytes=0, crc=0)
+    assembler.add_steps(
+        lowering, inputs | dict.fromkeys(lowering.weights, ("weight", anywhere)), [""] * len(lowering.results)
+    )
+    assembler.add_conditions((size, relation, "") for size, relation in conditions)
+    assembler.finish(len(symbols))
+    return Parts(
+        bytes(image),
+        [*{step.op: None for step in lowering.steps}],
+        [*inputs],
+        [node.detail for node in lowering.weights],
+        [*symbols],
+        len(lowering.steps),
+        functools.partial(listing, lowering),
+    )
 
 
 class Program:
-    def __init__(self, lowering: Lowering) -> None:
-        self.steps, self.sizes = lowering.steps, lowering.sizes
-        self.weights: list[Tensor] = [node.detail for node in lowering.weights]
-        intermediates: list[Buffer] = []
-        for index, step in enumerate(self.steps):
-            for buffer in (x.buffer for x in _layouts(step)):
-                if buffer.first < 0:
-                    buffer.first = index
-                    intermediates += [buffer] * (buffer.role == "intermediate")
-                buffer.last = index
-        inputs = [lowering.layouts[node].buffer for node in (*lowering.inputs, *lowering.weights)]
-        self.buffers = [*inputs, *(x.buffer for x in lowering.results), *intermediates]
-        a = self._assembler = _Assembler(self.sizes, self.buffers)
-        steps = [word for step in self.steps for word in a.step(step)]
-        handles = [bridge.lend(weight) for weight in self.weights]
-        weakref.finalize(self, _release, handles).atexit = False
-        counts = (
-            len(a.terms),
-            len(a.lists),
-            len(self.steps),
-            len(a.symbols),
-            len(inputs),
-            len(lowering.results),
-            len(intermediates),
-        )
-        lifetimes = [step for buffer in intermediates for step in (buffer.first, buffer.last)]
-        tables = [[word for term in a.terms for word in term], a.lists, a.views, steps, lifetimes]
-        self._address = a.keep([*counts, *map(a.keep, tables), len(handles), a.keep(handles)])
-        self._result_count = len(lowering.results)
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.weights, self.step_count = parts, parts.weights, parts.step_count
+        self._definitions = [op.definition for op in parts.operators]
+        ops = (c.POINTER(abi.Op) * len(parts.operators))(*(c.pointer(d.native) for d in self._definitions))
+        library = abi.Library(ABI_VERSION, len(ops), b"", ops)
+        with bridge.context() as ctx:
+            image = abi.lib.fr_image_load(ctx, parts.image, len(parts.image), abi.library_list([library]))
+            ctx.check(not image, Unfit)
+        handles = (c.c_void_p * len(self.weights))(*map(bridge.lend, self.weights))
+        self._address = bridge.lib.fr_torch_hold_program(image, handles, len(handles))
+        if not self._address:
+            raise MemoryError
+        weakref.finalize(self, bridge.lib.fr_torch_drop_program, self._address).atexit = False
 
-    def __call__(self, inputs: list[Tensor], symbols: list[int]) -> list[Tensor] | None:
-        """None if a weight or an input no longer has the sizes, dtype and strides that it had."""
+    def __call__(self, values: dict[Node, Tensor], symbols: list[int]) -> list[Tensor] | None:
+        """None if it was not made for these sizes and values, or a weight's layout has changed."""
+        inputs = [values[x] if x.kind == "state" else values[x].contiguous() for x in self.parts.inputs]
         try:
-            results = bridge.run_program(self._address, inputs, [symbols[n] for n in self._assembler.symbols])
+            results, applies = bridge.run_program(
+                self._address, inputs, [symbols[n] for n in self.parts.symbols]
+            )
         except RuntimeError:
             bridge.raise_cause()
             raise
-        return results if len(results) == self._result_count else None
+        return results if applies else None
 
     def __str__(self) -> str:
-        names = {
-            buffer: f"{buffer.role[0] if buffer.role != 'intermediate' else 'v'}{i}"
-            for i, buffer in enumerate(self.buffers)
-        }
-
-        def shown(value: Any) -> str:
-            if type(value) is Layout:
-                whole = value.buffer.whole
-                return names[value.buffer] + "[...]" * (
-                    value.offset != 0 or len({product(value.dims), product(whole.dims)}) > 1
-                )
-            if type(value) in (list, tuple):
-                return f"[{', '.join(map(shown, value))}]"
-            return self.sizes.text(value) if type(value) is Polynomial else repr(value)
-
-        lines = []
-        for op, arguments, results in self.steps:
-            params = op.definition.signature.arguments
-            given = [
-                shown(value) if index == 0 or type(value) is Layout else f"{param.name}={shown(value)}"
-                for index, (param, value) in enumerate(zip(params, arguments, strict=True))
-                if value is not None and value not in ([], "x0", 0)
-            ]
-            targets = ", ".join("_" if x is None else shown(x) for x in results)
-            lines.append(
-                f"{targets}{' = ' * bool(results)}{op.name.removeprefix('ferrule::')}({', '.join(given)})"
-            )
-        return "\n".join(lines)
+        return self.parts.listing if isinstance(self.parts.listing, str) else self.parts.listing()

@@ -15,18 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ferrule._capture import formula_rules, step_rules  # noqa: F401  (they fill RULES)
-from ferrule._capture.graph import (
-    Abandon,
-    Call,
-    Node,
-    OnlyDims,
-    Unfit,
-    Unsupported,
-    leaves,
-    map_leaves,
-    require,
-)
+from ferrule._capture import formula_rules, index_rules, integers, reduction_rules, step_rules  # noqa: F401  (they fill RULES)
 from ferrule._capture.memory import (
     EVERYTHING,
     MAY_COPY,
@@ -37,9 +26,21 @@ from ferrule._capture.memory import (
     new_place,
     view_place,
 )
+from ferrule._capture.nodes import (
+    Abandon,
+    Call,
+    Node,
+    OnlyDims,
+    Unfit,
+    Unsupported,
+    leaves,
+    map_leaves,
+    require,
+)
 from ferrule._capture.record import STATE
 from ferrule._capture.rules import RULES
 from ferrule._capture.sizes import Dims, Polynomial, product
+from ferrule._capture.stand_ins import PORTABLE, on_a_copy, on_copies
 from ferrule._capture.traced_int import traced
 from ferrule._capture.tracer import Tracer, examples, storages_of
 from ferrule._capture.writes import uncounted_writes
@@ -91,26 +92,6 @@ _RAW |= {
     "is_shared",
     "empty_strided",
 }
-
-
-def on_a_copy(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    return in_place(function, x.clone(), *args, **kwargs)
-
-
-def in_place(function: Callable[..., Any], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    function(x, *args, **kwargs)
-    return x
-
-
-def on_copies(op: Operator, *values: Any) -> list[Tensor]:
-    """The results of a declared operator, and then the new values of what it writes."""
-    signature = op.definition.signature
-    pairs = [
-        (p, value.clone() if p.written and value is not None else value)
-        for p, value in zip(signature.arguments, values, strict=True)
-    ]
-    results = signature.unpack(op.call_public(*(value for _, value in pairs)))
-    return [*results, *(value for p, value in pairs if p.written and value is not None)]
 
 
 class Recorder(Tracer, TorchFunctionMode):
@@ -300,8 +281,9 @@ class Recorder(Tracer, TorchFunctionMode):
                 not isinstance(result, bool | None) and any(node.is_late for node in nodes)
             ):
                 raise Unfit(f"its code depends on the values of its results, through {name}")
+            seen = integers.value_seen(self.graph, name, call)
             check = self._torch_node(call, (), None, "check")
-            check.detail, check.is_effect = repr(result), True
+            check.detail, check.is_effect, check.operands = repr(result), True, seen
         else:
             for size in leaves((call.args, call.kwargs)):
                 if type(size) is Polynomial:
@@ -431,11 +413,9 @@ class Recorder(Tracer, TorchFunctionMode):
         if self.folded.issuperset(operands) and not any(
             type(v) is Polynomial for v in leaves((call.args, call.kwargs))
         ):
-            constants = [self.graph.add("weight", t.shape, t.dtype, detail=t.clone()) for t in results]
-            self.folded.update(constants)
-            return constants
+            return [self.graph.constant(t.clone()) for t in results]
         found = self._by_rule(call, results)
-        call = call._replace(function=_PORTABLE.get(function, function))
+        call = call._replace(function=PORTABLE.get(function, function))
         if isinstance(found, list):
             new = set(self.graph.nodes[first:])
             if is_single and found[0] in new:
@@ -523,14 +503,14 @@ class Recorder(Tracer, TorchFunctionMode):
         if writes_state:
             if results or any(values[i].root().kind != "state" for i in written):
                 raise Unfit(f"{op.name} writes a cache and something else")
-            step_rules.step(self.graph, op, values, self._described(op, given, results))[0].is_effect = True
+            self.graph.step(op, values, self._described(op, given, results))[0].is_effect = True
             return
         changed = [given[i] for i in written]
         if not results and not changed:
             raise Unfit(f"{op.name} has an effect of its own")
         call = Call(functools.partial(on_copies, op), values, {})
         try:
-            whole, nodes = step_rules.step(self.graph, op, values, self._described(op, given, results))
+            whole, nodes = self.graph.step(op, values, self._described(op, given, results))
             nodes += [
                 self.graph.add("result", values[i].dims, values[i].dtype, (whole,), -1 - i) for i in written
             ]
@@ -545,24 +525,6 @@ class Recorder(Tracer, TorchFunctionMode):
                 self.remember(tensor, node)
         for tensor, node in zip(changed, nodes[len(results) :], strict=True):
             self._write(tensor, node)
-
-
-# A program may lay a tensor out otherwise than PyTorch did.
-def _view(x: Tensor, /, *sizes: Any, **named: Any) -> Tensor:
-    return x.contiguous().view(*sizes, **named)
-
-
-def _view_as_complex(input: Tensor) -> Tensor:
-    return torch.view_as_complex(input.clone(memory_format=torch.contiguous_format))
-
-
-_PORTABLE: dict[Any, Any] = {
-    torch.view_as_complex: _view_as_complex,
-    torch.ops.aten.view: _view,
-    torch.ops.aten.view.default: _view,
-    Tensor.view_as: Tensor.reshape_as,
-    Tensor.view: _view,
-}
 
 
 def _is_foreign(function: Any) -> bool:

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from ferrule._capture.arguments import Arguments
-from ferrule._capture.graph import Node, Unfit, leaves, map_leaves
 from ferrule._capture.guard import Guard
-from ferrule._capture.lowering import Lowering
 from ferrule._capture.memory import layout_of
-from ferrule._capture.partition import GIVEN, Turn, called_with, partition
+from ferrule._capture.nodes import Node, Unfit, leaves, map_leaves
 from ferrule._capture.program import Program
-from ferrule._capture.record import ARGUMENTS, STATE, Record
-from ferrule._capture.recorder import in_place, on_a_copy
+from ferrule._capture.record import ARGUMENTS, STATE
 from ferrule._capture.results import laid_out
+from ferrule._capture.schedule import CallTorch, Forget, RunProgram, Schedule
 from ferrule._capture.sizes import Polynomial, Size, Sizes, number_of
 
 _Values = dict[Node, Any]
@@ -65,21 +63,16 @@ def _finisher(order: tuple[int, ...] | None, is_own: bool) -> Callable[[Tensor],
     )
 
 
-def _read_by(action: Turn | Node) -> list[Node]:
-    if isinstance(action, Node):
-        return [*called_with(action)]
-    return [x for node in action.nodes for x in node.operands if type(x) is Node]
-
-
 class Replay:
-    def __init__(self, record: Record, guard: Guard) -> None:
+    def __init__(self, schedule: Schedule, guard: Guard) -> None:
+        record = schedule.record
         self.guard, self.template, self.tables, self.results = (
             guard,
             record.template,
             record.tables,
             record.results,
         )
-        self.sizes = sizes = record.graph.sizes
+        self.sizes = sizes = record.sizes
         self.result_sizes = sizes.evaluator(record.result_sizes)
         self.operators = [(op, op.definition) for op in record.operators]
         self.symbol_count, self.counts = len(sizes.atoms), list(map(number_of, record.counts))
@@ -101,27 +94,21 @@ class Replay:
         self.conditions = collections.defaultdict(list)
         for condition in sizes.conditions:
             self.conditions[sizes.stage(condition[0])].append(condition)
+        if schedule.actions and type(schedule.actions[0]) is RunProgram:  # which has those on the state
+            self.conditions.pop(STATE, None)
         self.fits_arguments, self.fits_state = (sizes.checker(self.conditions[s]) for s in (ARGUMENTS, STATE))
 
-        for node in record.graph.nodes:
-            record.graph.dims(node)
         self.programs: list[Program] = []
-        self.in_torch: list[Node] = []
-        self.weights: _Values = {}
-        self.actions: list[_Action] = []
-        self.effects: _Values | None = (
-            None  # what they gave in the trace, while the first run is compared with it
-        )
-        self.turns = partition(record)
-        self._add_actions(record)
-        self.weights |= {node: node.detail for node in record.values if node.kind == "weight"}
+        self.in_torch = [action for action in schedule.actions if type(action) is CallTorch]
+        read = [x for action in self.in_torch for x in leaves(action.call[1:]) if type(x) is Node]
+        self.weights: _Values = {x: x.detail for x in (*read, *record.values) if x.kind == "weight"}
+        self.actions = [*map(self._action, schedule.actions)]
         # In the graph, a copy is the same node as its original.
-        own = {node for turn in self.turns if turn.in_c for node in turn.exported} | record.allocated
         self.bases = [
-            (slot, node, _finisher(order, node in own and node not in record.values[:i]))
+            (slot, node, _finisher(order, node in schedule.own and node not in record.values[:i]))
             for i, (slot, node, order) in enumerate(record.bases)
         ]
-        self.views = [self._torch_action(node, None) for node in record.views]
+        self.views = [*map(self._action, schedule.views)]
         self.layouts, self.may_catch = list(record.layouts.items()), record.may_catch
         self.asked = record.asked
         self.all_weights = [
@@ -129,59 +116,28 @@ class Replay:
             *(w for program in self.programs for w in program.weights),
         ]
         checked = {id(w) for program in self.programs for w in program.weights}
-        weights = [
-            node.detail for node in record.graph.nodes if node.kind == "weight" and node not in record.folded
-        ]
-        self.shapes = [(w, w.shape, w.dtype, w.stride()) for w in weights if id(w) not in checked]
-        effects = [
-            i for i, node in enumerate(self.in_torch) if node.kind == "torch" and node.detail is not None
-        ]
+        self.shapes = [(w, w.shape, w.dtype, w.stride()) for w in schedule.weights if id(w) not in checked]
+        self._take_effects([action.node for action in self.in_torch])
+
+    def _take_effects(self, nodes: Sequence[Node]) -> None:
+        """`effects` are what calls to other processes gave in the trace, while the first run is compared."""
+        effects = [i for i, node in enumerate(nodes) if node.kind == "torch" and node.detail is not None]
         self.has_effects = bool(effects)
-        if effects:
-            self.effects = {self.in_torch[i]: self.in_torch[i].detail for i in effects}
-            later = self.in_torch[effects[0] :]
-            if any(node.kind == "check" or any(sizes.stage(n) > STATE for n in node.dims) for node in later):
+        self.effects: _Values | None = {nodes[i]: nodes[i].detail for i in effects}
+        for node in nodes[effects[0] :] if effects else ():
+            if node.kind == "check" or any(self.sizes.stage(size) > STATE for size in node.dims):
                 raise Unfit("its code depends on values that come after a call to other processes")
-            for node in self.effects:
-                node.detail = None
+        for node in self.effects:
+            node.detail = None
 
-    def _add_actions(self, record: Record) -> None:
-        """Each value is dropped after its last use."""
-        actions = [action for turn in self.turns for action in ([turn] if turn.in_c else turn.nodes)]
-        reads = [*map(_read_by, actions)]
-        last = {node: index for index, nodes in enumerate(reads) for node in nodes}
-        last |= dict.fromkeys(record.values, len(actions))
-        unshared: set[Node] = set()  # values that nothing else shows
-        for index, (action, read) in enumerate(zip(actions, reads, strict=True)):
-            if isinstance(action, Turn):
-                lowering = Lowering(self.sizes, action.nodes, action.exported)
-                self.programs.append(program := Program(lowering))
-                self.actions.append(
-                    functools.partial(_run_program, program, lowering.inputs, action.exported)
-                )
-                unshared.update(action.exported)
-                read = lowering.inputs
-            else:
-                self.weights |= {x: x.detail for x in read if x.kind == "weight"}
-                self.in_torch.append(action)
-                may_write = (
-                    bool(read) and read[0] in unshared and last[read[0]] == index and read[0] not in read[1:]
-                )
-                self.actions.append(self._torch_action(action, record.guessed.get(action), may_write))
-                if action in record.allocated:
-                    unshared.add(action)
-                elif action.kind != "check":
-                    unshared.difference_update(read)
-            spent = [node for node in read if last[node] == index and node.kind not in GIVEN]
-            if spent and index + 1 < len(actions):
-                self.actions.append(functools.partial(_forget, spent))
-
-    def _torch_action(self, node: Node, guessed: Sequence[Size] | None, may_write: bool = False) -> _Action:
-        assert node.call
-        function, fill = node.call.function, _filler(self.sizes, (node.call.args, node.call.kwargs))
-        if may_write and isinstance(function, functools.partial) and function.func is on_a_copy:
-            function = functools.partial(in_place, *function.args)
-        binds, fixed = _binder(guessed or ())
+    def _action(self, action: RunProgram | CallTorch | Forget) -> _Action:
+        if isinstance(action, Forget):
+            return functools.partial(_forget, action.nodes)
+        if isinstance(action, RunProgram):
+            self.programs.append(program := Program(action.parts))
+            return functools.partial(_run_program, program, action.outputs)
+        node, (function, *arguments), guessed = action
+        fill, (binds, fixed) = _filler(self.sizes, tuple(arguments)), _binder(guessed or ())
         stage = max(map(self.sizes.stage, guessed or ()), default=0)
         fits = self.sizes.checker(self.conditions[stage]) if binds else None
 
@@ -282,11 +238,7 @@ def _forget(nodes: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
     return True
 
 
-def _run_program(
-    program: Program, inputs: Sequence[Node], exported: Sequence[Node], values: _Values, symbols: list[int]
-) -> bool:
-    results = program(
-        [values[node] if node.kind == "state" else values[node].contiguous() for node in inputs], symbols
-    )
-    values.update(zip(exported, results or (), strict=False))
+def _run_program(program: Program, outputs: Sequence[Node], values: _Values, symbols: list[int]) -> bool:
+    results = program(values, symbols)
+    values.update(zip(outputs, results or (), strict=False))
     return results is not None

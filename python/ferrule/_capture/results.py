@@ -9,20 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._capture.graph import Call, Node, Unfit, map_leaves
 from ferrule._capture.memory import EVERYTHING, Place, dim_order, layout_of
+from ferrule._capture.nodes import Call, Node, Unfit, map_leaves
 from ferrule._capture.record import Base
 from ferrule._capture.sizes import Polynomial
 from ferrule._capture.tracer import Tracer
 
 
 class Results:
-    def __init__(self, trace: Tracer, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, trace: Tracer, tensors: Sequence[Tensor], only_values: bool) -> None:
         self.trace = trace
         self.bases: list[Base] = []
         self.views: list[Node] = []
         self._made: dict[Any, Node] = {}
-        self.nodes = [self._of_place(trace.place_of(tensor)) for tensor in tensors]
+        self.nodes = [
+            self._new_base(trace.graph.fresh(trace.node_of(t)))
+            if only_values
+            else self._of_place(trace.place_of(t))
+            for t in tensors
+        ]
 
     def _new_base(self, node: Node, order: tuple[int, ...] | None = None) -> Node:
         self.bases.append(Base(Node("input", (), None), node, order))

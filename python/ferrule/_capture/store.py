@@ -1,4 +1,4 @@
-"""Records on disk. A process uses one only if its guard holds the same values as when it was traced."""
+"""Traces on disk. A process uses one only if its guard holds the same values as when it was traced."""
 
 from __future__ import annotations
 
@@ -6,29 +6,25 @@ import contextlib
 import functools
 import hashlib
 import io
+import json
 import logging
-import operator
 import os
-import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ferrule._build.cache import cache_folder
 from ferrule._build.eviction import evict, mark_used
+from ferrule._capture.codec import Decoder, Encoder
 from ferrule._capture.guard import Guard
-from ferrule._capture.record import Record
+from ferrule._capture.replay import Replay
+from ferrule._capture.schedule import Schedule
 from ferrule._capture.understood import LIBRARIES
-from ferrule._torch import private
-from ferrule._torch.operator import Operator
-from ferrule._torch.registry import defined_operator
 
-_HEADER = b"Ferrule trace, version 2\n"
+_HEADER = b"Ferrule trace, version 3\n"
 FEWEST_MODULES = 200  # a smaller model is traced as quickly as it is looked up
 _MOST_RECORDS, _MOST_BYTES = 3, 64 << 20  # for one model and form of arguments
 MOST_FOLDERS, _MOST_BYTES_IN_ALL = 64, 1 << 30
@@ -46,47 +42,16 @@ def _own_code() -> str:
     ).hexdigest()
 
 
-class _Writer(pickle.Pickler):
-    numbers: dict[int, int]
-    constants: set[int]
-    shared: set[int]
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is Operator:
-            return value.name, value.definition.digest
-        if isinstance(value, private.OpOverload | private.OpOverloadPacket):
-            return str(value)
-        if id(value) in self.shared or (isinstance(value, Tensor) and id(value) not in self.constants):
-            if id(value) not in self.numbers:
-                raise ValueError("one of its tensors is out of the guard's sight")
-            return self.numbers[id(value)]
-        return None
-
-
-class _Reader(pickle.Unpickler):
-    objects: list[Any]
-
-    def persistent_load(self, name: Any) -> Any:
-        if type(name) is int:
-            return self.objects[name]
-        if type(name) is str:
-            return operator.attrgetter(name)(torch.ops)
-        op = defined_operator(name[0])
-        if op is None or op.definition.digest != name[1]:
-            raise ValueError(f"{name[0]} has changed")
-        return op
-
-
 @contextlib.contextmanager
 def _only_a_cache() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # pickle may raise anything, and the call can always be traced
+    except Exception as error:  # the call can always be traced
         _log.debug("its trace is not shared through the disk, since %s", error)
 
 
 class Store:
-    """The records of one module for one form of arguments."""
+    """The traces of one module for one form of arguments."""
 
     def __init__(self, watch: Callable[[], Guard], key: Hashable) -> None:
         """`guard` is for the next trace."""
@@ -105,45 +70,49 @@ class Store:
             )
         return []
 
-    def records(self) -> Iterator[tuple[Record, Guard]]:
+    def replays(self) -> Iterator[Replay]:
         for path in self._entries():
-            if record := self._load(path):
-                yield record, self.guard
+            if replay := self._load(path):
+                yield replay
             self.guard = self.watch()
             with _only_a_cache():
                 self.guard.digest()  # which numbers its objects as the first did
 
-    def _load(self, path: Path) -> Record | None:
+    def _load(self, path: Path) -> Replay | None:
+        """A file is the header, a line of JSON, and then the images and constants end to end."""
         with _only_a_cache():
-            data = path.read_bytes()
-            if data.startswith(_HEADER) and _digest(data) == path.stem:
-                stream = io.BytesIO(data[len(_HEADER) :])
-                log, digest = pickle.load(stream)
-                for note in log:
+            stream = io.BytesIO(data := path.read_bytes())
+            if stream.readline() == _HEADER and _digest(data) == path.stem:
+                stored = json.loads(stream.readline())
+                for note in stored["notes"]:
                     self.guard.note(*note)
-                if not self.guard.obstacle and self.guard.digest() == digest:
-                    reader = _Reader(stream)
-                    reader.objects = self.guard.objects
-                    record: Record = reader.load()
+                if not self.guard.obstacle and self.guard.digest() == stored["digest"]:
+                    decode = Decoder(
+                        self.guard.objects, [*map(stream.read, stored["blobs"])], stored["nodes"]
+                    )
+                    schedule: Schedule = decode(stored["schedule"])
+                    replay = Replay(schedule, self.guard)
                     self.guard.close()
-                    self.guard.keep(record.template.shared)
+                    self.guard.keep(schedule.record.template.shared)
                     mark_used(path.parent)
-                    return record
+                    return replay
         return None
 
-    def save(self, record: Record) -> None:
+    def save(self, schedule: Schedule, constants: Sequence[Tensor]) -> None:
         """`guard` has watched the call."""
         if self.folder is None:
             return
         with _only_a_cache():
-            stream = io.BytesIO()
-            stream.write(_HEADER)
-            pickle.dump((list(self.guard.log), self.guard.digest()), stream)
-            writer = _Writer(stream)
-            writer.numbers, writer.constants = self.guard.numbers, {id(node.detail) for node in record.folded}
-            writer.shared = {*map(id, record.template.shared)} & writer.numbers.keys()
-            writer.dump(record)
-            data = stream.getvalue()
+            stored = {"notes": [*self.guard.log], "digest": self.guard.digest()}
+            encode = Encoder(self.guard.numbers, schedule.record.template.shared, constants)
+            stored |= {
+                "schedule": encode(schedule),
+                "nodes": encode.node_table(),
+                "blobs": [*map(len, encode.blobs)],
+            }
+            data = b"".join(
+                [_HEADER, json.dumps(stored, separators=(",", ":")).encode(), b"\n", *encode.blobs]
+            )
             if len(data) > _MOST_BYTES:
                 raise ValueError("it is too large")
             self.folder.mkdir(parents=True, exist_ok=True)

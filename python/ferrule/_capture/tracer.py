@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,16 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ferrule._capture.graph import (
-    Abandon,
-    Call,
-    Graph,
-    Node,
-    Unfit,
-    leaves,
-    map_leaves,
-)
+from ferrule._capture.graph import Graph
 from ferrule._capture.memory import EVERYTHING, NOTHING, Needs, Place, new_place
+from ferrule._capture.nodes import Abandon, Call, Node, Unfit, leaves, map_leaves
 from ferrule._capture.record import ARGUMENTS, STATE, Access
 from ferrule._capture.sizes import Dims, Polynomial
 from ferrule._capture.traced_int import TracedInt, traced
@@ -69,6 +63,26 @@ def stride(tensor: Tensor, dim: int) -> int:
         return tensor.stride(dim)
 
 
+def source_line() -> str:
+    """The traced call's innermost one that is not PyTorch's or ours, or else that of PyTorch's layer."""
+    frame: Any = sys._getframe()
+    fallback = ""
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
+        f"{__package__}.attempt",
+        "run",
+    ):
+        home = str(frame.f_globals.get("__name__"))
+        is_own = (
+            home.partition(".")[0] in ("ferrule", "torch", "contextlib") or "_fr_library" in frame.f_globals
+        )
+        if not is_own or (not fallback and home.startswith("torch.nn.modules.")):
+            fallback = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            if not is_own:
+                break
+        frame = frame.f_back
+    return fallback
+
+
 def storages_of(found: Sequence[Tensor]) -> set[int]:
     return {
         private.storage_of(t)
@@ -82,6 +96,7 @@ class Tracer:
         self.graph, self.parts = Graph(), {id(part): index for index, part in enumerate(parts)}
         self.sizes = self.graph.sizes
         self.obstacle: str | None = None
+        self.obstacle_line = ""
         self.in_inference_mode, self.random_state = torch.is_inference_mode_enabled(), torch.get_rng_state()
         self.in_grad_mode = torch.is_grad_enabled()
         self.inside: set[int] = set()  # the storages that the call made, and those of its states
@@ -98,13 +113,14 @@ class Tracer:
         self.asked: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.leaves: list[weakref.ref[Tensor]] = []  # those of its own tensors that need gradients
         self.allocated: set[Node] = set()
-        self.folded: set[Node] = set()
+        self.folded = self.graph.folded
         self.first_dims: dict[Node, Dims] = {}
         self.guessed: dict[Node, Dims] = {}
 
     def give_up(self, reason: str) -> None:
         """The call starts again with no tracer or, if it cannot, goes on unrecorded."""
-        self.obstacle = self.obstacle or reason
+        if not self.obstacle:
+            self.obstacle, self.obstacle_line = reason, source_line()
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -273,7 +289,7 @@ class Tracer:
 
     def _torch_node(self, call: Call, dims: Dims, dtype: Any, kind: str = "torch") -> Node:
         node = self.graph.add(kind, dims, dtype)
-        node.call = call
+        node.call, node.line = call, source_line()
         node.is_late = any(
             type(value) is Node and value.is_late for value in leaves((call.args, call.kwargs))
         )

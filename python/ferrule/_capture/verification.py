@@ -17,14 +17,14 @@ from torch import Tensor
 
 from ferrule._capture.arguments import Arguments
 from ferrule._capture.fusion import Fusion
-from ferrule._capture.graph import Node, Unfit, leaves, map_leaves
 from ferrule._capture.lowering import Lowering
+from ferrule._capture.nodes import Node, Unfit, leaves, map_leaves
 from ferrule._capture.partition import GIVEN, Turn, called_with, function_name
-from ferrule._capture.program import Program
-from ferrule._capture.record import Record
-from ferrule._capture.recorder import on_copies
+from ferrule._capture.program import Program, assemble
+from ferrule._capture.record import Trace
 from ferrule._capture.replay import Replay
 from ferrule._capture.sizes import Polynomial, Sizes, terms_of
+from ferrule._capture.stand_ins import on_copies
 from ferrule._runtime.abi import lib
 
 _SMALL_SIZES, _SEEDS, _DEEPEST = (3, 5, 2, 4, 8), 3, 6
@@ -231,13 +231,14 @@ class _Step:
         except Exception:
             return None
         lowering = Lowering(sizes, list(self.nodes), [self.root])
-        inputs = [
-            values[node] if node.kind == "state" else values[node].contiguous() for node in lowering.inputs
-        ]
-        got, nearby = Program(lowering)(inputs, example.symbols), wanted
+        got, nearby = Program(assemble(lowering))(values, example.symbols), wanted
         if seed:
             values = {node: moved(x, node) for node, x in values.items() if self._is_drawn(node)}
             nearby = value(self.root)
+        if got and not any(
+            node.dtype.is_floating_point for node in (*self.inputs, *self.nodes) if node.dtype
+        ):
+            return got[0].dtype == wanted.dtype and torch.equal(got[0], wanted)
         return got is not None and _agree(
             got[0], wanted, nearby, _coarse_roundings([*self.inputs, *self.nodes])
         )
@@ -261,9 +262,9 @@ def _steps(turn: Turn) -> Iterator[_Step]:
             yield _Step(node, fusion.own, stored)
 
 
-def _check_steps(record: Record, turns: Sequence[Turn]) -> None:
+def _check_steps(trace: Trace, turns: Sequence[Turn]) -> None:
     """Raises Unfit if one gives another result than PyTorch."""
-    sizes = record.graph.sizes
+    sizes, record = trace.graph.sizes, trace.record
     steps = {step.key(sizes): step for turn in turns if turn.in_c for step in _steps(turn)}
     # An operator's contract may need a size that no condition fixes, such as the width of a layer's input.
     widths = [size for node in record.inputs for size in node.dims[-1:]]
@@ -289,15 +290,17 @@ def _without_hooks() -> Iterator[None]:
         lib.fr_mute_hooks(was_muted)
 
 
-def verify(record: Record, replay: Replay, arguments: Arguments, wanted: Sequence[Tensor]) -> Any:
+def verify(
+    trace: Trace, turns: Sequence[Turn], replay: Replay, arguments: Arguments, wanted: Sequence[Tensor]
+) -> Any:
     """Gives what `replay` does for the traced call. Raises Unfit if that, or any kind of step, is wrong."""
     try:
         with torch.no_grad(), _without_hooks():
-            _check_steps(record, replay.turns)
+            _check_steps(trace, turns)
         outcome = replay.run(arguments)
     except RuntimeError as error:
         raise Unfit(f"raised {error}") from None
-    is_coarse = _coarse_roundings(record.graph.nodes) > 0
+    is_coarse = _coarse_roundings(trace.graph.nodes) > 0
     if not (
         outcome and all(_agree_in_norm(*pair, is_coarse) for pair in zip(outcome[0], wanted, strict=True))
     ):

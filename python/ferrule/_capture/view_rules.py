@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ferrule._capture.graph import FLOATS, Graph, Node, OnlyDims, is_size, require
+from ferrule._capture.graph import Graph
+from ferrule._capture.nodes import FLOATS, INTEGERS, Node, OnlyDims, is_size, require
 from ferrule._capture.rules import RULES, rule
 from ferrule._capture.sizes import Dims, Size, product
 
@@ -136,7 +138,7 @@ def _slice(g: Graph, x: Node, dim: int, part: slice) -> Node:
 
 
 @rule("narrow")
-def _narrow(g: Graph, dtype: Any, x: Node, dim: int, start: Size, length: Size) -> Node:
+def narrow(g: Graph, dtype: Any, x: Node, dim: int, start: Size, length: Size) -> Node:
     require(is_size(start) and is_size(length))
     dim = g.axis(x, dim)
     start = start if g.sizes.at_least(start, 0) else start + x.dims[dim]
@@ -151,37 +153,55 @@ def _narrow(g: Graph, dtype: Any, x: Node, dim: int, start: Size, length: Size) 
 @rule("select")
 def _select(g: Graph, dtype: Any, x: Node, dim: int, index: Size) -> Node:
     dim = g.axis(x, dim)
-    return g.reshape(_narrow(g, dtype, x, dim, index, 1), x.dims[:dim] + x.dims[dim + 1 :])
+    return g.reshape(narrow(g, dtype, x, dim, index, 1), x.dims[:dim] + x.dims[dim + 1 :])
 
 
-def index_by_slices(g: Graph, dtype: Any, x: Node, index: Any) -> Node:
-    parts = index if type(index) is tuple else (index,)
-    require(all(part is None or part is ... or type(part) is slice or is_size(part) for part in parts))
-    dim = 0
+def index_by_slices(g: Graph, dtype: Any, x: Node, parts: Sequence[Any]) -> tuple[Node, dict[int, Node]]:
+    """Also gives the tensors among the parts, by the dimension that each is left to index."""
+    require(
+        all(part is None or part is ... or type(part) in (slice, Node) or is_size(part) for part in parts)
+    )
+    dim, tensors = 0, {}
     for at, part in enumerate(parts):
         if part is ...:
             dim = len(x.dims) - sum(later is not None for later in parts[at + 1 :])
         elif is_size(part):
             x = _select(g, dtype, x, dim, part)
+        elif type(part) is Node:
+            tensors[dim] = part
+            dim += 1
         else:
             x = unsqueeze(g, dtype, x, dim) if part is None else _slice(g, x, dim, part)
             dim += 1
-    return x
+    return x, tensors
 
 
-@rule("copy_")
-def _copy(g: Graph, dtype: Any, x: Node, src: Node, non_blocking: bool = False) -> Node:
-    require(src.dtype == dtype or dtype in FLOATS)
-    value = src if src.dtype == dtype else g.formula("cast", [src], dtype)
-    # A new node, since the two tensors do not share memory.
-    return g.view(g.expand(value, x.dims), x.dims, "reshape")
+@rule("copy_ fill_")
+def copy(g: Graph, dtype: Any, x: Node, src: Any, non_blocking: bool = False) -> Node:
+    if type(src) is not Node:
+        return filled(g, dtype, x.dims, src)
+    return g.fresh(g.expand(cast(g, dtype, src), x.dims))
 
 
-@rule("__setitem__")
-def _set_slice(g: Graph, dtype: Any, x: Node, index: Any, value: Node) -> Node:
-    part = index_by_slices(g, dtype, x, index)
-    require(x.is_late or value.is_late)
-    return g.overwrite(x, part, _copy(g, dtype, part, value))
+rule("zero_")(lambda g, dtype, x: filled(g, dtype, x.dims, 0))
+
+
+def filled(g: Graph, dtype: Any, dims: Dims, value: Any) -> Node:
+    require(all(g.sizes.at_least(size, 0) for size in dims))
+    if dtype == torch.bool and type(value) is Node:
+        value = cast(g, dtype, value)
+    elif dtype == torch.bool:
+        value = not g.sizes.equal(value, 0) if is_size(value) else bool(value)
+    return g.formula("cast", [value], dtype, dims)
+
+
+@rule("to type type_as float half bfloat16 double bool long int short cpu")
+def cast(g: Graph, dtype: torch.dtype, x: Node, /, *args: Any, **options: Any) -> Node:
+    if x.dtype == dtype:
+        return x
+    if dtype == torch.bool and x.dtype not in INTEGERS:
+        return g.formula("eq", [g.formula("eq", [x, 0], dtype), 0], dtype)
+    return g.formula("cast", [x], dtype)
 
 
 @rule("split split_with_sizes")
@@ -194,7 +214,7 @@ def _split(g: Graph, dtype: Any, x: Node, *args: Any, **named: Any) -> list[Node
     parts: list[Node] = []
     start: Size = 0
     for length in lengths:
-        parts.append(_narrow(g, dtype, x, dim, start, length))
+        parts.append(narrow(g, dtype, x, dim, start, length))
         start = start + length
     require(g.sizes.equal(start, x.dims[dim]))
     return parts
@@ -229,23 +249,24 @@ def _pad(g: Graph, dtype: Any, x: Node, pad: Any, mode: str = "constant", value:
 
         def filler(length: Size, x: Node = x, dim: int = dim) -> list[Node]:
             dims = (*x.dims[:dim], length, *x.dims[dim + 1 :])
-            return [g.formula("cast", [value or 0], dtype, dims)] if length != 0 else []
+            return [filled(g, dtype, dims, value or 0)] if length != 0 else []
 
-        require(dtype.is_floating_point and dtype != torch.float64)
+        require(dtype in (*FLOATS, *INTEGERS, torch.bool))
         x = g.cat([*filler(pad[2 * back]), x, *filler(pad[2 * back + 1])], dim, dtype)
     return x
 
 
-@rule("arange")
-def _arange(g: Graph, _: Any, *limits: Size, **options: Any) -> Node:
-    require(
-        0 < len(limits) < 3 and all(map(is_size, limits)) and not options.keys() & {"start", "end", "step"}
-    )
-    count = limits[-1] - (limits[0] if len(limits) > 1 else 0)
-    require(g.sizes.at_least(count, 0))
-    raise OnlyDims((count,))
+@rule("roll")
+def _roll(g: Graph, dtype: Any, input: Node, shifts: Any, dims: Any) -> Node:
+    for shift, dim in zip(listed((shifts,)), listed((dims,)), strict=True):
+        dim = g.axis(input, dim)
+        size = input.dims[dim]
+        kept = size - shift if g.sizes.at_least(shift, 0) else -shift
+        require(g.sizes.at_least(kept, 0) and g.sizes.at_least(size, kept))
+        input = g.cat([g.narrow(input, dim, kept, size - kept), g.narrow(input, dim, 0, kept)], dim, dtype)
+    return input
 
 
-@rule("cumsum cumprod tril triu flip roll")
+@rule("cumprod")
 def _same_dims(g: Graph, _: Any, x: Node, *args: Any, **options: Any) -> Node:
     raise OnlyDims(x.dims)

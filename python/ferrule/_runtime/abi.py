@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes as c
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ UNKNOWN = -(2**63)
 WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS = (1 << bit for bit in range(7))
 MIXED_DEVICES, DATA_DEPENDENT, ATEN = (1 << bit for bit in range(3))
 GUARDS_ELEMENTS, PREPARES = 1 << 8, 1 << 12  # shifted by a back end's number
+CONTIGUOUS, DENSE_LAST = 0, 1
 FAILURE_CLAUSE, FAILURE_PATTERN = 1, 2
 BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 DTYPES = (
@@ -102,6 +103,7 @@ class Op(c.Structure):
         steps=c.c_void_p * 4,
         kernels=c.c_void_p * len(BACKENDS),
         catcher=c.c_void_p,
+        plan=c.c_void_p,
     )
 
 
@@ -154,6 +156,8 @@ lib = declare(
     fr_error=[text, pointer],
     fr_failure_of=[Failure, pointer],
     fr_library_open=[c.POINTER(Library), pointer, text],
+    fr_image_load=[pointer, pointer, text, c.c_int64, pointer],
+    fr_image_layout=[text],
     fr_check_shapes=[status, pointer, pointer, pointer, integer],
     fr_check_call=[status, pointer, pointer, pointer, integer],
     fr_check_elements=[status, pointer, pointer, pointer, integer],
@@ -213,3 +217,8 @@ def open_library(path: str) -> Library:
         library = lib.fr_library_open(ctx, os.fsencode(path))
         ctx.check(not library)
     return library.contents
+
+
+def library_list(libraries: Sequence[Library]) -> Any:
+    """As C takes it, with NULL at its end."""
+    return (c.POINTER(Library) * (len(libraries) + 1))(*map(c.pointer, libraries))

@@ -24,7 +24,8 @@ lib = abi.declare(
     fr_torch_register=[pointer, pointer, integer, text, text, text],
     fr_torch_unregister=[None, pointer],
     fr_torch_register_handle_ops=[status, pointer, text],
-    fr_torch_release=[None, pointer],
+    fr_torch_hold_program=[pointer, pointer, pointer, c.c_int64],
+    fr_torch_drop_program=[None, pointer],
     fr_torch_intercept=[None, pointer, pointer],
     fr_torch_device_memory=[pointer, pointer, c.c_int64],
     fr_torch_guard=[c.c_int64, integer],
@@ -47,7 +48,7 @@ context = functools.partial(abi.context, lib.fr_torch_host())
 _handle_ops = private.lasting_library(_HANDLES, "FRAGMENT")
 _handle_ops.define("borrow(int address) -> Tensor")
 _handle_ops.define("lend(Tensor tensor) -> int")
-_handle_ops.define("run(int program, Tensor[] inputs, int[] numbers) -> Tensor[]")
+_handle_ops.define("run(int program, Tensor[] inputs, int[] numbers) -> (Tensor[], bool)")
 for _name in ("lend", "run"):
     _handle_ops.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 with context() as _ctx:

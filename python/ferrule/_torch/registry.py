@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -26,6 +27,11 @@ def operator_named(name: str, kind: type[Operator] = Operator) -> Operator:
         if known is None or not (known.defined or isinstance(known, kind)):
             known = _operators[name] = kind(name)
         return known
+
+
+@functools.cache
+def builtin(name: str) -> Operator:
+    return operator_named(f"ferrule::{name}")
 
 
 def defined_operator(name: str) -> Operator | None:

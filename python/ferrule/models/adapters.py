@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ferrule._capture import tracer
+from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models import paging
@@ -20,6 +21,7 @@ from ferrule.models.packed import PackedModule
 _STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
+@storable
 def _indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
     """For each token, 0 if its sequence uses an adapter, and else -1."""
     return torch.tensor([use - 1 for use in uses]).repeat_interleave(tokens // len(uses))

@@ -19,7 +19,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ferrule._capture import tracer
 from ferrule._capture.arguments import STATEFUL, Arguments
-from ferrule._capture.graph import Abandon, Unfit
+from ferrule._capture.nodes import Abandon, Unfit
+from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.room import PLAIN, Room, Storage
@@ -68,9 +69,11 @@ class PreallocatedLayer(DynamicLayer):
     def is_initialized(self, value: bool) -> None:
         """It follows the length."""
 
+    @storable
     def _counts(self) -> list[Any]:
         return [self.length, self.dropped, self.visible_rows(self.length)]
 
+    @storable
     def _held(self) -> list[Any]:
         self.take_edits()
         keys, values = self.assigned or (None, None)
@@ -78,10 +81,12 @@ class PreallocatedLayer(DynamicLayer):
             self.reserve(len(keys), 0, keys.shape[1], (keys.shape[3], values.shape[3]), keys.dtype)
         return self._counts() + (self.room.state() if self.room else [])
 
+    @storable
     def _reserved(self, *wanted: Any) -> list[Any]:
         state = self.reserve(*wanted).state()
         return self._counts() + state
 
+    @storable
     def _grow(self, count: int) -> None:
         self.length += count
 

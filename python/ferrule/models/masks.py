@@ -40,25 +40,22 @@ def _window(function: Any) -> int | None:
 
 
 def _dense_causal(batch: int, count: int, length: int, window: int | None, flags: Tensor | None) -> Tensor:
-    mask = torch.ones(count, length, dtype=torch.bool).tril_(length - count)
-    mask = mask if window is None else mask.triu_(length - count - window + 1)
+    """A program makes it only if something other than our attention reads it."""
+    keys, queries = torch.arange(length), torch.arange(length - count, length)[:, None]
+    mask = keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
     return (mask if flags is None else mask & flags[:, None, None]).expand(batch, 1, count, length)
-
-
-def _starts(flags: Tensor) -> Tensor:
-    return flags.shape[1] - flags.sum(1)
 
 
 def _traced_causal(
     trace: tracer.Tracer, batch: Any, count: Any, length: Any, window: Any, flags: Any
 ) -> Tensor:
-    mask = trace.opaque(_dense_causal, (batch, 1, count, length), batch, count, length, window, flags)
+    mask = _dense_causal(batch, count, length, window, flags)
     if flags is None:
         causal = Causal(length, window)
     elif (flags[:, :-1] > flags[:, 1:]).any():
         causal = Causal(length, window, flags=flags[:, None, None])
     else:
-        causal = Causal(length, window, starts=trace.opaque(_starts, (batch,), flags))
+        causal = Causal(length, window, starts=length - flags.sum(1))
     trace.annotate(mask, causal)
     return mask
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ferrule._capture import tracer
 from ferrule._capture.arguments import STATEFUL, Arguments
+from ferrule._capture.record import storable
 from ferrule._torch.builtin import ops
 from ferrule.models.room import Room, Storage, unbalanced
 
@@ -43,6 +44,7 @@ class Pages:
         self.tensors = [pair for room in self.rooms for pair in room.state()]
         self.key = tuple((room.dtype, *(balance is None for balance in room.balances)) for room in self.rooms)
 
+    @storable
     def state(self) -> list[Any]:
         return self.tensors
 

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ferrule._capture.graph import Node
 from ferrule._capture.partition import called_with, function_name
 from ferrule._capture.replay import Replay
 from ferrule._torch import private
@@ -52,22 +51,6 @@ def latest_calls(module: nn.Module) -> Iterator[tuple[nn.Module, Replay | str]]:
             yield from latest_calls(child)
 
 
-def work_in_torch(replay: Replay) -> dict[Node, None]:
-    """PyTorch's calls that follow from a program, a parameter or a floating-point argument.
-
-    The others read only integer arguments, sizes and buffers, as masks and positions do."""
-    work: dict[Node, None] = {}
-    for node in replay.in_torch:
-        if node.is_late or any(
-            x in work
-            or isinstance(x.detail, nn.Parameter)
-            or (x.kind == "input" and x.dtype.is_floating_point)
-            for x in called_with(node)
-        ):
-            work[node] = None
-    return work
-
-
 def _counted(names: Iterable[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in collections.Counter(names).items())
 
@@ -83,19 +66,16 @@ def _format(weight: PackedWeight) -> str:
 def _how(latest: Replay | str) -> str:
     if isinstance(latest, str):
         return f"its own code, since {latest}"
-    count, steps = len(latest.programs), sum(len(program.steps) for program in latest.programs)
+    count, steps = len(latest.programs), sum(program.step_count for program in latest.programs)
     text = f"{count} program{'s' * (count != 1)} of {steps} steps"
-    work = work_in_torch(latest)
-    rest = [node for node in latest.in_torch if node not in work]
-    weights = {id(x.detail): x.detail for node in work for x in called_with(node) if x.kind == "weight"}
+    work = latest.in_torch
+    weights = {id(x.detail): x.detail for action in work for x in called_with(action) if x.kind == "weight"}
     share = sum(w.nbytes for w in weights.values()) / max(
         sum({id(w): w.nbytes for w in latest.all_weights}.values()), 1
     )
     if work:
         text += f"; PyTorch runs {_counted(map(function_name, work))}"
         text += f", with {share:.1%} of the weights' bytes" if weights else ""
-    if rest:
-        text += f"; PyTorch prepares masks and positions with {_counted(map(function_name, rest))}"
     return text
 
 
