@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule.models.generation import Clock
+from ferrule.models.commands.generate import Clock
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CONTEXT, NEW_TOKENS = 1000, 48

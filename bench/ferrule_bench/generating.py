@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ferrule.models.generation import Clock
+from ferrule.models.commands.generate import Clock
 from ferrule.models.summary import held_bytes
 from ferrule_bench.timing import Limits, settle
 

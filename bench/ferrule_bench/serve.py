@@ -29,7 +29,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule.models.generation import Clock
+from ferrule.models.commands.generate import Clock
 from ferrule_bench import llama_cpp_peer, pages
 from ferrule_bench.generating import GREEDY
 from ferrule_bench.llamas import config_of

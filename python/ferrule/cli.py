@@ -125,7 +125,7 @@ def _bench(options: argparse.Namespace) -> int:
 def _generate(options: argparse.Namespace) -> int:
     import torch
 
-    from ferrule.models.generation import Options, generate
+    from ferrule.models.commands.generate import Options, generate
 
     torch.set_num_threads(options.threads or torch.get_num_threads())
     generate(Options(*(getattr(options, field.name) for field in dataclasses.fields(Options))))
@@ -133,7 +133,7 @@ def _generate(options: argparse.Namespace) -> int:
 
 
 def _quantize(options: argparse.Namespace) -> int:
-    from ferrule.models.quantize_command import quantize
+    from ferrule.models.commands.quantize import quantize
 
     quantize(options.model, options.output.expanduser(), options.weights, options.calibration)
     return 0

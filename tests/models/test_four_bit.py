@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import ferrule
-from ferrule.models.packed import packed_weights
+from ferrule.models.weights.packed import packed_weights
 from model_support import SIZES, is_one_program, prompt, stock_model
 
 
@@ -99,7 +99,7 @@ def write(folder, stock, method, size, shuffled=False, config=None, change=bool,
 def check(folder, wanted, format):
     loaded, tokens = ferrule.from_pretrained(folder), prompt(2)
     torch.testing.assert_close(loaded.state_dict(), wanted.state_dict(), rtol=0, atol=0)
-    assert {weight.format for _, weight in packed_weights(loaded)} == {None, format}
+    assert {weight.format for _, weight in packed_weights(loaded)} == {"float32", format}
     got, logits = loaded(tokens).logits, wanted(tokens).logits
     assert (got - logits).norm() < 0.03 * logits.norm() and is_one_program(loaded)
     loaded.save_pretrained(folder / "saved")

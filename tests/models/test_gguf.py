@@ -13,7 +13,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 import ferrule
 from ferrule.models.loading.checkpoint import Checkpoint
-from ferrule.models.packed import packed_weights
+from ferrule.models.weights.packed import packed_weights
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
 from model_support import assert_logits, is_one_program, prompt
 
@@ -23,7 +23,7 @@ def relative(got, wanted):
 
 
 def formats(model):
-    return {weight.format or weight.data.dtype for _, weight in packed_weights(model)}
+    return {weight.format for _, weight in packed_weights(model)}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -61,9 +61,9 @@ def test_each_type(kind, tmp_path):
     stock = small_model("llama")
     path = write_gguf(tmp_path / "model.gguf", "llama", stock, change=replace)
     layer = ferrule.from_pretrained(tmp_path, gguf_file=path.name).model.layers[1].self_attn.k_proj
-    held = {"Q4_K": "gguf_int4_k_v1", "F16": torch.float16, "BF16": torch.bfloat16}.get(kind, torch.int8)
+    held = {"Q4_K": "gguf_int4_k_v1", "F16": "float16", "BF16": "bfloat16"}.get(kind, "int8")
     error = relative(layer.weight + 0, take_values_from(path, stock).model.layers[1].self_attn.k_proj.weight)
-    assert formats(layer) == {held} and error <= (0.006 if held == torch.int8 else 0)
+    assert formats(layer) == {held} and error <= (0.006 if held == "int8" else 0)
 
 
 @pytest.mark.filterwarnings("ignore:accelerate. .* arbitrary tokens")

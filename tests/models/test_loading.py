@@ -22,7 +22,7 @@ import transformers as hf
 import ferrule
 from ferrule.cli import main
 from ferrule.models import saving
-from ferrule.models.packed import PackedParameter, packed_weights
+from ferrule.models.weights.packed import PackedParameter, packed_weights
 from model_support import assert_logits, is_one_program, pair, prompt, save_tokenizer, stock_model
 from support import raises
 

@@ -6,7 +6,7 @@ import transformers as hf
 
 import ferrule
 from architectures import small_model
-from ferrule.models.cache import PreallocatedLayer
+from ferrule.models.caches.preallocated import PreallocatedLayer
 from model_support import (
     GREEDY,
     assert_logits,

@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import ferrule
-from ferrule.models import aliases
-from ferrule.models.packed import packed_weights
+from ferrule.models.weights import aliases
+from ferrule.models.weights.packed import packed_weights
 from model_support import CONFIGS, assert_logits, is_one_program, pair, prompt, stock_model, with_operators
 from support import raises
 

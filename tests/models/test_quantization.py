@@ -10,8 +10,8 @@ import torch
 import transformers as hf
 
 import ferrule
-from ferrule.models.packed import packed_weights
 from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import packed_weights
 from model_support import (
     GREEDY,
     is_one_program,
@@ -100,7 +100,7 @@ def test_int4_takes_no_more_bytes_than_q4_0(width, head_bits, tied):
 
 def test_int16_activations_keep_the_released_layout():
     stock, fast = pair(options={"weights": "int8", "activations": "int16"})
-    assert formats(fast) == {None}
+    assert formats(fast) == {"int8"}
     assert torch.equal(fast.lm_head.packed, ferrule.ops.pack_weight(stock.lm_head.weight, torch.int8))
 
 

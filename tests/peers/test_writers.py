@@ -12,7 +12,7 @@ import torch
 from compressed_tensors import quantization
 
 import ferrule
-from ferrule.models.packed import packed_weights
+from ferrule.models.weights.packed import packed_weights
 from ferrule_bench import llama_cpp_peer
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
 from model_support import prompt, stock_model
@@ -47,7 +47,7 @@ def by_awq(linear, groups, scales, zeros):
 def assert_loads_as(folder, wanted):
     loaded, tokens = ferrule.from_pretrained(folder), prompt(2)
     torch.testing.assert_close(loaded.state_dict(), wanted.state_dict(), rtol=0, atol=1e-7)
-    assert {weight.format for _, weight in packed_weights(loaded)} == {None, "affine_int4_g32_v1"}
+    assert {weight.format for _, weight in packed_weights(loaded)} == {"float32", "affine_int4_g32_v1"}
     assert_near(loaded(tokens).logits, wanted(tokens).logits, 0.03)
 
 

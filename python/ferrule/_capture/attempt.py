@@ -80,7 +80,7 @@ class Attempt:
         self.trace.finish(self.contents.tensors, guard.tensors.union(guard.cached))
         if not guard.holds():
             raise Unfit(f"it changes {guard.facts.difference()}")
-        if guard.facts.watches(self.contents.copied):
+        if guard.facts.watches({*self.contents.copied}):
             raise Unfit("it returns a container that it has stored")
         self.contents.copied.clear()
         if not guard.tensors.isdisjoint(before.places):

@@ -57,7 +57,7 @@ def _call_of(node: Node, may_write: bool = False) -> Call:
 
 
 def schedule(trace: Trace, turns: Sequence[Turn]) -> Schedule:
-    """A program that comes first checks the conditions on the state. Each value is dropped after its last use."""
+    """A program that comes first checks the conditions on the state. A value is dropped once it is spent."""
     record, sizes = trace.record, trace.graph.sizes
     parts = [part for turn in turns for part in ([turn] if turn.in_c else turn.nodes)]
     reads = [*map(_read_by, parts)]

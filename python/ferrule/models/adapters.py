@@ -14,9 +14,9 @@ from ferrule._capture import tracer
 from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models import paging
-from ferrule.models.layers import is_patched
-from ferrule.models.packed import PackedModule
+from ferrule.models.caches import paging
+from ferrule.models.weights.layers import is_patched
+from ferrule.models.weights.packed import PackedModule
 
 _STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 

@@ -14,9 +14,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
-from ferrule.models import paging
+from ferrule.models import private
+from ferrule.models.caches import paging
+from ferrule.models.caches.room import Int8Rows, unbalanced
 from ferrule.models.masks import Causal, make_additive_mask, make_mask
-from ferrule.models.room import Int8Rows, unbalanced
 
 NAME, ADDITIVE_NAME = "ferrule", "ferrule_additive"
 
@@ -174,24 +175,21 @@ def can_serve(model: torch.nn.Module) -> bool:
     if any(map(_unknown_options, {type(module) for module in model.modules()})):
         return False
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    return all(
-        (part._supports_sdpa or part._supports_attention_backend) and part._can_set_attn_implementation()
-        for part in parts
-    )
+    return all(map(private.can_replace_attention, parts))
 
 
 def choose(model: Any, name: str | None = None) -> None:
     """A layer may have a config of its own, and must not keep another attention under this one's masks."""
     parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    name = name or (NAME if all(part._supports_sdpa for part in parts) else ADDITIVE_NAME)
+    name = name or (NAME if all(map(private.takes_boolean_masks, parts)) else ADDITIVE_NAME)
     model.set_attn_implementation(name)
     for module in model.modules():
         if isinstance(vars(module).get("config"), PretrainedConfig):
-            module.config._attn_implementation = name
+            private.set_attention(module.config, name)
 
 
 def is_installed(model: Any) -> bool:
-    return model.config._attn_implementation in (NAME, ADDITIVE_NAME)
+    return private.attention_of(model.config) in (NAME, ADDITIVE_NAME)
 
 
 for _name, _make in ((NAME, make_mask), (ADDITIVE_NAME, make_additive_mask)):

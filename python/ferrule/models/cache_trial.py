@@ -14,10 +14,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from ferrule._torch.builtin import ops
 from ferrule.models import attention
-from ferrule.models.cache import KEYWORD
-from ferrule.models.calibration import inferring, vocabulary_size
+from ferrule.models.caches.preallocated import KEYWORD
+from ferrule.models.caches.room import Storage
 from ferrule.models.masks import make_additive_mask
-from ferrule.models.room import Storage
+from ferrule.models.weights.calibration import inferring, vocabulary_size
 
 _NAME = "ferrule_trial"
 # Positions lie far apart, since a rotary embedding turns a bias away from its mean over the prompt.

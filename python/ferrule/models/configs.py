@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-_CHOICES = ("_attn_implementation_internal", "_experts_implementation_internal")
+from ferrule.models import private
 
 
 def _configs_in(holder: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _with_slots(kind: type, names: tuple[str, ...]) -> type:
 def _twin(config: Any, twins: dict[int, Any]) -> Any:
     """It has the same `__dict__`, so that each follows edits of the other, and its own choices in slots."""
     if id(config) not in twins:
-        own = {name: getattr(config, name, None) for name in _CHOICES}
+        own = {name: getattr(config, name, None) for name in private.CHOICES}
         own |= {name: _twin(part, twins) for name, part in _configs_in(config).items()}
         twin: Any = object.__new__(_with_slots(config.__class__, (*own,)))
         twins[id(config)] = twin

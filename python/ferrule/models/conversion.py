@@ -17,28 +17,19 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import (
-    adapters,
-    attention,
-    experts,
-    forward,
-    layers,
-    parallel,
-    reloading,
-    saving,
-    stepping,
-)
-from ferrule.models.cache import KEYWORD, adopt
+from ferrule.models import adapters, attention, forward, parallel, reloading, saving, stepping
 from ferrule.models.cache_trial import try_storages
-from ferrule.models.calibration import Calibration
+from ferrule.models.caches.preallocated import KEYWORD, adopt
 from ferrule.models.configs import separate_configs
-from ferrule.models.deferred import is_rounded
 from ferrule.models.method import Method, replaces
-from ferrule.models.packed import FLOATS
-from ferrule.models.packing import MOST_UNPACKED, pack_model
 from ferrule.models.reloading import outermost_models
 from ferrule.models.settings import DTYPES, Settings, check_settings
 from ferrule.models.summary import describe, held_bytes, module_of, unpacked_share
+from ferrule.models.weights import experts, layers
+from ferrule.models.weights.calibration import Calibration
+from ferrule.models.weights.convert import MOST_UNPACKED, pack_model
+from ferrule.models.weights.deferred import is_rounded
+from ferrule.models.weights.packed import FLOATS
 
 _Model = TypeVar("_Model")
 _log = logging.getLogger("ferrule")

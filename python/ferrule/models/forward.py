@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from ferrule._capture import facts, objects, traced_int, tracer, understood
 from ferrule._capture.captured import Captured
-from ferrule.models import paging
+from ferrule.models.caches import paging
+from ferrule.models.caches.room import Room
 from ferrule.models.method import Method
-from ferrule.models.room import Room
 
 # Transformers leaves the first behind, idle, once a call has asked for hidden states. The second is PEFT's.
 objects.harmless_hooks |= {"output_capturing_hook", "_adapter_names_pre_forward_hook", "_before_forward"}

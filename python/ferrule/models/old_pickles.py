@@ -15,25 +15,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ferrule._torch import private
-from ferrule.models import (
-    adapters,
-    cache,
-    conversion,
-    experts,
-    forward,
-    layers,
-    loading,
-    packed,
-    parallel,
-    pickling,
-    quantizer,
-    saving,
-    summary,
-)
+from ferrule.models import adapters, conversion, forward, loading, parallel, pickling, saving, summary
+from ferrule.models.caches import preallocated
+from ferrule.models.caches.room import Room, Storage
+from ferrule.models.loading import own_format
 from ferrule.models.method import Method
-from ferrule.models.room import Room, Storage
 from ferrule.models.settings import DTYPES, Settings
-from ferrule.models.weight_view import WeightView
+from ferrule.models.weights import experts, formats, layers, packed
+from ferrule.models.weights.view import WeightView
 
 
 def _dropped(*args: Any, **kwargs: Any) -> None:
@@ -53,10 +42,10 @@ NAMES: dict[str, dict[str, Any]] = {
     "_capture.captured": {"Captured": _dropped},
     "models.adapters": {"MixedForward": adapters.MixedForward},
     "models.cache": {
-        "PreallocatedCache": cache.PreallocatedCache,
-        "PreallocatedLayer": cache.PreallocatedLayer,
+        "PreallocatedCache": preallocated.PreallocatedCache,
+        "PreallocatedLayer": preallocated.PreallocatedLayer,
         "Room": Room,
-        "SlidingLayer": cache.SlidingLayer,
+        "SlidingLayer": preallocated.SlidingLayer,
     },
     "models.conversion": {
         "Settings": Settings,
@@ -99,8 +88,8 @@ NAMES: dict[str, dict[str, Any]] = {
     },
     "models.plan": {"_normalize": _normalize},
     "models.quantizer": {
-        "FerruleConfig": quantizer.FerruleConfig,
-        "FerruleQuantizer": quantizer.FerruleQuantizer,
+        "FerruleConfig": own_format.FerruleConfig,
+        "FerruleQuantizer": own_format.FerruleQuantizer,
     },
     "models.room": {"Room": Room, "Storage": Storage},
     "models.saving": {"save": saving.save},
@@ -127,6 +116,8 @@ def _weights_of(layer: nn.Module) -> dict[str, dict[str, Any]]:
 
 def _reassemble(module: nn.Module, roles: dict[str, tuple[Any, ...]]) -> None:
     weights = _weights_of(module) if isinstance(module, packed.PackedModule) else {}
+    for fields in weights.values():  # layout 1 had no names
+        fields["format"] = fields["format"] or formats.of_dtype(fields["data"].dtype)
     stock, parts = pickling.take_apart(module, weights)
     module.__class__, module.__dict__ = type(stock), vars(stock)
     pickling.put_together(module, parts._replace(roles=parts.roles | roles))
@@ -195,7 +186,7 @@ def _set_view(view: Tensor, state: dict[str, Any]) -> None:
 
 
 def _unpack(layer: layers.Packed) -> Tensor:
-    return layer.packed_weight().unpack()
+    return packed.PackedWeight(**_weights_of(layer)["weight"]).unpack()
 
 
 def _module_named(path: str) -> types.ModuleType:

@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
-from ferrule.models.layers import Packed, PackedEmbedding, PackedLinear, derived_class
+from ferrule.models.weights.layers import Packed, PackedEmbedding, PackedLinear, derived_class
 
 # Those whose layers are known to have the parts that `Sharding` cuts.
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}

@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ferrule._torch import private
-from ferrule.models import adapters, cache, conversion, experts, layers, packed, parallel, quantizer
+from ferrule.models import adapters, conversion, parallel
+from ferrule.models.caches import preallocated
+from ferrule.models.caches.room import Room, Storage
 from ferrule.models.forward import CapturedForward
+from ferrule.models.loading import own_format
 from ferrule.models.method import Method, replaces
-from ferrule.models.room import Room, Storage
 from ferrule.models.settings import Settings
+from ferrule.models.weights import experts, layers, packed
 
 # Pickles hold the names in these tables, the roles of `conversion`, and the fields of the classes. To
 # change one, raise the version, and have `_rebuild` convert the earlier ones.
@@ -37,13 +40,13 @@ _LAYERS: dict[str, type] = {
 _FORWARDS: dict[str, Any] = {"captured": CapturedForward, "lora": adapters.MixedForward}
 _VALUES: dict[str, type] = {
     "settings": Settings,
-    "cache": cache.PreallocatedCache,
-    "cache layer": cache.PreallocatedLayer,
-    "sliding cache layer": cache.SlidingLayer,
+    "cache": preallocated.PreallocatedCache,
+    "cache layer": preallocated.PreallocatedLayer,
+    "sliding cache layer": preallocated.SlidingLayer,
     "cache rows": Room,
     "cache storage": Storage,
-    "quantization config": quantizer.FerruleConfig,
-    "quantizer": quantizer.FerruleQuantizer,
+    "quantization config": own_format.FerruleConfig,
+    "quantizer": own_format.FerruleQuantizer,
 }
 _NAMES = {kind: name for table in (_LAYERS, _FORWARDS, _VALUES) for name, kind in table.items()}
 

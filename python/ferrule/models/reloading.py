@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from ferrule.models import attention
 from ferrule.models.cache_trial import try_storages
-from ferrule.models.packed import Load, PackedParameter, Slot
-from ferrule.models.packing import round_again
 from ferrule.models.settings import DTYPES
+from ferrule.models.weights.convert import round_again
+from ferrule.models.weights.packed import Load, PackedParameter, Slot
 
 
 def outermost_models(module: nn.Module) -> list[Any]:

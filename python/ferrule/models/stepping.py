@@ -7,7 +7,7 @@ from typing import Any
 from transformers import DynamicCache, GenerationMixin
 
 from ferrule.models import attention, parallel
-from ferrule.models.cache import KEYWORD
+from ferrule.models.caches.preallocated import KEYWORD
 from ferrule.models.method import Method, own_method, replaces
 
 _CARRIED = {KEYWORD, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}

@@ -15,7 +15,8 @@ from ferrule._capture.replay import Replay
 from ferrule._torch import private
 from ferrule.models import adapters, attention
 from ferrule.models.forward import captured_of
-from ferrule.models.packed import PackedModule, PackedParameter, PackedWeight
+from ferrule.models.weights import formats
+from ferrule.models.weights.packed import PackedModule, PackedParameter, PackedWeight
 
 
 def module_of(model: Any, caller: str) -> nn.Module:
@@ -60,7 +61,11 @@ def _name(dtype: object) -> str:
 
 
 def _format(weight: PackedWeight) -> str:
-    return f"{weight.format.split('_')[1]} ({weight.format})" if weight.format else _name(weight.data.dtype)
+    return (
+        weight.format
+        if weight.format in formats.DTYPES
+        else f"int{formats.bits(weight.format)} ({weight.format})"
+    )
 
 
 def _how(latest: Replay | str) -> str:
@@ -109,8 +114,8 @@ def describe(model: Any, listing: bool = False) -> str:
     for module in inner.modules():
         name = type(module).__name__
         if isinstance(module, PackedModule) and module.packed_names():
-            formats = {_format(module.packed_weight(part)): None for part in module.packed_names()}
-            replaced.append(f"{name} of {' and '.join(formats)}")
+            kinds = {_format(module.packed_weight(part)): None for part in module.packed_names()}
+            replaced.append(f"{name} of {' and '.join(kinds)}")
         elif isinstance(module.forward, adapters.MixedForward):
             replaced.append("LoRA layer")
         elif module not in of_adapters and _has_weights(module):

@@ -17,10 +17,11 @@ from transformers.generation.continuous_batching.cache import PagedAttentionCach
 from transformers.generation.continuous_batching.requests import RequestState
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
-from ferrule.models import adapters, paging
+from ferrule.models import adapters
 from ferrule.models.batching import requests
 from ferrule.models.batching.step import KEY, Step, page_shapes, request_of
-from ferrule.models.calibration import vocabulary_size
+from ferrule.models.caches import paging
+from ferrule.models.weights.calibration import vocabulary_size
 
 # A longer step would keep the requests that are decoding waiting, and multiply no faster.
 _BATCH_TOKENS, _BATCH_REQUESTS = 512, 64

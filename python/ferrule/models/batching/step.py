@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ferrule._torch.builtin import ops
-from ferrule.models import paging
 from ferrule.models.batching.requests import Request
+from ferrule.models.caches import paging
+from ferrule.models.caches.room import Storage
 from ferrule.models.forward import captured_of
-from ferrule.models.room import Storage
 from ferrule.models.settings import DTYPES
 
 KEY = "request"  # in a state's logit_processor_kwargs, which outlive forks and restarts

@@ -13,13 +13,13 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
-from ferrule.models import quantizer, saving
+from ferrule.models import saving
 from ferrule.models.conversion import accelerate
-from ferrule.models.deferred import Deferred, deferred, is_rounded, values_of
-from ferrule.models.loading import fit, four_bit
+from ferrule.models.loading import fit, four_bit, own_format
 from ferrule.models.loading.checkpoint import Checkpoint, quantization_of
-from ferrule.models.packed import FLOATS
 from ferrule.models.settings import Settings, check_settings
+from ferrule.models.weights.deferred import Deferred, deferred, is_rounded, values_of
+from ferrule.models.weights.packed import FLOATS
 
 _ACCELERATE_OPTIONS = ("tensor_parallel", "activations", "calibration", "exclude")
 
@@ -97,19 +97,19 @@ def _load_others(checkpoint: Checkpoint, config: Any, settings: Settings, option
 def _load_own(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
     tensors = checkpoint.tensors(config)
     kind, more = fit.filled_class(model_class(checkpoint, config), config, tensors)
-    token = quantizer.is_left_to_caller.set(True)
+    token = own_format.is_left_to_caller.set(True)
     try:
         model, report = kind.from_pretrained(
             checkpoint.name, config=config, **checkpoint.hub, **options | more
         )
     finally:
-        quantizer.is_left_to_caller.reset(token)
+        own_format.is_left_to_caller.reset(token)
     fit.check(checkpoint.name, model, report, tensors)
     return model
 
 
 def _own_settings(name: str, stored: dict[str, Any], asked: Settings, calibration: Any) -> Settings:
-    config = quantizer.FerruleConfig(**stored)
+    config = own_format.FerruleConfig(**stored)
     settings = asked._replace(weights=config.weights, activations=config.activations)
     if calibration is not None or (asked.weights and asked != settings):
         raise ValueError(

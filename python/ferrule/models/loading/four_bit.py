@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import Stored, deferred
+from ferrule.models.weights import formats
+from ferrule.models.weights.deferred import Stored, deferred
 
 _ALL = slice(None)
 _LAST_THAT_BORROWS = (7, 7)  # of the releases of GPTQModel whose source was read
@@ -43,14 +44,15 @@ class _Matrix:
         """In float32, if no format has its groups."""
         groups, order = self.groups[columns].sort(stable=True)
         is_in_order = torch.equal(groups, self.groups[columns])
-        for size in (128, 32):
+        for format in formats.AFFINE:
+            size = formats.span(format)
             if torch.equal(groups[::size].repeat_interleave(size)[: len(groups)], groups):
-                levels, format = self.levels(rows)[:, columns], f"affine_int4_g{size}_v1"
+                levels = self.levels(rows)[:, columns]
                 data = ops.pack_levels(
                     levels if is_in_order else levels[:, order], *self._terms(rows, groups[::size]), format
                 )
                 return Stored(data, format, None, None if is_in_order else order.int())
-        return Stored(ops.pack_weight(self.read()[rows, columns], torch.float32))
+        return Stored(ops.pack_weight(self.read()[rows, columns], torch.float32), "float32")
 
 
 class _Layer:

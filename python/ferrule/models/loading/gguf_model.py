@@ -21,12 +21,12 @@ if importlib.util.find_spec("gguf") is None:
 import gguf
 
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import PANEL, Stored, deferred
 from ferrule.models.loading import gguf_file
 from ferrule.models.loading.gguf_config import make_config
+from ferrule.models.weights.deferred import Stored, deferred
+from ferrule.models.weights.formats import OF_GGUF, PANEL, of_dtype
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_KEPT = {"Q4_0": "gguf_int4_0_v1", "Q4_K": "gguf_int4_k_v1"}
 _WIDENED = ("Q4_1", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K")
 _WEIGHTS_AT_ONCE = 1 << 20
 
@@ -51,10 +51,10 @@ class _Matrix:
 
     def pack(self, rows: slice, columns: slice) -> Stored:
         blocks, name, width = self._blocks(rows), self.type.name, gguf.GGML_QUANT_SIZES[self.type][0]
-        if name in _KEPT and not columns.start % width and not columns.stop % width:
+        if name in OF_GGUF and not columns.start % width and not columns.stop % width:
             return Stored(
-                ops.pack_blocks(blocks[:, columns.start // width : columns.stop // width], _KEPT[name]),
-                _KEPT[name],
+                ops.pack_blocks(blocks[:, columns.start // width : columns.stop // width], OF_GGUF[name]),
+                OF_GGUF[name],
             )
         step, data = max(_WEIGHTS_AT_ONCE // (PANEL * blocks.shape[1] * width), 1), None
         for first in range(0, len(blocks), step * PANEL):
@@ -65,7 +65,7 @@ class _Matrix:
             data = part.new_empty(-(-len(blocks) // PANEL), *part.shape[1:]) if data is None else data
             data[first // PANEL :][:step] = part
         assert data is not None
-        return Stored(data)
+        return Stored(data, of_dtype(data.dtype))
 
 
 class GgufModel:
@@ -106,7 +106,7 @@ class GgufModel:
         if type(layers) is int and layers > len(self.entries):
             raise ValueError(f"it is damaged: it counts {layers} blocks, but has {len(self.entries)} tensors")
         for name, entry in self.entries.items():
-            if entry.type.name not in (known := (*_FLOATS, *_KEPT, *_WIDENED)):
+            if entry.type.name not in (known := (*_FLOATS, *OF_GGUF, *_WIDENED)):
                 raise ValueError(f"{name} must be one of {', '.join(known)}, got {entry.type.name}")
 
     def tokenizer(self) -> Any:

@@ -6,22 +6,20 @@ import collections
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ferrule._torch.builtin import ops
-from ferrule.models import rounding
-from ferrule.models.calibration import Inputs
-from ferrule.models.packed import Packable
-from ferrule.models.rounding import INT4, INT8, Evidence, Format
-from ferrule.models.settings import DTYPES, Settings
+from ferrule.models.settings import Settings
+from ferrule.models.weights import rounding
+from ferrule.models.weights.calibration import Inputs
+from ferrule.models.weights.formats import DTYPES, INT4, INT8, PANEL, depth, of_dtype
+from ferrule.models.weights.packed import Packable
+from ferrule.models.weights.rounding import Evidence
 
 
 def _bytes(weight: Packable, format: str) -> int:
     *_, count, outputs, inputs = 1, *weight.matrices().shape
-    row = ops.quantize_weight(torch.zeros(1, inputs, dtype=torch.float32), format)
-    return count * (-(-outputs // 16) * row.nbytes + 4 * inputs)
+    return count * (-(-outputs // PANEL) * PANEL * depth(format, inputs) + 4 * inputs)
 
 
 def _bytes_in_q4_0(weight: Packable, is_head: bool) -> float:
@@ -31,9 +29,9 @@ def _bytes_in_q4_0(weight: Packable, is_head: bool) -> float:
     return matrices.numel() * bits / 8
 
 
-def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) -> dict[Packable, Format]:
+def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) -> dict[Packable, str]:
     """The bytes that Q4_0 would take more go to the head, and then to the smallest weights."""
-    formats: dict[Packable, Format] = dict.fromkeys(weights, INT4)
+    formats: dict[Packable, str] = dict.fromkeys(weights, INT4)
     spare = sum(_bytes_in_q4_0(weight, weight in heads) - _bytes(weight, INT4) for weight in weights)
     mean = sum(weight.matrices().numel() for weight in weights) / max(len(weights), 1)
     small = [weight for weight in weights if weight.matrices().numel() < mean / 4 and weight not in heads]
@@ -46,10 +44,10 @@ def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) 
 
 def choose_formats(
     weights: Sequence[Packable], settings: Settings, heads: Collection[Packable]
-) -> dict[Packable, Format]:
+) -> dict[Packable, str]:
     if settings.bits:
         return _four_bit_formats(weights, heads) if settings.bits == 4 else dict.fromkeys(weights, INT8)
-    return {weight: DTYPES.get(settings.weights or "", weight.parameter().dtype) for weight in weights}
+    return {weight: settings.weights or of_dtype(weight.parameter().dtype) for weight in weights}
 
 
 def _recorded_offsets(model: nn.Module) -> dict[nn.Module, Tensor]:
@@ -72,7 +70,7 @@ def _bias_of(weight: Packable) -> Tensor | None:
 
 def quantize(
     model: nn.Module,
-    formats: Mapping[Packable, Format],
+    formats: Mapping[Packable, str],
     heads: Collection[Packable],
     seen: Mapping[Packable, Inputs],
 ) -> Iterator[Packable]:
@@ -87,7 +85,7 @@ def quantize(
         squares, scales = seen[group[0]].squares if group[0] in seen else None, None
         # A head's large columns meet its large inputs, so balancing it blindly does harm.
         is_blind_head = group[0] in heads and squares is None
-        if any(isinstance(formats[weight], str) for weight in group) and not is_blind_head:
+        if any(formats[weight] not in DTYPES for weight in group) and not is_blind_head:
             scales = rounding.input_scales([weight.matrices() for weight in group], squares)
         for weight in group:
             rows = seen[weight].rows if weight in seen else None

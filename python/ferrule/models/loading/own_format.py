@@ -10,7 +10,7 @@ import transformers
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ferrule.models import saving
+from ferrule.models import private, saving
 from ferrule.models.conversion import accelerate
 
 # True while the caller will accelerate the model itself, with options of its own.
@@ -76,8 +76,7 @@ class FerruleQuantizer(HfQuantizer):
                 raise ValueError(
                     f"the config makes {name} {list(wanted.shape)}, but the file has {list(shape)}"
                 )
-        ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"\.({'|'.join(saving.PARTS)})$"}
-        model._keys_to_ignore_on_load_unexpected = ignored
+        private.ignore_unexpected(model, rf"\.({'|'.join(saving.PARTS)})$")
 
     def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
         return []

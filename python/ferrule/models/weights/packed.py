@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models import rounding
-from ferrule.models.deferred import Deferred, Stored, stored_form
-from ferrule.models.rounding import Evidence, Format
-from ferrule.models.weight_view import WeightView, plain, refuse_write, without_memory
+from ferrule.models.weights import formats, rounding
+from ferrule.models.weights.deferred import Deferred, Stored, stored_form
+from ferrule.models.weights.rounding import Evidence
+from ferrule.models.weights.view import WeightView, plain, refuse_write, without_memory
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_DRIFT = 0.5  # of any column, for new values to keep the old ones' format and input scales
@@ -29,7 +29,7 @@ class PackedWeight(NamedTuple):
     """One matrix, or one for each expert."""
 
     data: Tensor
-    format: str | None  # None for layout 1
+    format: str
     input_scales: Tensor | None
     outputs: int
     inputs: int
@@ -44,7 +44,7 @@ class PackedWeight(NamedTuple):
 
     def rows(self, ids: Tensor) -> Tensor:
         sizes = self.outputs, self.inputs
-        if self.format:
+        if self.data.dtype == torch.uint8:
             return ops.quantized_embedding(ids, self.data, *sizes, self.format, self.input_scales, self.dtype)
         return ops.embedding(ids, self.data, *sizes, self.dtype)
 
@@ -58,11 +58,9 @@ class PackedWeight(NamedTuple):
         return rows.T.contiguous() if self.transposed else rows
 
     @property
-    def fresh_format(self) -> Format:
+    def fresh_format(self) -> str:
         """What other values are rounded to. Others' formats are only for their own values."""
-        if self.format is None:
-            return self.data.dtype
-        return rounding.INT8 if self.format == rounding.INT8 else rounding.INT4
+        return self.format if self.format in (*formats.DTYPES, formats.INT8) else formats.INT4
 
     def holding(self, stored: Stored) -> PackedWeight:
         return self._replace(**stored._asdict())
@@ -122,11 +120,13 @@ class Slot:
             return
         matrices, before = (values.mT, before.mT) if old.transposed else (values, before)
         format = old.fresh_format
-        keeps_scales = format == old.dtype or (old.format in (None, format) and _is_near(matrices, before))
+        keeps_scales = format == formats.of_dtype(old.dtype) or (
+            old.format == format and _is_near(matrices, before)
+        )
         if keeps_scales:
             stored = self._repack(matrices)
         else:
-            scales = rounding.input_scales([matrices]) if old.format else None
+            scales = rounding.input_scales([matrices]) if format not in formats.DTYPES else None
             bias = getattr(next(iter(self.owners), None), "bias", None) if bias is None else bias
             stored = rounding.round_matrices(matrices, format, scales, Evidence(bias=bias))
         self.replace(stored, is_edit)
@@ -141,7 +141,7 @@ class Load:
     """What a `load_state_dict` of a whole model has done to one weight."""
 
     has_changed: bool = False
-    uncalibrated: tuple[Tensor, Format] | None = None  # values that need other input scales, and its format
+    uncalibrated: tuple[Tensor, str] | None = None  # values that need other input scales, and its format
 
 
 def _is_near(new: Tensor, old: Tensor) -> bool:
@@ -203,7 +203,7 @@ class PackedModule(nn.Module):
         """The parameter is about to be replaced for good."""
         slot = self.packed_parameters.pop(name).source
         del slot.owners[self]
-        self.hold(name, slot.weight.holding(Stored(torch.empty(0))))
+        self.hold(name, slot.weight.holding(Stored(torch.empty(0), "float32")))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """A layer that gets another dtype or device, as some routers give themselves, is unpacked first."""
@@ -288,7 +288,7 @@ class Packable:
 
     def keep(self) -> None:
         """For a weight that is rounded already. If no format holds its values, int8 comes nearest."""
-        self.replace(stored_form(self.matrices()) or Stored(rounding.pack(self.matrices(), torch.int8)))
+        self.replace(stored_form(self.matrices()) or Stored(rounding.pack(self.matrices(), "int8"), "int8"))
 
     def replace(self, stored: Stored) -> None:
         module = self.module

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from ferrule._torch import private
-from ferrule.models.weight_view import each_tensor, refuse_writes
+from ferrule.models.weights.formats import PANEL
+from ferrule.models.weights.view import each_tensor, refuse_writes
 
 aten = torch.ops.aten
-PANEL = 16
 
 
 class Stored(NamedTuple):
     """A packed weight, apart from its layer."""
 
     data: Tensor
-    format: str | None = None  # None for layout 1
+    format: str
     input_scales: Tensor | None = None
     input_order: Tensor | None = None  # the input that each packed column takes
 
@@ -109,7 +109,7 @@ def stored_form(tensor: Any) -> Stored | None:
 
 def _together(join: Any, parts: Sequence[Stored | None]) -> Stored | None:
     plain = [part for part in parts if part and part.input_scales is None and part.input_order is None]
-    if len(plain) < len(parts) or len({(part.format, part.data.dtype) for part in plain}) != 1:
+    if len(plain) < len(parts) or len({part.format for part in plain}) != 1:
         return None
     return Stored(join([part.data for part in plain]), plain[0].format)
 

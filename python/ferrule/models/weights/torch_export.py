@@ -6,7 +6,7 @@ from torch.export import ExportedProgram
 
 from ferrule._runtime.imports import after_import
 from ferrule._torch import private
-from ferrule.models.packed import PackedParameter
+from ferrule.models.weights.packed import PackedParameter
 
 
 def _drop_packed_parameters(program: ExportedProgram) -> None:

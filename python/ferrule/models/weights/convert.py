@@ -5,22 +5,24 @@ from __future__ import annotations
 import ctypes
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from ferrule._torch import private
-from ferrule.models import quantization
-from ferrule.models.aliases import aliased_parameters
-from ferrule.models.calibration import Calibration
-from ferrule.models.deferred import Deferred, is_rounded, values_of
-from ferrule.models.packed import Packable, Slot
-from ferrule.models.parallel import Sharding
-from ferrule.models.rounding import INT4, Format
 from ferrule.models.settings import Settings
-from ferrule.models.weight_view import WeightView
+from ferrule.models.weights import choice
+from ferrule.models.weights.aliases import aliased_parameters
+from ferrule.models.weights.calibration import Calibration
+from ferrule.models.weights.deferred import Deferred, is_rounded, values_of
+from ferrule.models.weights.formats import INT4, of_dtype
+from ferrule.models.weights.packed import Packable, Slot
+from ferrule.models.weights.view import WeightView
+
+if TYPE_CHECKING:
+    from ferrule.models.parallel import Sharding
 
 MOST_UNPACKED = 0.1
 _TRIM_AFTER = 1 << 23  # weights
@@ -81,12 +83,12 @@ def _pack_each(
         weight.keep()
         yield weight
     heads, seen = _heads(parts, rest) if settings.bits else [], {}
-    formats = quantization.choose_formats(rest, settings, heads)
-    if any(format != weight.parameter().dtype for weight, format in formats.items()):
+    formats = choice.choose_formats(rest, settings, heads)
+    if any(format != of_dtype(weight.parameter().dtype) for weight, format in formats.items()):
         if sharding:
             sharding.join()
         seen = calibration.observe(model, parts, rest, _heads(parts, rest))
-    yield from quantization.quantize(model, formats, heads, seen)
+    yield from choice.quantize(model, formats, heads, seen)
 
 
 def pack_model(
@@ -121,7 +123,7 @@ def pack_model(
     _release_originals(model, aliased)
 
 
-def round_again(model: nn.Module, parts: Sequence[Any], loaded: dict[Slot, tuple[Tensor, Format]]) -> None:
+def round_again(model: nn.Module, parts: Sequence[Any], loaded: dict[Slot, tuple[Tensor, str]]) -> None:
     """Rounds these values as `accelerate` would with no batches of the user's. `parts` may read our own."""
     slots: dict[Packable, Slot] = {}
     for slot in loaded:
@@ -140,7 +142,7 @@ def round_again(model: nn.Module, parts: Sequence[Any], loaded: dict[Slot, tuple
         heads = _heads(parts, slots)
         seen = Calibration(None, None, INT4 in formats.values()).observe(model, parts, [*slots], heads)
         with torch.inference_mode(False):
-            list(quantization.quantize(model, formats, heads, seen))
+            list(choice.quantize(model, formats, heads, seen))
     finally:
         for weight, parameter in packed.items():
             put(weight, parameter)

@@ -23,7 +23,7 @@ from ferrule._capture.nodes import Abandon, Unfit
 from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models.room import PLAIN, Room, Storage
+from ferrule.models.caches.room import PLAIN, Room, Storage
 
 _LEAST_SPARE_ROWS = 256
 # What this release of transformers calls a model's cache.

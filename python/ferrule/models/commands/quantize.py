@@ -11,9 +11,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ferrule.models import atomic, saving
+from ferrule.models import saving
 from ferrule.models.loading import from_pretrained
 from ferrule.models.loading.checkpoint import Checkpoint
+from ferrule.models.saving import atomic
 from ferrule.models.summary import describe
 
 # An earlier result may have these, which would pass for the new model's.

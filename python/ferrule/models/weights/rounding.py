@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import Stored, values_of
+from ferrule.models.weights.deferred import Stored, values_of
+from ferrule.models.weights.formats import DTYPES, INT4, INT8, of_dtype
 
-INT8, INT4 = "rotated_int8_v1", "rotated_int4_v1"
-Format = str | torch.dtype  # a dtype names layout 1
 SAMPLE_ROWS = 32
 
 _BALANCE_ROUNDS, _BALANCE_ROWS = 4, 2048
@@ -41,12 +40,12 @@ def each_matrix(matrices: Tensor) -> list[Tensor]:
     return [matrices[i] for i in range(len(matrices))] if matrices.ndim == 3 else [matrices]
 
 
-def pack(matrices: Tensor, format: Format, input_scales: Tensor | None = None) -> Tensor:
+def pack(matrices: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
     """Of [outputs, inputs], or a stack of those."""
     if matrices.ndim == 2:
-        if isinstance(format, str):
+        if format not in DTYPES:
             return ops.quantize_weight(values_of(matrices), format, input_scales)
-        return ops.pack_weight(values_of(matrices), format)
+        return ops.pack_weight(values_of(matrices), DTYPES[format])
     each = (
         pack(matrices[i], format, None if input_scales is None else input_scales[i])
         for i in range(len(matrices))
@@ -101,9 +100,9 @@ def _signs(inputs: int) -> Tensor:
     return torch.randint(2, (SAMPLE_ROWS, inputs), generator=generator, dtype=torch.float32) * 2 - 1
 
 
-def _errors(matrix: Tensor, format: Format, scales: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _errors(matrix: Tensor, format: str, scales: Tensor | None, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The length of each row's error, and the exact products."""
-    if isinstance(format, str):
+    if format not in DTYPES:
         got = ops.quantized_linear(rows, pack(matrix, format, scales), len(matrix), format, scales)
     else:
         got = ops.linear(rows, pack(matrix, format), len(matrix))
@@ -111,7 +110,7 @@ def _errors(matrix: Tensor, format: Format, scales: Tensor | None, rows: Tensor)
     return (got - exact).norm(dim=1), exact
 
 
-def _measure(matrix: Tensor, format: Format, scales: Tensor | None, evidence: Evidence) -> Tensor:
+def _measure(matrix: Tensor, format: str, scales: Tensor | None, evidence: Evidence) -> Tensor:
     """The relative error of some outputs, for each of some rows."""
     some = slice(None, None, -(-len(matrix) // _SAMPLE_OUTPUTS))
     matrix = values_of(matrix)[some].float().nan_to_num(0, 0, 0)
@@ -137,10 +136,13 @@ def _measure(matrix: Tensor, format: Format, scales: Tensor | None, evidence: Ev
     return errors / exact.norm(dim=1).square().mean().sqrt() * (1 + offsets.square().mean()).sqrt()
 
 
-def _fits(matrices: Tensor, format: Format, scales: Tensor | None, evidence: Evidence) -> bool:
+def _fits(matrices: Tensor, format: str, scales: Tensor | None, evidence: Evidence) -> bool:
     limit = _MOST_INT4_ERROR if format == INT4 else _MOST_ERROR
     for index, matrix in enumerate(each_matrix(matrices)):
-        if format == torch.float16 and max(map(abs, values_of(matrix).aminmax())) > torch.finfo(format).max:
+        if (
+            format == "float16"
+            and max(map(abs, values_of(matrix).aminmax())) > torch.finfo(torch.float16).max
+        ):
             return False
         own = scales[index] if scales is not None and matrices.ndim == 3 else scales
         squares = None if evidence.squares is None else evidence.squares[index]
@@ -150,10 +152,10 @@ def _fits(matrices: Tensor, format: Format, scales: Tensor | None, evidence: Evi
     return True
 
 
-def round_matrices(matrices: Tensor, format: Format, scales: Tensor | None, evidence: Evidence) -> Stored:
+def round_matrices(matrices: Tensor, format: str, scales: Tensor | None, evidence: Evidence) -> Stored:
     """To `format`, or to a wider one where that would lose far more than it does of most weights."""
-    while format != matrices.dtype and matrices.numel() and not _fits(matrices, format, scales, evidence):
-        format = INT8 if format == INT4 else matrices.dtype
-    if isinstance(format, str):
-        return Stored(pack(matrices, format, scales), format, scales)
-    return Stored(pack(matrices, format))
+    own = of_dtype(matrices.dtype)
+    while format != own and matrices.numel() and not _fits(matrices, format, scales, evidence):
+        format = INT8 if format == INT4 else own
+    scales = None if format in DTYPES else scales
+    return Stored(pack(matrices, format, scales), format, scales)

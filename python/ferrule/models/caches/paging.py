@@ -15,7 +15,7 @@ from ferrule._capture import tracer
 from ferrule._capture.arguments import STATEFUL, Arguments
 from ferrule._capture.record import storable
 from ferrule._torch.builtin import ops
-from ferrule.models.room import Room, Storage, unbalanced
+from ferrule.models.caches.room import Room, Storage, unbalanced
 
 
 class Shape(NamedTuple):

@@ -15,7 +15,7 @@ import transformers
 from torch import distributed
 
 from ferrule._runtime.tiers import cpu_tier
-from ferrule.models.cache import KEYWORD
+from ferrule.models.caches.preallocated import KEYWORD
 from ferrule.models.loading import from_pretrained, model_class
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.summary import describe

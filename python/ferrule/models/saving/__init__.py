@@ -16,10 +16,12 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from ferrule.models import adapters, atomic, checksums
-from ferrule.models.deferred import PANEL, Stored, deferred
-from ferrule.models.packed import MarkedState, PackedModule, PackedWeight
+from ferrule.models import adapters
+from ferrule.models.saving import atomic, checksums
 from ferrule.models.settings import Settings
+from ferrule.models.weights import formats
+from ferrule.models.weights.deferred import Stored, deferred
+from ferrule.models.weights.packed import MarkedState, PackedModule, PackedWeight
 
 METHOD, VERSION = "ferrule", 1
 PARTS = ("packed", "input_scales", "input_order")
@@ -29,7 +31,6 @@ _ALIGNMENT = 64
 _DTYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16", torch.complex64: "C64"}
 _DTYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
 _DTYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
-_SPANS = {"affine_int4_g32_v1": 32, "affine_int4_g128_v1": 128, None: 32}  # the others have 256 inputs
 
 
 def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -46,7 +47,7 @@ def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
             home = first.setdefault(id(w.data), key)
             facts[key] = {
                 "home": home,
-                "format": w.format,
+                "format": None if w.format in formats.DTYPES else w.format,
                 "shape": [w.outputs, w.inputs],
                 "transposed": w.transposed,
             }
@@ -129,8 +130,8 @@ def save(
 
 def _part(whole: PackedWeight, rows: slice, columns: slice) -> Stored | None:
     """Whole panels and spans are a packed weight themselves."""
-    data, scales, span = whole.data, whole.input_scales, _SPANS.get(whole.format, 256)
-    if rows.start % PANEL:
+    data, scales, span = whole.data, whole.input_scales, max(formats.span(whole.format), 32)
+    if rows.start % formats.PANEL:
         return None
     if (columns.start, columns.stop) != (0, whole.inputs):
         if (
@@ -143,7 +144,7 @@ def _part(whole: PackedWeight, rows: slice, columns: slice) -> Stored | None:
         depth = data.shape[-2] // (whole.inputs // span)
         data = data[..., columns.start // span * depth : columns.stop // span * depth, :]
         scales = None if scales is None else scales[..., columns].contiguous()
-    data = data[..., rows.start // PANEL : -(-rows.stop // PANEL), :, :]
+    data = data[..., rows.start // formats.PANEL : -(-rows.stop // formats.PANEL), :, :]
     return Stored(data.contiguous(), whole.format, scales, whole.input_order)
 
 
@@ -153,7 +154,12 @@ def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
         raise ValueError(f"its parts leave out its {others[0]}")
     data, scales, order = parts["packed"], parts.get("input_scales"), parts.get("input_order")
     outputs, inputs = facts["shape"]
-    whole = PackedWeight(data, facts["format"], scales, outputs, inputs, torch.float32, False, order)
+    format = facts["format"] or formats.of_dtype(data.dtype)
+    if (format in formats.DTYPES) != (facts["format"] is None) or (format in formats.DTYPES) == (
+        data.dtype == torch.uint8
+    ):
+        raise ValueError(f"its format, {facts['format']}, does not fit its data of {data.dtype}")
+    whole = PackedWeight(data, format, scales, outputs, inputs, torch.float32, False, order)
     first = (
         whole._replace(data=data[0], input_scales=None if scales is None else scales[0])
         if data.ndim == 4

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import is_rounded
 from ferrule.models.method import own_method
-from ferrule.models.packed import Packable, PackedModule, PackedWeight, is_plain_parameter
+from ferrule.models.weights.deferred import is_rounded
+from ferrule.models.weights.packed import Packable, PackedModule, PackedWeight, is_plain_parameter
 
 _OWN = {kind: own_method(kind, "forward") for kind in (nn.Linear, Conv1D, nn.Embedding)}
 
@@ -38,13 +38,13 @@ class Packed(PackedModule):
     outputs: int
     inputs: int
     dtype: torch.dtype  # of the original weight
-    format: str | None = None
-    input_scales: Tensor | None  # these two only with a format
+    format: str
+    input_scales: Tensor | None
     input_order: Tensor | None
     transposed = False
 
     def packed_weight(self, name: str = "weight") -> PackedWeight:
-        scales, order = (self.input_scales, self.input_order) if self.format else (None, None)
+        scales, order = self.input_scales, self.input_order
         return PackedWeight(
             self.packed, self.format, scales, self.outputs, self.inputs, self.dtype, self.transposed, order
         )
@@ -65,7 +65,7 @@ class _Projection(Packed):
         kind = Conv1D if self.transposed else nn.Linear
         if is_patched(kind) or not self.runs_packed("weight"):
             return kind.forward(self, input)  # type: ignore[arg-type]
-        if self.format:
+        if self.packed.dtype == torch.uint8:
             if self.input_order is not None:
                 input = ops.take_along_rows(input, self.input_order.expand(input.shape))
             return ops.quantized_linear(

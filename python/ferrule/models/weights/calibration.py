@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ferrule._torch.builtin import ops
-from ferrule.models.deferred import Deferred, place_of, values_of
-from ferrule.models.packed import Packable
-from ferrule.models.rounding import SAMPLE_ROWS, each_matrix
+from ferrule.models import private
+from ferrule.models.weights.deferred import Deferred, place_of, values_of
+from ferrule.models.weights.packed import Packable
+from ferrule.models.weights.rounding import SAMPLE_ROWS, each_matrix
 
 _PASSAGE, _ARBITRARY_TOKENS, _PARTS = 512, 128, 4
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -109,12 +110,12 @@ def inferring(model: nn.Module, weights: Sequence[Packable] = ()) -> Iterator[No
     """Experts run one at a time, so that each shows its own inputs."""
     modes = [(module, module.training) for module in model.modules()]
     configs: list[Any] = [weight.module.config for weight in weights if weight.matrices().ndim == 3]
-    earlier = [config._experts_implementation for config in configs]
+    earlier = [private.experts_of(config) for config in configs]
     try:
         for module, _ in modes:
             module.training = False
         for config in configs:
-            config._experts_implementation = "eager"
+            private.set_experts(config, "eager")
         with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             torch.default_generator.manual_seed(0)
             yield
@@ -122,7 +123,7 @@ def inferring(model: nn.Module, weights: Sequence[Packable] = ()) -> Iterator[No
         for module, training in modes:
             module.training = training
         for config, name in zip(configs, earlier, strict=True):
-            config._experts_implementation = name
+            private.set_experts(config, name)
 
 
 def _tokens_of(text: str, model: Any, tokenizer: Any) -> Tensor:

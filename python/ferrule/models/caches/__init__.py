@@ -1,0 +1,1 @@
+"""KV caches that are written in place, dense or in pages."""
