@@ -65,19 +65,12 @@ def threads():
 def pytest_terminal_summary(terminalreporter):
     """For `make sweep`."""
     reports = terminalreporter.getreports("passed") if os.environ.get("FERRULE_TEST_SWEEP") else []
-    swept = sorted(
-        value for report in reports for key, value in report.user_properties if key == "architecture"
-    )
-    if not swept:
-        return
-    from architectures import PREPARATION
-
-    for name, obstacles in swept:
-        if {*obstacles} - {PREPARATION}:
-            terminalreporter.line(f"{name}: {'; '.join(obstacles)}")
-    for kind, group in itertools.groupby(swept, lambda row: row[0].partition("-")[0]):
-        left = [{*obstacles} for _, obstacles in group]
-        terminalreporter.line(
-            f"{kind}: {len(left)} give stock's logits; {sum(each <= {PREPARATION} for each in left)} of them leave "
-            f"PyTorch at most their {PREPARATION}, and {sum(not each for each in left)} run wholly in C"
-        )
+    for key, verb in (("architecture", "run wholly in C"), ("export", "export")):
+        rows = sorted(value for report in reports for own, value in report.user_properties if own == key)
+        for name, obstacles in (row for row in rows if row[1]):
+            terminalreporter.line(f"{name}: {obstacles}")
+        for kind, group in itertools.groupby(rows, lambda row: row[0].partition("-")[0]):
+            left = [obstacles for _, obstacles in group]
+            terminalreporter.line(
+                f"{kind}: of {len(left)}, {sum(not each for each in left)} {verb} and match stock"
+            )

@@ -122,10 +122,14 @@ def in_int8(turns: int, quick: bool) -> list[dict[str, Any]] | str:
         print(f"\nNo encoder in int8, since {_CHECKPOINT} could not be loaded: {error}")
         return str(error)
     ours, rows, table = _Hidden(ferrule.accelerate(copy.deepcopy(stock.model), "int8")), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        ferrule.export(ours, folder, [tokens[:32].view(2, 16), tokens[None, :16]])
+        exported = ferrule.load_model(folder)
     for _, _, (batch, length) in _WORK[: 1 if quick else 3]:
         x = tokens[1 : 1 + batch * length].view(batch, length).clone()
         x[:, 0], x[:, -1] = tokens[0], tokens[-1]
-        calls: dict[str, Any] = {"Ferrule": functools.partial(ours, x)}
+        calls: dict[str, Any] = {"accelerated": functools.partial(ours, x)}
+        calls["exported"] = functools.partial(exported, x.numpy())
         try:
             calls["ONNX Runtime"] = _onnx_runtime_int8(stock, x)
         except ImportError as error:
@@ -137,10 +141,11 @@ def in_int8(turns: int, quick: bool) -> list[dict[str, Any]] | str:
         }
         rows.append({"shape": (batch, length), "seconds": times, "cosine": cosines})
         cells = [f"{times[name] * 1e3:.2f}, {cosines[name]:.4f}" for name in calls]
-        ratio = [f"{times['ONNX Runtime'] / times['Ferrule']:.2f}x"] if len(calls) > 1 else ["-", "-"]
+        peer = times.get("ONNX Runtime")
+        ratio = [", ".join(f"{peer / times[name]:.2f}x" for name in [*calls][:2])] if peer else ["-", "-"]
         table.append([f"{batch} x {length}", *cells, *ratio])
     header = "MiniLM-L6 in int8: milliseconds, cosine (target 0.999)"
-    print_table([header, "Ferrule", "ONNX Runtime", "over it (target 1.2x)"], table)
+    print_table([header, "accelerated", "exported", "ONNX Runtime", "over it (target 1.2x, 1.5x)"], table)
     return rows
 
 

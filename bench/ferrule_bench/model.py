@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule_bench import decoders, encoders, llamas, model_costs
+from ferrule_bench import decoders, encoders, exported, llamas, model_costs
 from ferrule_bench.generating import decode_speed, filled_cache, take_turns
 from ferrule_bench.llamas import PRECISIONS, SHAPES, config_of
 from ferrule_bench.timing import Request, print_table
@@ -63,6 +63,7 @@ def run(request: Request) -> dict[str, Any]:
         "encoders-int8": lambda: encoders.in_int8(turns, request.quick),
         "seq2seq": lambda: encoders.end_to_end(turns),
         "start": lambda: decoders.start(config_of("135M")),
+        "exported": lambda: exported.decoder(turns),
         "adapters": lambda: _adapters(turns),
         "memory": lambda: model_costs.memory(config_of("135M")),
         "perplexity": lambda: model_costs.perplexity(request.quick),

@@ -48,8 +48,8 @@ FR_EXPORT fr_status fr_session_run(fr_context *ctx, fr_session *session, const c
 /* How many positions the calls so far have appended. */
 FR_EXPORT int64_t fr_session_length(const fr_session *session);
 
-/* Returns to an earlier length. A value that calls replace, as a recurrent layer's, can only return to what it
- * was before the latest of them, or to length 0. */
+/* Returns to an earlier length. A value that calls replace, as a recurrent layer's, can only return to what
+ * it was before the latest of them, or to length 0. */
 FR_EXPORT fr_status fr_session_roll_back(fr_context *ctx, fr_session *session, int64_t length);
 
 FR_END_C

@@ -80,8 +80,8 @@ FR_EXPORT void fr_instance_free(fr_instance *instance);
 
 /* As fr_run_program. An input that is written must share no memory with another. It fails with
  * FR_FAILURE_CONDITION if the program was not made for this call. */
-FR_EXPORT fr_status fr_instance_run(fr_context *ctx, fr_instance *instance, fr_ints numbers, fr_tensors inputs,
-                                    fr_tensors *results);
+FR_EXPORT fr_status fr_instance_run(fr_context *ctx, fr_instance *instance, fr_ints numbers,
+                                    fr_tensors inputs, fr_tensors *results);
 
 FR_END_C
 

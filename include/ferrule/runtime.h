@@ -29,9 +29,9 @@ FR_EXPORT const char *fr_error(const fr_context *ctx);
 /* The same for a program to act on, since the words of a message may change. */
 typedef enum fr_failure_kind {
     FR_FAILURE_OTHER = 0,
-    FR_FAILURE_CLAUSE = 1,  /* the subject is the clause or `let`, as the manifest has it */
-    FR_FAILURE_PATTERN = 2, /* the subject is the name of the argument or result that does not fit */
-    FR_FAILURE_HOST = 3,    /* the host holds the cause, such as an exception */
+    FR_FAILURE_CLAUSE = 1,   /* the subject is the clause or `let`, as the manifest has it */
+    FR_FAILURE_PATTERN = 2,  /* the subject is the name of the argument or result that does not fit */
+    FR_FAILURE_HOST = 3,     /* the host holds the cause, such as an exception */
     FR_FAILURE_CONDITION = 4 /* a program was not made for these sizes or values */
 } fr_failure_kind;
 

@@ -19,7 +19,9 @@ static const double LN_2 = 0.6931471805599453, ROUNDER = 0x1.8p52;
 
 FR_INLINE fr_vi is_nan(fr_vf x) { return (fr_vi)fr_vabs(x) > (fr_vi)fr_vsplat(INFINITY); }
 FR_INLINE fr_vf flip_sign(fr_vf x, fr_vi where) { return (fr_vf)((fr_vi)x ^ (where & INT32_MIN)); }
-FR_INLINE fr_vf or_where(fr_vf usual, fr_vi mask, float value) { return fr_vblend(mask, fr_vsplat(value), usual); }
+FR_INLINE fr_vf or_where(fr_vf usual, fr_vi mask, float value) {
+    return fr_vblend(mask, fr_vsplat(value), usual);
+}
 
 FR_INLINE fr_vf round_down(fr_vf x) {
     const fr_vf size = fr_vabs(x), nearest = flip_sign((size + 0x1p23f) - 0x1p23f, (fr_vi)x);
@@ -34,8 +36,8 @@ FR_INLINE void wide_log(fr_vf x, const wide *rest, wide *result) {
     wide f = WIDEN((fr_vf)(bits - ((fr_vu)exponent << 23)) - 1.0f);
     if (rest) f += *rest * WIDEN((fr_vf)((fr_vu)((127 - exponent) & (exponent < 127)) << 23));
     const wide s = f / (f + 2.0), z = s * s, z2 = z * z;
-    const wide series = (2.0 + z * (2.0 / 3)) +
-                        z2 * ((2.0 / 5 + z * (2.0 / 7)) + z2 * ((2.0 / 9 + z * (2.0 / 11)) + z2 * (2.0 / 13)));
+    const wide series = (2.0 + z * (2.0 / 3)) + z2 * ((2.0 / 5 + z * (2.0 / 7)) +
+                                                      z2 * ((2.0 / 9 + z * (2.0 / 11)) + z2 * (2.0 / 13)));
     *result = WIDEN(fr_vfrom_int(exponent - (is_tiny & 24))) * LN_2 + s * series;
 }
 
@@ -90,12 +92,14 @@ FR_INLINE fr_vf power(fr_vf x, fr_vf y) {
 /* sin(x + quarters * pi / 2). Two parts of pi / 2 reduce an angle up to 2^28, and libm takes the rest. */
 FR_INLINE fr_vf sine(fr_vf x, int quarters) {
     const fr_vi is_near = fr_vabs(x) < 0x1p28f;
-    const wide angle = WIDEN((fr_vf)((fr_vi)x & is_near)), turns = (angle * 0.6366197723675814 + ROUNDER) - ROUNDER;
+    const wide angle = WIDEN((fr_vf)((fr_vi)x & is_near)),
+               turns = (angle * 0.6366197723675814 + ROUNDER) - ROUNDER;
     const wide r = (angle - turns * 0x1.921fb5p0) - turns * 1.5893254773528196e-08, z = r * r, z2 = z * z;
-    const wide odd = r * ((1.0 - z * (1.0 / 6)) + z2 * ((1.0 / 120 - z * (1.0 / 5040)) +
-                                                      z2 * (1.0 / 362880 - z * (1.0 / 39916800))));
-    const wide even = (1.0 - z * 0.5) + z2 * ((1.0 / 24 - z * (1.0 / 720)) +
-                                              z2 * ((1.0 / 40320 - z * (1.0 / 3628800)) + z2 * (1.0 / 479001600)));
+    const wide odd = r * ((1.0 - z * (1.0 / 6)) +
+                          z2 * ((1.0 / 120 - z * (1.0 / 5040)) + z2 * (1.0 / 362880 - z * (1.0 / 39916800))));
+    const wide even =
+        (1.0 - z * 0.5) + z2 * ((1.0 / 24 - z * (1.0 / 720)) +
+                                z2 * ((1.0 / 40320 - z * (1.0 / 3628800)) + z2 * (1.0 / 479001600)));
     const fr_vi quadrant = __builtin_convertvector(turns, fr_vi) + quarters;
     fr_vf result = flip_sign(fr_vblend((quadrant & 1) == 1, NARROW(even), NARROW(odd)), (quadrant & 2) == 2);
     if (!fr_vany(~is_near)) return result;

@@ -181,7 +181,8 @@ fr_status plan_evaluate(fr_context *ctx, ferrule_evaluate__args *a) {
 fr_status evaluate_cpu(fr_context *ctx, const ferrule_evaluate__args *a) {
     const plan *j = a->planned;
     if (j->blocks == 0) return FR_OK;
-    job all = {j, fr_scratch(ctx, j->workers * (j->inputs + j->f.slots) * (int64_t)sizeof(float), j->block_size)};
+    job all = {
+        j, fr_scratch(ctx, j->workers * (j->inputs + j->f.slots) * (int64_t)sizeof(float), j->block_size)};
     if (!all.scratch) return FR_ERROR;
     parallel_among(ctx, j->blocks, j->workers, evaluate_blocks, &all);
     return FR_OK;

@@ -28,7 +28,8 @@ static fr_status combine_partial(fr_context *ctx, int function, int64_t count, i
         } else if (y[i] > 0 && x[i] >= -y[i] && x[i] < y[i]) {
             x[i] += x[i] < 0 ? y[i] : 0;
         } else {
-            return fr_fail(ctx, "a must be an index among %lld items, got %lld", (long long)y[i], (long long)x[i]);
+            return fr_fail(ctx, "a must be an index among %lld items, got %lld", (long long)y[i],
+                           (long long)x[i]);
         }
     }
     return FR_OK;

@@ -155,8 +155,8 @@ const weight_format *find_format(fr_context *ctx, const char *name, fr_dtype dty
 
 int64_t packed_depth(const weight_format *f, int64_t inputs) {
     const int64_t padded = fr_round_up(inputs, f->padding), spare = f->dtype == FR_INT8 ? padded - inputs : 0;
-    const int64_t bytes =
-        fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) + padded * f->bits / 8 + spare;
+    const int64_t bytes = fr_ceil_div(inputs, f->kernels.span_inputs) * (f->header_bytes / PANEL) +
+                          padded * f->bits / 8 + spare;
     return bytes / fr_max(fr_dtype_size(f->dtype), 1);
 }
 

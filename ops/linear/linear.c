@@ -43,7 +43,8 @@ static bool is_commonest(const bytecode *f, bool gated) {
     const instruction *last = &f->code[f->result];
     if (last->operation != (gated ? OP_MUL : OP_ADD)) return false;
     const int swapped = is_input(f, last->operands[0], 1), first = last->operands[swapped];
-    return is_input(f, last->operands[!swapped], 1) && (gated ? is_silu_of_first(f, first) : is_input(f, first, 0));
+    return is_input(f, last->operands[!swapped], 1) &&
+           (gated ? is_silu_of_first(f, first) : is_input(f, first, 0));
 }
 
 typedef struct planned {
@@ -80,7 +81,8 @@ fr_status plan_project(fr_context *ctx, ferrule_project_args *a) {
     if (fr_present(&a->third)) *++last = (matrix){&a->third, &a->third_bias, a->third_features};
     plan->adds = !a->gated && a->output_vectors.size == 0 && is_commonest(after, false);
     /* These are applied as the sums are stored. */
-    if (a->gated ? is_commonest(after, true) : plan->adds || is_first_input(after)) p->epilogue.formula = NULL;
+    if (a->gated ? is_commonest(after, true) : plan->adds || is_first_input(after))
+        p->epilogue.formula = NULL;
     plan_rounding(p, a->T, a->dtype);
     plan_projection(ctx, p, fr_product(a->ellipsis));
     return FR_OK;

@@ -6,13 +6,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ferrule._runtime.imports import after_import
-from ferrule._runtime.versions import explain_newer_abis
+from ferrule._runtime.versions import explain_newer_abis, explained
 
 if TYPE_CHECKING:
     from ferrule import compat
     from ferrule._build.cache import build
     from ferrule._build.paths import cmake_prefix_path, include_path
     from ferrule._build.tools import BuildError
+    from ferrule._run.model import load_model
     from ferrule._runtime.tiers import cpu_tier, cpu_tiers, set_cpu_tier
     from ferrule._torch.builtin import ops
     from ferrule._torch.define import define, register_fake_if_missing
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from ferrule._torch.random import uniform
     from ferrule._torch.unsafe import is_safe, mark_safe, mark_unsafe
     from ferrule.models import accelerate, describe, from_pretrained
+    from ferrule.models.export import export
 
 # Imported on first use, so that building a library does not wait for PyTorch.
 _HOMES = {
     "_build.cache": "build",
     "_build.paths": "cmake_prefix_path include_path",
     "_build.tools": "BuildError",
+    "_run.model": "load_model",
     "_runtime.tiers": "cpu_tier cpu_tiers set_cpu_tier",
     "_torch.builtin": "ops",
     "_torch.define": "define register_fake_if_missing",
@@ -37,6 +40,7 @@ _HOMES = {
     "_torch.random": "uniform",
     "_torch.unsafe": "is_safe mark_safe mark_unsafe",
     "models": "accelerate describe from_pretrained",
+    "models.export": "export",
 }
 
 __all__ = [
@@ -54,12 +58,14 @@ __all__ = [
     "define",
     "describe",
     "detect_nonfinite",
+    "export",
     "from_pretrained",
     "include_path",
     "is_safe",
     "load",
     "load_cuda_kernels",
     "load_inline",
+    "load_model",
     "mark_safe",
     "mark_unsafe",
     "ops",
@@ -78,7 +84,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version("ferrule")
     for home, names in _HOMES.items():
         if name in names.split():
-            globals()[name] = getattr(importlib.import_module(f"ferrule.{home}"), name)
+            try:
+                globals()[name] = getattr(importlib.import_module(f"ferrule.{home}"), name)
+            except ModuleNotFoundError as error:
+                raise explained(error) from None
             return globals()[name]
     raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import os
 import re
 import shlex
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import ferrule
 from ferrule._build import cache, desk, nvcc, paths, tools
-from ferrule._runtime.versions import ABI_VERSION
+from ferrule._runtime import exported
+from ferrule._runtime.versions import ABI_VERSION, explained
 
 BUILTIN = "builtin"
 
@@ -123,12 +125,24 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _generate(options: argparse.Namespace) -> int:
-    import torch
+    from ferrule._run import terminal
 
-    from ferrule.models.commands.generate import Options, generate
+    chosen = terminal.Options(
+        *(getattr(options, field.name) for field in dataclasses.fields(terminal.Options))
+    )
+    if Path(os.path.expanduser(options.model), exported.IMAGE).exists():
+        terminal.generate(chosen)
+    else:
+        from ferrule.models.commands.generate import generate
 
-    torch.set_num_threads(options.threads or torch.get_num_threads())
-    generate(Options(*(getattr(options, field.name) for field in dataclasses.fields(Options))))
+        generate(chosen)
+    return 0
+
+
+def _export(options: argparse.Namespace) -> int:
+    from ferrule.models.commands.export import export
+
+    export(options.model, options.output.expanduser(), options.weights, options.kv_cache, options.calibration)
     return 0
 
 
@@ -159,15 +173,21 @@ def _compiler() -> str:
     return f"{shlex.join(command)}: {version.partition(chr(10))[0]}"
 
 
-def _info(options: argparse.Namespace) -> int:
+def _torch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        return "not installed"
     import torch
 
+    return f"{torch.__version__}, {torch.get_num_threads()} threads"
+
+
+def _info(options: argparse.Namespace) -> int:
     folder = cache.cache_folder()
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     facts = {
         "ferrule": f"{ferrule.__version__}, library ABI {ABI_VERSION}",
         "python": sys.version.split()[0],
-        "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
+        "torch": _torch(),
         "compiler": _compiler(),
         "nvcc": nvcc.nvcc() or "not found",
         "gpu targets": " ".join(nvcc.architectures()) or "nvcc's default",
@@ -210,18 +230,20 @@ def _adapter(text: str) -> tuple[str, str]:
 
 
 def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
-    generate = command("generate", _generate, "continue a text with an accelerated transformers model")
+    generate = command("generate", _generate, "continue a text with a transformers model, or an exported one")
     quantize = command("quantize", _quantize, "round a model's weights once, and save it")
+    export = command("export", _export, "write a folder that runs with no PyTorch")
     serve = command("serve", _serve, "serve a model through OpenAI's API")
     dtypes = ("int8", "bfloat16", "float16")
-    for sub in (generate, quantize, serve):
+    for sub in (generate, quantize, export, serve):
         sub.add_argument(
             "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a .gguf file"
         )
         default = "int4, or as they are if they are rounded already" if sub is quantize else "as they are"
         sub.add_argument("--weights", choices=("int4", *dtypes), help=f"default: {default}")
-    for sub in (generate, serve):
+    for sub in (generate, export, serve):
         sub.add_argument("--kv-cache", choices=dtypes, help="default: the model's dtype")
+    for sub in (generate, serve):
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: one for each core")
 
     generate.add_argument("--prompt", metavar="TEXT")
@@ -240,10 +262,15 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
         help="use the model's chat template; with no --prompt, read a turn from each line",
     )
 
-    quantize.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    quantize.add_argument(
-        "--calibration", type=Path, metavar="FILE", help="a text like those that the model will read"
+    generate.add_argument(
+        "--trust-libraries", action="store_true", help="load the native code in an exported folder"
     )
+
+    for sub in (quantize, export):
+        sub.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+        sub.add_argument(
+            "--calibration", type=Path, metavar="FILE", help="a text like those that the model will read"
+        )
 
     serve.add_argument(
         "--adapter",
@@ -363,5 +390,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except tools.BuildError as error:
         print(error, file=sys.stderr)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        print(f"ferrule: error: {error}", file=sys.stderr)
+        print(f"ferrule: error: {explained(error)}", file=sys.stderr)
     return 1

@@ -29,7 +29,8 @@ static fr_status take_input(fr_instance *self, fr_context *ctx, int64_t number, 
         (bytes == 0 || (given.strides ? same_strides(&given, &wanted) : fr_is_contiguous(&wanted))))
         return FR_OK;
     char first[256], second[256];
-    fr_fail(ctx, "a program's input %lld must be %s on the CPU, with the strides that it was made for; got %s",
+    fr_fail(ctx,
+            "a program's input %lld must be %s on the CPU, with the strides that it was made for; got %s",
             (long long)number, show_tensor(first, sizeof first, &wanted),
             show_tensor(second, sizeof second, &given));
     return fr_classify(ctx, FR_FAILURE_PATTERN, NULL);
@@ -89,7 +90,8 @@ fr_status place_buffers(fr_instance *self, context *caller, context *run, const 
                        ? fr_scratch(&run->base, self->arena_bytes, 1)
                        : NULL;
     if (!memory) return pass_error(caller, run);
-    for (buffer *b = self->buffers + p->input_count + p->result_count; b < self->buffers + buffer_count(p); b++)
+    for (buffer *b = self->buffers + p->input_count + p->result_count; b < self->buffers + buffer_count(p);
+         b++)
         b->data = memory + b->offset;
     return FR_OK;
 }

@@ -30,7 +30,8 @@ static fr_status map_file(fr_context *ctx, const char *folder, const char *name,
     if (descriptor >= 0 && fstat(descriptor, &facts) == 0) {
         errno = S_ISDIR(facts.st_mode) ? EISDIR : ENODEV;
         if (S_ISREG(facts.st_mode))
-            data = facts.st_size ? mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0) : NULL;
+            data = facts.st_size ? mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+                                 : NULL;
     }
     const int error = errno;
     if (descriptor >= 0) close(descriptor);
@@ -77,12 +78,13 @@ static fr_status link_libraries(fr_context *ctx, const char *folder, fr_image *i
         if (is_given(all, name)) first = i + 1;
         if (first <= i && !(flags & FR_TRUST_LIBRARIES)) {
             fr_fail(ctx,
-                    "a library is missing: the model needs %s, whose native code in %s is loaded only with "
-                    "FR_TRUST_LIBRARIES",
+                    "a library is missing: the model needs %s, whose native code in %s is loaded only if you "
+                    "trust it: FR_TRUST_LIBRARIES in C, trust_libraries=True in Python, or --trust-libraries",
                     name, text_at(image, image->libraries[i].path));
             return FR_ERROR;
         }
-        for (; first <= i; first++) FR_TRY(load_library(ctx, folder, image, &image->libraries[first], &all[count]));
+        for (; first <= i; first++)
+            FR_TRY(load_library(ctx, folder, image, &image->libraries[first], &all[count]));
         count += all[count] != NULL;
     }
     return link_image(ctx, image, all);
@@ -129,12 +131,14 @@ static fr_status map_weights(fr_context *ctx, const char *folder, fr_model *mode
     fr_parallel_queue(ctx, count, fr_threads(ctx), sum_weight, &s);
     if (s.damaged < 0) return FR_OK;
     return fr_fail(ctx, "%s is damaged, or was saved again since the export: %s does not match its checksum",
-                   text_at(image, image->weights[s.damaged].file), text_at(image, image->weights[s.damaged].name));
+                   text_at(image, image->weights[s.damaged].file),
+                   text_at(image, image->weights[s.damaged].name));
 }
 
 static fr_status open_model(fr_context *ctx, const char *folder, const fr_library *const *libraries,
                             unsigned flags, fr_model *model) {
-    if (flags & ~(unsigned)FR_TRUST_LIBRARIES) return fr_fail(ctx, "this Ferrule does not know the flags %u", flags);
+    if (flags & ~(unsigned)FR_TRUST_LIBRARIES)
+        return fr_fail(ctx, "this Ferrule does not know the flags %u", flags);
     mapping file = {0};
     FR_TRY(map_file(ctx, folder, IMAGE_FILE, &file));
     model->image = read_image(ctx, file.data, file.size);
@@ -144,7 +148,8 @@ static fr_status open_model(fr_context *ctx, const char *folder, const fr_librar
     return map_weights(ctx, folder, model);
 }
 
-fr_model *fr_model_open(fr_context *ctx, const char *folder, const fr_library *const *libraries, unsigned flags) {
+fr_model *fr_model_open(fr_context *ctx, const char *folder, const fr_library *const *libraries,
+                        unsigned flags) {
     if (!folder || !*folder) {
         fr_fail(ctx, "a model's folder must have a name");
         return NULL;

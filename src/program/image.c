@@ -38,10 +38,13 @@ static fr_status check_header(fr_context *ctx, const char *bytes, int64_t size) 
     if (size < 0 || memcmp(h.magic, IMAGE_MAGIC, (size_t)fr_min(size, sizeof h.magic)) != 0)
         return fr_fail(ctx, "this is not an image of Ferrule's programs, since it does not start as one");
     if (h.version > IMAGE_VERSION)
-        return fr_fail(ctx, "the image is too new: it has version %lld, and this Ferrule reads up to %d; upgrade Ferrule",
-                       (long long)h.version, IMAGE_VERSION);
+        return fr_fail(
+            ctx,
+            "the image is too new: it has version %lld, and this Ferrule reads up to %d; upgrade Ferrule",
+            (long long)h.version, IMAGE_VERSION);
     if (size > MOST_IMAGE_BYTES)
-        return fr_fail(ctx, "an image may have %d bytes, and this has %lld", MOST_IMAGE_BYTES, (long long)size);
+        return fr_fail(ctx, "an image may have %d bytes, and this has %lld", MOST_IMAGE_BYTES,
+                       (long long)size);
     if (present < sizeof h || size < h.size)
         return fr_fail(ctx, "the image is truncated: it has %lld bytes of %lld", (long long)size,
                        (long long)fr_max(h.size, sizeof h));
@@ -64,7 +67,8 @@ static fr_status find_tables(fr_context *ctx, fr_image *image, const char *next,
 
 static fr_status check_shared_tables(fr_context *ctx, const fr_image *m) {
     const int64_t *counts = m->counts;
-    NEED(ctx, counts[TABLE_text] > 0 && text_at(m, counts[TABLE_text] * 8)[-1] == '\0', "its text has no end");
+    NEED(ctx, counts[TABLE_text] > 0 && text_at(m, counts[TABLE_text] * 8)[-1] == '\0',
+         "its text has no end");
     for (const row_libraries *r = m->libraries; r < m->libraries + counts[TABLE_libraries]; r++)
         NEED(ctx, is_text(m, r->name) && is_text(m, r->path), "a library has no name");
     for (const row_operators *r = m->operators; r < m->operators + counts[TABLE_operators]; r++)
@@ -99,7 +103,8 @@ fr_image *read_image(fr_context *ctx, const void *bytes, int64_t size) {
     return NULL;
 }
 
-fr_image *fr_image_load(fr_context *ctx, const void *bytes, int64_t size, const fr_library *const *libraries) {
+fr_image *fr_image_load(fr_context *ctx, const void *bytes, int64_t size,
+                        const fr_library *const *libraries) {
     fr_image *image = read_image(ctx, bytes, size);
     if (!image || link_image(ctx, image, libraries) == FR_OK) return image;
     fr_image_free(image);

@@ -1,7 +1,7 @@
 /* The image, which users store: version 1 cannot change. docs/exporting.md explains it.
  *
- * It is little-endian words of 64 bits. The header is the magic, the version, the size in bytes, the CRC-32 of
- * all that follows it, and each table's count of rows. Then come the tables, in order and with no gaps. */
+ * It is little-endian words of 64 bits. The header is the magic, the version, the size in bytes, the CRC-32
+ * of all that follows it, and each table's count of rows. Then come the tables, in order and with no gaps. */
 #ifndef FERRULE_PROGRAM_IMAGE_H
 #define FERRULE_PROGRAM_IMAGE_H
 

@@ -1,5 +1,5 @@
 /* Makes an instance, and computes its sizes. */
-#include "instance.h"
+#include "lookahead.h"
 
 #include "../runtime/geometry.h"
 
@@ -19,7 +19,7 @@ fr_instance *new_instance(fr_context *ctx, const program *whole, bool binds) {
                               .unchanged_from = p->input_count,
                               .steps = binds ? zeros(p->step_count, sizeof *self->steps) : NULL};
     if (!self || !self->terms || !self->varies || !self->buffers || !self->layout.samples ||
-        (binds && !self->steps)) {
+        (binds && !(self->steps && list_reads(self)))) {
         fr_instance_free(self);
         fr_fail(ctx, "out of memory for a program of %lld steps", (long long)p->step_count);
         return NULL;
@@ -34,9 +34,10 @@ fr_instance *new_instance(fr_context *ctx, const program *whole, bool binds) {
 }
 
 fr_instance *fr_instance_new(fr_context *ctx, const fr_image *image, int64_t index) {
-    if (index >= 0 && index < image->counts[TABLE_programs]) return new_instance(ctx, &image->linked[index], true);
-    fr_fail(ctx, "the image has %lld programs, and so no program %lld", (long long)image->counts[TABLE_programs],
-            (long long)index);
+    if (index >= 0 && index < image->counts[TABLE_programs])
+        return new_instance(ctx, &image->linked[index], true);
+    fr_fail(ctx, "the image has %lld programs, and so no program %lld",
+            (long long)image->counts[TABLE_programs], (long long)index);
     return NULL;
 }
 
@@ -44,7 +45,7 @@ void fr_instance_free(fr_instance *self) {
     if (!self) return;
     for (int64_t i = 0; self->steps && i < self->program->steps.step_count; i++) unbind(&self->steps[i].call);
     free(self->terms), free(self->varies), free(self->buffers), free(self->layout.samples), free(self->steps);
-    free(self);
+    free(self->reads), free(self);
 }
 
 fr_status compute_terms(fr_context *ctx, fr_instance *self, const int64_t *numbers) {
@@ -52,7 +53,8 @@ fr_status compute_terms(fr_context *ctx, fr_instance *self, const int64_t *numbe
     int64_t *terms = self->terms;
     for (int64_t i = 0; i < p->term_count; i++) {
         const fr_term t = p->terms[i];
-        const int64_t a = t.kind >= FR_TERM_ADD ? terms[t.a] : t.a, b = t.kind >= FR_TERM_ADD ? terms[t.b] : 0;
+        const int64_t a = t.kind >= FR_TERM_ADD ? terms[t.a] : t.a,
+                      b = t.kind >= FR_TERM_ADD ? terms[t.b] : 0;
         switch (t.kind) {
         case FR_TERM_NUMBER: terms[i] = a; break;
         case FR_TERM_GIVEN: terms[i] = numbers[a]; break;

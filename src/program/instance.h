@@ -34,6 +34,10 @@ typedef struct bound_step {
     binding call;
 } bound_step;
 
+typedef struct weight_read {
+    int64_t step, buffer;
+} weight_read;
+
 struct fr_instance {
     const program *program;
     int64_t *terms, *lists;
@@ -45,6 +49,8 @@ struct fr_instance {
     bound_step *steps;      /* NULL to take the whole path for each */
     const char *tier;       /* for which the steps are bound, with `threads` */
     int threads;
+    weight_read *reads; /* in order */
+    int64_t read_count;
 };
 
 static inline int64_t buffer_count(const fr_program *p) {

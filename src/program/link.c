@@ -11,7 +11,7 @@ typedef struct linker {
     fr_context *ctx;
     fr_image *image;
     const fr_op **ops;
-    int64_t used[TABLES]; /* rows, by the programs so far */
+    int64_t used[TABLES];           /* rows, by the programs so far */
     const fr_program_view **latest; /* for each state, its latest buffer's view; and then its new value's */
 
     /* Of the program at hand. */
@@ -39,7 +39,8 @@ static fr_status find_operator(linker *l, int64_t index, const fr_library *const
         return fr_fail(l->ctx, "the image was made for another %s than this library's, which is %s", name,
                        op->schema);
     for (const fr_param *result = op->results; result - op->results < op->result_count; result++)
-        NEED(l->ctx, *result->type == FR_TYPE_TENSOR && result->flags & FR_PARAM_DESCRIBED && result->argument < 0,
+        NEED(l->ctx,
+             *result->type == FR_TYPE_TENSOR && result->flags & FR_PARAM_DESCRIBED && result->argument < 0,
              "an operator cannot be a step");
     l->ops[index] = op;
     return FR_OK;
@@ -75,8 +76,10 @@ static fr_status check_views(const linker *l) {
     NEED(l->ctx, row->buffers <= row->views, "a buffer has no view");
     for (int64_t i = 0; i < row->views; i++) {
         const fr_program_view *v = &p->views[i];
-        NEED(l->ctx, i < row->buffers ? v->buffer == i : is_below(v->buffer, row->buffers), "a view has no buffer");
-        NEED(l->ctx, v->dtype > FR_NO_DTYPE && v->dtype < FR_DTYPE_END && v->dtype == p->views[v->buffer].dtype,
+        NEED(l->ctx, i < row->buffers ? v->buffer == i : is_below(v->buffer, row->buffers),
+             "a view has no buffer");
+        NEED(l->ctx,
+             v->dtype > FR_NO_DTYPE && v->dtype < FR_DTYPE_END && v->dtype == p->views[v->buffer].dtype,
              "a view has the wrong dtype");
         NEED(l->ctx, is_below(v->rank, FR_MAX_RANK + 1) && is_below(v->geometry, p->list_size - 2 * v->rank),
              "a view has no sizes");
@@ -113,7 +116,8 @@ static fr_status check_buffers(linker *l) {
     program *p = l->p;
     for (int64_t i = 0; i < p->row->buffers; i++) {
         const int64_t role = p->buffers[i].role;
-        NEED(l->ctx, role >= (i ? p->buffers[i - 1].role : 0) && role < ROLES, "the buffers are out of order");
+        NEED(l->ctx, role >= (i ? p->buffers[i - 1].role : 0) && role < ROLES,
+             "the buffers are out of order");
         FR_TRY(check_source(l, &p->buffers[i], &p->steps.views[i]));
         p->argument_count += role == ROLE_argument;
         p->first_weight += role < ROLE_weight;
@@ -213,7 +217,8 @@ static fr_status read_step(linker *l, int64_t index, int64_t number, fr_program_
         FR_TRY(next_word(l, &view));
         if (view == -1) continue;
         /* A kernel takes for granted that its result is new memory. */
-        NEED(l->ctx, is_below(view, l->p->row->views) && l->uses[l->p->steps.views[view].buffer].last <= index,
+        NEED(l->ctx,
+             is_below(view, l->p->row->views) && l->uses[l->p->steps.views[view].buffer].last <= index,
              "a step's result shares its buffer with an argument");
         FR_TRY(use_view(l, view, index, true));
     }
@@ -272,9 +277,11 @@ static fr_status link_program(linker *l, const row_programs *row) {
     OWN_ROWS(values);
     OWN_ROWS(conditions);
     OWN_ROWS(checks);
-    NEED(l->ctx, is_text(m, row->function) && is_text(m, row->form) && row->numbers >= 0, "a program has no name");
+    NEED(l->ctx, is_text(m, row->function) && is_text(m, row->form) && row->numbers >= 0,
+         "a program has no name");
     if (fr_max(fr_max(row->steps, row->buffers), row->terms) > MOST_STEPS || row->numbers > MOST_NUMBERS)
-        return fr_fail(l->ctx, "a program may have %d steps, and as many buffers, terms and numbers", MOST_STEPS);
+        return fr_fail(l->ctx, "a program may have %d steps, and as many buffers, terms and numbers",
+                       MOST_STEPS);
     *l->p = (program){{.term_count = row->terms,
                        .list_size = row->lists,
                        .step_count = row->steps,
@@ -301,7 +308,8 @@ fr_status link_image(fr_context *ctx, fr_image *image, const fr_library *const *
     linker l = {.ctx = ctx,
                 .image = image,
                 .ops = image_memory(ctx, image, counts[TABLE_operators], sizeof(const fr_op *)),
-                .latest = image_memory(ctx, image, 2 * counts[TABLE_states], sizeof(const fr_program_view *))};
+                .latest =
+                    image_memory(ctx, image, 2 * counts[TABLE_states], sizeof(const fr_program_view *))};
     image->linked = image_memory(ctx, image, counts[TABLE_programs], sizeof *image->linked);
     if (!l.ops || !l.latest || !image->linked) return FR_ERROR;
     for (int64_t i = 0; i < counts[TABLE_operators]; i++) FR_TRY(find_operator(&l, i, libraries));

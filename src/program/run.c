@@ -1,5 +1,5 @@
 /* Runs a program's steps and checks in order, on a team of the host's threads. */
-#include "instance.h"
+#include "lookahead.h"
 
 #include <time.h>
 
@@ -7,7 +7,7 @@ enum { NANOSECONDS_BETWEEN_LOOKS = 10 * 1000 * 1000 };
 
 typedef struct run {
     context context; /* owns the arena */
-    const fr_instance *instance;
+    lookahead progress;
     fr_status status;
 } run;
 
@@ -27,7 +27,8 @@ static fr_status check_value(const fr_instance *self, fr_context *ctx, const row
     return fr_classify(ctx, FR_FAILURE_CONDITION, NULL);
 }
 
-static fr_status run_in_order(const fr_instance *self, context *step) {
+static fr_status run_in_order(lookahead *progress, context *step) {
+    const fr_instance *self = progress->instance;
     const program *p = self->program;
     const fr_host *host = step->host;
     int64_t looked = now();
@@ -35,6 +36,7 @@ static fr_status run_in_order(const fr_instance *self, context *step) {
         for (; check < p->row->checks && p->checks[check].step == i; check++)
             FR_TRY(check_value(self, &step->base, &p->checks[check]));
         if (i == p->steps.step_count) return FR_OK;
+        atomic_store_explicit(&progress->step, i, memory_order_relaxed);
         FR_TRY(call_step(self, step, i));
         if (host->check_interrupt && now() - looked >= NANOSECONDS_BETWEEN_LOOKS) {
             FR_TRY(host->check_interrupt(&step->base));
@@ -48,7 +50,7 @@ static void lead(const fr_host *host, void *data) {
     run *r = data;
     context step;
     context_start(&step, host);
-    r->status = run_in_order(r->instance, &step);
+    r->status = run_in_order(&r->progress, &step);
     if (r->status != FR_OK) pass_error(&r->context, &step);
     fr_context_clear(&step.base);
 }
@@ -56,12 +58,12 @@ static void lead(const fr_host *host, void *data) {
 fr_status run_instance(fr_context *ctx, fr_instance *self, const fr_tensor *inputs, fr_tensor *results) {
     context *caller = context_of(ctx);
     run r;
-    r.instance = self;
+    r.progress = (lookahead){0, self};
     context_start(&r.context, caller->host);
     r.status = place_buffers(self, caller, &r.context, inputs, results);
     if (r.status == FR_OK) {
         if (self->steps) r.status = bind_steps(self, &r.context);
-        if (r.status == FR_OK) with_team(caller->host, lead, &r);
+        if (r.status == FR_OK) with_team(caller->host, (team_work){lead, fetch_ahead, &r, &r.progress});
         if (r.status != FR_OK) pass_error(caller, &r.context);
     }
     fr_context_clear(&r.context.base);

@@ -96,14 +96,15 @@ static fr_status take_argument(const call *c, fr_named_tensor *given) {
     fr_context *ctx = &c->caller->base;
     fr_tensor *t = &given->tensor, source = *t;
     if (!given->name) return fr_fail(ctx, "an argument has no name");
-    bool is_tensor = fr_dtype_size(t->dtype) > 0 && is_below(t->rank, FR_MAX_RANK + 1) && (t->sizes || !t->rank) &&
-                     t->device.type == FR_DEVICE_CPU;
+    bool is_tensor = fr_dtype_size(t->dtype) > 0 && is_below(t->rank, FR_MAX_RANK + 1) &&
+                     (t->sizes || !t->rank) && t->device.type == FR_DEVICE_CPU;
     for (int d = 0; is_tensor && d < t->rank; d++) {
         if (t->sizes[d] == 0) return fr_fail(ctx, "%s must not be empty", given->name);
         is_tensor = t->sizes[d] > 0 && (!t->strides || t->strides[d] >= 0);
     }
     if (!is_tensor || !t->data || (uintptr_t)t->data % (uintptr_t)fr_min(fr_dtype_size(t->dtype), 8))
-        return fr_fail(ctx, "%s must be a tensor on the CPU, with a dtype, sizes and aligned data", given->name);
+        return fr_fail(ctx, "%s must be a tensor on the CPU, with a dtype, sizes and aligned data",
+                       given->name);
     const bool is_dense = !t->strides || fr_is_contiguous(t);
     FR_TRY(lay_out(ctx, given->name, t, source.dtype, fr_shape(&source), FR_CONTIGUOUS, FR_NO_INTS));
     if (is_dense) {
@@ -131,8 +132,9 @@ static fr_status give_numbers(const call *c, const program *p, variant *v) {
         const fr_tensor *t = argument_named(c, name_of(p, i));
         char got[256];
         if (t->dtype != wanted->dtype || t->rank != wanted->rank) {
-            fr_fail(ctx, "%s is %s of rank %lld, got %s", name_of(p, i), fr_dtype_name((fr_dtype)wanted->dtype),
-                    (long long)wanted->rank, show_tensor(got, sizeof got, t));
+            fr_fail(ctx, "%s is %s of rank %lld, got %s", name_of(p, i),
+                    fr_dtype_name((fr_dtype)wanted->dtype), (long long)wanted->rank,
+                    show_tensor(got, sizeof got, t));
             return outside(ctx);
         }
         NEED(ctx, count + t->rank <= p->steps.number_count, "a program has too few numbers");
@@ -143,7 +145,8 @@ static fr_status give_numbers(const call *c, const program *p, variant *v) {
 }
 
 /* Gives the length after the call. The capacity that it needs is among the numbers. */
-static fr_status size_call(const fr_session *s, const call *c, const program *p, variant *v, int64_t *length) {
+static fr_status size_call(const fr_session *s, const call *c, const program *p, variant *v,
+                           int64_t *length) {
     fr_context *ctx = &c->caller->base;
     FR_TRY(give_numbers(c, p, v));
     v->numbers[NUMBER_length] = s->length, v->numbers[NUMBER_capacity] = s->capacity;
@@ -181,7 +184,8 @@ static fr_status give_state(fr_context *ctx, fr_session *s, const program *p, va
                      (uintptr_t)t->data % (uintptr_t)fr_min(fr_dtype_size(t->dtype), 8) == 0,
                  "a weight does not fit its buffer");
         } else if (b->role == ROLE_rows) {
-            FR_TRY(read_rows(ctx, &s->states[b->source], (int)model->image->states[b->source].axis, s->length, t));
+            FR_TRY(read_rows(ctx, &s->states[b->source], (int)model->image->states[b->source].axis, s->length,
+                             t));
         } else {
             FR_TRY(read_replaced(ctx, &s->states[b->source], b->role == ROLE_new_value, t));
         }
@@ -189,7 +193,8 @@ static fr_status give_state(fr_context *ctx, fr_session *s, const program *p, va
     return FR_OK;
 }
 
-static fr_status run_variant(fr_session *s, const call *c, const program *p, variant *v, fr_results *results) {
+static fr_status run_variant(fr_session *s, const call *c, const program *p, variant *v,
+                             fr_results *results) {
     fr_context *ctx = &c->caller->base;
     int64_t length = 0;
     FR_TRY(start_variant(ctx, p, v));
@@ -203,9 +208,11 @@ static fr_status run_variant(fr_session *s, const call *c, const program *p, var
     for (int64_t i = 0; i < count; i++) NEED(ctx, fr_is_contiguous(&made[i]), "a result is not contiguous");
     v->instance->unchanged_from = p->first_weight;
     for (int64_t i = p->argument_count; i < p->first_weight; i++)
-        if (p->buffers[i].role == ROLE_new_value) commit_value(&s->states[p->buffers[i].source], s->length, length);
+        if (p->buffers[i].role == ROLE_new_value)
+            commit_value(&s->states[p->buffers[i].source], s->length, length);
     s->length = length, s->capacity = v->numbers[NUMBER_capacity];
-    for (int64_t i = 0; i < count; i++) named[i] = (fr_named_tensor){name_of(p, p->steps.input_count + i), made[i]};
+    for (int64_t i = 0; i < count; i++)
+        named[i] = (fr_named_tensor){name_of(p, p->steps.input_count + i), made[i]};
     *results = (fr_results){named, count, p->text + p->row->form};
     return FR_OK;
 }
@@ -242,8 +249,8 @@ static fr_status refuse_call(const call *c, const char *reasons) {
     return outside(&c->caller->base);
 }
 
-fr_status fr_session_run(fr_context *ctx, fr_session *s, const char *function, const fr_named_tensor *arguments,
-                         int64_t count, fr_results *results) {
+fr_status fr_session_run(fr_context *ctx, fr_session *s, const char *function,
+                         const fr_named_tensor *arguments, int64_t count, fr_results *results) {
     if (!function || !is_below(count, MOST_ARGUMENTS + 1) || (count && !arguments))
         return fr_fail(ctx, "a call must name its function, and have 0 to %d arguments", MOST_ARGUMENTS);
     const call c = {context_of(ctx), function, take(context_of(ctx), count, sizeof *arguments), count};

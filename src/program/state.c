@@ -9,7 +9,8 @@
 static void *zeros_like(fr_context *ctx, const fr_tensor *t) {
     const int64_t bytes = span_bytes(t);
     void *memory;
-    if (bytes >= 0 && posix_memalign(&memory, 64, (size_t)bytes + 1) == 0) return memset(memory, 0, (size_t)bytes);
+    if (bytes >= 0 && posix_memalign(&memory, 64, (size_t)bytes + 1) == 0)
+        return memset(memory, 0, (size_t)bytes);
     char wanted[256];
     fr_fail(ctx, "out of memory for a state of %s", show_tensor(wanted, sizeof wanted, t));
     return NULL;
@@ -27,10 +28,11 @@ static bool fits(const state *s, const fr_tensor *wanted) {
 
 static fr_status refuse(fr_context *ctx, const state *s, const fr_tensor *wanted) {
     char held[256], other[256];
-    return fr_fail(ctx,
-                   "the session holds a state of %s, and this call needs %s; keep the number of sequences, or "
-                   "roll back to 0",
-                   show_tensor(held, sizeof held, &s->held), show_tensor(other, sizeof other, wanted));
+    return fr_fail(
+        ctx,
+        "the session holds a state of %s, and this call needs %s; keep the number of sequences, or "
+        "roll back to 0",
+        show_tensor(held, sizeof held, &s->held), show_tensor(other, sizeof other, wanted));
 }
 
 static void hold(state *s, const fr_tensor *wanted, void *data) {
@@ -38,7 +40,8 @@ static void hold(state *s, const fr_tensor *wanted, void *data) {
     s->held = *wanted;
     s->held.data = data;
     s->held.sizes = memcpy(s->geometry, wanted->sizes, (size_t)wanted->rank * sizeof *s->geometry);
-    s->held.strides = memcpy(s->geometry + FR_MAX_RANK, wanted->strides, (size_t)wanted->rank * sizeof *s->geometry);
+    s->held.strides =
+        memcpy(s->geometry + FR_MAX_RANK, wanted->strides, (size_t)wanted->rank * sizeof *s->geometry);
 }
 
 fr_status read_rows(fr_context *ctx, state *s, int axis, int64_t length, fr_tensor *wanted) {
@@ -87,7 +90,8 @@ void commit_value(state *s, int64_t before, int64_t after) {
 }
 
 bool can_roll_back(const state *s, int64_t length) {
-    return length == 0 || length >= s->since || (s->can_undo && length >= s->spare_from && length <= s->spare_until);
+    return length == 0 || length >= s->since ||
+           (s->can_undo && length >= s->spare_from && length <= s->spare_until);
 }
 
 void roll_back_value(state *s, int64_t length) {

@@ -85,7 +85,8 @@ static bool make_slots(const fr_instance *self, const fr_program_step *s, bound_
             o++;
         }
     }
-    for (int i = 0; i < s->op->result_count; i++) *next++ = slot_of(self, s->results[i], bound_result(b, i), NULL);
+    for (int i = 0; i < s->op->result_count; i++)
+        *next++ = slot_of(self, s->results[i], bound_result(b, i), NULL);
     for (int64_t i = 0; i < b->operand_count; i++)
         for (int64_t j = 0; is_written(&b->operands[i]) && j < b->operand_count; j++)
             if (i != j && bound->slots[i].buffer == bound->slots[j].buffer) return false;

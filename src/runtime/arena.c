@@ -14,7 +14,13 @@
 #define SANITIZED 1
 #endif
 
-enum { HEADER = 64, SMALLEST_BLOCK = 64 << 10, SMALLEST_LASTING = 2 << 10, KEPT_BYTES = 64 << 20, KEPT_BLOCKS = 16 };
+enum {
+    HEADER = 64,
+    SMALLEST_BLOCK = 64 << 10,
+    SMALLEST_LASTING = 2 << 10,
+    KEPT_BYTES = 64 << 20,
+    KEPT_BLOCKS = 16
+};
 
 struct block {
     block *next;

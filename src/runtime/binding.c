@@ -34,7 +34,8 @@ static fr_status check_once(frame *f, const fr_value *in, const fr_tensor *place
     return FR_OK;
 }
 
-fr_status bind_call(fr_context *ctx, binding *b, const fr_op *op, const fr_value *in, const fr_tensor *places) {
+fr_status bind_call(fr_context *ctx, binding *b, const fr_op *op, const fr_value *in,
+                    const fr_tensor *places) {
     unbind(b);
     frame f;
     open_frame(&f, ctx, op);

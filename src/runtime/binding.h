@@ -16,7 +16,8 @@ typedef struct binding {
 
 /* No tensor needs data, and none that is written may overlap another. The binding points into `in`'s sizes,
  * strides and texts. Only a call that copies nothing, and whose results fit their places, is bound. */
-fr_status bind_call(fr_context *ctx, binding *b, const fr_op *op, const fr_value *in, const fr_tensor *places);
+fr_status bind_call(fr_context *ctx, binding *b, const fr_op *op, const fr_value *in,
+                    const fr_tensor *places);
 
 static inline fr_tensor *bound_result(const binding *b, int index) {
     return (fr_tensor *)(b->args + b->op->results[index].offset);

@@ -78,9 +78,22 @@ fr_status take_part(fr_context *ctx, const char *source, fr_tensor *t, const fr_
 const int64_t *integer_elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
 const double *real_elements(fr_context *ctx, const char *name, const fr_tensor *t, const fr_tensor *like);
 
+/* One of a team's threads, other than its leader. */
+typedef struct idler {
+    int index, count;
+    bool has_worked;          /* set whenever it has done a part of a loop */
+    int64_t item, part, done; /* for `fill_time` to keep its place */
+} idler;
+
+typedef struct team_work {
+    void (*lead)(const fr_host *host, void *data);
+    bool (*fill_time)(void *data, idler *self); /* a moment's work, or false if there is none */
+    void *lead_data, *fill_data;
+} team_work;
+
 /* team.c. Calls `lead` on this thread, with a host whose parallel loops go to threads that are already
  * waiting. */
-void with_team(const fr_host *host, void (*lead)(const fr_host *host, void *data), void *data);
+void with_team(const fr_host *host, team_work work);
 
 /* copy.c. `from` broadcasts to the sizes of `to`. */
 fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *from);

@@ -10,8 +10,8 @@ typedef struct team {
     fr_host host;
     pthread_t caller;
     int size;
-    void (*lead)(const fr_host *host, void *data);
-    void *lead_data;
+    team_work work;
+    atomic_int idlers;
     atomic_bool led, dismissed;
     _Alignas(64) bool busy; /* only the leader's, so on a cache line of its own */
 } team;
@@ -30,7 +30,7 @@ static void share(int workers, void (*run)(void *data, int worker), void *data) 
 static void take_the_lead(team *t) {
     team *outer = led_here;
     led_here = t;
-    t->lead(&t->host, t->lead_data);
+    t->work.lead(&t->host, t->work.lead_data);
     led_here = outer;
     atomic_store(&t->dismissed, true);
 }
@@ -40,9 +40,12 @@ static void join(void *data, int worker) {
     (void)worker;
     team *t = data;
     if (pthread_equal(pthread_self(), t->caller) && !atomic_exchange(&t->led, true)) take_the_lead(t);
+    idler self = {.index = atomic_fetch_add(&t->idlers, 1), .count = t->size - 1};
     for (unsigned turns = 0; !atomic_load_explicit(&t->dismissed, memory_order_relaxed);) {
         if (do_a_part(&t->loop))
-            turns = 0;
+            turns = 0, self.has_worked = true;
+        else if (t->work.fill_time(t->work.fill_data, &self))
+            continue;
         else if (turns < SPINS + YIELDS || atomic_load(&t->led))
             wait_a_little(&turns);
         else
@@ -50,8 +53,8 @@ static void join(void *data, int worker) {
     }
 }
 
-void with_team(const fr_host *host, void (*lead)(const fr_host *host, void *data), void *data) {
-    team t = {.caller = pthread_self(), .lead = lead, .lead_data = data};
+void with_team(const fr_host *host, team_work work) {
+    team t = {.caller = pthread_self(), .work = work};
     t.size = (int)fr_min(fr_max(host->threads(), 1), MOST_PARTS);
     __builtin_memcpy(&t.host, host, host->size < sizeof t.host ? host->size : sizeof t.host);
     t.host.size = sizeof t.host;

@@ -56,11 +56,13 @@ static fr_status run(fr_context *ctx, const fr_op *op, const fr_value *in, int c
         if (read_tensor(held->weights[i], false, &inputs[given.size + i])) return FR_OK;
     fr_instance *instance = atomic_exchange(&held->idle, NULL);
     if (!instance && !(instance = fr_instance_new(ctx, held->image, 0))) return FR_ERROR;
-    out[1].boolean = fr_instance_run(ctx, instance, in[2].ints, (fr_tensors){inputs, given.size + held->weight_count},
-                                     &out[0].tensors) == FR_OK;
+    out[1].boolean =
+        fr_instance_run(ctx, instance, in[2].ints, (fr_tensors){inputs, given.size + held->weight_count},
+                        &out[0].tensors) == FR_OK;
     fr_instance_free(atomic_exchange(&held->idle, instance));
     const fr_failure why = fr_failure_of(ctx);
-    return out[1].boolean || why.kind == FR_FAILURE_CONDITION || (why.kind == FR_FAILURE_PATTERN && !why.subject)
+    return out[1].boolean || why.kind == FR_FAILURE_CONDITION ||
+                   (why.kind == FR_FAILURE_PATTERN && !why.subject)
                ? FR_OK
                : FR_ERROR;
 }

@@ -13,8 +13,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import ferrule
-from ferrule._capture import formula_rules
+from ferrule._capture import formula_rules, index_rules, reduction_rules
 from ferrule._capture.rules import RULES
+from integer_cases import CASES
 from model_support import is_one_program
 from numerics import FLOATS
 
@@ -77,7 +78,8 @@ def gelu_tanh(x):
 
 OF_ONE = named(
     "neg abs sqrt rsqrt exp expm1 log log1p sin cos tanh erf floor sigmoid relu silu square reciprocal "
-    "leaky_relu elu logsigmoid mish softplus zeros_like ones_like"
+    "leaky_relu elu logsigmoid mish softplus zeros_like ones_like ceil sign isnan isinf isfinite "
+    "logical_not tril triu"
 ) | {
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
@@ -136,6 +138,7 @@ OF_ROWS = {
     "sum_in_float32": (lambda x: x.sum(-1, dtype=torch.float32), lambda x, result: sum_of_sizes(x)),
     "mean": (lambda x: x.mean(-1), lambda x, result: sum_of_sizes(x) / x.shape[-1]),
     "amax": (lambda x: x.amax(-1), None),
+    "amin": (lambda x: x.amin(-1), None),
     "var": (lambda x: x.var(-1), None),
     "var_biased": (lambda x: x.var(-1, False, True), None),
     "var_corrected": (lambda x: x.var(-1, correction=WIDTH - 0.5), None),
@@ -273,6 +276,19 @@ def test_a_product_is_not_rounded_before_its_bias_or_scale(dtype, rows):
     assert_accurate(lambda x, w, b: torch.addmm(b, x, w.T, alpha=2**-20, beta=0), x * 64, weight * 64, bias)
 
 
+@pytest.mark.parametrize("name", ["log", "log1p", "expm1", "sin", "cos", "floor", "pow"])
+def test_an_elementary_function_is_nearly_always_correctly_rounded(name, tier):
+    bits = torch.randint(-(2**31), 2**31, (2, 100_000)).int().view(torch.float32)
+    inputs = torch.cat([bits, torch.randn(2, 100_000) * 10, (torch.randn(2, 9_999) * 9).round()], 1)
+    inputs = [*inputs[: 1 + (name == "pow")]]
+    got, wanted = torch.empty_like(inputs[0]), getattr(torch, name)(*(x.double() for x in inputs)).float()
+    ferrule.ops.evaluate_(got, inputs, f"{name}({', '.join(f'x{i}' for i in range(len(inputs)))})")
+    assert torch.equal(got.isnan(), wanted.isnan())
+    ulps = (got.view(torch.int32).long() - wanted.view(torch.int32))[~wanted.isnan()].abs()
+    is_ours = inputs[0][~wanted.isnan()].abs() < 2**28  # libm has the sines of larger angles
+    assert ulps.max() <= 1 and ulps[is_ours].float().mean() < 1e-3
+
+
 def test_every_rule_has_a_case():
     reached = set()
 
@@ -287,12 +303,15 @@ def test_every_rule_has_a_case():
             function(x)
         for function in OF_TWO.values():
             function(x, x)
+        for function in CASES.values():
+            function(x.long(), x.long())
     # These give no values of their own, or leave the call to PyTorch.
-    reached |= {RULES[f] for f in (torch.empty, torch.empty_like, torch.Tensor.new_empty, torch.remainder)}
+    reached |= {RULES[f] for f in (torch.empty, torch.empty_like, torch.Tensor.new_empty, torch.round)}
+    homes = {module.__name__ for module in (formula_rules, index_rules, reduction_rules)}
     missed = {
         rule: function.__name__
         for function, rule in RULES.items()
-        if rule not in reached and getattr(rule, "__module__", None) == formula_rules.__name__
+        if rule not in reached and getattr(getattr(rule, "func", rule), "__module__", None) in homes
     }
     assert not [*missed.values()]
 

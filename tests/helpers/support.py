@@ -73,12 +73,13 @@ class Project:
         return self.load().scale(torch.ones(1)).item()
 
 
-def run(*command, check=True, cwd=None, **variables):
+def run(*command, check=True, cwd=None, input=None, **variables):
     done = subprocess.run(
         [str(word) for word in command],
         capture_output=True,
         text=True,
         cwd=cwd,
+        input=input,
         env=os.environ | variables,
         timeout=500,
     )

@@ -1,6 +1,7 @@
 """Each architecture, accelerated, against stock. `make sweep` runs them all, and `make test` a spread."""
 
 import copy
+import json
 import os
 
 import pytest
@@ -10,6 +11,7 @@ import transformers as hf
 import architectures
 import ferrule
 from architectures import NotBuilt, small_model, stock_code, trials
+from exported import call, without_torch
 from ferrule._capture.partition import function_name
 from ferrule.models.summary import latest_calls
 from model_support import newest_transformers
@@ -17,6 +19,7 @@ from model_support import newest_transformers
 ONE_PROGRAM = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
 causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5"""
 SPREAD = f"{ONE_PROGRAM} image-vit causal-minimax causal-mamba"
+EXPORTED = "causal-gemma3_text causal-granitemoe causal-opt masked-modernbert masked-rembert seq2seq-t5"
 EVERYTHING = bool(os.environ.get("FERRULE_TEST_SWEEP"))
 
 
@@ -62,9 +65,80 @@ def test_stocks_logits(name, request, record_property):
         found = assert_like_stock(name)
     except NotBuilt as reason:
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
-    record_property("architecture", (name, sorted(found)))
+    record_property("architecture", (name, "; ".join(sorted(found))))
     assert not found or name not in ONE_PROGRAM.split(), found
     assert "conv2d" in found or name != "image-vit"
+
+
+def stock_calls(name, stock):
+    """Calls at sizes that no export has tried, each with a function that compares its result with stock's."""
+    kind, calls = name.partition("-")[0], []
+    has_decoder = kind == "seq2seq" and stock.config.is_encoder_decoder
+
+    def add(mask=None, **inputs):
+        inputs |= {"decoder_input_ids": inputs["input_ids"][:, :6]} if has_decoder else {}
+        inputs |= {} if mask is None else {"attention_mask": mask}
+        wanted = stock(**inputs).logits
+        assert wanted.isfinite().all() and wanted.std() > 0, "its logits tell nothing"
+        kept = slice(None) if mask is None or has_decoder else mask.bool()
+        tolerance = 2e-4 * wanted.abs().max().item()
+
+        def compare(got):
+            torch.testing.assert_close(
+                torch.from_numpy(got["logits"])[kept], wanted[kept], rtol=0, atol=tolerance
+            )
+
+        calls.append((call("__call__", **inputs), compare))
+
+    tokens = torch.randint(3, architectures.VOCABULARY, (3, 13))
+    mask = (torch.arange(13) < torch.tensor([[13], [7], [2]])).long()
+    add(input_ids=tokens)
+    add(mask, input_ids=tokens)
+    add(mask.flip(1), input_ids=tokens)
+    add(mask[:1, :9], input_ids=tokens[:1, :9])
+    if kind == "causal":
+        stock.generation_config = hf.GenerationConfig(pad_token_id=0, max_new_tokens=8)
+        wanted = stock.generate(
+            tokens[:1], attention_mask=mask[:1], return_dict_in_generate=True, output_logits=True
+        )
+
+        def compare(got):
+            for token, own, logits in zip(got, wanted.sequences[0, 13:], wanted.logits, strict=True):
+                assert logits[0, token] >= logits.max() - 2e-4 * logits.abs().max()
+                if token != own:  # a near tie
+                    break
+
+        calls.append((call("generate", tokens[0].tolist()), compare))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in architectures.NAMES if not n.startswith("image")] if EVERYTHING else EXPORTED.split()
+)
+@pytest.mark.filterwarnings("ignore", "error:Ferrule")
+def test_exported(name, tmp_path, record_property):
+    try:
+        stock = small_model(name)
+        with stock_code():
+            calls = stock_calls(name, stock)
+    except NotBuilt as reason:
+        (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
+    try:
+        ferrule.export(stock, tmp_path)
+        refusal = json.loads((tmp_path / "ferrule.json").read_bytes())["refusals"].get("generate")
+    except ValueError as error:
+        assert EVERYTHING and "cannot be exported, since" in str(error), error
+        record_property("export", (name, str(error).partition("since ")[2]))
+        return
+    calls = [pair for pair in calls if pair[0][0] != "generate" or not refusal]
+    for (_, compare), got in zip(calls, without_torch(tmp_path, *(own for own, _ in calls)), strict=True):
+        compare(got)
+    record_property("export", (name, refusal if name.startswith("causal") else None))
+
+
+def test_a_model_whose_result_needs_its_cache_is_not_exported(tmp_path):
+    with pytest.raises(ValueError, match="its result changes with use_cache"):
+        ferrule.export(small_model("seq2seq-fsmt"), tmp_path)
 
 
 @newest_transformers

@@ -4,19 +4,22 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy
 import peft
 import pytest
 import torch
 import transformers as hf
 
 import ferrule
+from exported import c_flags, sentence_folder
 from ferrule.cli import main
 from gguf_support import small_model, write_gguf
 from manual import blocks, commands
 from model_support import newest_transformers, prompt, save_tokenizer, stock_model
 from server_support import serving
-from support import run
+from support import ROOT, run
 
 pytestmark = newest_transformers
 NAMES = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -73,6 +76,24 @@ def test_adapters(stock, capsys):
     *setup, last = blocks("models", "python")[1].splitlines()
     names = executed("\n".join(setup), PeftModel=peft.PeftModel, base=base, batch=batch)
     assert torch.equal(eval(last, names), eval(last, {"model": stock, "batch": batch}))
+
+
+@pytest.mark.slow
+def test_exporting(stock, capsys):
+    _, export, _, generate, _, compile_, in_c = commands("exporting")
+    assert main(shlex.split(export)[1:]) == 0 and main(shlex.split(generate)[1:]) == 0
+    compile_ = re.sub(r"\$\(.*\)", shlex.join(c_flags()), compile_).replace("examples", f"{ROOT}/examples")
+    tokens = run("bash", "-ec", f"{compile_}; {in_c}").stdout.split()
+    assert [*map(int, tokens)] == ferrule.load_model("smol").generate([5, 9, 2], 8, eos_token_id=None)
+    config = hf.BertConfig(
+        vocab_size=97, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, num_labels=1
+    )
+    sentence_folder(Path("sentence-transformers/all-MiniLM-L6-v2"), hf.BertModel(config))
+    hf.BertForSequenceClassification(config).save_pretrained(name := "cross-encoder/ms-marco-MiniLM-L6-v2")
+    save_tokenizer(name)
+    names = executed("".join(blocks("exporting", "python")), numpy=numpy)
+    shapes = [names[name].shape for name in ("logits", "vectors", "scores", "y")]
+    assert shapes == [(1, 3, 97), (2, 32), (2,), (100, 4)] and "w" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ TESTED = {
     "checkpoints": {"python": 1},
     "cuda": {"yaml": 1, "c": 3, "sh": 1, "python": 1},
     "debugging": {"sh": 3},
+    "exporting": {"sh": 3, "python": 3},
     "kernels": {"c": 4, "sh": 1},
     "manifest": {"yaml": 12, "python": 1},
     "models": {"python": 3, "sh": 1},

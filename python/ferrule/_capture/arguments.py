@@ -89,6 +89,10 @@ class Arguments:
             form.append(self.add(getattr(value, "__dict__", None), depth + 1))
         return kind, *form
 
+    def classes(self) -> list[type]:
+        """Those whose methods the call may run."""
+        return [*dict.fromkeys([*map(type, self.objects + self.parts), *self.kinds])]
+
     def contents(self) -> list[list[int]]:
         """Of its containers, to tell whether a call has changed one."""
         return [

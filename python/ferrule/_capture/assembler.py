@@ -53,7 +53,7 @@ class Assembler:
 
     def term(self, size: Size) -> int:
         if size not in self._of_size:
-            parts = []
+            parts: list[int] = []
             for atoms, factor in terms_of(self.rewrite(size)):
                 factors = [*map(self._atom, atoms)]
                 part = factors.pop() if factors and factor == 1 else self._term("number", factor)
@@ -100,7 +100,7 @@ class Assembler:
         self._add("steps", op=self.image.shared("operators", name=step.op.name, types=" ".join(types)))
         for param, value in zip(signature.arguments, step.arguments, strict=True):
             self.image.words["values"].extend(self._words(param.code, value))
-        self.image.words["values"].extend([-1 if x is None else self._view(x) for x in step.results])
+        self.image.words["values"].extend(map(self._view, step.results))
 
     def add_conditions(self, conditions: Iterable[tuple[Size, str, str]]) -> None:
         """Each is a size, its relation to 0, and its text."""

@@ -57,7 +57,7 @@ def _report(problem: str) -> None:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """A collection would run others' code within the trace, and find little."""
     collects = gc.isenabled()
     gc.disable()
@@ -116,7 +116,7 @@ class Captured:
             is_fault = type(reason) is _Raised and suspect is not None and not suspect.may_catch
         else:
             try:
-                with _without_collections():
+                with without_collections():
                     return self._load_or_trace(module, function, arguments, args, kwargs)
             finally:
                 self.lock.release()
@@ -177,8 +177,7 @@ class Captured:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        kinds = dict.fromkeys([*map(type, arguments.objects + arguments.parts), *arguments.kinds])
-        store = Store(functools.partial(Guard, module, [function, *kinds]), arguments.key)
+        store = Store(functools.partial(Guard, module, [function, *arguments.classes()]), arguments.key)
         if obstacle := store.guard.obstacle:
             store.guard.close()
             self._fail(arguments.key, obstacle, store.guard)

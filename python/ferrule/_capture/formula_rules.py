@@ -224,9 +224,8 @@ def _arange(g: Graph, result_dtype: Any, /, *limits: Any, **options: Any) -> Nod
             strict=False,
         )
     )
-    start, end, step = (
-        (options | given).get(name, usual) for name, usual in (("start", 0), ("end", None), ("step", 1))
-    )
+    named: dict[str, Any] = {"start": 0, "end": None, "step": 1, **options, **given}
+    start, end, step = named["start"], named["end"], named["step"]
     require(is_size(start) and is_size(end) and type(step) is int and options.get("out") is None)
     distance = end - start if step > 0 else start - end
     require(g.sizes.at_least(distance, 0))

@@ -54,6 +54,7 @@ class Graph:
         call = self.add(
             "step", (), None, [value for value in leaves(values) if type(value) is Node], (op, values)
         )
+        call.forms = results
         return call, [self.add("result", *result, (call,), index) for index, result in enumerate(results)]
 
     def call(self, name: str, dims: Dims, dtype: Any, /, *args: Any, **kwargs: Any) -> Node:

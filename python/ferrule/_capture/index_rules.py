@@ -73,7 +73,7 @@ def _set_items(g: Graph, dtype: Any, x: Node, index: Any, value: Any) -> Node:
 
 
 @rule("index_select")
-def _index_select(g: Graph, dtype: Any, input: Node, dim: int, index: Node) -> Node:
+def _index_select(g: Graph, dtype: Any, input: Node, dim: Any, index: Node) -> Node:
     require(len(index.dims) == 1)
     return _take(g, input, [g.axis(input, dim)], index, g.axis(input, dim))
 

@@ -113,6 +113,9 @@ def formula(g: Builder, name: str, operands: Sequence[Any], dtype: torch.dtype, 
 def value_seen(g: Builder, name: str, call: Call) -> Sequence[Node]:
     """The node, with no dimensions, whose value the call gives to Python. Empty if only PyTorch knows it."""
     nodes = [x for x in call.args if type(x) is Node]
+    if name == "__contains__" and nodes[0].dtype == torch.int64 and type(call.args[-1]) is int:
+        flags = combine(g, "eq", nodes[0], g.scalar(call.args[-1]), torch.bool)
+        return (g.reshape(reduce(g, "any", g.reshape(flags, (product(flags.dims),)), torch.bool), ()),)
     if call.kwargs or len(nodes) != len(call.args):
         return ()
     x, *others = nodes

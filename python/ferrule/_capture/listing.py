@@ -31,9 +31,7 @@ def listing(lowering: Lowering) -> str:
             if value is not None and value not in ([], "x0", 0)
         ]
         call = f"{op.name.removeprefix('ferrule::')}({', '.join(given)})"
-        lines.append(
-            f"{', '.join('_' if x is None else shown(x) for x in results)} = {call}" if results else call
-        )
+        lines.append(f"{', '.join(map(shown, results))} = {call}" if results else call)
     for index, x, value, _ in reversed(lowering.checks):
         lines.insert(index, f"check {shown(x)} == {value}")
     return "\n".join(lines)

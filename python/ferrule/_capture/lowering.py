@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -152,10 +153,9 @@ class Lowering:
         elif node.kind == "step":
             self._call(node)
         elif node.kind == "check":
-            value, text = (
-                int(ast.literal_eval(node.detail)),
-                f"the value that {node.line} reads is {node.detail}",
-            )
+            # An image is given to others, so it names no folder of the machine that made it.
+            text = f"the value that {os.path.basename(node.line)} reads is {node.detail}"
+            value = int(ast.literal_eval(node.detail))
             self.checks.append(Check(len(self.steps), self.layout(node.operands[0]), value, text))
         elif node.kind == "result":
             self.layouts[node] = self.written[node.operands[0], node.detail]
@@ -196,13 +196,11 @@ class Lowering:
                 arguments.append(x)
             else:
                 arguments.append(map_leaves(lowered, value))
-        results = {user.detail: user for user in self.fusion.users[call] if user}
-        places: list[Any] = [None] * len(op.definition.signature.results)
-        for index, result in results.items():
-            if index >= 0:
-                places[index] = self.written[call, index] = Layout.of_new(
-                    "intermediate", result.dtype, result.dims
-                )
+        # Even a result that nothing reads has a place, so that the step can be bound.
+        places = [
+            Layout.of_new("intermediate", dtype, self.sizes.dims(tuple(dims))) for dims, dtype in call.forms
+        ]
+        self.written |= {(call, index): place for index, place in enumerate(places)}
         self._step(op, arguments, places)
 
     def _matrix(self, product: Node) -> list[Any]:

@@ -59,13 +59,25 @@ class Node:
     assign        writes the second operand into the first, a view of a state
     """
 
-    __slots__ = ("call", "detail", "dims", "dtype", "is_effect", "is_late", "kind", "line", "operands")
+    __slots__ = (
+        "call",
+        "detail",
+        "dims",
+        "dtype",
+        "forms",
+        "is_effect",
+        "is_late",
+        "kind",
+        "line",
+        "operands",
+    )
 
     def __init__(
         self, kind: str, dims: Dims, dtype: Any, operands: Sequence[Any] = (), detail: Any = None
     ) -> None:
         self.kind, self.dims, self.dtype, self.operands, self.detail = kind, dims, dtype, operands, detail
         self.call: Call | None = None  # None for a part of a call
+        self.forms: Sequence[tuple[Dims, Any]] = ()  # the sizes and dtype of each of a step's results
         self.line = ""  # where the code made a call that stays in PyTorch, or a check
         self.is_effect = False  # it runs whether or not anything reads it
         # It depends on real work, so it cannot be computed before a program starts.

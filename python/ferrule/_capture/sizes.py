@@ -172,10 +172,14 @@ class Sizes:
             return quotient
         if function != "floordiv" and isinstance(a - b, int):
             return a if (self.example(a) <= self.example(b)) == (function == "min") else b
-        example = FUNCTIONS[function](self.example(a), self.example(b))
         if not (self.at_least(a, 0) and self.at_least(b, int(function == "floordiv"))):
             return FUNCTIONS[function](self.fix(a), self.fix(b))
+        return self.function(function, a, b)
+
+    def function(self, function: str, a: Size, b: Size) -> Size:
+        """Of sizes that are known not to be negative."""
         if (function, a, b) not in self._functions:
+            example = FUNCTIONS[function](self.example(a), self.example(b))
             stage = max(self.stage(a), self.stage(b))
             self._functions[function, a, b] = self._new(Atom(example, stage, function, (a, b)))
         return self._functions[function, a, b]
@@ -214,15 +218,15 @@ class Sizes:
                 self.known[last] = value
                 self._simplified.clear()
 
-    def text(self, size: Size) -> str:
-        """As Python, over a list `s` of the symbols' values."""
+    def text(self, size: Size, symbol: Callable[[int], str] = "s[{}]".format) -> str:
+        """As Python, by default over a list `s` of the symbols' values."""
 
         def name(number: int) -> str:
-            atom = self.atoms[number]
+            _, _, function, operands = self.atoms[number]
             return (
-                f"{atom.function}({', '.join(map(self.text, atom.operands))})"
-                if atom.function
-                else f"s[{number}]"
+                f"{function}({', '.join(self.text(x, symbol) for x in operands)})"
+                if function
+                else symbol(number)
             )
 
         parts = [
@@ -242,6 +246,10 @@ class Sizes:
 
 def _function(expression: str) -> Callable[[list[int]], Any]:
     return eval(f"lambda s: {expression}", dict(FUNCTIONS))
+
+
+def holds(value: Any, relation: str) -> bool:
+    return bool(value >= 0 if relation == ">=" else (value == 0) == (relation == "=="))
 
 
 def number_of(symbol: Size) -> int:

@@ -177,7 +177,8 @@ class Contents:
             if isinstance(reduced, str):  # there is only one
                 del self.copied[id(value)]
                 return self._value(value)
-            function, args, state, items, entries = (*reduced, None, None, None)[:5]
+            function, args, *rest = reduced
+            state, items, entries = (*rest, None, None, None)[:3]
             making = ("new", *args) if function is vars(copyreg)["__newobj__"] else ("call", function, *args)
             fillings += [("append", *items)] if items else []
             fillings += [("set items", *_flat(entries))] if entries else []

@@ -23,7 +23,7 @@ from ferrule._capture.partition import GIVEN, Turn, called_with, function_name
 from ferrule._capture.program import Program, assemble
 from ferrule._capture.record import Trace
 from ferrule._capture.replay import Replay
-from ferrule._capture.sizes import Polynomial, Sizes, terms_of
+from ferrule._capture.sizes import Polynomial, Sizes, holds, terms_of
 from ferrule._capture.stand_ins import on_copies
 from ferrule._runtime.abi import lib
 
@@ -110,14 +110,8 @@ class _Example:
         }
 
     def _holds(self, number: int) -> bool:
-        values = (
-            (self.sizes.value(size, self.symbols), relation)
-            for size, relation in self.conditions.get(number, ())
-        )
-        return all(
-            value >= 0 if relation == ">=" else (value == 0) == (relation == "==")
-            for value, relation in values
-        )
+        conditions = self.conditions.get(number, ())
+        return all(holds(self.sizes.value(size, self.symbols), relation) for size, relation in conditions)
 
     def choose(self, sizes: Sequence[Any]) -> None:
         for number in sorted(set().union(*map(self._free, sizes)) - self.chosen):

@@ -1,10 +1,11 @@
-"""The library ABI that this release reads, and its refusal of a newer one."""
+"""What this release needs and reads, and its refusals of a missing package or a newer library."""
 
 from __future__ import annotations
 
 import sys
 
 ABI_VERSION = 3
+_EXTRAS = {"torch": "torch", "numpy": "run", "tokenizers": "run", "jinja2": "run"}
 
 
 def too_new(library: object, version: int) -> str:
@@ -12,6 +13,13 @@ def too_new(library: object, version: int) -> str:
         f"{library} was built for library ABI version {version}, but this Ferrule reads versions up to "
         f"{ABI_VERSION}; upgrade Ferrule or rebuild the library"
     )
+
+
+def explained(error: Exception) -> Exception:
+    """For a missing package that one of our extras brings, an error that names the extra."""
+    if not isinstance(error, ModuleNotFoundError) or error.name not in _EXTRAS:
+        return error
+    return ModuleNotFoundError(f"{error}; install Ferrule's `{_EXTRAS[error.name]}` extra", name=error.name)
 
 
 class _NewerAbi:

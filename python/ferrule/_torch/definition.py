@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ferrule._runtime import abi
@@ -59,6 +60,7 @@ class Definition:
     constants: tuple[str, ...] = ()  # the outputs that the entry says have no gradient
     numbers: tuple[str, ...] = ()  # the tensor arguments that take a Python number too
     is_overridden: bool = False  # someone else has registered a kernel, so only the dispatcher may call it
+    origin: tuple[Path, bytes] | None = None  # its library's folder, and the digest of the shared object
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
 
     @property

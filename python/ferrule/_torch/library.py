@@ -31,16 +31,16 @@ def digest_of(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
-def _open(path: Path) -> abi.Library:
+def _open(path: Path) -> tuple[abi.Library, bytes]:
     """The loader knows a library by its path, so one that was rebuilt in place is opened through a copy."""
     code = path.read_bytes()
     digest = hashlib.sha256(code).digest()
     if _opened.setdefault(path, digest) == digest:
-        return abi.open_library(str(path))
+        return abi.open_library(str(path)), digest
     with tempfile.NamedTemporaryFile(prefix=digest.hex()[:16], suffix=".so") as copy:
         copy.write(code)
         copy.flush()
-        return abi.open_library(copy.name)
+        return abi.open_library(copy.name), digest
 
 
 def _check_linked(folder: Path) -> None:
@@ -81,7 +81,8 @@ class _PythonFile:
 class Library:
     def __init__(self, module_file: str, shared_object: str) -> None:
         self.folder = Path(module_file).resolve().parent
-        self.native = _open(self.folder / shared_object)
+        self.native, code = _open(self.folder / shared_object)
+        self.origin = self.folder, code
         _check_linked(self.folder)
         self.digest = digest_of(self.folder)
         self.ops = {op.contents.name.decode(): op.contents for op in self.native.ops[: self.native.op_count]}
@@ -146,6 +147,7 @@ class Library:
             batchable=one_call,
             constants=constants,
             numbers=numbers,
+            origin=self.origin,
         )
         return registry.operator_named(name)
 

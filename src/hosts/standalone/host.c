@@ -28,7 +28,10 @@ static fr_status allocate(fr_context *ctx, fr_tensor *tensor, int64_t bytes) {
 }
 
 const fr_host *fr_standalone_host(void) {
-    static const fr_host host = {
-        .size = sizeof host, .threads = threads, .parallel = pool_parallel, .allocate = allocate, .release = free};
+    static const fr_host host = {.size = sizeof host,
+                                 .threads = threads,
+                                 .parallel = pool_parallel,
+                                 .allocate = allocate,
+                                 .release = free};
     return &host;
 }

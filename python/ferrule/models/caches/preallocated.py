@@ -74,7 +74,7 @@ class PreallocatedLayer(DynamicLayer):
         return [self.length, self.dropped, self.visible_rows(self.length)]
 
     @storable
-    def _held(self) -> list[Any]:
+    def held(self) -> list[Any]:
         self.take_edits()
         keys, values = self.assigned or (None, None)
         if self.length and keys is not None and values is not None:
@@ -102,7 +102,7 @@ class PreallocatedLayer(DynamicLayer):
         known = trace.notes.get(("extent", id(self)))
         if known and (known.is_bound or not with_rows):
             return known
-        return self._traced(trace, PreallocatedLayer._held if with_rows else PreallocatedLayer._counts)
+        return self._traced(trace, PreallocatedLayer.held if with_rows else PreallocatedLayer._counts)
 
     def half(self, index: int) -> Tensor | None:
         length = self.extent(with_rows=True).length

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,6 +104,17 @@ class Room:
             (self.key_offsets, (0, 1, 2)),
             *((balance, (0, 1)) for balance in self.balances if balance is not None),
         ]
+
+    def forms(self, batch: Any, capacity: Any) -> list[tuple[tuple[Any, ...], int | Tensor]]:
+        """For each tensor of `state`: its sizes in another room, and the axis of its rows. That is -1 for one
+        that a call replaces, and a constant stands for itself."""
+        forms: list[tuple[tuple[Any, ...], int | Tensor]] = [
+            ((batch, capacity, self.heads, w), 1) for w in self.widths
+        ]
+        if self.key_offsets is not None:
+            forms += [((2, batch, capacity, self.heads), 2)] * 2 + [((batch, self.heads, self.widths[0]), -1)]
+            forms += [(tuple(balance.shape), balance) for balance in self.balances if balance is not None]
+        return forms
 
     def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
         """`attended` is false for the rows that are padding."""

@@ -1,9 +1,8 @@
-"""`ferrule generate`."""
+"""`ferrule generate`, for a model that is not exported."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import sys
 import time
@@ -14,7 +13,7 @@ import torch
 import transformers
 from torch import distributed
 
-from ferrule._runtime.tiers import cpu_tier
+from ferrule._run.terminal import Options, Turns, converse, report
 from ferrule.models.caches.preallocated import KEYWORD
 from ferrule.models.loading import from_pretrained, model_class
 from ferrule.models.loading.checkpoint import Checkpoint
@@ -31,13 +30,6 @@ class Clock(transformers.StoppingCriteria):
         self.times.append(time.perf_counter())
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
-    def speeds(self, prompt_tokens: int) -> str:
-        start, first, *later = self.times
-        text = f"prefill {prompt_tokens} tokens at {prompt_tokens / (first - start):.0f} a second"
-        return text + (
-            f", decode {len(later)} at {len(later) / (later[-1] - first):.1f} a second" if later else ""
-        )
-
 
 @contextlib.contextmanager
 def _ranks() -> Iterator[bool]:
@@ -50,35 +42,6 @@ def _ranks() -> Iterator[bool]:
         yield True
     finally:
         distributed.destroy_process_group()
-
-
-@dataclasses.dataclass
-class Options:
-    model: str
-    prompt: str | None  # None to chat at the terminal
-    weights: str | None
-    kv_cache: str | None
-    max_new_tokens: int
-    temperature: float | None
-    top_p: float | None
-    seed: int | None
-    chat: bool
-
-    def sampling(self) -> dict[str, Any]:
-        """--top-p alone samples at a temperature of 1."""
-        temperature = float(self.top_p is not None) if self.temperature is None else self.temperature
-        if (
-            self.max_new_tokens == 0
-            or not 0 <= temperature < 1e6
-            or not 0 < (1 if self.top_p is None else self.top_p) <= 1
-        ):
-            raise ValueError(
-                "generate needs --max-new-tokens above 0, a --temperature of 0 or more and a --top-p above 0 "
-                "and up to 1; "
-                f"got {self.max_new_tokens}, {temperature} and {self.top_p}"
-            )
-        warpers = {"temperature": temperature} | ({"top_p": self.top_p, "top_k": 0} if self.top_p else {})
-        return {"do_sample": temperature > 0} | (warpers if temperature else {})
 
 
 def _check_kind(checkpoint: Checkpoint) -> None:
@@ -107,8 +70,14 @@ class _Speaker:
         is_prefix = self.cache is not None and tokens[:-1][: len(self.cached)] == self.cached
         return {KEYWORD: self.cache} if is_prefix else {}
 
-    def answer(self, tokens: list[int]) -> str:
-        model, tokenizer, count = self.model, self.tokenizer, len(tokens)
+    def answer(self, said: str | Turns) -> str:
+        model, tokenizer = self.model, self.tokenizer
+        inputs = (
+            tokenizer(said)
+            if isinstance(said, str)
+            else tokenizer.apply_chat_template(said, add_generation_prompt=True)
+        )
+        tokens, count = inputs["input_ids"], len(inputs["input_ids"])
         config, is_seq2seq = model.config.get_text_config(decoder=True), model.config.is_encoder_decoder
         context = getattr(config, "max_position_embeddings", None) or sys.maxsize
         if not 0 < count < context:
@@ -130,7 +99,7 @@ class _Speaker:
             **self._reused(tokens),
         )
         if self.speaks:
-            print(f"{clock.speeds(count)}; {cpu_tier()}, {torch.get_num_threads()} threads", file=sys.stderr)
+            report(clock.times, count, torch.get_num_threads())
         if self.speaks and self.is_first:
             print("A first answer's speeds include the time to trace the model.", file=sys.stderr)
         self.is_first = False
@@ -141,19 +110,8 @@ class _Speaker:
         )
 
 
-def _lines() -> Iterator[str]:
-    while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
-
-
 def generate(options: Options) -> None:
-    if (options.prompt is None and not options.chat) or options.prompt == "":
-        raise ValueError("generate needs a prompt; give --prompt TEXT, or --chat to type it")
-    options.sampling()
+    torch.set_num_threads(options.threads or torch.get_num_threads())
     checkpoint = Checkpoint(options.model, {})
     _check_kind(checkpoint)
     tokenizer = checkpoint.tokenizer()
@@ -171,12 +129,4 @@ def generate(options: Options) -> None:
         if speaker.speaks:
             print(describe(model), file=sys.stderr)
         torch.manual_seed(torch.seed() if options.seed is None else options.seed)
-        turns: list[dict[str, str]] = []
-        for text in _lines() if options.prompt is None else [options.prompt]:
-            turns.append({"role": "user", "content": text})
-            inputs = (
-                tokenizer.apply_chat_template(turns, add_generation_prompt=True)
-                if options.chat
-                else tokenizer(text)
-            )
-            turns.append({"role": "assistant", "content": speaker.answer(inputs["input_ids"])})
+        converse(options, speaker.answer)

@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import torch
@@ -16,6 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
+from ferrule._runtime import exported
 from ferrule.models import adapters
 from ferrule.models.saving import atomic, checksums
 from ferrule.models.settings import Settings
@@ -26,11 +27,25 @@ from ferrule.models.weights.packed import MarkedState, PackedModule, PackedWeigh
 METHOD, VERSION = "ferrule", 1
 PARTS = ("packed", "input_scales", "input_order")
 _INDEX = "model.safetensors.index.json"
-FILES = ("model.safetensors", _INDEX, "model-?????-of-?????.safetensors", "generation_config.json")
+FILES: tuple[str, ...] = (
+    "model.safetensors",
+    _INDEX,
+    "model-?????-of-?????.safetensors",
+    "generation_config.json",
+)
+# An earlier export's programs are not those of the new weights.
+FILES += (
+    exported.IMAGE,
+    exported.SETTINGS,
+    exported.CONSTANTS,
+    f"{exported.LIBRARIES}/*-????????????????/*.so*",
+)
 _ALIGNMENT = 64
 _DTYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8", torch.bfloat16: "BF16", torch.complex64: "C64"}
 _DTYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
 _DTYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
+_DTYPE_NAMES |= {getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (16, 32, 64)}
+_DTYPE_NAMES |= {torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"}
 
 
 def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -61,11 +76,26 @@ def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return state, facts
 
 
-def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+class Place(NamedTuple):
+    """Where a tensor was written."""
+
+    name: str
+    tensor: Tensor
+    file: str
+    offset: int
+    crc: int
+
+
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: dict[str, str] | None = None,
+    sums: Mapping[str, int] | None = None,
+) -> list[Place]:
     """The library's writer aligns to 8 bytes, so that each load of a mapped weight would touch two cache
     lines."""
     names = sorted(tensors, key=lambda name: (tensors[name].nbytes % _ALIGNMENT > 0, -tensors[name].itemsize))
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, Any] = {"__metadata__": metadata or {"format": "pt"}}
     end = 0
     for name in names:
         tensor, begin, end = tensors[name], end, end + tensors[name].nbytes
@@ -80,6 +110,44 @@ def _write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.write(checksums.bytes_of(tensors[name]))
+    sums, start = sums or checksums.of_tensors(tensors), 8 + len(text)
+    return [Place(n, tensors[n], path.name, start + header[n]["data_offsets"][0], sums[n]) for n in names]
+
+
+def write_weights(model: Any, folder: Path, max_shard_size: int | str = "50GB") -> list[Place]:
+    state, facts = _state(model)
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        state,
+        get_storage_size=lambda t: t.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    sums = checksums.of_tensors(state)
+    whole, places = checksums.of_whole(state, sums, facts), []
+    for file, names in split.filename_to_tensors.items():
+        metadata = {
+            "format": "pt",
+            METHOD: json.dumps({name: facts[name] for name in names if name in facts}),
+            checksums.KEY: json.dumps({"whole": whole, "tensors": {name: sums[name] for name in names}}),
+        }
+        places += write_tensors(folder / file, {name: state[name] for name in names}, metadata, sums)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2))
+    return places
+
+
+def write(model: Any, settings: Settings, folder: Path, max_shard_size: int | str = "50GB") -> list[Place]:
+    config, places = copy.deepcopy(model.config), write_weights(model, folder, max_shard_size)
+    config.quantization_config = {"quant_method": METHOD, "version": VERSION}
+    config.quantization_config |= {"weights": settings.weights, "activations": settings.activations}
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    config.save_pretrained(folder)
+    return places
 
 
 def save(
@@ -96,36 +164,9 @@ def save(
             raise ValueError(f"save_pretrained: a model with packed weights cannot honour {name}={value!r}")
     if adapters.adapter_modules(model):
         raise RuntimeError("save_pretrained: the model holds adapters; save it before they are loaded")
-    if not is_main_process:
-        return
-    (state, facts), config = _state(model), copy.deepcopy(model.config)
-    config.quantization_config = {"quant_method": METHOD, "version": VERSION}
-    config.quantization_config |= {"weights": settings.weights, "activations": settings.activations}
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    split = huggingface_hub.split_state_dict_into_shards_factory(
-        state,
-        get_storage_size=lambda t: t.nbytes,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=max_shard_size,
-    )
-    sums = checksums.of_tensors(state)
-    whole = checksums.of_whole(state, sums, facts)
-    with atomic.replacing(Path(save_directory), FILES) as folder:
-        for file, names in split.filename_to_tensors.items():
-            metadata = {
-                "format": "pt",
-                METHOD: json.dumps({name: facts[name] for name in names if name in facts}),
-                checksums.KEY: json.dumps({"whole": whole, "tensors": {name: sums[name] for name in names}}),
-            }
-            _write_safetensors(folder / file, {name: state[name] for name in names}, metadata)
-        if split.is_sharded:
-            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-            (folder / _INDEX).write_text(json.dumps(index, indent=2))
-        if model.is_remote_code():
-            custom_object_save(model, folder, config=config)
-        if model.can_generate():
-            model.generation_config.save_pretrained(folder)
-        config.save_pretrained(folder)
+    if is_main_process:
+        with atomic.replacing(Path(save_directory), FILES) as folder:
+            write(model, settings, folder, max_shard_size)
 
 
 def _part(whole: PackedWeight, rows: slice, columns: slice) -> Stored | None:

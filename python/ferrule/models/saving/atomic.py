@@ -109,7 +109,7 @@ def replacing(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
     others that match a pattern in `outdated` go."""
     folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"save_pretrained: {folder} must be a folder, but it is a file")
+        raise NotADirectoryError(f"{folder} must be a folder, but it is a file")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         if not folder.exists():

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ferrule._torch.builtin import ops
 from ferrule.models import private
 from ferrule.models.weights.deferred import Deferred, place_of, values_of
+from ferrule.models.weights.heap import Trimmer
 from ferrule.models.weights.packed import Packable
 from ferrule.models.weights.rounding import SAMPLE_ROWS, each_matrix
 
@@ -51,7 +52,7 @@ class _Observer(TorchFunctionMode):
     def __init__(self, weights: Sequence[Packable], heads: Collection[Packable]) -> None:
         super().__init__()
         self.seen: dict[Packable, Inputs] = {}
-        self.heads, self.generator = heads, torch.Generator().manual_seed(0)
+        self.heads, self.generator, self.trimmer = heads, torch.Generator().manual_seed(0), Trimmer()
         self.latest: tuple[Tensor, Packable] | None = None
         self.places = {
             place_of(matrix): (weight, index, len(stack))
@@ -76,6 +77,7 @@ class _Observer(TorchFunctionMode):
             self.seen[weight].sample(rows, self.generator)
         if weight in self.heads:
             return x.new_zeros(()).expand(shape)
+        self.trimmer.has_read(matrix.numel())
         # In parts, so that no whole matrix is widened.
         parts = [ops.matmul(rows, part.to(x.dtype).T) for part in values_of(matrix).chunk(_PARTS)]
         product = torch.cat(parts, 1).view(shape)

@@ -72,7 +72,7 @@ def quantize(
     model: nn.Module,
     formats: Mapping[Packable, str],
     heads: Collection[Packable],
-    seen: Mapping[Packable, Inputs],
+    seen: dict[Packable, Inputs],
 ) -> Iterator[Packable]:
     """Weights that take the same rows share their input scales, so that the rows are prepared once. It gives
     each weight once it is packed."""
@@ -88,7 +88,7 @@ def quantize(
         if any(formats[weight] not in DTYPES for weight in group) and not is_blind_head:
             scales = rounding.input_scales([weight.matrices() for weight in group], squares)
         for weight in group:
-            rows = seen[weight].rows if weight in seen else None
+            rows = seen.pop(weight).rows if weight in seen else None
             may_be_raw = weight.module not in normalized
             evidence = Evidence(squares, rows, _bias_of(weight), offsets.get(weight.module), may_be_raw)
             weight.replace(rounding.round_matrices(weight.matrices(), formats[weight], scales, evidence))

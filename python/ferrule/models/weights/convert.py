@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from ferrule._torch import private
 from ferrule.models.settings import Settings
-from ferrule.models.weights import choice
+from ferrule.models.weights import choice, heap
 from ferrule.models.weights.aliases import aliased_parameters
 from ferrule.models.weights.calibration import Calibration
 from ferrule.models.weights.deferred import Deferred, is_rounded, values_of
@@ -25,12 +24,6 @@ if TYPE_CHECKING:
     from ferrule.models.parallel import Sharding
 
 MOST_UNPACKED = 0.1
-_TRIM_AFTER = 1 << 23  # weights
-
-
-def _trim() -> None:
-    """malloc holds on to what is freed."""
-    getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
 
 
 def _release_originals(model: nn.Module, aliased: Collection[Tensor]) -> None:
@@ -45,7 +38,7 @@ def _release_originals(model: nn.Module, aliased: Collection[Tensor]) -> None:
     for parameter in set(model.parameters()) - {*copies.values(), *aliased}:
         if not isinstance(parameter, WeightView):
             parameter.data = parameter.data.clone()
-    _trim()
+    heap.trim()
 
 
 def _heads(parts: Sequence[Any], weights: Collection[Packable]) -> list[Packable]:
@@ -104,7 +97,7 @@ def pack_model(
         sharding.cut()
     aliased = aliased_parameters(model)
     weights = _without_aliased(model, weights, aliased)
-    counts, untrimmed = {weight: weight.matrices().numel() for weight in weights}, 0
+    counts, trimmer = {weight: weight.matrices().numel() for weight in weights}, heap.Trimmer()
     is_slow = settings.bits or any(isinstance(weight.matrices(), Deferred) for weight in weights)
     rounds = settings.bits and not all(is_rounded(weight.matrices()) for weight in weights)
     bar = {
@@ -115,9 +108,7 @@ def pack_model(
     with transformers.logging.tqdm(total=sum(counts.values()), disable=not is_slow, **bar) as progress:
         for weight in _pack_each(model, parts, weights, settings, calibration, sharding):
             progress.update(counts[weight])
-            if (untrimmed := untrimmed + counts[weight]) > _TRIM_AFTER:
-                untrimmed = 0
-                _trim()
+            trimmer.has_read(counts[weight])
     if sharding:
         sharding.join()
     _release_originals(model, aliased)

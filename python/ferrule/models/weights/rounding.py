@@ -72,7 +72,11 @@ def _column_variances(matrices: Sequence[Tensor]) -> Tensor:
     """What is left of each column's size once the rows have been divided by theirs, in turns."""
     stride = -(-sum(map(len, matrices)) // _BALANCE_ROWS)
     samples = [values_of(matrix)[::stride] for matrix in matrices]
-    squares = torch.cat(samples, out=torch.empty(0, dtype=torch.float32)).square_().nan_to_num_(0, 0, 0)
+    squares = torch.empty(sum(map(len, samples)), samples[0].shape[1], dtype=torch.float32)
+    for place, sample in zip(
+        squares.split([*map(len, samples)]), samples, strict=True
+    ):  # cat would widen twice
+        place.copy_(sample).square_().nan_to_num_(0, 0, 0)
     columns = torch.ones_like(squares[0])
     for _ in range(_BALANCE_ROUNDS):
         rows = (1 / ops.matmul(1 / columns[None], squares.T)).nan_to_num_(0, 0, 0)

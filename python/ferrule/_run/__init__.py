@@ -1,0 +1,1 @@
+"""Runs an exported model. Nothing here imports PyTorch or transformers."""

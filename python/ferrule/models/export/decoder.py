@@ -1,0 +1,135 @@
+"""Exports what generation needs: `step`, which appends tokens to a cache, and `sample`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
+
+from ferrule._capture.export import NotExportable, Session, Variant
+from ferrule._capture.nodes import Node
+from ferrule._capture.record import Record
+from ferrule._capture.sizes import Size, number_of
+from ferrule._torch.builtin import ops
+from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, SlidingLayer
+from ferrule.models.export.forward import parameters_of
+from ferrule.models.export.probes import Probe, Prober, agree, context_of, tokens_for
+from ferrule.models.forward import CapturedForward
+from ferrule.models.weights.calibration import vocabulary_size
+
+_CHECKED_TOKENS = 3
+
+
+def _step(model: Any, options: frozenset[str], tensors: Mapping[str, Tensor], cache: Any) -> Tensor:
+    """It gives `forward` what `generate` would."""
+    tokens = tensors["input_ids"]
+    given: dict[str, Any] = {"input_ids": tokens, KEYWORD: cache, "use_cache": True, "return_dict": True}
+    if "position_ids" in options:
+        start = cache.get_seq_length()
+        given["position_ids"] = torch.arange(start, start + tokens.shape[1])[None].expand(tokens.shape)
+    if "logits_to_keep" in options:
+        given["logits_to_keep"] = 1
+    return model(**given).logits[:, -1].float()
+
+
+def _sample(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tokens, log_probabilities = ops.sample_tokens(**tensors)
+    return {"tokens": tokens, "log_probabilities": log_probabilities}
+
+
+def _describe(record: Record, layers: Sequence[Any], length: Size, capacity: Size) -> Session:
+    """A session drops no row, so a window only limits those that are visible."""
+    symbols: dict[int, Size] = {}
+    states: dict[Node, tuple[Hashable, int] | Tensor] = {}
+    counts = {record.sizes.simplify(commit.arguments[0]) for commit in record.commits}
+    updated = {commit.part for commit in record.commits}
+    if len(counts) != 1:
+        raise NotExportable("the layers of its cache do not all grow alike")
+    for part, function, arguments, bound in record.reads:
+        layer, own = layers[part], length if part in updated else 0
+        visible = (
+            record.sizes.function("min", own, layer.sliding_window - 1)
+            if type(layer) is SlidingLayer
+            else own
+        )
+        symbols |= zip(map(number_of, bound[:3]), (own, 0, visible), strict=True)
+        if function is PreallocatedLayer.held:
+            raise NotExportable("it reads the rows of its cache before it has added to them")
+        forms = layer.room.forms(arguments[0], capacity) if arguments else []
+        for index, (node, (dims, held)) in enumerate(zip(bound[3:], forms, strict=True)):
+            symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)
+            states[node] = held if isinstance(held, Tensor) else ((part, index), held)
+    return Session(symbols, states, counts.pop())
+
+
+class _Decoder:
+    def __init__(self, model: Any, prober: Prober) -> None:
+        self.model, self.prober = model, prober
+        self.step = functools.partial(_step, model, frozenset(parameters_of(model)))
+
+    def new_cache(self) -> Any:
+        cache = DynamicCache(config=self.model.config)
+        self.model.forward.before(self.model, (), {KEYWORD: cache})
+        for layer in cache.layers:
+            if type(layer) is SlidingLayer:
+                layer.record_past = True
+        return cache
+
+    def run(self, tokens: Tensor, cache: Any) -> tuple[Variant, Tensor]:
+        return self.prober.functions.call("step", self.step, {"input_ids": tokens}, [cache], _describe)
+
+    def probe(self, probe: Probe) -> Variant:
+        cache = self.new_cache()
+        if probe.other:
+            self.run(tokens_for(self.model, probe.batch, probe.other), cache)
+        return self.run(tokens_for(self.model, *probe[:2]), cache)[0]
+
+    def is_like_generate(self) -> bool:
+        """A model may prepare its inputs in a way of its own."""
+        prompt, cache = tokens_for(self.model, 1, 6), self.new_cache()
+        config = GenerationConfig(
+            max_new_tokens=_CHECKED_TOKENS, return_dict_in_generate=True, output_logits=True, pad_token_id=0
+        )
+        own, self.model.generation_config = self.model.generation_config, config
+        try:
+            wanted = self.model.generate(prompt, attention_mask=torch.ones_like(prompt))
+        finally:
+            self.model.generation_config = own
+        pieces = wanted.sequences.split([6] + [1] * len(wanted.logits), 1)
+        try:
+            got = torch.stack([self.run(piece.contiguous(), cache)[1] for piece in pieces[:-1]])
+        except RuntimeError:  # the model's own
+            return False
+        return agree(self.model, got, torch.stack(wanted.logits))
+
+
+def _refusal(model: Any) -> str | None:
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        return "it has no head that predicts the next token"
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        return "only a decoder's generation is exported, and it has an encoder"
+    if not getattr(model.config, "is_decoder", True):
+        return "its config says that it is no decoder"
+    if KEYWORD not in parameters_of(model) or not isinstance(model.forward, CapturedForward):
+        return "it keeps no KV cache"
+    return None
+
+
+def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
+    if refusal := _refusal(model):
+        settings["refusals"]["generate"] = refusal
+        return
+    decoder = _Decoder(model, prober)
+    prober.cover(model, decoder.probe, lambda probe: ([probe[:2]], probe.other), (0, 4, 1, 2))
+    if not decoder.is_like_generate():
+        raise NotExportable("its `generate` prepares each step in a way of its own")
+    logits = decoder.run(tokens_for(model, 2, 5), decoder.new_cache())[1]
+    sampling = {
+        name: torch.full((2,), 0.5, dtype=torch.float32) for name in ("temperatures", "top_ps", "uniforms")
+    }
+    prober.functions.call("sample", _sample, {"logits": logits, "top_ks": torch.full((2,), 2), **sampling})
+    settings["generate"] = {"context": context_of(model), "vocabulary": vocabulary_size(model)}
