@@ -209,3 +209,13 @@ def quantized_embedding(
     ]
     rows = rows if input_scales is None else rows * input_scales.float()
     return rows.to(dtype or torch.float32).reshape(*ids.shape, embedding_dim)
+
+
+def describe_format(format: str, inputs: int) -> tuple[int, int, int]:
+    if format == "int8":
+        return 8, 32, 34 * -(-inputs // 32) + -inputs % 32
+    if format not in _FORMATS:
+        return {"float32": 32, "bfloat16": 16, "float16": 16}[format], 16, inputs
+    span, header_words, multiple, bits = _FORMATS[format]
+    padded = inputs + -inputs % multiple
+    return bits, span, padded * bits // 8 + 4 * header_words * -(-padded // span)

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers as hf
 
 import ferrule
 from exported import c_flags, call, sentence_folder, without_torch
+from ferrule._run.text import Stream
 from model_support import left_padded, pair, prompt, save_tokenizer, stock_model
 from support import ROOT, cli, python, raises, run
 
@@ -316,3 +318,42 @@ def test_the_frozen_images_open_from_python():
     )
     logits = numpy.fromfile(root / "decoder/expected", "f").reshape(2, 6, -1)
     assert ferrule.load_model(root / "decoder").generate([5, 9, 2], 1) == [logits[0, 2].argmax()]
+
+
+@pytest.mark.parametrize("kind", ["ByteLevel", "ByteFallback"])
+def test_a_streams_pieces_make_the_whole_text(kind):
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    names = letters if kind == "ByteLevel" else [f"<0x{byte:02X}>" for byte in range(256)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: i for i, name in enumerate([*names, "ab"])}, [])
+    )
+    tokenizer.decoder, draws = getattr(tokenizers.decoders, kind)(), numpy.random.default_rng(0)
+    tokenizer.add_special_tokens(["<s>"])
+    for _ in range(300):
+        tokens = draws.choice([0x41, 0xC3, 0xA9, 0x7F, 0x66, 0xFF, 256, 257], 8).tolist()
+        assert "".join(Stream(tokenizer, tokens[:2], iter(tokens[2:]))) == tokenizer.decode(tokens[2:])
+
+
+def test_a_pipeline_keeps_its_generation_settings(tmp_path):
+    stock, tokenizer = stock_model(num_hidden_layers=1), save_tokenizer(tmp_path / "tokenizer")
+    stock.generation_config.top_p = 0.9  # with no sampling, which transformers loads and will not save
+    options = {"do_sample": False, "repetition_penalty": 5.0, "max_new_tokens": 30}
+    pipeline = hf.pipeline("text-generation", stock, tokenizer=tokenizer, **options)
+    ferrule.export(pipeline, tmp_path / "model")
+    model = ferrule.load_model(tmp_path / "model")
+    wanted = pipeline("w3 w4", return_full_text=False)[0]["generated_text"].strip()
+    assert model.generate("w3 w4", no_repeat_ngram_size=0) == "".join(model.stream("w3 w4")) == wanted
+    assert wanted != model.generate("w3 w4", repetition_penalty=1) and "logits" in model(
+        [[3]], return_dict=True
+    )
+
+
+def test_a_reranker_made_from_an_embedder_has_its_own_length(tmp_path):
+    stock = hf.BertForSequenceClassification.from_pretrained(
+        sentence_folder(tmp_path / "source", bert()), num_labels=1
+    )
+    ferrule.export(stock, tmp_path / "model")
+    wanted = stock(torch.arange(1, 18)[None]).logits.sigmoid()[0].detach()
+    numpy.testing.assert_allclose(
+        ferrule.load_model(tmp_path / "model").rerank("w1", [words(range(2, 18))]), wanted, atol=1e-5
+    )

@@ -19,7 +19,7 @@ from support import ROOT, raises
 
 
 def exported(module, folder, *examples):
-    ferrule.export(module, folder, examples)
+    ferrule.export(module, folder, [*examples])
     return ferrule.load_model(folder)
 
 
@@ -153,9 +153,7 @@ def test_a_call_outside_what_was_exported_raises(tmp_path):
 def test_indices_are_checked_and_never_rounded(tmp_path):
     stock = nn.Embedding(5, 2).requires_grad_(False)
     model = exported(stock, tmp_path, torch.tensor([1, 2]))
-    assert_like(
-        [model([4, 0, 1]), model(numpy.array([4, 0, 1], numpy.int32))], [stock(torch.tensor([4, 0, 1]))] * 2
-    )
+    assert_like(model([4, 0, 1]), stock(torch.tensor([4, 0, 1])))
     for bad, words in (([5], "0 <= ids < N"), ([-1], "0 <= ids < N"), ([1.5], "got float64[1]")):
         with raises(words, ValueError):
             model(bad)
@@ -290,3 +288,51 @@ def test_a_bad_file_is_refused_by_its_cause(name, change, words, tmp_path):
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with raises(words, ValueError):
         ferrule.load_model(tmp_path)
+
+
+def test_an_arguments_dtype_and_container_are_part_of_the_call(tmp_path):
+    x = torch.arange(6.0).view(2, 3)
+    model = exported(Function(lambda self, x, k: x[k]), tmp_path, (x, torch.tensor([0, 1])))
+    for bad, words in (([True, False], "got bool[2]"), (numpy.array([0, 1], numpy.int16), "got int16[2]")):
+        with raises(words, ValueError):
+            model(x.numpy(), bad)
+    ferrule.export(Function(lambda self, x, k: x[k] + 1), tmp_path, (x, (0, 1)))
+    assert ferrule.load_model(tmp_path)(x.numpy(), (0, 1)) == 2
+    with raises("was not exported", ValueError):
+        ferrule.load_model(tmp_path)(x.numpy(), [0, 1])
+    stock = Function(lambda self, p: p[0] + p[1] if isinstance(p, list) else p[0] - p[1])
+    model = exported(stock, tmp_path, ([x, x + 1],), ((x, x + 1),))
+    assert_like([model(kind([x.numpy(), x.numpy()])) for kind in (list, tuple)], [x * 2, x * 0])
+
+
+def test_a_branch_on_identity_is_refused(tmp_path):
+    with raises("depends on whether args.0 and args.1 are one tensor", ValueError):
+        ferrule.export(
+            Function(lambda self, q, k: q * 2 if q is k else q + k * 3), tmp_path, (*torch.randn(2, 3),)
+        )
+
+
+class Scores(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.factor = nn.Sequential(nn.Linear(3, 3)), lambda: 2 if self.training else 3
+
+    def forward(self, x):
+        y = self.body(x) * self.factor()
+        return y if self.training else y.softmax(-1)
+
+
+@pytest.mark.parametrize("is_partly_accelerated", [False, True])
+def test_a_module_in_training_is_exported_as_in_evaluation(is_partly_accelerated, tmp_path):
+    stock, x = Scores(), torch.randn(2, 3)
+    stock.body = ferrule.accelerate(stock.body) if is_partly_accelerated else stock.body
+    model = exported(stock, tmp_path, x)
+    assert stock.training
+    assert_like(model(x.numpy()), stock.eval()(x).detach())
+
+
+def test_a_weight_that_is_used_outside_its_layer_gets_advice(tmp_path):
+    stock, x = Function(lambda self, x: x @ self.own.weight.T, own=nn.Linear(3, 3)), torch.randn(2, 3)
+    with raises("a packed weight outside its layer (name the layer in accelerate's `exclude`)", ValueError):
+        exported(stock, tmp_path, x)
+    assert_like(exported(ferrule.accelerate(stock, exclude="own"), tmp_path, x)(x.numpy()), stock(x))

@@ -168,7 +168,7 @@ def test_a_save_that_fails_leaves_what_was_there(tmp_path, monkeypatch):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(saving, "_write_safetensors", fill_the_disk)
+    monkeypatch.setattr(saving, "write_tensors", fill_the_disk)
     for name in ("old", "new"):
         with raises("No space left", OSError):
             second.save_pretrained(tmp_path / name)

@@ -151,7 +151,7 @@ def test_by_default_it_reads_its_own_text(checkpoint):
     def converted(**options):
         return ferrule.accelerate(hf.AutoModelForCausalLM.from_pretrained(checkpoint), "int4", **options)
 
-    text = importlib.resources.files("ferrule.models").joinpath("calibration.txt").read_text("utf-8")
+    text = importlib.resources.files("ferrule.models.weights").joinpath("calibration.txt").read_text("utf-8")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         default = converted()

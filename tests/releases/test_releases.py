@@ -100,7 +100,7 @@ def test_a_named_format(format, tier):
 
 @pytest.mark.parametrize(
     ("name", "formats"),
-    [("llama", FORMATS[1:2]), ("granitemoe", FORMATS[:1]), ("formats", ["float32", *FORMATS[2:]])],
+    [("llama", FORMATS[1:2]), ("granitemoe", FORMATS[:1]), ("formats", ["int8", *FORMATS[2:]])],
 )
 def test_a_checkpoint_of_version_1(name, formats, tier):
     folder = ROOT / "tests/releases/checkpoint-1"

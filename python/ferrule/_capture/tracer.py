@@ -182,7 +182,8 @@ class Tracer:
             or tensor.is_conj()
             or tensor.is_neg()
         ):
-            raise Unfit(f"it uses an unusual tensor, of type {type(tensor).__name__}")
+            unusual = f"an unusual tensor, of type {type(tensor).__name__}"
+            raise Unfit(f"it uses {getattr(type(tensor), 'described_as', unusual)}")
         node = self.graph.add("weight", tensor.shape, tensor.dtype)
         place = self.places[id(tensor)] = self.weights[node] = new_place(tensor, node, NOTHING, node)
         return place

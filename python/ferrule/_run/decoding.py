@@ -32,6 +32,8 @@ _OFF: dict[str, Any] = dict.fromkeys(
         "encoder_repetition_penalty",
     ],
     1,
+) | dict.fromkeys(
+    ["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"], 0
 )
 
 

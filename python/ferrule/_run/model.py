@@ -16,8 +16,6 @@ from ferrule._run.native import Array, Programs
 from ferrule._run.text import Stream, Text, checked
 from ferrule._runtime import exported
 
-_WIDENED = {numpy.dtype(name) for name in ("int16", "int32", "uint16", "uint32")}
-
 
 def _read(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
@@ -76,13 +74,12 @@ class Model:
         return is_listed or (hasattr(value, "__array__") and not isinstance(value, float | str))
 
     def _array(self, name: str, value: Any) -> Array:
-        """A list takes the exported dtype. An array keeps its own, unless it is of narrower indices."""
+        """A list of numbers takes the exported dtype. An array keeps its own, on which code may depend."""
         array, dtypes = numpy.asarray(value), self._dtypes.get(name)
-        if not dtypes or array.dtype in dtypes:
+        if not dtypes or array.dtype in dtypes or hasattr(value, "__array__"):
             return array
-        if hasattr(value, "__array__"):
-            return array.astype(numpy.int64) if array.dtype in _WIDENED and numpy.int64 in dtypes else array
-        converted = array.astype(dtypes[0]) if array.dtype.kind in "biuf" else array
+        kinds = {"i": "iuf", "f": "f"}.get(array.dtype.kind, "")
+        converted = array.astype(next((dtype for dtype in dtypes if dtype.kind in kinds), array.dtype))
         return converted if converted.dtype.kind == "f" or numpy.array_equal(converted, array) else array
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +149,7 @@ class Model:
         self._need("generate", "generate")
         self._need("text", "read text")
         tokens, _ = self._tokens(prompt)
-        return Stream(self._text.tokenizer, tokens, self._decode(tokens, options), isinstance(prompt, str))
+        return Stream(self._text.tokenizer, tokens, self._decode(tokens, options))
 
     def embed(
         self,

@@ -84,12 +84,18 @@ def generate(options: Options) -> None:
     chosen: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "seed": options.seed, "num_beams": 1}
 
     def answer(prompt: str | Turns) -> str:
-        stream, pieces = model.stream(prompt, **chosen | options.sampling()), []
+        stream, pieces = model.stream(prompt, **chosen | options.sampling()), list[str]()
         times = [time.perf_counter()]
         print("" if options.chat else prompt, end="")
         for piece in stream:
-            times.append(time.perf_counter())
-            print(piece, end="", flush=True)
+            times += [time.perf_counter()] * (len(stream.tokens) == len(times))
+            print(
+                stream.gap() if piece and not (options.chat or any(pieces)) else "",
+                piece,
+                sep="",
+                end="",
+                flush=True,
+            )
             pieces.append(piece)
         print(flush=True)
         report(times, len(stream.prompt), threads)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import datetime
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
+
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -96,20 +99,39 @@ class Text:
 
 
 class Stream:
-    """Gives a piece of text for each new token. It is empty until the tokens make whole characters."""
+    """Gives a piece of text for each new token. It is empty while later tokens could change it."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int], new: Iterator[int], continues: bool) -> None:
-        """If the text `continues` the prompt's, it keeps a space that it starts with."""
-        from tokenizers.decoders import DecodeStream
+    def __init__(self, tokenizer: Any, prompt: list[int], new: Iterator[int]) -> None:
+        self.prompt, self.tokens, self._tokenizer = prompt, list[int](), tokenizer
+        self._pieces = self._each_piece(new)
 
-        self.prompt, self._tokenizer, self._new = prompt, tokenizer, new
-        self._decoder = DecodeStream(ids=prompt if continues else [], skip_special_tokens=True)
+    def _each_piece(self, new: Iterator[int]) -> Iterator[str]:
+        text, given = "", 0
+        for token in new:
+            self.tokens.append(token)
+            text = self._tokenizer.decode(self.tokens)
+            # A run of byte tokens is decoded as one, and one bad byte spoils it all.
+            is_open = _BYTE.fullmatch(self._tokenizer.id_to_token(token) or "") or not self._tokenizer.decode(
+                [token]
+            )
+            end = given if is_open else max(len(text.rstrip("\ufffd")), given)
+            yield text[given:end]
+            given = end
+        if text[given:]:
+            yield text[given:]
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> str:
-        return self._decoder.step(self._tokenizer, next(self._new)) or ""
+        return next(self._pieces)
+
+    def gap(self) -> str:
+        """The space between the prompt and the tokens so far, which some tokenizers drop from a text's start."""
+        decode = self._tokenizer.decode
+        return " " * (
+            len(decode(self.prompt + self.tokens)) > len(decode(self.prompt)) + len(decode(self.tokens))
+        )
 
 
 def checked(text: Any, name: str) -> str:

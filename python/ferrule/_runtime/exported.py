@@ -17,11 +17,11 @@ _MOST_DEPTH = 6
 
 
 def plain_text(value: Any) -> str | None:
-    """None unless it is None, a boolean, a number, a text, or lists of those."""
-    try:
-        return json.dumps(value, separators=(",", ":"))
-    except (TypeError, ValueError):
-        return None
+    """None unless it is None, a boolean, a number, a text, or lists and tuples of those."""
+    if isinstance(value, list | tuple):
+        items, ends = [*map(plain_text, value)], "[]" if isinstance(value, list) else "()"
+        return None if None in items else ",".join(map(str, items)).join(ends)
+    return json.dumps(value) if isinstance(value, bool | int | float | str | None) else None
 
 
 class Signature(NamedTuple):
@@ -59,6 +59,8 @@ class Signature(NamedTuple):
                 for key, item in value.items():
                     add(f"{path}.{key}", item, depth + 1)
             elif isinstance(value, list | tuple) and depth < _MOST_DEPTH and plain_text(value) is None:
+                if isinstance(value, tuple) and path != self.rest:
+                    constants[f"type({path})"] = "tuple"
                 for index, item in enumerate(value):
                     add(f"{path}.{index}", item, depth + 1)
             elif (text := _constant(path, value)) != self.defaults.get(path):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ferrule._capture import tracer
-from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.caches import paging
@@ -21,10 +20,9 @@ from ferrule.models.weights.packed import PackedModule
 _STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-@storable
 def _indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
     """For each token, 0 if its sequence uses an adapter, and else -1."""
-    return torch.tensor([use - 1 for use in uses]).repeat_interleave(tokens // len(uses))
+    return torch.tensor([[use - 1] for use in uses]).expand(-1, tokens // len(uses)).reshape(-1)
 
 
 def _shared_indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
@@ -34,7 +32,7 @@ def _shared_indices(uses: tuple[bool, ...], tokens: int) -> Tensor:
         return _indices(uses, tokens)
     key = "adapter", uses, trace.symbolic(tokens)
     if key not in trace.notes:
-        trace.notes[key] = trace.opaque(_indices, (tokens,), uses, tokens)
+        trace.notes[key] = _indices(uses, tokens)
     return trace.notes[key]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 from torch import Tensor
@@ -54,3 +55,21 @@ def ignore_unexpected(model: Any, pattern: str) -> None:
 
 def revision_of(config: Any) -> str | None:
     return getattr(config, "_commit_hash", None)
+
+
+def generation_config_of(pipeline: Any) -> Any:
+    """With which it calls `generate`. None if it does not."""
+    if not pipeline._pipeline_calls_generate:
+        return None
+    given = dict(pipeline._forward_params)
+    if hasattr(pipeline, "_prepare_generate_kwargs"):  # earlier releases keep a config of their own
+        given = pipeline._prepare_generate_kwargs(given)
+    own = given.pop("generation_config", None) or getattr(pipeline, "generation_config", None)
+    config = copy.deepcopy(pipeline.model.generation_config)
+    vars(config).update((own.to_diff_dict() if own else {}) | given)
+    return config
+
+
+def preprocessing_of(pipeline: Any) -> list[str]:
+    """The options that it was given for its inputs."""
+    return [*pipeline._preprocess_params]

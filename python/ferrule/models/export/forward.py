@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ferrule._runtime.exported import Signature, plain_text
 from ferrule.models.export.probes import Probe, Prober, agree, mask_for, tokens_for
 
 _PLAIN = type(None), bool, int, float, str
+_MOST_PAIRS = 16
 _NOT_IN_NUMPY = (torch.bfloat16,)
 
 
@@ -67,7 +69,8 @@ def _plain(result: Any) -> Any:
     if dataclasses.is_dataclass(result) and not isinstance(result, type):
         return {field.name: _plain(getattr(result, field.name)) for field in dataclasses.fields(result)}
     if not isinstance(result, _PLAIN):
-        raise NotExportable(f"its result has a {type(result).__name__}")
+        keys = " with a key that is not a text" * isinstance(result, Mapping)
+        raise NotExportable(f"its result has a {type(result).__name__}{keys}")
     return int(result) if isinstance(result, int) and not isinstance(result, bool) else result
 
 
@@ -90,6 +93,8 @@ def _signature(model: nn.Module) -> Signature:
     parameters = parameters_of(model).values()
     defaults = {p.name: plain_text(p.default) for p in parameters if not isinstance(p.default, Mapping)}
     defaults |= {name: plain_text(value) for name, value in without_cache(model).items()}
+    if isinstance(model, PreTrainedModel) and model.config.return_dict:
+        defaults["return_dict"] = plain_text(True)
     return Signature(
         [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)],
         [p.name for p in parameters if p.kind == p.KEYWORD_ONLY],
@@ -102,12 +107,16 @@ def _arrays(value: Any) -> Any:
     return _plain(value).numpy() if isinstance(value, Tensor) else _mapped(_arrays, value)
 
 
-def _are_same(got: Any, wanted: Any) -> bool:
+def _are_same(got: Any, wanted: Any, tolerance: float = 1e-3) -> bool:
     if isinstance(wanted, Tensor):
-        return torch.allclose(torch.from_numpy(got), wanted, 1e-3, 1e-3, equal_nan=True)
+        got = torch.as_tensor(got)
+        is_alike = (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        return is_alike and torch.allclose(got, wanted, tolerance, tolerance, equal_nan=True)
     if isinstance(wanted, dict):
-        return _are_same([*got.values()], [*wanted.values()])
-    return all(map(_are_same, got, wanted)) if isinstance(wanted, list | tuple) else True
+        return _are_same([*got.values()], [*wanted.values()], tolerance)
+    if isinstance(wanted, list | tuple):
+        return all(_are_same(a, b, tolerance) for a, b in zip(got, wanted, strict=False))
+    return True
 
 
 class Forward:
@@ -148,6 +157,26 @@ class Forward:
         self.first_call = self.first_call or (args, kwargs, result)
         return variant
 
+    def _check_identity(self, args: Any, kwargs: Any) -> None:
+        """Code can ask whether two arguments are one tensor, which a program cannot see."""
+        given = self.signature.flatten(self.signature.bind(args, kwargs), lambda _, x: isinstance(x, Tensor))[
+            1
+        ]
+        slots = _with_slots(
+            (args, {**without_cache(self.model), **kwargs}), {id(x): name for name, x in given.items()}
+        )
+        pairs = itertools.combinations(given.items(), 2)
+        alike = ((a, b, x) for (a, x), (b, y) in pairs if (x.shape, x.dtype) == (y.shape, y.dtype))
+        for first, second, x in itertools.islice(alike, _MOST_PAIRS):
+            try:
+                one, two = (
+                    _forward(self.model, slots[0], slots[1], given | {second: y}) for y in (x, x.clone())
+                )
+            except (RuntimeError, ValueError, IndexError, AssertionError):  # such values make no sense to it
+                continue
+            if not _are_same(_arrays(one), two, 0.05):
+                raise NotExportable(f"its result depends on whether {first} and {second} are one tensor")
+
     def add_examples(self, examples: Iterable[Any]) -> None:
         for index, batch in enumerate(examples):
             if isinstance(batch, str) or not isinstance(batch, Mapping | Tensor | tuple | list):
@@ -155,10 +184,13 @@ class Forward:
                     f"export: examples[{index}] must be a tensor, a tuple of arguments or a dict of "
                     f"keywords, got {type(batch).__name__}"
                 )
-            if isinstance(batch, Mapping):
-                self._add((), batch)
-            else:
-                self._add((batch,) if isinstance(batch, Tensor) else tuple(batch), {})
+            call: Any = (
+                ((), batch)
+                if isinstance(batch, Mapping)
+                else ((batch,) if isinstance(batch, Tensor) else tuple(batch), {})
+            )
+            self._add(*call)
+            self._check_identity(*_copied(call))
         if not self.first_call:
             raise ValueError("export: examples must have a batch, got none")
 

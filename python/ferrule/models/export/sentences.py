@@ -47,6 +47,10 @@ def is_model(module: nn.Module) -> bool:
     )
 
 
+def is_classifier(model: nn.Module) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
+
+
 def transformer_of(module: nn.Module) -> nn.Module:
     found = next((part for part in module.modules() if isinstance(part, PreTrainedModel)), None)
     if found is None:
@@ -164,7 +168,7 @@ def add(model: Any, tokenizer: Any, prober: Prober, folder: Path, settings: dict
         stages.later_stages(folder),
         stages.read_config(folder / _OF_MODEL),
     )
-    is_scorer = type(model).__name__.endswith("ForSequenceClassification") and model.config.num_labels == 1
+    is_scorer = is_classifier(model) and model.config.num_labels == 1
     refusals["embed"] = "it has no pooling; export it as a sentence-transformers model"
     refusals["rerank"] = "it is not a sequence classifier with one label"
     name = "rerank" if is_scorer else "embed" if later else None
@@ -193,7 +197,6 @@ def add(model: Any, tokenizer: Any, prober: Prober, folder: Path, settings: dict
 
 def check(module: Any, loaded: Model) -> None:
     """Our stages stand in for the module's own, so they are compared with those."""
-    modes = [(part, part.training) for part in module.modules()]
     for sample in SAMPLES:
         if hasattr(module, "predict"):
             if module.config.num_labels != 1:
@@ -212,5 +215,3 @@ def check(module: Any, loaded: Model) -> None:
             or not numpy.linalg.norm(got - wanted) <= 0.05 * numpy.linalg.norm(wanted) + 0.01
         ):
             raise NotExportable(f"its own code does more than its modules' settings say, as for {sample!r}")
-    for part, training in modes:
-        part.training = training

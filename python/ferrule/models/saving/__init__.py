@@ -137,6 +137,13 @@ def write_weights(model: Any, folder: Path, max_shard_size: int | str = "50GB") 
     return places
 
 
+def write_generation_config(config: Any, folder: Path) -> None:
+    """Its own `save_pretrained` refuses what many checkpoints have, such as a temperature with no sampling."""
+    config = copy.copy(config)
+    config.compile_config = None
+    config.to_json_file(folder / "generation_config.json")
+
+
 def write(model: Any, settings: Settings, folder: Path, max_shard_size: int | str = "50GB") -> list[Place]:
     config, places = copy.deepcopy(model.config), write_weights(model, folder, max_shard_size)
     config.quantization_config = {"quant_method": METHOD, "version": VERSION}
@@ -145,7 +152,7 @@ def write(model: Any, settings: Settings, folder: Path, max_shard_size: int | st
     if model.is_remote_code():
         custom_object_save(model, folder, config=config)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        write_generation_config(model.generation_config, folder)
     config.save_pretrained(folder)
     return places
 

@@ -153,6 +153,7 @@ class PackedParameter(WeightView, nn.Parameter):
     """It has the original's shape and no memory. A read unpacks it, and a write raises."""
 
     source: Slot
+    described_as = "a packed weight outside its layer (name the layer in accelerate's `exclude`)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return packed_parameter(copy.deepcopy(self.source.weight, memo))
