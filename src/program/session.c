@@ -121,7 +121,8 @@ static fr_status start_variant(fr_context *ctx, const program *p, variant *v) {
                    calloc((size_t)p->steps.number_count + FIRST_SIZE, sizeof *v->numbers)};
     if (v->instance && v->inputs && v->numbers) return FR_OK;
     release_variant(v);
-    return fr_fail(ctx, "out of memory for a program");
+    fr_fail(ctx, "out of memory for a program");
+    return FR_ERROR;
 }
 
 static fr_status give_numbers(const call *c, const program *p, variant *v) {
@@ -181,7 +182,7 @@ static fr_status give_state(fr_context *ctx, fr_session *s, const program *p, va
             t->data = (void *)model->weights[b->source];
             NEED(ctx,
                  bytes <= model->image->weights[b->source].bytes &&
-                     (uintptr_t)t->data % (uintptr_t)fr_min(fr_dtype_size(t->dtype), 8) == 0,
+                     ((uintptr_t)t->data & (uintptr_t)(fr_min(fr_dtype_size(t->dtype), 8) - 1)) == 0,
                  "a weight does not fit its buffer");
         } else if (b->role == ROLE_rows) {
             FR_TRY(read_rows(ctx, &s->states[b->source], (int)model->image->states[b->source].axis, s->length,

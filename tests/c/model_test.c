@@ -25,7 +25,7 @@ static fr_model *open_named(fr_context *ctx, const char *name, const fr_library 
 }
 
 static void start(sample *s, const char *name, const fr_library *more) {
-    s->ctx = fr_context_new(fr_standalone_host());
+    *s = (sample){.ctx = fr_context_new(fr_standalone_host())};
     s->model = open_named(s->ctx, name, more, 0);
     s->session = s->model ? fr_session_new(s->ctx, s->model) : NULL;
     if (!EXPECT_THAT(s->session, "%s", fr_error(s->ctx))) exit(finish());

@@ -14,10 +14,10 @@ size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t most);
 const char *
 __asan_default_options(void); /* NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
-/* An image may ask for any amount of memory, which must then fail. */
+/* An image may ask for any amount of memory, which must then fail. libFuzzer itself takes 21 MB. */
 __attribute__((visibility("default"))) const char *
 __asan_default_options(void) { /* NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-    return "allocator_may_return_null=1:max_allocation_size_mb=4";
+    return "allocator_may_return_null=1:max_allocation_size_mb=32";
 }
 
 /* Most changes to bytes only shift the tables, so it mostly changes whole words. */

@@ -127,7 +127,7 @@ class Stream:
         return next(self._pieces)
 
     def gap(self) -> str:
-        """The space between the prompt and the tokens so far, which some tokenizers drop from a text's start."""
+        """The space after the prompt, which some tokenizers drop from the start of the new text."""
         decode = self._tokenizer.decode
         return " " * (
             len(decode(self.prompt + self.tokens)) > len(decode(self.prompt)) + len(decode(self.tokens))

@@ -138,7 +138,7 @@ def write_weights(model: Any, folder: Path, max_shard_size: int | str = "50GB") 
 
 
 def write_generation_config(config: Any, folder: Path) -> None:
-    """Its own `save_pretrained` refuses what many checkpoints have, such as a temperature with no sampling."""
+    """Its own `save_pretrained` refuses what checkpoints have, such as a temperature with no sampling."""
     config = copy.copy(config)
     config.compile_config = None
     config.to_json_file(folder / "generation_config.json")
