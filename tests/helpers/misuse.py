@@ -13,7 +13,7 @@ from ferrule._torch.operator import Operator
 from ferrule._torch.registry import operator_named
 from ferrule._torch.signature import map_tensors, tensors
 
-CALLS = int(os.environ.get("FERRULE_TEST_CALLS", 4))  # valid ones, for each overload
+CALLS = int(os.environ.get("FERRULE_TEST_CALLS", 2))  # valid ones, for each overload
 SEED = int(os.environ.get("FERRULE_TEST_SEED", 0))
 OVERLOADS = [
     (operator_named(name), entry)

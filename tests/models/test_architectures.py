@@ -116,6 +116,7 @@ def stock_calls(name, stock):
     "name", [n for n in architectures.NAMES if not n.startswith("image")] if EVERYTHING else EXPORTED.split()
 )
 @pytest.mark.filterwarnings("ignore", "error:Ferrule")
+@pytest.mark.slow
 def test_exported(name, tmp_path, record_property):
     try:
         stock = small_model(name)
@@ -136,6 +137,7 @@ def test_exported(name, tmp_path, record_property):
     record_property("export", (name, refusal if name.startswith("causal") else None))
 
 
+@pytest.mark.slow
 def test_a_model_whose_result_needs_its_cache_is_not_exported(tmp_path):
     with pytest.raises(ValueError, match="its result changes with use_cache"):
         ferrule.export(small_model("seq2seq-fsmt"), tmp_path)

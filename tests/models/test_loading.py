@@ -116,7 +116,11 @@ def test_anonymous_memory_stays_within_the_result_and_one_float_layer(name, tmp_
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "options",
-    [{"weights": "int4"}, {"weights": "int8", "activations": "int16"}, {"weights": "float16"}],
+    [
+        {"weights": "int4"},
+        pytest.param({"weights": "int8", "activations": "int16"}, marks=pytest.mark.slow),
+        pytest.param({"weights": "float16"}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_a_saved_model_is_mapped_with_no_conversion(name, options, tmp_path, monkeypatch):

@@ -108,6 +108,7 @@ def test_draws_cover_dtypes_empty_and_strided_inputs():
     )
 
 
+@pytest.mark.slow
 def test_new_writes_a_library_that_passes_and_can_be_timed(tmp_path):
     folder = tmp_path / "my ops"
     cli("new", folder)

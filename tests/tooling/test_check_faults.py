@@ -118,6 +118,7 @@ def report(tmp_path_factory):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_fault_is_found_and_its_right_twin_passes(report, name):
     kind, own = CASES[name][0], [line for line in report if line[5:].startswith(f"{name}:")]
@@ -128,6 +129,7 @@ def test_the_fault_is_found_and_its_right_twin_passes(report, name):
     ), own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shared_scratch", "stack_buffer"])
 def test_the_reproducer_reproduces(report, name):
     index = next(i for i, line in enumerate(report) if line.startswith(f"FAIL {name}"))
@@ -138,6 +140,7 @@ def test_the_reproducer_reproduces(report, name):
     )
 
 
+@pytest.mark.slow
 def test_it_says_what_it_did_not_cover(report):
     after = report[next(i for i, line in enumerate(report) if line.startswith("ok   opts_out")) + 1]
     assert after.startswith("     not covered: ") and "NaN, ties, large magnitudes" in after

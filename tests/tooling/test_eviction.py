@@ -84,6 +84,7 @@ def test_a_new_build_evicts_the_least_recently_used(project, tmp_path, monkeypat
     assert library.scale(torch.ones(1)).item() == 2
 
 
+@pytest.mark.slow
 def test_the_sources_of_inline_libraries_are_bounded_too(project, tmp_path, monkeypatch):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
     fill(cache.cache_folder() / "inline", 500)

@@ -176,7 +176,7 @@ def outcome(function):
 @pytest.mark.parametrize(
     "mode", [pytest.param(mode, marks=pytest.mark.slow) if mode == "inductor" else mode for mode in MODES]
 )
-@pytest.mark.parametrize("place", ["inputs", "intermediates"])
+@pytest.mark.parametrize("place", ["inputs", pytest.param("intermediates", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_values_and_gradients(ops, kind, place, mode):
     if "checkpoint" in mode and place == "inputs" and kind in WRITERS:
