@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as scratch:
     refused = subprocess.run(
         [command, "export", SAMPLES / "decoder", "-o", scratch], capture_output=True, text=True
     )
-assert refused.returncode and "[models]" in refused.stderr and "Traceback" not in refused.stderr, (
+assert refused.returncode and "`models` extra" in refused.stderr and "Traceback" not in refused.stderr, (
     refused.stderr
 )
-assert "PyTorch" in subprocess.run([command, "info"], capture_output=True, text=True, check=True).stdout
+assert "not installed" in subprocess.run([command, "info"], capture_output=True, text=True, check=True).stdout
