@@ -130,6 +130,8 @@ def _project(
     format: str | None = None,
     input_scales: Tensor | None = None,
 ) -> Tensor:
+    if weight.dtype != torch.uint8 and format not in (None, str(weight.dtype).removeprefix("torch.")):
+        raise ValueError(f"a weight of {weight.dtype} cannot have the format {format}")
     if weight.dtype == torch.uint8:  # by the operator itself, which has a reference of its own
         y = torch.ops.ferrule.quantized_linear(
             x.float(), weight, outputs, format, input_scales if input_scales is None else input_scales.float()
