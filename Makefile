@@ -47,8 +47,8 @@ c: install
 lint: install c
 	@$(CLANG_FORMAT) --dry-run --Werror $(C_FILES)
 	@tools/tidy $(BUILD)/c $(filter %.c,$(C_FILES))
-	ruff format --check
-	ruff check
+	ruff format --check --no-cache
+	ruff check --no-cache
 	mypy
 	PYTHONPATH=python lint-imports --no-cache
 	python tools/operator_docs.py --check
