@@ -32,7 +32,7 @@ if(FERRULE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
   add_compile_definitions(FR_QUICK_BUILD)
   # These two are very long, and their speed does not matter here.
-  set_source_files_properties(src/torch/trampolines.c ${PROJECT_BINARY_DIR}/builtin_ops/ferrule_glue.c
+  set_source_files_properties(src/hosts/torch/trampolines.c ${PROJECT_BINARY_DIR}/builtin_ops/ferrule_glue.c
                               PROPERTIES COMPILE_OPTIONS -O0)
   # A sanitizer finds nothing in code that cannot run.
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
@@ -50,28 +50,45 @@ target_include_directories(headers INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_
 include(cmake/Compiler.cmake)
 include(cmake/FerruleLibrary.cmake)
 
-function(add_shared_library target name)
+function(add_objects target)
   list(TRANSFORM ARGN APPEND /*.c)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  add_library(${target} SHARED ${sources})
+  add_library(${target} OBJECT ${sources})
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(${target} PRIVATE headers)
+endfunction()
+
+function(add_shared_library target name)
+  list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:\\0>")
+  add_library(${target} SHARED ${ARGN})
   add_library(Ferrule::${target} ALIAS ${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} INSTALL_RPATH $ORIGIN)
   # A wheel cannot hold the symbolic links of a versioned library.
   if(NOT SKBUILD)
     set_target_properties(${target} PROPERTIES SOVERSION 1)
   endif()
+  target_link_libraries(${target} PUBLIC headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+  # Threads and frameworks run its code after a dlclose.
+  target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--as-needed)
   install(TARGETS ${target} EXPORT FerruleTargets)
 endfunction()
 
-add_shared_library(runtime ferrule src/runtime src/program src/hosts/standalone)
-target_link_libraries(runtime PUBLIC headers PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-# Its threads outlive a dlclose.
-target_link_options(runtime PRIVATE LINKER:-z,nodelete)
-
-add_shared_library(torch_bridge ferrule_torch src/torch)
-target_link_libraries(torch_bridge PRIVATE runtime ${CMAKE_DL_LIBS})
+add_objects(runtime_objects src/runtime src/program src/hosts/standalone)
+add_objects(common_objects src/hosts/common)
+add_objects(torch_objects src/hosts/torch)
+add_objects(hosts_objects src/hosts/dlpack src/hosts/node src/hosts/onnx src/hosts/xla)
 # PyTorch raises by unwinding through the bridge's frames.
-target_compile_options(torch_bridge PRIVATE -fexceptions)
+target_compile_options(torch_objects PRIVATE -fexceptions)
+
+add_shared_library(runtime ferrule runtime_objects)
+add_shared_library(torch_bridge ferrule_torch torch_objects common_objects)
+add_shared_library(hosts ferrule_hosts hosts_objects common_objects)
+target_link_libraries(torch_bridge PUBLIC runtime)
+target_link_libraries(hosts PUBLIC runtime)
+
+# All three in one, for a bundle. It keeps to its own functions, whatever other Ferrule the process has.
+add_shared_library(bundle ferrule_bundle runtime_objects torch_objects hosts_objects common_objects)
+target_link_options(bundle PRIVATE LINKER:-Bsymbolic)
 
 # Linked into each library that is built for the simulated device. Sanitizers cannot follow its fibers' stacks.
 file(GLOB simulator_sources CONFIGURE_DEPENDS src/simulator/*.c)
@@ -109,5 +126,7 @@ install(EXPORT FerruleTargets NAMESPACE Ferrule:: DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/FerruleConfig.cmake ${PROJECT_BINARY_DIR}/FerruleConfigVersion.cmake
               cmake/FerruleLibrary.cmake DESTINATION ${package_folder})
 install(DIRECTORY include/ferrule TYPE INCLUDE)
+# Each bundle takes a copy.
+install(FILES LICENSE DESTINATION share/licenses/ferrule)
 # The built-in CUDA kernels ship as source, so that neither building nor installing Ferrule needs nvcc.
 install(DIRECTORY ops DESTINATION ${CMAKE_INSTALL_DATADIR}/ferrule FILES_MATCHING REGEX "\\.(yaml|cu|cuh|h)$" PATTERN __pycache__ EXCLUDE)

@@ -1,8 +1,10 @@
-# ferrule_add_library(<target> MANIFEST <ops.yaml> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder>])
+# ferrule_add_library(<target> MANIFEST <ops.yaml> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder> [BUNDLE]])
 #
 # Builds an operator library into the folder <current binary dir>/<target>, which ferrule.load opens and
 # Python can import as a package. DESTINATION installs that folder. A C program that links <target> can
 # include the library's generated _calls.h. ATEN is PyTorch's native_functions.yaml, for a device back end.
+# NAMESPACE registers the operators under that name. BUNDLE installs the runtime too, so that users need no
+# Ferrule; it runs the Ferrule that Python_EXECUTABLE has.
 
 # The items of the JSON array at the given keys, or each item's `member`.
 function(_ferrule_items out json member)
@@ -75,9 +77,9 @@ function(_ferrule_add_tiers target plan prefix sources)
 endfunction()
 
 function(ferrule_add_library target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "MANIFEST;NAMESPACE;ATEN;DESTINATION" "")
-  if(NOT arg_MANIFEST OR arg_UNPARSED_ARGUMENTS)
-    message(FATAL_ERROR "usage: ferrule_add_library(<target> MANIFEST <file> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder>])")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "BUNDLE" "MANIFEST;NAMESPACE;ATEN;DESTINATION" "")
+  if(NOT arg_MANIFEST OR arg_UNPARSED_ARGUMENTS OR (arg_BUNDLE AND NOT arg_DESTINATION))
+    message(FATAL_ERROR "usage: ferrule_add_library(<target> MANIFEST <file> [NAMESPACE <name>] [ATEN <file>] [DESTINATION <folder> [BUNDLE]])")
   endif()
   cmake_path(ABSOLUTE_PATH arg_MANIFEST)
   cmake_path(GET arg_MANIFEST PARENT_PATH base)
@@ -176,7 +178,13 @@ function(ferrule_add_library target)
     _ferrule_add_tiers(${target} "${plan}" "" "${tiered_sources}")
   endif()
 
-  if(arg_DESTINATION)
+  if(arg_BUNDLE)
+    find_package(Python REQUIRED COMPONENTS Interpreter)
+    add_custom_target(${target}_bundle ALL VERBATIM
+                      COMMAND Python::Interpreter -m ferrule build "${folder}" -o "${folder}-bundle" --bundle)
+    add_dependencies(${target}_bundle ${target})
+    install(DIRECTORY "${folder}-bundle/" DESTINATION "${arg_DESTINATION}" USE_SOURCE_PERMISSIONS PATTERN __pycache__ EXCLUDE)
+  elseif(arg_DESTINATION)
     install(TARGETS ${target} LIBRARY DESTINATION "${arg_DESTINATION}")
     install(FILES ${kept} DESTINATION "${arg_DESTINATION}")
     foreach(path IN LISTS shipped)

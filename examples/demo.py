@@ -65,7 +65,9 @@ def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
         stopping_criteria=[clock],
         **options,
     )
-    print(f"{label:24} {clock.speeds(prompt.shape[1])}")
+    start, first, *later = clock.times
+    prefill, decode = prompt.shape[1] / (first - start), len(later) / (later[-1] - first)
+    print(f"{label:24} prefill {prefill:6.0f} tokens a second, decode {decode:5.1f}")
     return tokens[0, prompt.shape[1] :]
 
 

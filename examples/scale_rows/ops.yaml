@@ -16,6 +16,8 @@ ops:
     backward:
       x: scale_rows(grad, weight, alpha)
       weight: grad * x * alpha
+    jax_backward:
+      weight: grad * x * alpha
     vmap: one_call
     reference: reference.py:scale_rows
 

@@ -55,6 +55,22 @@ FR_EXPORT fr_status fr_context_own(fr_context *ctx, void *handle);
 /* Says what kind of failure fr_fail has just reported. Gives FR_ERROR. */
 FR_EXPORT fr_status fr_classify(fr_context *ctx, fr_failure_kind kind, const char *subject);
 
+/* The host of a call, for a hook that looks at its tensors' handles. */
+FR_EXPORT const fr_host *fr_host_of(const fr_context *ctx);
+
+/* fr_call, for a host that has allocated the results. `places` has one tensor for each result, or for each
+ * item of a list. A result is computed in its place if that has its dtype, sizes and strides. */
+FR_EXPORT fr_status fr_call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count,
+                                 fr_tensors places, fr_value *out);
+
+/* fr_infer, for a tracer. An integer may be FR_UNKNOWN, and a result whose sizes need it is then absent.
+ * `names` gets the values of op->names. */
+FR_EXPORT fr_status fr_trace(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out,
+                             fr_value *names);
+
+/* Whether two tensors have a byte in common. With NULL for `b`, whether two elements of `a` do. */
+FR_EXPORT bool fr_shares_memory(const fr_tensor *a, const fr_tensor *b);
+
 FR_END_C
 
 #endif

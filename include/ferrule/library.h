@@ -45,7 +45,8 @@ enum {
     FR_PARAM_DESCRIBED = 1 << 4, /* a result, or its generated `out`, that the contract describes */
     FR_PARAM_VIEW = 1 << 5,      /* a result that is a view of `argument` */
     FR_PARAM_ELEMENTS = 1 << 6,  /* a clause reads its elements */
-    FR_PARAM_ZEROED = 1 << 7     /* a result that the kernel gets full of zeros */
+    FR_PARAM_ZEROED = 1 << 7,    /* a result that the kernel gets full of zeros */
+    FR_PARAM_KEYWORD = 1 << 8    /* since version 3: an argument that is given only by its name */
 };
 
 typedef struct fr_param {
@@ -56,13 +57,14 @@ typedef struct fr_param {
     int32_t offset;   /* of its field in the kernel's struct, or -1 */
     int32_t presence; /* of its has_ field, or -1 */
     int32_t argument; /* for a result: the argument that it returns or views, or -1 */
-    int32_t padding;
+    int32_t length;   /* since version 3: of an `int[2]`, for which one number may stand; otherwise 0 */
 } fr_param;
 
 enum {
     FR_OP_MIXED_DEVICES = 1 << 0,
     FR_OP_DATA_DEPENDENT = 1 << 1, /* `prepare` sets a size of a result */
-    FR_OP_ATEN = 1 << 2            /* the operator is PyTorch's own, which tracks its writes itself */
+    FR_OP_ATEN = 1 << 2,           /* the operator is PyTorch's own, which tracks its writes itself */
+    FR_OP_RANDOM = 1 << 3          /* since version 3: equal calls may give other results */
 };
 
 /* More flags, one for each back end. Without them, a device's tensors are copied to the host to be read. */
@@ -93,6 +95,9 @@ struct fr_op {
     fr_status (*catcher)(fr_context *ctx, fr_kernel run, const void *data);
     /* Since version 3. May be NULL. The author's function that runs before the CPU's kernel, with no data. */
     fr_step plan;
+    const fr_value *const *defaults; /* may be NULL; for each argument, its default or NULL */
+    const fr_param *names;           /* those of the contract that a gradient's formula uses */
+    int32_t name_count;
 };
 
 /* Turns an exception into a failure. Only a library that has C++ sources defines it, in catch.h. */
@@ -108,7 +113,7 @@ typedef struct fr_allocator {
 typedef struct fr_library {
     uint32_t abi_version; /* read this before anything else */
     uint32_t op_count;
-    const char *name;
+    const char *name; /* its namespace */
     const fr_op *const *ops;
     const fr_allocator *allocator; /* since version 2; may be NULL */
 } fr_library;

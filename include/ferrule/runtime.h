@@ -44,6 +44,7 @@ FR_EXPORT fr_failure fr_failure_of(const fr_context *ctx);
 
 /* Libraries. One stays loaded for the life of the process, since a thread may be running its code. */
 
+/* `path` is the folder of a built library or of a bundle, or the shared object in it. */
 FR_EXPORT const fr_library *fr_library_open(fr_context *ctx, const char *path);
 
 /* Finds "demo::scale_rows" or "demo::scale_rows.out", or returns NULL. */

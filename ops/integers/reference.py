@@ -11,6 +11,7 @@ def arange(count: int, start: int = 0, step: int = 1) -> Tensor:
 def combine_integers(a: Tensor, b: Tensor, function: str, dtype: torch.dtype) -> Tensor:
     a, b = a.long(), b.long()
     if function == "index":
+        torch._assert_async(((a >= -b) & (a < b)).all(), "a must be an index among b items")
         return torch.where(a < 0, a + b, a).to(dtype)
     if function == "trunc_divide":
         return torch.div(a, b, rounding_mode="trunc").to(dtype)

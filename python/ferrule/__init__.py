@@ -9,17 +9,18 @@ from ferrule._runtime.imports import after_import
 from ferrule._runtime.versions import explain_newer_abis, explained
 
 if TYPE_CHECKING:
-    from ferrule import compat
-    from ferrule._build.cache import build
+    from ferrule import compat, onnx
+    from ferrule._build.output import build
     from ferrule._build.paths import cmake_prefix_path, include_path
     from ferrule._build.tools import BuildError
+    from ferrule._load import load
     from ferrule._run.model import load_model
     from ferrule._runtime.tiers import cpu_tier, cpu_tiers, set_cpu_tier
     from ferrule._torch.builtin import ops
     from ferrule._torch.define import define, register_fake_if_missing
     from ferrule._torch.devices import synchronize
     from ferrule._torch.hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
-    from ferrule._torch.load import load, load_cuda_kernels, load_inline
+    from ferrule._torch.load import load_cuda_kernels, load_inline
     from ferrule._torch.random import uniform
     from ferrule._torch.unsafe import is_safe, mark_safe, mark_unsafe
     from ferrule.models import accelerate, describe, from_pretrained
@@ -27,16 +28,17 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that building a library does not wait for PyTorch.
 _HOMES = {
-    "_build.cache": "build",
+    "_build.output": "build",
     "_build.paths": "cmake_prefix_path include_path",
     "_build.tools": "BuildError",
+    "_load": "load",
     "_run.model": "load_model",
     "_runtime.tiers": "cpu_tier cpu_tiers set_cpu_tier",
     "_torch.builtin": "ops",
     "_torch.define": "define register_fake_if_missing",
     "_torch.devices": "synchronize",
     "_torch.hooks": "Call Hook Profile add_hook detect_nonfinite profile",
-    "_torch.load": "load load_cuda_kernels load_inline",
+    "_torch.load": "load_cuda_kernels load_inline",
     "_torch.random": "uniform",
     "_torch.unsafe": "is_safe mark_safe mark_unsafe",
     "models": "accelerate describe from_pretrained",
@@ -68,6 +70,7 @@ __all__ = [
     "load_model",
     "mark_safe",
     "mark_unsafe",
+    "onnx",
     "ops",
     "profile",
     "register_fake_if_missing",
@@ -78,8 +81,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "compat":
-        return importlib.import_module("ferrule.compat")
+    if name in ("compat", "onnx"):
+        return importlib.import_module(f"ferrule.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("ferrule")
     for home, names in _HOMES.items():

@@ -14,11 +14,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule._build import cache, desk, nvcc, paths, tools
+from ferrule._build import cache, desk, folders, nvcc, output, paths, tools
+from ferrule._build.cache import BUILTIN
 from ferrule._runtime import exported
 from ferrule._runtime.versions import ABI_VERSION, explained
-
-BUILTIN = "builtin"
 
 
 def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
@@ -28,7 +27,7 @@ def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
         given = paths.builtin_library() if device == "cpu" else paths.builtin_cuda_manifest()
     if not (simulated or sanitize or debug):
         folder = cache.find_library(given, options.namespace, options.source)
-    elif cache.is_built_library(given) and not (given / "ops.yaml").is_file():
+    elif folders.is_built_library(given) and not (given / "ops.yaml").is_file():
         option = "--device simulated" if simulated else "--sanitize" if sanitize else "--debug"
         raise ValueError(f"{option} builds a library from its sources, but {given} is built already")
     else:
@@ -36,7 +35,7 @@ def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
         folder = cache.built(dataclasses.replace(request, simulated=simulated, sanitize=sanitize))
     from ferrule._torch.load import load_extended
 
-    load_extended(folder, given)
+    load_extended(folder, given, options.namespace)
     return folder
 
 
@@ -73,13 +72,15 @@ def _new(options: argparse.Namespace) -> int:
 
 def _build_library(options: argparse.Namespace) -> int:
     print(
-        cache.build(
+        output.build(
             options.library,
             options.output,
             namespace=options.namespace,
             sources=options.source,
             verbose=True,
             debug=options.debug,
+            bundle=options.bundle,
+            layout=options.layout,
         )
     )
     return 0
@@ -90,6 +91,8 @@ def _check(options: argparse.Namespace) -> int:
 
     if (options.sanitize or options.large) and options.device != "cpu":
         raise ValueError("--sanitize and --large are for --device cpu")
+    if options.host and (options.sanitize or options.large or options.device != "cpu"):
+        raise ValueError("--host goes with none of --sanitize, --large and --device")
     if options.sanitize and not sanitize.is_active():
         return sanitize.run_again(options.arguments)
     folder = _library(options, options.device)
@@ -99,6 +102,7 @@ def _check(options: argparse.Namespace) -> int:
     command = ["ferrule", "check", options.library, *(f"--source={source}" for source in options.source)]
     command += [f"--namespace={options.namespace}"] if options.namespace else []
     command += [f"--device={options.device}"] if options.device != "cpu" else []
+    command += [f"--host={options.host}"] if options.host else []
     command += ["--sanitize"] * options.sanitize + ["--debug"] * options.debug
     chosen = (
         options.op,
@@ -109,6 +113,7 @@ def _check(options: argparse.Namespace) -> int:
         options.timeout,
         options.device,
         options.large,
+        options.host,
     )
     return 0 if check(folder, Options(command, *chosen)) else 1
 
@@ -117,7 +122,7 @@ def _bench(options: argparse.Namespace) -> int:
     from ferrule_bench import DEVICE_SUITES, SUITES, run
 
     suites = [options.library] if options.library in (*SUITES, *DEVICE_SUITES) else []
-    if options.library == "." and not (Path("ops.yaml").is_file() or cache.is_built_library(Path())):
+    if options.library == "." and not (Path("ops.yaml").is_file() or folders.is_built_library(Path())):
         suites = ["operators"] if options.op else list(SUITES)
     return run(
         suites, None if suites else _library(options), options.op, options.json, options.plot, options.quick
@@ -303,7 +308,9 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(
                 "library", nargs="?", default=".", metavar="DIR", help=f"{library} (default: this folder)"
             )
-            sub.add_argument("--namespace", help="for a manifest that names none")
+            sub.add_argument(
+                "--namespace", help="register the operators under this name; their C keeps the manifest's"
+            )
             sub.add_argument(
                 "--source",
                 action="append",
@@ -324,6 +331,13 @@ def _parser() -> argparse.ArgumentParser:
         "a manifest, or a folder with ops.yaml",
     )
     build.add_argument("-o", "--output", metavar="DIR", help="copy the built library here")
+    build.add_argument("--bundle", action="store_true", help="add the runtime, so that users need no Ferrule")
+    build.add_argument(
+        "--layout",
+        choices=output.LAYOUTS,
+        default="package",
+        help="`kernels` is a bundle for Hugging Face's kernels (default: package)",
+    )
 
     check = command(
         "check",
@@ -347,6 +361,11 @@ def _parser() -> argparse.ArgumentParser:
         choices=("cpu", "cuda", "simulated"),
         default="cpu",
         help="whose kernels to run; `simulated` runs the CUDA ones with no GPU (default: cpu)",
+    )
+    check.add_argument(
+        "--host",
+        choices=("numpy", "jax", "onnx", "libtorch", "bundle"),
+        help="run the cases through this host, in place of PyTorch in Python",
     )
     check.add_argument("--tier", help="only this CPU tier")
     check.add_argument("--seed", type=int, default=0)

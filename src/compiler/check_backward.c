@@ -2,13 +2,13 @@
  * than it uses, and so that nothing but an expression can reach the generated module. */
 #include "model.h"
 
-static const char *const BUILTINS =
-    "torch True False None abs bool float int len list max min range sum tuple";
+#define BUILTINS "True False None abs bool float int len list max min range sum tuple"
 static const char *const BINARY = "+ - * / // % ** @ & | ^ << >> == != < <= > >= and or";
 
 typedef struct formula_parser {
     lexer l;
     const library *lib;
+    const char *builtins;
     op *op;
     strings gradients, special;
     formula *formula;
@@ -28,7 +28,7 @@ static void use_name(formula_parser *p, token name) {
         error(c, name.where, "`%s` is reserved in Python, so a formula cannot name it", name.text);
     } else if (named || contains(p->gradients, name.text) || contains(p->special, name.text)) {
         if (!contains(p->formula->uses, name.text)) PUSH(c->memory, p->formula->uses, name.text);
-    } else if (!is_among(name.text, BUILTINS) && !map_get(&p->lib->python_names, name.text)) {
+    } else if (!is_among(name.text, p->builtins) && !map_get(&p->lib->python_names, name.text)) {
         strings known = {0};
         EACH (const char *, gradient, p->gradients) PUSH(c->memory, known, *gradient);
         EACH (symbol *, s, p->op->symbols) PUSH(c->memory, known, (*s)->name);
@@ -74,7 +74,7 @@ static void parse_operand(formula_parser *p) {
         parse_items(p, ")", false, false);
     else if (accept(l, "["))
         parse_items(p, "]", false, false);
-    else if (t.kind == NAME && (is_among(t.text, BUILTINS) || !reserved(t.text, IN_PYTHON)))
+    else if (t.kind == NAME && (is_among(t.text, p->builtins) || !reserved(t.text, IN_PYTHON)))
         use_name(p, next(l));
     else if (t.kind == INTEGER || t.kind == REAL || t.kind == STRING || peek(l, "..."))
         next(l);
@@ -137,7 +137,7 @@ static bool has_formula(formulas all, const char *input) {
     return false;
 }
 
-static strings check_inputs(compiler *c, const op *o, const node *key) {
+static strings check_inputs(compiler *c, const op *o, formulas earlier, const node *key) {
     strings inputs = {0};
     tokens names = parse_names(c, key);
     EACH (token, name, names) {
@@ -147,7 +147,7 @@ static strings check_inputs(compiler *c, const op *o, const node *key) {
                   suggest_symbol(c, o, name->text, ""));
         else if (!holds_tensors(&o->arguments.items[named->argument]))
             error(c, name->where, "`%s` is not a tensor, so it has no gradient", name->text);
-        else if (has_formula(o->formulas, name->text) || contains(inputs, name->text))
+        else if (has_formula(earlier, name->text) || contains(inputs, name->text))
             error(c, name->where, "`%s` already has a formula", name->text);
         PUSH(c->memory, inputs, name->text);
     }
@@ -162,13 +162,22 @@ static bool asks_for_reference(compiler *c, const op *o, const node *n) {
     return true;
 }
 
+/* A formula may reach its own library through torch.ops. */
+static const char *follow_renaming(arena *memory, const library *lib, const char *text) {
+    if (!lib->name || !is_renamed(lib)) return text;
+    const char *old = format(memory, "torch.ops.%s.", lib->name), *found = strstr(text, old);
+    if (!found) return text;
+    return format(memory, "%.*storch.ops.%s.%s", (int)(found - text), text, lib->given_namespace,
+                  follow_renaming(memory, lib, found + strlen(old)));
+}
+
 static void parse_formula(compiler *c, formula_parser *p, const node *text, formula *f) {
     p->l = start_lexer(c, text, "a formula");
     p->formula = f;
     do parse_python(p);
     while (accept(&p->l, ","));
     expect_end(&p->l);
-    f->text = text_since(&p->l, at(text));
+    f->text = follow_renaming(c->memory, p->lib, text_since(&p->l, at(text)));
     EACH (const char *, use, f->uses)
         if (find_symbol(p->op, *use) &&
             (contains(p->gradients, *use) || (starts_with(*use, "new_") && contains(p->special, *use))))
@@ -209,6 +218,7 @@ static void check_constants(compiler *c, const formula_parser *p, strings output
     for (int i = 0; i < outputs.count; i++) {
         bool is_named = false;
         EACH (formula, f, o->formulas) is_named |= contains(f->uses, p->gradients.items[i]);
+        EACH (formula, f, o->jax_formulas) is_named |= contains(f->uses, p->gradients.items[i]);
         if (is_named && contains(o->constants, outputs.items[i]))
             error(c, at(lookup(o->entry, "output_differentiability")),
                   "this says that `%s` has no gradient, but a formula names `%s`", outputs.items[i],
@@ -216,16 +226,8 @@ static void check_constants(compiler *c, const formula_parser *p, strings output
     }
 }
 
-void check_backward(compiler *c, const library *lib, op *o) {
-    const node *backward = lookup(o->entry, "backward");
-    formula_parser p = {.lib = lib, .op = o};
-    const strings outputs = name_outputs(c, &p);
-    read_differentiability(c, o, outputs);
-    if (is_null(backward)) return;
-    if (p.gradients.count == 0)
-        error(c, at(backward), "`%s` returns and writes no tensor, so it has no gradient", o->label);
-    EACH (param, r, o->results)
-        if (r->is_view) error(c, at(backward), "an operator that returns a view cannot have a `backward`");
+static void read_formulas(compiler *c, formula_parser *p, const node *backward) {
+    op *o = p->op;
     if (asks_for_reference(c, o, backward)) {
         formula all = {0};
         EACH (param, a, o->arguments)
@@ -234,17 +236,42 @@ void check_backward(compiler *c, const library *lib, op *o) {
         return;
     }
     EACH_PAIR (key, value, as_mapping(c, backward, "`backward`, unless it is the word `reference`,")) {
-        formula f = {.inputs = check_inputs(c, o, key)};
-        if (!asks_for_reference(c, o, value)) parse_formula(c, &p, value, &f);
+        formula f = {.inputs = check_inputs(c, o, o->formulas, key)};
+        if (!asks_for_reference(c, o, value)) parse_formula(c, p, value, &f);
         PUSH(c->memory, o->formulas, f);
     }
+}
+
+static void read_jax_formulas(compiler *c, formula_parser *p, const node *backward) {
+    op *o = p->op;
+    p->builtins = "jax jnp " BUILTINS;
+    EACH_PAIR (key, value, as_mapping(c, backward, "`jax_backward`")) {
+        formula f = {.inputs = check_inputs(c, o, o->jax_formulas, key)};
+        parse_formula(c, p, value, &f);
+        PUSH(c->memory, o->jax_formulas, f);
+    }
+}
+
+void check_backward(compiler *c, const library *lib, op *o) {
+    const node *backward = lookup(o->entry, "backward"), *for_jax = lookup(o->entry, "jax_backward");
+    const node *either = is_null(backward) ? for_jax : backward;
+    formula_parser p = {.lib = lib, .builtins = "torch " BUILTINS, .op = o};
+    const strings outputs = name_outputs(c, &p);
+    read_differentiability(c, o, outputs);
+    if (is_null(either)) return;
+    if (p.gradients.count == 0)
+        error(c, at(either), "`%s` returns and writes no tensor, so it has no gradient", o->label);
+    EACH (param, r, o->results)
+        if (r->is_view) error(c, at(either), "an operator that returns a view cannot have a `backward`");
+    if (!is_null(backward)) read_formulas(c, &p, backward);
+    if (!is_null(for_jax)) read_jax_formulas(c, &p, for_jax);
     check_constants(c, &p, outputs);
 }
 
 void check_jvp(compiler *c, const library *lib, op *o) {
     const node *jvp = lookup(o->entry, "jvp");
     if (is_null(jvp)) return;
-    formula_parser p = {.lib = lib, .op = o};
+    formula_parser p = {.lib = lib, .builtins = "torch " BUILTINS, .op = o};
     const strings outputs = name_outputs(c, &p);
     p.gradients = (strings){0};
     EACH (param, a, o->arguments)

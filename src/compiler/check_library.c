@@ -11,10 +11,11 @@ static const char *place_of(compiler *c, const op *o) {
     return format(c->memory, "%s:%zu", n->file->path, n->line + 1);
 }
 
-static void name_operator(compiler *c, op *o) {
+static void name_operator(compiler *c, const library *lib, op *o) {
     const schema *s = o->schema;
     o->label = label_of(c->memory, o);
-    o->name = format(c->memory, "%s::%s", o->ns, o->label);
+    o->registered_ns = o->in_aten ? o->ns : registered_as(lib, o->ns);
+    o->name = format(c->memory, "%s::%s", o->registered_ns, o->label);
     o->c_name = format(c->memory, "%s_%s%s%s", o->ns, s->name, *s->overload ? "_" : "", s->overload);
 }
 
@@ -180,11 +181,11 @@ static void check_options(compiler *c, op *o) {
     if (lookup(o->entry, "autocast")) check_autocast(c, o, lookup(o->entry, "autocast"), writes);
 }
 
-static bool check_declaration(compiler *c, op *o) {
-    name_operator(c, o);
+static bool check_declaration(compiler *c, const library *lib, op *o) {
+    name_operator(c, lib, o);
     o->is_checked = true;
     /* An extension lists only some of the operators, so it may be the first to need a lender. */
-    if (o->lender && !o->lender->is_checked) check_declaration(c, o->lender);
+    if (o->lender && !o->lender->is_checked) check_declaration(c, lib, o->lender);
     if (!check_signature(c, o)) return false;
     o->is_optional = is_optional_entry(o);
     check_contract(c, o);
@@ -202,6 +203,12 @@ static void check_typed_sources(compiler *c, const library *lib) {
     }
 }
 
+static void check_namespace(compiler *c, const op *o, const char *ns) {
+    if (is_among(ns, "fr FR _") || starts_with(ns, "_fr") || starts_with(ns, "_ferrule") ||
+        starts_with(ns, "__"))
+        error(c, o->schema->where, "the namespace `%s` is reserved", ns);
+}
+
 static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     if (!o->ns) {
         if (!map_add(c->memory, &c->noted, "no namespace", o))
@@ -210,11 +217,10 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
                   o->schema->name);
         o->ns = "unnamed";
     }
-    if (same(o->ns, "fr") || same(o->ns, "FR") || starts_with(o->ns, "_fr") ||
-        starts_with(o->ns, "_ferrule") || starts_with(o->ns, "__") || same(o->ns, "_"))
-        error(c, o->schema->where, "the namespace `%s` is reserved", o->ns);
+    check_namespace(c, o, o->ns);
+    if (!same(registered_as(lib, o->ns), o->ns)) check_namespace(c, o, lib->given_namespace);
     const int errors = c->errors;
-    if (!check_declaration(c, o) || (o->is_optional && c->errors > errors)) return false;
+    if (!check_declaration(c, lib, o) || (o->is_optional && c->errors > errors)) return false;
     claim_names(c, taken, o);
     if (!o->in_aten) claim_python_name(c, lib, o);
     check_samples(c, o);
@@ -225,7 +231,7 @@ static bool check_operator(compiler *c, library *lib, names *taken, op *o) {
     check_plan(c, o);
     if (o->wants_out) add_out_overload(c, o, at(lookup(o->entry, "out")));
     if (o->out) {
-        name_operator(c, o->out);
+        name_operator(c, lib, o->out);
         claim_names(c, taken, o->out);
     }
     return true;
@@ -256,6 +262,8 @@ void check_library(compiler *c, library *lib) {
         if (!lib->extends) check_jvp(c, lib, *o);
     }
     check_typed_sources(c, lib);
+    if (lib->layers.name && map_get(&lib->python_names, "layers"))
+        error(c, lib->layers.where, "an operator is named `layers`, so the library cannot have these");
     if (!lib->name) lib->name = lib->given_namespace;
     EACH (op *, o, lib->ops)
         if (!lib->name && !(*o)->in_aten) lib->name = (*o)->ns;

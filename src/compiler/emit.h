@@ -36,6 +36,9 @@ expressions elements_of(arena *memory, const expr *e);
 void emit_c_steps(writer *w, const op *o, steps list);
 void emit_c_require(writer *w, const op *o, clause test);
 
+/* emit_c_defaults.c. Gives whether any argument has one. */
+bool emit_defaults(writer *w, const op *o);
+
 /* emit_c_elements.c */
 void emit_c_element_checks(writer *w, const op *o);
 

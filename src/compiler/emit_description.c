@@ -1,5 +1,5 @@
-/* library.json: how to build the library, and its contracts in the form that `ferrule check` draws from.
- * Paths are relative to the first manifest's folder. */
+/* library.json: how to build the library, its contracts in the form that `ferrule check` draws from, and what
+ * a host in Python needs beside the descriptors. Paths are relative to the first manifest's folder. */
 #include "emit.h"
 
 /* Contraction is off so that plain C rounds alike on every tier; fr_vfma fuses where that is wanted. */
@@ -168,6 +168,15 @@ static const char *describe_clauses(arena *memory, const op *o) {
     return list_of(memory, items);
 }
 
+static const char *describe_formulas(arena *memory, formulas all) {
+    strings items = {0};
+    EACH (formula, f, all)
+        PUSH(memory, items,
+             format(memory, "{\"inputs\": %s, \"uses\": %s, \"text\": %s}", texts(memory, f->inputs),
+                    texts(memory, f->uses), text_or_null(memory, f->text)));
+    return list_of(memory, items);
+}
+
 static void emit_operator(writer *w, const op *o, bool last) {
     arena *memory = w->memory;
     strings kernels = {0};
@@ -189,6 +198,10 @@ static void emit_operator(writer *w, const op *o, bool last) {
     line(w, "\"results\": %s,", describe_params(memory, o->results));
     line(w, "\"names\": %s,", describe_names(memory, o));
     line(w, "\"clauses\": %s,", describe_clauses(memory, o));
+    line(w, "\"backward\": %s,", describe_formulas(memory, o->formulas));
+    line(w, "\"jax_backward\": %s,", describe_formulas(memory, o->jax_formulas));
+    line(w, "\"constants\": %s, \"one_call\": %s, \"numbers\": %s,", texts(memory, o->constants),
+         texts(memory, o->batchable), texts(memory, o->numbers));
     line(w, "\"special_values\": %s,", o->special_values);
     line(w, "\"samples\": %s, \"tolerance\": %s, \"ranges\": %s, \"draw\": %s", o->samples, o->tolerance,
          o->ranges, o->draw);
@@ -223,7 +236,8 @@ void emit_description(writer *w, const library *lib) {
     EACH (source *, file, lib->manifests) PUSH(memory, manifests, manifest_path(memory, *file));
     open_block(w, "{");
     line(w, "\"abi_version\": %d,", FR_ABI_VERSION);
-    line(w, "\"name\": \"%s\",", lib->name);
+    line(w, "\"name\": \"%s\", \"namespace\": \"%s\",", lib->name, registered_as(lib, lib->name));
+    line(w, "\"doc\": %s, \"layers\": %s,", text_or_null(memory, lib->doc), truth(lib->layers.name));
     line(w, "\"manifests\": %s,", texts(memory, manifests));
     emit_paths(w, "sources", lib->sources.items, lib->sources.count, NULL);
     emit_paths(w, "tiered_sources", lib->tiered_sources.items, lib->tiered_sources.count, NULL);

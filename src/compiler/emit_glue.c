@@ -118,6 +118,7 @@ static const char *flags_of(arena *memory, const op *o, const param *p, bool of_
     strings flags = {0};
     if (p->written && !of_result) PUSH(memory, flags, "FR_PARAM_WRITTEN");
     if (p->viewed || (p->pattern && p->pattern->nocopy)) PUSH(memory, flags, "FR_PARAM_NOCOPY");
+    if (!of_result && p->declared->keyword_only) PUSH(memory, flags, "FR_PARAM_KEYWORD");
     if (p->is_out) PUSH(memory, flags, "FR_PARAM_OUT");
     if (!of_result && (holds_tensors(p) ? same(p->name, "self") : p->code[is_optional(p)] == FR_TYPE_DEVICE))
         PUSH(memory, flags, "FR_PARAM_GUARD");
@@ -128,28 +129,42 @@ static const char *flags_of(arena *memory, const op *o, const param *p, bool of_
     return flags.count ? join(memory, flags, " | ") : "0";
 }
 
+/* Of the symbol's field and of its flag, in the kernel's struct. */
+static const char *offsets_of(arena *memory, const op *o, const symbol *s) {
+    if (!s) return "-1, -1";
+    const char *type = declaration_of(o)->c_name;
+    return format(memory, "offsetof(%s_args, %s%s), %s", type, s->field, s->words.count ? "_text" : "",
+                  s->has_flag ? format(memory, "offsetof(%s_args, has_%s)", type, s->field) : "-1");
+}
+
 static const char *emit_params(writer *w, const op *o, params list, const char *role) {
     static const char *const layouts[] = {"FR_CONTIGUOUS", "FR_DENSE_LAST", "FR_CHANNELS_LAST", "FR_STRIDED"};
     arena *memory = w->memory;
     if (list.count == 0) return "NULL";
-    const char *type = declaration_of(o)->c_name;
     open_block(w, "static const fr_param fr_%s_%s[] = {", o->c_name, role);
     EACH (param, p, list) {
-        const symbol *s = p->symbol;
-        const char *offset =
-            s ? format(memory, "offsetof(%s_args, %s%s)", type, s->field, s->words.count ? "_text" : "")
-              : "-1";
-        const char *presence =
-            s && s->has_flag ? format(memory, "offsetof(%s_args, has_%s)", type, s->field) : "-1";
-        line(w, "{\"%s\", \"%s\", %s, %s, %s, %s, %d, 0},", p->name, p->code,
+        line(w, "{\"%s\", \"%s\", %s, %s, %s, %d, %lld},", p->name, p->code,
              flags_of(memory, o, p, same(role, "results")),
              layouts[p->pattern                          ? p->pattern->layout
                      : p->viewed || o->takes_any_strides ? FR_STRIDED
                                                          : FR_CONTIGUOUS],
-             offset, presence, p->argument);
+             offsets_of(memory, o, p->symbol), p->argument,
+             (long long)fr_max(required(p->declared->type)->length, 0));
     }
     close_block(w, "};");
     return format(memory, "fr_%s_%s", o->c_name, role);
+}
+
+static int emit_names(writer *w, const op *o) {
+    strings names = {0};
+    EACH (symbol *, s, o->symbols)
+        if ((*s)->origin > FROM_RESULT && (is_used(o->formulas, *s) || is_used(o->jax_formulas, *s)))
+            PUSH(w->memory, names,
+                 format(w->memory, "{\"%s\", \"%s\", 0, FR_CONTIGUOUS, %s, -1, 0}", (*s)->name,
+                        symbol_code(o, *s), offsets_of(w->memory, o, *s)));
+    if (names.count)
+        line(w, "static const fr_param fr_%s_names[] = {%s};", o->c_name, join(w->memory, names, ", "));
+    return names.count;
 }
 
 static strings operator_flags(arena *memory, const op *o) {
@@ -157,6 +172,7 @@ static strings operator_flags(arena *memory, const op *o) {
     if (o->mixed_devices) PUSH(memory, flags, "FR_OP_MIXED_DEVICES");
     if (o->data_dependent) PUSH(memory, flags, "FR_OP_DATA_DEPENDENT");
     if (o->in_aten) PUSH(memory, flags, "FR_OP_ATEN");
+    if (contains(o->tags, "nondeterministic_seeded")) PUSH(memory, flags, "FR_OP_RANDOM");
     for (int i = FR_BACKEND_CPU + 1; i < FR_BACKEND_END; i++) {
         if (o->guards_elements && o->kernels[i].name)
             PUSH(memory, flags, format(memory, "FR_OP_GUARDS_ELEMENTS(%s)", BACKENDS[i]));
@@ -169,6 +185,8 @@ static void emit_descriptor(writer *w, const op *o, strings functions) {
     const op *declared = declaration_of(o);
     const char *arguments = emit_params(w, o, o->arguments, "arguments"),
                *results = emit_params(w, o, o->results, "results");
+    const bool has_defaults = emit_defaults(w, o);
+    const int names = emit_names(w, o);
     open_block(w, "static const fr_op fr_%s_descriptor = {", o->c_name);
     line(w, ".abi_version = FR_ABI_VERSION,");
     const strings flags = operator_flags(w->memory, declared);
@@ -182,6 +200,8 @@ static void emit_descriptor(writer *w, const op *o, strings functions) {
     line(w, ".result_count = %d,", o->results.count);
     line(w, ".args_size = sizeof(%s_args),", declared->c_name);
     EACH (const char *, field, functions) line(w, "%s", *field);
+    if (has_defaults) line(w, ".defaults = fr_%s_defaults,", o->c_name);
+    if (names) line(w, ".names = fr_%s_names, .name_count = %d,", o->c_name, names);
     close_block(w, "};");
     line(w, "FR_EXPORT const fr_op *%s_op(void);", o->c_name);
     line(w, "const fr_op *%s_op(void) { return &fr_%s_descriptor; }\n", o->c_name, o->c_name);
@@ -211,7 +231,7 @@ void emit_glue(writer *w, const library *lib) {
     if (lib->device_name)
         line(w, "static const fr_allocator fr_memory = {%s, %s};", lib->allocate.name, lib->release.name);
     line(w, "static const fr_library library = {FR_ABI_VERSION, %d, \"%s\", fr_descriptors, %s};", count,
-         lib->name, lib->device_name ? "&fr_memory" : "NULL");
+         registered_as(lib, lib->name), lib->device_name ? "&fr_memory" : "NULL");
     line(w, "return &library;");
     close_block(w, "}");
 }

@@ -142,7 +142,7 @@ static const char *documentation(arena *memory, const op *o) {
         while (length && is_space(o->doc[length - 1])) length--;
         put(&w, "%.*s\n\n", (int)length, o->doc);
     }
-    put(&w, "%s::%s\n", o->ns, define_schema(memory, o->schema));
+    put(&w, "%s::%s\n", o->registered_ns, define_schema(memory, o->schema));
     EACH (param, p, o->arguments)
         if (p->pattern) put(&w, "    %s: %s\n", p->name, p->pattern->text);
     EACH (param, p, o->results)
@@ -212,10 +212,7 @@ static const char *emit_fake(writer *w, const op *o, strings arguments) {
 static const char *emit_names(writer *w, const op *o, strings arguments) {
     strings pairs = {0};
     EACH (symbol *, s, o->symbols) {
-        bool used = false;
-        EACH (formula, f, o->formulas) used |= contains(f->uses, (*s)->name);
-        EACH (formula, f, o->tangents) used |= contains(f->uses, (*s)->name);
-        if (used && (*s)->origin > FROM_RESULT)
+        if ((is_used(o->formulas, *s) || is_used(o->tangents, *s)) && (*s)->origin > FROM_RESULT)
             PUSH(w->memory, pairs, format(w->memory, "\"%s\": %s", (*s)->name, (*s)->field));
     }
     if (pairs.count == 0) return NULL;
@@ -328,7 +325,8 @@ void emit_python(writer *w, const library *lib) {
                     lib->doc ? lib->doc : format(w->memory, "The operators of the %s library.", lib->name));
     line(w, "\nfrom __future__ import annotations\n\nimport torch\n\nimport ferrule._abi1 as _fr\n");
     line(w, "_fr_compiling = _fr.compiling\n_fr_watched = _fr.watched");
-    line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\")", lib->name);
+    line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\"%s)", lib->name,
+         is_renamed(lib) ? format(w->memory, ", renamed_from=\"%s\"", lib->name) : "");
     strings names = {0}, optional = {0};
     if (lib->device_name) line(w, "_fr_library.device(\"%s\")", lib->device_name);
     EACH (op *, o, lib->ops) {
@@ -348,10 +346,13 @@ void emit_python(writer *w, const library *lib) {
             emit_overloads(w, o);
         else
             emit_wrapper(w, o, o->python_name);
-        line(w, "\n\n_fr.script_as(%s, \"%s::%s\")", o->python_name, o->ns, o->schema->name);
+        line(w, "\n\n_fr.script_as(%s, \"%s::%s\")", o->python_name, o->registered_ns, o->schema->name);
     }
     line(w, "\n\n__all__ = [%s]\n", join(w->memory, names, ", "));
     if (optional.count)
         line(w, "_fr_library.drop_undefined(globals(), {%s})", join(w->memory, optional, ", "));
     line(w, "_fr_library.register()");
+    if (lib->layers.name)
+        line(w, "layers = _fr_library.file(%s).module",
+             json_string(w->memory, shipped_path(w->memory, lib, lib->layers.file)));
 }

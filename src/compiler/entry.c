@@ -47,6 +47,14 @@ static void read_functions(compiler *c, const op *o, const node *n, const char *
         if (above_autograd[i] && !functions[i].name) functions[i] = read_kernel_name(c, above_autograd[i]);
 }
 
+int add_python_file(compiler *c, library *lib, const node *n, const char *path) {
+    const located file = locate(c, n, path);
+    for (int index = 0; index < lib->python_files.count; index++)
+        if (same(lib->python_files.items[index].path, file.path)) return index;
+    PUSH(c->memory, lib->python_files, file);
+    return lib->python_files.count - 1;
+}
+
 static python_function read_python_function(compiler *c, library *lib, const node *n, const char *what) {
     const char *text = as_text(c, n, what);
     if (!text) return (python_function){0};
@@ -58,12 +66,8 @@ static python_function read_python_function(compiler *c, library *lib, const nod
         error(c, at(n), "%s names a file and a function in it, as in reference.py:scale_rows", what);
         return (python_function){0};
     }
-    located file = locate(c, n, copy_text(c->memory, text, (size_t)(colon - text)));
-    int index = lib->python_files.count - 1;
-    while (index >= 0 && !same(lib->python_files.items[index].path, file.path)) index--;
-    if (index >= 0) return (python_function){index, name, at(n)};
-    PUSH(c->memory, lib->python_files, file);
-    return (python_function){lib->python_files.count - 1, name, at(n)};
+    const char *path = copy_text(c->memory, text, (size_t)(colon - text));
+    return (python_function){add_python_file(c, lib, n, path), name, at(n)};
 }
 
 const char *read_choice(compiler *c, const node *n, const char *what, const char *choices) {
@@ -161,7 +165,7 @@ op *read_operator(compiler *c, library *lib, const node *entry, const node *func
                 error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(key->text, "doc samples tolerance ranges draw special_values"))
+        if (!is_among(key->text, "doc samples tolerance ranges draw special_values jax_backward"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return NULL;

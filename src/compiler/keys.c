@@ -32,6 +32,7 @@ static const manifest_key OF_MANIFEST[] = {
     {"include_dirs", TEXTS, "Where to find headers."},
     {"library_dirs", TEXTS, "Where to find libraries."},
     {"libraries", TEXTS, "Libraries to link, by name or path."},
+    {"layers", ONE_TEXT, "A Python file of layers, for Hugging Face's kernelize."},
     {"allocator", "'type': ['object', 'array', 'string']", "A device back end's memory."},
     {0}};
 
@@ -59,6 +60,7 @@ static const manifest_key OF_ENTRY[] = {
     {"reference", ONE_TEXT, "The operator in PyTorch, such as reference.py:scale."},
     {"fake", ONE_TEXT, "A fake kernel, for results that `tensors` does not describe."},
     {"backward", TEXT_OR_MAP, "A formula for each input's gradient, or the word `reference`."},
+    {"jax_backward", MAP, "For JAX, the formulas that `backward` has in PyTorch's terms."},
     {"jvp", TEXT_OR_MAP, "A formula for each output's tangent."},
     {"output_differentiability", "'type': ['array', 'object']",
      "False for an output that has no gradient: one flag for each result, or by name."},

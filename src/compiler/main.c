@@ -19,7 +19,7 @@ static const char *const USAGE =
     "  --schemas         only parse, and print each schema as PyTorch does\n"
     "  --stub            print the functions' signatures, for a type checker\n"
     "  --json-schema     print the JSON Schema of manifests, for an editor\n"
-    "  --namespace NAME  the namespace of operators that the manifest gives none\n"
+    "  --namespace NAME  register the operators under this name; their C keeps the manifest's\n"
     "  --aten FILE       PyTorch's native_functions.yaml, for the schemas of a back end's operators\n";
 
 typedef struct options {

@@ -82,6 +82,16 @@ static void read_typed_sources(compiler *c, library *lib, const node *mapping) {
     }
 }
 
+static void read_layers(compiler *c, library *lib, const node *n) {
+    const char *path = as_text(c, n, "`layers`");
+    if (path && lib->layers.name)
+        error(c, at(n), "a library has one file of `layers`");
+    else if (path && !has_suffix(path, ".py"))
+        error(c, at(n), "`layers` names a Python file, such as layers.py");
+    else if (path)
+        lib->layers = (python_function){add_python_file(c, lib, n, path), "", at(n)};
+}
+
 static named_texts read_shared_types(compiler *c, const node *mapping) {
     const named_texts types = read_named_texts(c, mapping, "`types`");
     if (types.count <= MAX_ENTRY_ITEMS) return types;
@@ -115,7 +125,8 @@ static void read_extension(reading *r, const node *root, const char *ns) {
         return;
     }
     EACH_PAIR (key, value, root)
-        if (is_among(key->text, "include allocator custom custom_autograd supported official autograd"))
+        if (is_among(key->text,
+                     "include layers allocator custom custom_autograd supported official autograd"))
             error(r->c, at(key), "a manifest with `extends` only adds kernels, so it has no `%s`", key->text);
     r->extended = true;
     read_include(r, base, "`extends`", ns);
@@ -136,12 +147,9 @@ static void read_root(reading *r, const node *root, const char *ns) {
     root = as_mapping(c, root, "a manifest");
     const node *own = lookup(root, "namespace");
     if (own) defaults.ns = read_namespace(c, own);
-    if (own && root->file->number == 0 && lib->given_namespace && !same(lib->given_namespace, defaults.ns))
-        error(c, at(own), "the manifest's namespace is `%s`, but `%s` was asked for", defaults.ns,
-              lib->given_namespace);
-    if (!lib->name) lib->name = defaults.ns;
     defaults.shared_types = read_shared_types(c, lookup(root, "types"));
     const bool extends = lookup(root, "extends") != NULL, has_allocator = lookup(root, "allocator") != NULL;
+    if (!lib->name && (own || !extends)) lib->name = defaults.ns;
     if (extends) read_extension(r, root, defaults.ns);
     if (has_allocator && !r->extended) read_allocator(c, lib, root);
 
@@ -160,6 +168,8 @@ static void read_root(reading *r, const node *root, const char *ns) {
                 read_include(r, *item, "an item of `include`", defaults.ns);
         } else if (same(key->text, "doc")) {
             if (root->file->number == 0) lib->doc = as_text(c, value, what);
+        } else if (same(key->text, "layers")) {
+            if (!r->extended) read_layers(c, lib, value);
         } else if (!is_among(key->text, manifest_keys(c))) {
             report_manifest_key(c, key, manifest_keys(c), defaults.foreign);
         } else if (same(key->text, "typed_sources")) {

@@ -129,6 +129,7 @@ typedef struct op {
     const node *entry;
     schema *schema;
     const char *ns, *label, *name, *c_name; /* demo, scale.out, demo::scale.out, demo_scale_out */
+    const char *registered_ns;              /* the one in `name`: `ns`, unless the build renames that */
     const char *python_name;
     bool foreign;     /* from a manifest in another project's format */
     bool is_optional; /* it exists only if a source defines a kernel */
@@ -158,7 +159,7 @@ typedef struct op {
     symbols symbols;
     steps bind, elements, describe;
     bool data_dependent;
-    formulas formulas, tangents;
+    formulas formulas, tangents, jax_formulas;
     strings constants; /* the outputs that `output_differentiability` leaves outside the graph */
     const char *samples, *tolerance, *ranges, *draw, *special_values; /* as JSON */
     uint64_t digest;
@@ -172,7 +173,8 @@ typedef struct op {
 
 typedef struct library {
     const char *name, *doc;
-    const char *given_namespace;
+    const char *given_namespace; /* for the entries that have none, and in the place of the manifest's own */
+    python_function layers;      /* a file alone, whose `name` is "" */
     VECTOR(source *) manifests;
     VECTOR(op *) ops; /* generated overloads are not listed */
     VECTOR(located) sources, tiered_sources, python_files, include_dirs, library_dirs;
@@ -198,6 +200,7 @@ const node *read_yaml_file(compiler *c, library *lib, const char *path);
 void read_entry(compiler *c, library *lib, const node *entry, const op *defaults);
 op *read_operator(compiler *c, library *lib, const node *entry, const node *func, const op *defaults);
 const char *read_choice(compiler *c, const node *n, const char *what, const char *choices);
+int add_python_file(compiler *c, library *lib, const node *n, const char *path);
 void read_key(compiler *c, library *lib, op *o, const node *key, const node *value);
 
 /* keys.c. Word lists. */
@@ -270,6 +273,15 @@ bool resolve(compiler *c, op *o, symbol *named, span use);
 void check_argument_pattern(compiler *c, op *o, param *p);
 void check_computed_form(compiler *c, op *o, form *f, bool of_result);
 
+static inline const char *registered_as(const library *lib, const char *ns) {
+    return lib->given_namespace && lib->name && same(ns, lib->name) ? lib->given_namespace : ns;
+}
+static inline bool is_renamed(const library *lib) { return !same(registered_as(lib, lib->name), lib->name); }
+static inline bool is_used(formulas all, const symbol *s) {
+    EACH (formula, f, all)
+        if (contains(f->uses, s->name)) return true;
+    return false;
+}
 static inline const op *declaration_of(const op *o) { return o->base ? o->base : o; }
 static inline bool is_requirement(const step *s) {
     return s->kind == STEP_REQUIRE || s->kind == STEP_REQUIRE_OF_ITEMS;

@@ -154,7 +154,8 @@ fr_status call_step(const fr_instance *self, context *step, int64_t index) {
     resolved r;
     fr_value out[FR_MAX_PARAMS];
     FR_TRY(resolve(self, step, s, &r));
-    FR_TRY(call_into(&step->base, s->op, r.in, s->op->argument_count, r.places, out));
+    const fr_tensors places = {r.places, s->op->result_count};
+    FR_TRY(fr_call_into(&step->base, s->op, r.in, s->op->argument_count, places, out));
     for (int i = 0; i < s->op->result_count; i++)
         if (s->results[i] >= 0 && out[i].tensor.data != r.places[i].data)
             FR_TRY(fr_copy(&step->base, &r.places[i], &out[i].tensor));

@@ -10,7 +10,7 @@ void open_frame(frame *f, fr_context *caller, const fr_op *op) {
     f->op = op;
     f->operand_count = f->last_viewed = 0;
     f->index = NULL;
-    f->places = NULL;
+    f->places = (fr_tensors){NULL, 0};
 }
 
 fr_status close_frame(frame *f, fr_context *caller, fr_status status, fr_value *out) {
@@ -160,8 +160,8 @@ static fr_status begin(frame *f, const fr_value *in, int count, bool with_data) 
     return choose_device(f);
 }
 
-fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places,
-                    fr_value *out) {
+fr_status fr_call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_tensors places,
+                       fr_value *out) {
     frame f;
     open_frame(&f, ctx, op);
     f.places = places;
@@ -170,7 +170,7 @@ fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int co
 }
 
 fr_status fr_call(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
-    return call_into(ctx, op, in, count, NULL, out);
+    return fr_call_into(ctx, op, in, count, (fr_tensors){NULL, 0}, out);
 }
 
 fr_status fr_redispatch(fr_context *ctx, fr_backend backend, const fr_op *op, const fr_value *in, int count,
@@ -195,13 +195,26 @@ static fr_status check_shapes(frame *f, const fr_value *in, int count) {
     return check_outs(f);
 }
 
+static fr_status infer(frame *f, const fr_value *in, int count) {
+    FR_TRY(check_shapes(f, in, count));
+    if (f->op->flags & FR_OP_DATA_DEPENDENT)
+        return fr_fail(ctx_of(f), "cannot infer results whose sizes depend on the data");
+    return collect_results(f, false);
+}
+
 fr_status fr_infer(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
     frame f;
     open_frame(&f, ctx, op);
-    fr_status status = check_shapes(&f, in, count);
-    if (status == FR_OK && (op->flags & FR_OP_DATA_DEPENDENT))
-        status = fr_fail(ctx_of(&f), "cannot infer results whose sizes depend on the data");
-    return close_frame(&f, ctx, status == FR_OK ? collect_results(&f, false) : status, out);
+    return close_frame(&f, ctx, infer(&f, in, count), out);
+}
+
+fr_status fr_trace(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out,
+                   fr_value *names) {
+    frame f;
+    open_frame(&f, ctx, op);
+    ctx_of(&f)->tracing = true;
+    const fr_status status = infer(&f, in, count);
+    return close_frame(&f, ctx, status == FR_OK ? hand_over_names(&f, context_of(ctx), names) : status, out);
 }
 
 fr_status fr_check_shapes(fr_context *ctx, const fr_op *op, const fr_value *in, int count) {

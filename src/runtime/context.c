@@ -164,3 +164,4 @@ void fr_context_free(fr_context *ctx) {
 
 const char *fr_error(const fr_context *ctx) { return ((const context *)ctx)->message; }
 fr_failure fr_failure_of(const fr_context *ctx) { return ((const context *)ctx)->failure; }
+const fr_host *fr_host_of(const fr_context *ctx) { return ((const context *)ctx)->host; }

@@ -20,8 +20,8 @@ typedef struct frame {
     const fr_op *op;
     fr_value *in; /* a copy of the arguments, since an out may be resized */
     fr_value *out;
-    const fr_tensor *places; /* where the caller would have each result, or NULL */
-    char *args;              /* the kernel's struct */
+    fr_tensors places; /* where the caller would have the results */
+    char *args;        /* the kernel's struct */
     operand *operands;
     int64_t operand_count, last_viewed;
     struct owner *index; /* of the context's tensors by handle, if it has many */
@@ -50,10 +50,6 @@ fr_status run_step(frame *f, fr_step step);
 fr_status run_authors(frame *f, fr_kernel run, const void *data);
 fr_status run_plan(frame *f);
 
-/* fr_call, with each result in its place if that has the layout which the contract gives it. */
-fr_status call_into(fr_context *ctx, const fr_op *op, const fr_value *in, int count, const fr_tensor *places,
-                    fr_value *out);
-
 /* arguments.c: fills the kernel's struct and lists the operands. */
 fr_status load_arguments(frame *f, const fr_value *in, int count, bool with_data);
 
@@ -80,6 +76,7 @@ fr_status check_outs(frame *f);
 fr_status allocate_results(frame *f);
 fr_status collect_results(frame *f, bool with_data);
 fr_status hand_over_results(frame *f, context *caller, fr_value *out);
+fr_status hand_over_names(frame *f, context *caller, fr_value *names);
 fr_status resize_argument(fr_context *ctx, const fr_tensor *out, fr_ints sizes);
 fr_value *result_slot(fr_context *ctx, int index);
 

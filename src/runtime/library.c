@@ -1,9 +1,33 @@
 #include <ferrule/runtime.h>
 
+#include <dirent.h>
 #include <dlfcn.h>
+#include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
+/* Counts the shared objects in a folder, and gives the path of the last. */
+static int find_in(const char *folder, const char *inner, char path[PATH_MAX]) {
+    DIR *entries = snprintf(path, PATH_MAX, "%s%s", folder, inner) < PATH_MAX ? opendir(path) : NULL;
+    if (!entries) return 0;
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(entries));)
+        count += fnmatch("lib*_ops.so", entry->d_name, 0) == 0 &&
+                 snprintf(path, PATH_MAX, "%s%s/%s", folder, inner, entry->d_name) < PATH_MAX;
+    closedir(entries);
+    return count;
+}
+
 const fr_library *fr_library_open(fr_context *ctx, const char *path) {
+    char found[PATH_MAX];
+    int count = find_in(path, "", found);
+    if (count == 0) count = find_in(path, "/_library", found);
+    if (count > 1) {
+        fr_fail(ctx, "%s holds %d operator libraries; give the path of one", path, count);
+        return NULL;
+    }
+    if (count) path = found;
     void *object = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!object) {
         fr_fail(ctx, "cannot load an operator library: %s", dlerror());

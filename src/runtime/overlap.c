@@ -2,6 +2,8 @@
  * 0 <= x[i] <= most[i]. Largest steps first, the views that programs make leave a few candidates a level. */
 #include "geometry.h"
 
+#include <ferrule/host.h>
+
 enum { MAX_TERMS = 2 * FR_MAX_RANK + 1, SEARCH_BUDGET = 1 << 20 };
 
 typedef struct equation {
@@ -84,4 +86,8 @@ bool overlap(const fr_tensor *a, const fr_tensor *b) {
     add_tensor(&e, a);
     add_tensor(&e, b);
     return solvable(&e, distance + b_span - 1);
+}
+
+bool fr_shares_memory(const fr_tensor *a, const fr_tensor *b) {
+    return b ? overlap(a, b) : overlaps_itself(a);
 }

@@ -62,11 +62,13 @@ static fr_status place_out(frame *f, operand *o) {
     return allocate_tensor(&f->context, o->seen);
 }
 
-static fr_status allocate_result(frame *f, fr_tensor *t, const fr_tensor *place) {
+static fr_status allocate_result(frame *f, fr_tensor *t, int64_t number) {
+    const fr_tensor *place = number < f->places.size ? &f->places.data[number] : NULL;
     if (!place || place->dtype != t->dtype || !same_ints(fr_shape(place), fr_shape(t)) ||
         !same_strides(place, t))
         return allocate_tensor(&f->context, t);
     t->data = place->data;
+    give_address(t);
     return FR_OK;
 }
 
@@ -82,14 +84,17 @@ static fr_status fill_with_zeros(frame *f, const fr_tensor *t) {
 fr_status allocate_results(frame *f) {
     for (int64_t i = 0; i < f->operand_count; i++)
         if (is_generated_out(&f->operands[i])) FR_TRY(place_out(f, &f->operands[i]));
+    int64_t place = 0;
     for (int i = 0; i < f->op->result_count; i++) {
         const fr_param *result = &f->op->results[i];
-        if (!(result->flags & FR_PARAM_DESCRIBED)) continue;
-        const fr_tensors tensors = described(f, result);
-        for (fr_tensor *t = (fr_tensor *)tensors.data; t < tensors.data + tensors.size; t++) {
-            if (result->argument < 0) FR_TRY(allocate_result(f, t, f->places ? &f->places[i] : NULL));
+        const fr_tensors tensors =
+            result->flags & FR_PARAM_DESCRIBED ? described(f, result) : (fr_tensors){NULL, 0};
+        for (int64_t item = 0; item < tensors.size; item++) {
+            fr_tensor *t = (fr_tensor *)&tensors.data[item];
+            if (result->argument < 0) FR_TRY(allocate_result(f, t, place + item));
             if (result->flags & FR_PARAM_ZEROED) FR_TRY(fill_with_zeros(f, t));
         }
+        place += *result->type == FR_TYPE_LIST ? tensors.size : 1;
     }
     return FR_OK;
 }
@@ -275,6 +280,16 @@ fr_status hand_over_results(frame *f, context *caller, fr_value *out) {
     for (int i = 0; i < f->op->result_count; i++) {
         out[i] = f->out[i];
         FR_TRY(hand_over(f, caller, &out[i], f->op->results[i].type));
+    }
+    return FR_OK;
+}
+
+fr_status hand_over_names(frame *f, context *caller, fr_value *names) {
+    for (int i = 0; f->op->abi_version > 2 && i < f->op->name_count; i++) {
+        const fr_param *name = &f->op->names[i];
+        names[i] = (fr_value){.tensor = {0}, .absent = name->presence >= 0 && !f->args[name->presence]};
+        memcpy(&names[i], f->args + name->offset, field_size(name->type));
+        FR_TRY(hand_over(f, caller, &names[i], name->type));
     }
     return FR_OK;
 }

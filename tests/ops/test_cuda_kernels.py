@@ -8,7 +8,7 @@ import torch
 
 import ferrule
 from cuda_support import HAS_GPU, best_device, needs_gpu
-from ferrule._build import cache, nvcc, paths
+from ferrule._build import nvcc, paths
 from numerics import FLOATS, same_bits
 from support import cli, raises
 
@@ -330,7 +330,7 @@ def test_the_checker_passes_them_on_the_simulated_device(device):
 def test_nvcc_builds_them_for_sm_80_and_sm_90(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0")
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-Werror=all-warnings -Xptxas=-O1")
-    folder = cache.build(MANIFEST)
+    folder = ferrule.build(MANIFEST)
     assert all(
         f"-arch {arch}".encode() in (folder / "libferrule_ops.so").read_bytes() for arch in ("sm_80", "sm_90")
     )

@@ -55,6 +55,14 @@ def test_version_1_is_traced_with_its_backward(old):
     assert x.grad.tolist() == [[3] * 3] * 2 and shift.grad.tolist() == [2] * 3
 
 
+def test_only_pytorch_runs_version_1(old, tmp_path):
+    folder = old._fr_library.folder
+    with raises("abi1 was built by Ferrule 0.2.0 or earlier, for PyTorch in Python; build it again"):
+        ferrule.load(folder, framework="numpy")
+    with raises("was built by Ferrule 0.2.0 or earlier; build it again to bundle it", ferrule.BuildError):
+        ferrule.build(folder, tmp_path / "bundle", bundle=True)
+
+
 TIERED_KERNELS = """
 #include <ferrule/glue.h>
 #define KERNEL(constant, name, flags, extra) \\

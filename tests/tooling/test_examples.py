@@ -1,11 +1,13 @@
 """The ported operators, against PyTorch's own."""
 
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
 
 import ferrule
-from support import ROOT, cli, compiled, raises
+from support import ROOT, cli, compiled, raises, run
 
 EXAMPLES = ROOT / "examples"
 
@@ -95,3 +97,11 @@ def test_adamw_follows_pytorchs():
         optimizer.step()
         adamw_(params, [twin.grad for twin in twins], means, squares, step, lr=0.1)
     torch.testing.assert_close(params, twins)
+
+
+@pytest.mark.slow
+def test_the_demo_runs_with_no_network(tmp_path):
+    said = run(
+        sys.executable, ROOT / "examples/demo.py", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path)
+    ).stdout
+    assert "RANDOM WEIGHTS" in said and said.count("tokens a second") == 4 and "tokens agree with" in said

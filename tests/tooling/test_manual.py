@@ -28,6 +28,7 @@ TESTED = {
     "cuda": {"yaml": 1, "c": 3, "sh": 1, "python": 1},
     "debugging": {"sh": 3},
     "exporting": {"sh": 3, "python": 3},
+    "hosts": {"sh": 3, "python": 4, "c": 1, "cpp": 1},
     "kernels": {"c": 4, "sh": 1},
     "manifest": {"yaml": 12, "python": 1},
     "models": {"python": 3, "sh": 1},
@@ -216,3 +217,14 @@ def test_pages():
     heads_first = (t.transpose(0, 1) for t in (query, key, value))
     wanted = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
     torch.testing.assert_close(names["out"], wanted.transpose(0, 1))
+
+
+@pytest.mark.slow
+def test_the_hosts(tmp_path):
+    """tests/hosts compiles its C and its C++."""
+    shutil.copytree(ROOT / "examples/rms_norm", tmp_path / "examples/rms_norm")
+    for block in blocks("hosts", "sh"):
+        shell(block, tmp_path)
+    for block in blocks("hosts", "python"):
+        quiet = "import onnxruntime; onnxruntime.disable_telemetry_events()\n" * ("onnxruntime" in block)
+        assert python(quiet + block, cwd=tmp_path).stdout == block.rpartition("  # ")[2]

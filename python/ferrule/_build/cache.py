@@ -25,8 +25,9 @@ from pathlib import Path
 from ferrule._build import desk
 from ferrule._build.builder import Build, Request
 from ferrule._build.eviction import evict, mark_used
+from ferrule._build.folders import RECORD, library_in
 from ferrule._build.nvcc import architectures, nvcc
-from ferrule._build.paths import include_path
+from ferrule._build.paths import builtin_library, include_path
 from ferrule._build.tools import BuildError, aten_schemas, c_compiler, cxx_compiler, ferrulec
 
 StrPath = str | os.PathLike[str]
@@ -36,7 +37,7 @@ _ENVIRONMENT = (
     "COMPILER_PATH "
     "GCC_EXEC_PREFIX NVCC_APPEND_FLAGS NVCC_PREPEND_FLAGS"
 )
-_RECORD = "record.json"
+BUILTIN = "builtin"
 _MOST_ENTRIES, _MOST_BYTES = 500, 1 << 30
 _IN_USE_SECONDS = 600  # whoever was given an entry has this long to open it
 _LARGEST_MANIFEST = 16 << 20
@@ -111,7 +112,7 @@ def _key(request: Request) -> str:
 
 def _is_current(entry: Path, base: Path) -> bool:
     try:
-        record = json.loads((entry / _RECORD).read_bytes())
+        record = json.loads((entry / RECORD).read_bytes())
         return (
             record["folder"] in (None, str(base))
             and (record["architectures"] is None or record["architectures"] == architectures())
@@ -136,7 +137,7 @@ def _publish(build: Build, home: Path, key: str) -> Path:
         "folder": None if build.is_portable() else str(base),
         "shared libraries": {str(path.resolve()): _digest(path) for path in sorted(build.shared_libraries)},
     }
-    (folder / _RECORD).write_text(json.dumps(made_from | {"outputs": outputs}, indent=1))
+    (folder / RECORD).write_text(json.dumps(made_from | {"outputs": outputs}, indent=1))
     entry = home / f"{key}-{hashlib.sha256(json.dumps(made_from).encode()).hexdigest()[:16]}"
     # An entry in the way is another process's equal build, or damaged. A damaged one may be loaded
     # somewhere, or being mended by someone else, so this build takes a new name.
@@ -211,29 +212,6 @@ def _find_or_build(request: Request, verbose: bool) -> Path:
     raise BuildError(f"the sources of {request.manifest} keep changing while they are built")
 
 
-def shared_libraries(folder: Path) -> dict[Path, str]:
-    """The digests of those that a library in the cache was linked to, other than the system's."""
-    record = json.loads((folder / _RECORD).read_bytes()) if (folder / _RECORD).is_file() else {}
-    return {Path(name): digest for name, digest in record.get("shared libraries", {}).items()}
-
-
-def is_built_library(folder: Path) -> bool:
-    return (folder / "library.json").is_file() and (folder / "__init__.py").is_file()
-
-
-def _export(entry: Path, output: Path) -> None:
-    if output.exists() and not (output.is_dir() and (is_built_library(output) or not any(output.iterdir()))):
-        raise BuildError(f"{output} exists and is not a built library, so it will not be overwritten")
-    for path in sorted(entry.rglob("*")):
-        if path.is_file() and path.name != _RECORD:
-            target = output / path.relative_to(entry)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # A new file each time: writing into a loaded shared object would crash its process.
-            os.replace(shutil.copy(path, f"{target}.{os.getpid()}.new"), target)
-    (output / "py.typed").touch()
-    shutil.rmtree(output / "__pycache__", ignore_errors=True)
-
-
 def request_for(
     path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
 ) -> Request:
@@ -246,33 +224,22 @@ def request_for(
     return Request(manifest, namespace, tuple(Path(source).absolute() for source in listed), debug=debug)
 
 
-def build(
-    path: StrPath,
-    output: StrPath | None = None,
-    *,
-    namespace: str | None = None,
-    sources: Iterable[StrPath] = (),
-    verbose: bool = False,
-    debug: bool = False,
-) -> Path:
-    """Build a manifest, or a folder with an ops.yaml, and return the built library's folder.
-
-    That is in the cache, or `output` if given. `namespace` and `sources` serve manifests that have none.
-    `debug` builds it for a debugger. The files that an editor needs are written beside the manifest.
-    """
-    request = request_for(path, namespace, sources, debug)
-    desk.lay(request)
-    entry = built(request, verbose)
-    if output is None:
-        return entry
-    _export(entry, Path(output))
-    return Path(output)
+def already_built(path: StrPath, namespace: str | None) -> Path | None:
+    """The built library that `path` is, unless there is a manifest to build."""
+    folder = Path(os.path.expanduser(path))
+    if path == BUILTIN and not folder.exists():
+        folder = builtin_library()
+    library = None if (folder / "ops.yaml").is_file() else library_in(folder)
+    if library and namespace:
+        description = json.loads((library / "library.json").read_bytes())
+        if (own := description.get("namespace", description["name"])) != namespace:
+            raise ValueError(
+                f"{path} is built already, as {own}; only a build of its sources can be {namespace}"
+            )
+    return library and library.resolve()
 
 
 def find_library(
     path: StrPath, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
 ) -> Path:
-    folder = Path(os.path.expanduser(path))
-    if is_built_library(folder) and not (folder / "ops.yaml").is_file():
-        return folder.resolve()
-    return built(request_for(folder, namespace, sources, debug))
+    return already_built(path, namespace) or built(request_for(path, namespace, sources, debug))

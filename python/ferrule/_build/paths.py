@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import sys
 from pathlib import Path
+
+# A bundle has a copy of this package under a name of its own. COPY keeps what it registers apart.
+PACKAGE = __name__.removesuffix("._build.paths")
+COPY = "" if PACKAGE == "ferrule" else "_" + hashlib.sha256(PACKAGE.encode()).hexdigest()[:8]
+BUNDLED_RUNTIME = "libferrule_bundle.so"
 
 
 @functools.cache
@@ -14,6 +20,10 @@ def prefix() -> Path:
         if (folder / "native/lib/libferrule.so").is_file():
             return folder.resolve() / "native"
     raise ImportError("Ferrule's compiled parts are missing; install the package with pip")
+
+
+def shared_object(name: str) -> Path:
+    return Path(__file__).parents[1] / BUNDLED_RUNTIME if COPY else prefix() / f"lib/lib{name}.so"
 
 
 def include_path() -> str:

@@ -22,7 +22,7 @@ ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.Size}
 )
-_TABLE, _ENTRY, _ATTRIBUTE, _TYPE, _ANSWER, _ITEMS = range(6)  # as src/torch/facts.c numbers them
+_TABLE, _ENTRY, _ATTRIBUTE, _TYPE, _ANSWER, _ITEMS = range(6)  # as src/hosts/torch/facts.c numbers them
 _WORDS, _UNCHECKED = 4, (1 << 64) - 1
 # Attributes in which a library keeps an address, which differs in each process and changes no result.
 ADDRESS_KEYS = {"_torchdynamo_wrapper_id"}

@@ -31,6 +31,7 @@ class Options:
     timeout: float
     device: str = "cpu"
     large: bool = False
+    host: str | None = None
 
 
 def draw_examination(
@@ -65,12 +66,13 @@ class Cases:
         self.op, self.tiers = operator_named(entry["name"]), target.variants
         self.kinds = entry.get("special_values", list(special.KINDS))
         self.has_kernel = bool(self.op.definition.backends)
+        self.looks_within = self.has_kernel and target.is_cpu and target.is_pytorch  # at threads and memory
 
     def names(self) -> list[str]:
         """Numbers, and then those that look for one kind of fault."""
         count, dimensions = self.options.cases, scaling.dimensions(self.entry) * self.has_kernel
         names = [*map(str, range(count))]
-        if self.target.is_cpu and self.has_kernel:
+        if self.looks_within:
             names += [f"race:{number}" for number in range(count // 6)]
             names += [f"long:{name}" for name in dimensions[: count // 4]]
             for name in dimensions[count // 4 :]:
@@ -97,10 +99,14 @@ class Cases:
         except Refused as error:
             yield from self.refusal(examination, error)
             return
-        yield from examination.fake_findings()
+        if target.is_pytorch:
+            yield from examination.fake_findings()
+        elif not examination.compares:
+            yield from examination.host_findings()
         yield from examination.gradient_findings()
-        yield from transforms.findings(examination, number)
-        if self.has_kernel and target.is_cpu:
+        if target.is_pytorch:
+            yield from transforms.findings(examination, number)
+        if self.looks_within:
             fences.run(examination, number % 4 != 3, progress, self.tiers)
         if self.has_kernel and self.kinds:
             rng = random.Random(f"{self.options.seed} {number}")
@@ -142,7 +148,7 @@ class Cases:
         missed = [words for kind, words in special.KINDS.items() if kind not in covered]
         if missed and self.has_kernel and "floats" in covered:
             yield ", ".join(missed)
-        if self.target.is_cpu and self.has_kernel and "races" not in covered:
+        if self.looks_within and "races" not in covered:
             yield "races, since no tiny case ran"
         for name in dict.fromkeys(name for formula in definition.formulas for name in formula.inputs):
             if GRADIENT + name not in covered:
@@ -160,6 +166,8 @@ class Cases:
                     ("finding", f"no inputs satisfy the contract; add `samples` or `ranges` ({error})")
                 )
                 return
+            except targets.Untried as error:
+                self.progress.gap(str(error))
             except memory.TooLarge as error:
                 self.progress.gap(f"the rest of case {case} ({self.progress.place.names}), where {error}")
             if not case.isdigit() and self.options.case:

@@ -19,10 +19,11 @@ import torch
 
 from ferrule._check.elements import draw_elements
 from ferrule._runtime.abi import Refusal
+from ferrule._runtime.operators import Param
 from ferrule._torch import symbolic
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
-from ferrule._torch.signature import Param, tensors
+from ferrule._torch.signature import tensors
 
 SMALL = (1, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 31, 33, 64, 67)
 ROUND = (1, 2, 4, 8, 8, 16, 16, 32, 64, 128)

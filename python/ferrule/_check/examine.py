@@ -12,7 +12,7 @@ import torch
 from ferrule._check import memory
 from ferrule._check.inputs import Inputs, bytes_of, draw_case, is_inexact, widened
 from ferrule._check.progress import Progress
-from ferrule._check.targets import CURRENT_TIER, Fault, Target
+from ferrule._check.targets import CURRENT_TIER, Fault, Target, Untried
 from ferrule._torch import bridge, private
 from ferrule._torch.definition import Definition
 from ferrule._torch.fake import untraceable
@@ -312,6 +312,16 @@ class Examination:
                 kind = "race" if schedule.order == IN_LOCKSTEP else "depends on the threads"
                 yield f"{kind}: {schedule}, {difference}"
 
+    def host_findings(self) -> Iterator[str]:
+        """With no reference, a host is held against the same kernel in PyTorch."""
+        got, wanted = (self.outputs(call, self.inputs.copies(False)) for call in (self.call, self.call_here))
+        # PyTorch returns a dtype as its number.
+        wanted = [
+            a if isinstance(a[1], torch.dtype) else b for a, b in zip(got, wanted, strict=False)
+        ] + wanted[len(got) :]
+        if difference := self.first_difference(got, wanted):
+            yield f"disagrees with PyTorch: {difference}"
+
     def reference_refuses(self) -> bool:
         return bool(self.definition.reference) and all(
             isinstance(outcome, Exception) for outcome in self.expected
@@ -351,7 +361,7 @@ class Examination:
         return loss
 
     def gradients(self, function: Callable[[list[Any]], Any], widen: bool) -> Outputs:
-        names = {name for formula in self.definition.formulas for name in formula.inputs}
+        names = self.target.differentiated(self.definition)
         pairs = list(zip(self.signature.arguments, self.inputs.copies(widen), strict=True))
         leaves = [
             (GRADIENT + p.name, t.requires_grad_())
@@ -404,7 +414,7 @@ class Examination:
         return max((self.usual_size(name) for (name, _), counts in outputs if counts), default=1)
 
     def differentiable(self) -> list[Any]:
-        names = {name for formula in self.definition.formulas for name in formula.inputs}
+        names = self.target.differentiated(self.definition)
         return [placed for placed in self.inputs.placed if placed.name in names and is_inexact(placed.tensor)]
 
     def gradient_findings(self) -> Iterator[str]:
@@ -412,7 +422,7 @@ class Examination:
             return
         try:
             got = self.gradients(self.call, False)
-        except Fault:
+        except (Fault, Untried):
             raise
         except Exception as error:
             yield f"wrong gradient: backward raised {error!r}"

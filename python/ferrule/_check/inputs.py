@@ -12,10 +12,11 @@ import torch
 
 from ferrule._check.draw import ROUND, SMALL, Drawer, Drawn, Undrawable
 from ferrule._runtime import abi
+from ferrule._runtime.operators import Param
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
 from ferrule._torch.registry import operator_named
-from ferrule._torch.signature import Param, map_tensors
+from ferrule._torch.signature import map_tensors
 
 _BAND = 1024  # elements on each side
 _CONTIGUOUS, _DENSE_LAST, _CHANNELS_LAST = range(3)

@@ -17,7 +17,7 @@ from typing import IO, Any
 import torch
 from torch.autograd import forward_ad
 
-from ferrule._check import sanitize, targets
+from ferrule._check import hosts, sanitize, targets
 from ferrule._check.cases import Cases, Options
 from ferrule._check.progress import Place, Progress
 from ferrule._check.targets import Fault, Target
@@ -49,6 +49,7 @@ def _child(
     torch.set_num_threads(max(torch.get_num_threads(), 2))
     os.dup2(errors.fileno(), 2)
     try:
+        target.begin(entry, operator_named(entry["name"]).definition)
         Cases(entry, options, target, Progress(pipe.send)).run()
     except Fault as fault:
         pipe.send(("finding", str(fault)))
@@ -143,7 +144,9 @@ def _check_operator(entry: dict[str, Any], options: Options, target: Target) -> 
         report.add(f"not checked: {reason if refused or not report.gaps else report.gaps[0]}")
     if not report.kinds:
         remarks = [f"{refused} refused"] * bool(refused)
-        remarks += ["no reference, so values were not compared"] * (not definition.reference)
+        remarks += ["no reference, so values were not compared"] * (
+            not definition.reference and target.is_pytorch
+        )
         remarks += _not_run(definition, target) if options.device == "cpu" else []
         print(
             f"ok   {report.label}: " + "; ".join([f"{ran} cases on {', '.join(target.variants)}", *remarks])
@@ -184,6 +187,13 @@ def check(folder: Path, options: Options) -> bool:
         raise ValueError("--tier is for --device cpu")
     else:
         target = simulate(folder) if options.device == "simulated" else targets.Gpu()
+    if not options.host:
+        return _check_on(target, folder, description, options)
+    with hosts.target(options.host, target.variants, folder) as host:
+        return _check_on(host, folder, description, options)
+
+
+def _check_on(target: Target, folder: Path, description: dict[str, Any], options: Options) -> bool:
     entries = entries_of(folder, options.ops)
     # Once here, not once in each child: these import much of PyTorch.
     torch.manual_seed(0)
@@ -195,8 +205,8 @@ def check(folder: Path, options: Options) -> bool:
     passed = failed = skipped = 0
     for entry in entries:
         definition = operator_named(entry["name"]).definition
-        if not target.serves(definition):
-            reasons = [f"it has no {target.backends[0]} kernel", *_not_run(definition, target)]
+        if obstacle := target.obstacle(definition):
+            reasons = [obstacle, *_not_run(definition, target)]
             print(f"skip {entry['name'].partition('::')[2]}: {'; '.join(reasons)}")
             skipped += 1
         elif _check_operator(entry, options, target):
@@ -207,7 +217,12 @@ def check(folder: Path, options: Options) -> bool:
         if operator_named(entry["name"]).defined:
             print(f"skip {entry['name']}: its PrivateUse1 kernel was not run")
             skipped += 1
-    if passed and options.device == "cpu" and (gaps := _not_covered(description, options)):
+    if (
+        passed
+        and options.device == "cpu"
+        and not options.host
+        and (gaps := _not_covered(description, options))
+    ):
         print(f"Not covered: {'; '.join(gaps)}.")
     print(f"{passed} passed, {failed} failed" + f", {skipped} skipped" * bool(skipped))
     if skipped and not passed and not failed:

@@ -25,20 +25,31 @@ class Fault(Exception):
     """The device found the kernel at fault. The message is a finding."""
 
 
+class Untried(Exception):
+    """The target cannot take this case. The message says what is then not covered."""
+
+
 class Target:
     """The CPU, in each of its tiers."""
 
     backends: tuple[str, ...] = ("CPU", COMPOSITE)
     option = "--tier"  # that repeats one variant
-    is_cpu = True
+    is_cpu = is_pytorch = True
     aligns = False  # whether some cases should suit wide loads
 
     def __init__(self, variants: list[str]) -> None:
         self.variants = variants
 
-    def serves(self, definition: Definition) -> bool:
-        """With no C kernel at all, the reference is the kernel."""
-        return not definition.backends or any(key in self.backends for key in definition.backends)
+    def obstacle(self, definition: Definition) -> str | None:
+        """Why the operator is skipped. With no C kernel at all, the reference is the kernel."""
+        is_served = not definition.backends or any(key in self.backends for key in definition.backends)
+        return None if is_served else f"it has no {self.backends[0]} kernel"
+
+    def begin(self, entry: dict[str, Any], definition: Definition) -> None:
+        """In the process that runs this operator's cases."""
+
+    def differentiated(self, definition: Definition) -> set[str]:
+        return {name for formula in definition.formulas for name in formula.inputs}
 
     def select(self, variant: str) -> None:
         tiers.set_cpu_tier(variant)
@@ -63,8 +74,8 @@ class _Device(Target):
     option = ""
     aligns, is_cpu = True, False
 
-    def serves(self, definition: Definition) -> bool:
-        return any(key in self.backends for key in definition.backends)
+    def obstacle(self, definition: Definition) -> str | None:
+        return super().obstacle(definition) if definition.backends else "it has no CUDA kernel"
 
 
 class Simulated(_Device):

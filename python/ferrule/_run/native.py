@@ -19,7 +19,7 @@ from ferrule._runtime import abi
 from ferrule._runtime.abi import integer, pointer, status, text
 
 Array = numpy.ndarray[Any, Any]
-_DTYPES = {n: numpy.dtype(name) for n, name in enumerate(abi.DTYPES.split()) if name in numpy.sctypeDict}
+_DTYPES = {n: numpy.dtype(name) for n, name in enumerate(abi.DTYPES) if name in numpy.sctypeDict}
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
 
 
@@ -33,7 +33,6 @@ class _Results(c.Structure):
 
 lib = abi.declare(
     abi.lib,
-    fr_standalone_host=[pointer],
     fr_standalone_threads=[integer, integer],
     fr_model_open=[pointer, pointer, text, pointer, c.c_uint],
     fr_model_close=[None, pointer],

@@ -8,20 +8,41 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ferrule._build.paths import prefix
+from ferrule._build.paths import COPY, shared_object
 
 UNKNOWN = -(2**63)
-WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS = (1 << bit for bit in range(7))
+WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS, ZEROED, KEYWORD = (1 << bit for bit in range(9))
 MIXED_DEVICES, DATA_DEPENDENT, ATEN = (1 << bit for bit in range(3))
 GUARDS_ELEMENTS, PREPARES = 1 << 8, 1 << 12  # shifted by a back end's number
 CONTIGUOUS, DENSE_LAST = 0, 1
 FAILURE_CLAUSE, FAILURE_PATTERN = 1, 2
 BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
-DTYPES = (
-    "None bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex32 "
-    "complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz "
-    "float8_e8m0fnu float4_e2m1fn_x2"
-)
+DTYPES = [
+    "None",
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn_x2",
+]
+DEVICES = ("cpu", "cuda", "privateuseone", "meta", "xpu", "mps")
 
 
 def _fields(**types: Any) -> list[tuple[str, Any]]:
@@ -84,7 +105,7 @@ class Param(c.Structure):
         offset=c.c_int32,
         presence=c.c_int32,
         argument=c.c_int32,
-        padding=c.c_int32,
+        length=c.c_int32,
     )
 
 
@@ -104,6 +125,9 @@ class Op(c.Structure):
         kernels=c.c_void_p * len(BACKENDS),
         catcher=c.c_void_p,
         plan=c.c_void_p,
+        defaults=c.POINTER(c.POINTER(Value)),
+        names=c.POINTER(Param),
+        name_count=c.c_int32,
     )
 
 
@@ -148,9 +172,10 @@ def declare(library: c.CDLL, **prototypes: list[Any]) -> c.CDLL:
     return library
 
 
-# Global, so that a user's C hook finds the runtime without linking to it.
+# Global, so that a user's C hook finds the runtime without linking to it. A bundle's stays its own.
 lib = declare(
-    c.CDLL(str(prefix() / "lib/libferrule.so"), c.RTLD_GLOBAL),
+    c.CDLL(str(shared_object("ferrule")), c.RTLD_LOCAL if COPY else c.RTLD_GLOBAL),
+    fr_standalone_host=[pointer],
     fr_context_new=[pointer, pointer],
     fr_context_free=[None, pointer],
     fr_error=[text, pointer],

@@ -5,7 +5,16 @@ from __future__ import annotations
 import sys
 
 ABI_VERSION = 3
-_EXTRAS = {"torch": "torch", "numpy": "run", "tokenizers": "run", "jinja2": "run"}
+_EXTRAS = {
+    "torch": "torch",
+    "numpy": "run",
+    "tokenizers": "run",
+    "jinja2": "run",
+    "jax": "jax",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+    "onnxruntime": "onnx",
+}
 
 
 def too_new(library: object, version: int) -> str:

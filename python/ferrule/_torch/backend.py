@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from ferrule._runtime import abi
+from ferrule._runtime.operators import Param
 from ferrule._torch import private
 from ferrule._torch.carrier import Carrier
 from ferrule._torch.definition import Definition
 from ferrule._torch.operator import Operator
-from ferrule._torch.signature import Param, tensors
+from ferrule._torch.signature import tensors
 
 # A call itself allocates, resizes and makes views through these, so a C kernel for one would call itself.
 _BELOW_CALLS = ("aten::empty.memory_format", "aten::empty_strided", "aten::as_strided", "aten::resize_")

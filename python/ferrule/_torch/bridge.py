@@ -7,19 +7,21 @@ import functools
 
 import torch
 
-from ferrule._build.paths import prefix
+from ferrule._build.paths import COPY, shared_object
 from ferrule._runtime import abi
 from ferrule._runtime.abi import integer, pointer, status, text
 from ferrule._torch import private
 
-_PATH = str(prefix() / "lib/libferrule_torch.so")
-_HANDLES = "_ferrule"
+_PATH = str(shared_object("ferrule_torch"))
+_HANDLES = f"_ferrule{COPY}"
 
 lib = abi.declare(
     c.CDLL(_PATH),
     fr_torch_host=[pointer],
     fr_torch_start=[status, pointer],
-    fr_torch_slot_count=[integer],
+    fr_torch_take_slot=[integer],
+    fr_torch_free_slots=[integer],
+    fr_torch_carrier_schema=[text, pointer, pointer],
     fr_torch_set_slot=[None, integer, pointer],
     fr_torch_register=[pointer, pointer, integer, text, text, text],
     fr_torch_unregister=[None, pointer],

@@ -4,23 +4,25 @@ which turns each into the words of its struct, and calls a private operator that
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Callable
 from typing import Any
 
 from ferrule._runtime import abi
+from ferrule._runtime.operators import Param, decode_scalar
 from ferrule._torch import bridge, encoding, private, random
 from ferrule._torch.definition import Definition
-from ferrule._torch.signature import Param, without_defaults
 
 _Words = ctypes.c_int64 * (ctypes.sizeof(abi.Scalar) // 8)
 
 
-def is_needed(definition: Definition) -> bool:
-    signature = definition.signature
-    return definition.has_contract and any(
-        p.code[-1] in "SG" for p in (*signature.arguments, *signature.results)
-    )
+def schema_for(definition: Definition) -> str:
+    """That of the private operator, or "" if none is needed."""
+    if not definition.has_contract:
+        return ""
+    with bridge.context() as ctx:
+        schema = bridge.lib.fr_torch_carrier_schema(ctx, ctypes.byref(definition.native))
+        ctx.check(schema is None)
+    return schema.decode()
 
 
 def _map_scalars(function: Callable[[Any], Any], code: str, value: Any) -> Any:
@@ -35,15 +37,14 @@ def _to_words(value: Any) -> list[int]:
 
 
 def _from_words(words: list[int]) -> Any:
-    return encoding.decode_scalar(abi.Scalar.from_buffer_copy(_Words(*words)))
+    return decode_scalar(abi.Scalar.from_buffer_copy(_Words(*words)))
 
 
 class Carrier:
     def __init__(self, namespace: str, definition: Definition, slot: int) -> None:
-        schema, name = without_defaults(definition.native.schema.decode()), definition.name.partition("::")[2]
-        head, _, rest = schema.partition("(")
+        name = definition.name.partition("::")[2]
         self.library = private.lasting_library(namespace, "FRAGMENT")
-        self.library.define(f"{head}(" + re.sub(r"(^|\(|, |-> )(Scalar\b|Generator\b\??)", r"\1int[]", rest))
+        self.library.define(schema_for(definition))
         self.op = private.defined_operator(f"{namespace}::{name}")
         with bridge.context() as ctx:
             names = (text.encode() for text in (namespace, name, abi.BACKENDS[-1]))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.compiler.config
 
+from ferrule._build.paths import COPY
 from ferrule._runtime.imports import after_import
 from ferrule._torch import digests, inductor, private
 from ferrule._torch.definition import Definition
@@ -24,9 +25,9 @@ _digest = 0  # of all the definitions
 def tag_caches() -> None:
     """Inductor's disk caches know an operator only by name, so their key gets a digest of the declarations.
     Fake kernels call this too, since a program may have set its own tag after loading."""
-    current, tag = torch.compiler.config.cache_key_tag, f"+ferrule-{_digest:016x}"
+    current, tag = torch.compiler.config.cache_key_tag, f"+ferrule{COPY}-{_digest:016x}"
     if tag not in current:
-        torch.compiler.config.cache_key_tag = re.sub(r"\+ferrule-[0-9a-f]+", "", current) + tag
+        torch.compiler.config.cache_key_tag = re.sub(rf"\+ferrule{COPY}-[0-9a-f]+", "", current) + tag
 
 
 def _decomposition(definition: Definition) -> Callable[..., Any]:

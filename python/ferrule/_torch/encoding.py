@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from ferrule._runtime import abi
+from ferrule._runtime import abi, operators
 from ferrule._runtime.abi import lib
+from ferrule._runtime.operators import Param
 from ferrule._torch import bridge, private
-from ferrule._torch.signature import Param
 
-_DTYPES = [getattr(torch, name, None) for name in abi.DTYPES.split()]
-_DEVICES = ["cpu", "cuda", "privateuseone", "meta", "xpu", "mps"]
+_DTYPES = [getattr(torch, name, None) for name in abi.DTYPES]
+_FORMATS = torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d
+_ENUMS = {torch.strided: 0, torch.sparse_coo: 1} | {name: number for number, name in enumerate(_FORMATS)}
 _SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-def _item_type(code: str) -> Any:
-    return (
-        abi.Tensor
-        if code in ("T", "?T")
-        else {"i": c.c_int64, "f": c.c_double, "b": c.c_bool}.get(code, abi.Value)
-    )
+def plain(value: Any) -> Any:
+    """With a dtype or a device as its name, and a layout or a memory format as its number."""
+    if isinstance(value, list | tuple):
+        return [*map(plain, value)]
+    if isinstance(value, torch.dtype | torch.device):
+        return str(value).removeprefix("torch.").partition(":")[0]
+    return _ENUMS[value] if isinstance(value, torch.layout | torch.memory_format) else value
 
 
 def dtype_number(dtype: torch.dtype) -> int:
@@ -33,9 +35,9 @@ def dtype_number(dtype: torch.dtype) -> int:
 
 def device_kind(device: torch.device) -> int:
     """Its fr_device_type."""
-    if device.type in _DEVICES:
-        return _DEVICES.index(device.type)
-    return 2 if torch.device("privateuseone") == torch.device(device.type) else len(_DEVICES)
+    if device.type in abi.DEVICES:
+        return abi.DEVICES.index(device.type)
+    return 2 if torch.device("privateuseone") == torch.device(device.type) else len(abi.DEVICES)
 
 
 def _device(device: torch.device) -> abi.Device:
@@ -43,9 +45,9 @@ def _device(device: torch.device) -> abi.Device:
 
 
 def decode_device(device: abi.Device) -> torch.device | None:
-    if device.type >= len(_DEVICES):
+    if device.type >= len(abi.DEVICES):
         return None
-    kind = _DEVICES[device.type]
+    kind = abi.DEVICES[device.type]
     return torch.device(f"{kind}:{device.index}" if device.index >= 0 else kind)
 
 
@@ -56,14 +58,6 @@ def encode_scalar(value: Any) -> abi.Scalar:
     dtype = next(dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind))
     whole = int(value.real) if abs(value.real) < 2**64 else 0
     return abi.Scalar(_DTYPES.index(dtype), whole, value.real, value.imag)
-
-
-def decode_scalar(scalar: abi.Scalar) -> complex:
-    forms = (bool(scalar.integer), scalar.integer, scalar.real, complex(scalar.real, scalar.imaginary))
-    by_dtype = {_DTYPES.index(dtype): form for dtype, form in zip(_SCALARS.values(), forms, strict=True)}
-    if scalar.dtype not in by_dtype:
-        raise RuntimeError("a Scalar's dtype must be FR_BOOL, FR_INT64, FR_FLOAT64 or FR_COMPLEX128")
-    return by_dtype[scalar.dtype]
 
 
 def _integer(value: Any) -> int:
@@ -131,7 +125,7 @@ class Encoder:
         encoded = abi.Value(absent=value is None)
         code = code.removeprefix("?")
         if value is not None and code[0] == "[":
-            item_type = _item_type(code[1:])
+            item_type = operators.item_type(code[1:])
             encode = self.value if item_type is abi.Value else self.plain
             items = self.array(item_type, [encode(code[1:], item) for item in value])
             encoded.list = abi.List(c.addressof(items), len(items))
@@ -153,7 +147,7 @@ def decode(code: str, value: abi.Value) -> Any:
     if value.absent:
         return None
     if code[0] == "[":
-        item_type = _item_type(code[1:])
+        item_type = operators.item_type(code[1:])
         items = (item_type * value.list.size).from_address(value.list.data or 0)
         if item_type is abi.Value:
             return [decode(code[1:], item) for item in items]
@@ -163,11 +157,11 @@ def decode(code: str, value: abi.Value) -> Any:
     if code == "D":
         return decode_device(value.D)
     if code == "S":
-        return decode_scalar(value.S)
+        return operators.decode_scalar(value.S)
     if code == "G":
         return tuple(value.G)
-    plain = getattr(value, code)
-    return plain.decode(errors="replace") if code == "s" else _DTYPES[plain] if code == "d" else plain
+    held = getattr(value, code)
+    return held.decode(errors="replace") if code == "s" else _DTYPES[held] if code == "d" else held
 
 
 def check_shapes(op: abi.Op, params: Sequence[Param], values: Sequence[Any]) -> None:

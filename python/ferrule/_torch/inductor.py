@@ -104,6 +104,9 @@ def rebase_input_views() -> None:
     lower = lowering.lowerings[op]
 
     def as_strided(x: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+        outermost = lowering.lowerings[op]
+        if outermost is not as_strided and outermost.__qualname__ == as_strided.__qualname__:
+            return lower(x, size, stride, storage_offset)
         buffer = x
         while isinstance(buffer, ir.MutableBox | ir.BaseView):
             buffer = buffer.data
@@ -113,7 +116,9 @@ def rebase_input_views() -> None:
                     storage_offset -= _expression(node.meta["val"].storage_offset())
         return lower(x, size, stride, storage_offset)
 
-    lowering.lowerings[op] = as_strided
+    # Each copy of Ferrule in the process comes here, and the offset must move only once.
+    if lower.__qualname__ != as_strided.__qualname__:
+        lowering.lowerings[op] = as_strided
 
 
 def restore_written_copies() -> None:

@@ -4,92 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
-import os
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from ferrule._build.cache import shared_libraries
 from ferrule._runtime import abi
-from ferrule._torch import backend, device_memory, digests, owners, private, registry
-from ferrule._torch.definition import Definition, Formula, Function, LazyFunction
+from ferrule._runtime.library import Built
+from ferrule._torch import backend, device_memory, owners, private, registry
+from ferrule._torch.definition import Definition, Formula, Function
 from ferrule._torch.operator import Extension, Operator
+from ferrule._torch.python_files import PythonFile
 from ferrule._torch.signature import Signature
 
-_opened: dict[Path, bytes] = {}
-_linked: dict[str, tuple[Path, str]] = {}  # by file name
 loaded_for: dict[Path, owners.Owner] = {}  # by folder, unless it was imported
 
 
-def digest_of(folder: Path) -> str:
-    """Of all the code in a built library."""
-    paths = [folder / "__init__.py", *folder.glob("lib*_ops.so"), *folder.glob("references/*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
-def _open(path: Path) -> tuple[abi.Library, bytes]:
-    """The loader knows a library by its path, so one that was rebuilt in place is opened through a copy."""
-    code = path.read_bytes()
-    digest = hashlib.sha256(code).digest()
-    if _opened.setdefault(path, digest) == digest:
-        return abi.open_library(str(path)), digest
-    with tempfile.NamedTemporaryFile(prefix=digest.hex()[:16], suffix=".so") as copy:
-        copy.write(code)
-        copy.flush()
-        return abi.open_library(copy.name), digest
-
-
-def _check_linked(folder: Path) -> None:
-    """The loader takes any shared library of the right name that it has open already."""
-    for path, digest in shared_libraries(folder).items():
-        first, loaded = _linked.setdefault(path.name, (path, digest))
-        if loaded != digest and (
-            first == path or os.fsencode(path) + b"\n" not in Path("/proc/self/maps").read_bytes()
-        ):
-            raise RuntimeError(
-                f"the library links {path}, but this process has loaded another {path.name}, from "
-                f"{first.parent}, which it would run instead. Restart Python."
-            )
-
-
-class _PythonFile:
-    """A file of references or fakes. It is read at once, in case the folder changes, and run on first use."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.source = path, path.read_bytes()
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return digests.of_source(self.source)
-
-    @functools.cached_property
-    def module(self) -> ModuleType:
-        module = ModuleType(f"_ferrule_reference_{self.digest}")
-        module.__file__ = str(self.path)
-        sys.modules[module.__name__] = module
-        exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
-        return module
-
-    def function(self, name: str) -> Function:
-        return LazyFunction(lambda: getattr(self.module, name))
-
-
-class Library:
-    def __init__(self, module_file: str, shared_object: str) -> None:
-        self.folder = Path(module_file).resolve().parent
-        self.native, code = _open(self.folder / shared_object)
-        self.origin = self.folder, code
-        _check_linked(self.folder)
-        self.digest = digest_of(self.folder)
-        self.ops = {op.contents.name.decode(): op.contents for op in self.native.ops[: self.native.op_count]}
+class Library(Built):
+    def __init__(self, module_file: str, shared_object: str, renamed_from: str | None = None) -> None:
+        super().__init__(Path(module_file).resolve().parent, shared_object)
+        namespaces = {renamed_from: self.native.name.decode()} if renamed_from else {}
         self.definitions: dict[str, Definition] = {}
         self.extensions: list[Extension] = []
         self.device_name: str | None = None
-        self.file = functools.cache(lambda path: _PythonFile(self.folder / path))
+        self.file = functools.cache(lambda path: PythonFile(self.folder / path, namespaces))
 
     def _native(self, name: str) -> abi.Op:
         if name not in self.ops:

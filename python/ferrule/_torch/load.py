@@ -7,15 +7,16 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
 from ferrule._build import inline
-from ferrule._build.cache import StrPath, find_library, is_built_library, manifest_of
+from ferrule._build.cache import StrPath, find_library, manifest_of
+from ferrule._build.folders import BUNDLED_IMPORT, PLAIN_IMPORT, digest_of, is_built_library
 from ferrule._build.paths import builtin_cuda_manifest, builtin_library
 from ferrule._runtime.versions import ABI_VERSION, too_new
-from ferrule._torch.library import digest_of, loaded_for
+from ferrule._torch.library import loaded_for
 from ferrule._torch.owners import Owner, calling_module
 from ferrule._torch.registry import lock
 
@@ -34,36 +35,34 @@ def _open(folder: Path, name: str | None = None) -> ModuleType:
             return sys.modules[name]
         module = ModuleType(name)
         module.__file__ = str(source)
-        exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
+        code = source.read_bytes().replace(BUNDLED_IMPORT, PLAIN_IMPORT, 1)
+        exec(compile(code, source, "exec", dont_inherit=True), vars(module))
         sys.modules[name] = module
         return module
 
 
-def load_extended(folder: Path, given: Path) -> None:
+def load_extended(folder: Path, given: Path, namespace: str | None = None) -> None:
     """A manifest that extends another needs its operators. A built library cannot say where they are."""
     description = json.loads((folder / "library.json").read_bytes())
     if description.get("extends") and description["name"] != "ferrule" and not is_built_library(given):
-        load((given if given.is_dir() else given.parent) / description["extends"])
+        load((given if given.is_dir() else given.parent) / description["extends"], namespace)
 
 
-def _load(folder: Path, given: Path, owner: Owner) -> ModuleType:
-    load_extended(folder, given)
+def _load(folder: Path, given: Path, owner: Owner, namespace: str | None = None) -> ModuleType:
+    load_extended(folder, given, namespace)
     loaded_for[folder.resolve()] = owner
     return load_builtins() if folder == builtin_library() else _open(folder)
 
 
-def load(
-    path: StrPath, *, namespace: str | None = None, sources: Iterable[StrPath] = (), debug: bool = False
-) -> ModuleType:
-    """Register a library's operators with PyTorch, and return a module of typed functions.
+def register(folder: Path, given: StrPath, namespace: str | None, caller: str | None) -> ModuleType:
+    """Of the library that was built in `folder`, for the module that asked for `given`."""
+    return _load(
+        folder, Path(os.path.expanduser(given)), Owner(manifest_of(folder) or folder, caller), namespace
+    )
 
-    `path` is a manifest, a folder with an ops.yaml, or a built library. A manifest is built unless the cache
-    has it, and loading it again after an edit replaces its kernels in this process. `debug` builds it for a
-    debugger.
-    """
-    folder = find_library(path, namespace, sources, debug)
-    place = manifest_of(folder) or folder
-    return _load(folder, Path(os.path.expanduser(path)), Owner(place, calling_module()))
+
+def load(path: StrPath, namespace: str | None = None) -> ModuleType:
+    return register(find_library(path, namespace), path, namespace, calling_module())
 
 
 def load_inline(manifest: str, source: str | Mapping[str, str], *, debug: bool = False) -> ModuleType:

@@ -10,21 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferrule._build.paths import COPY
 from ferrule._torch import private
 from ferrule._torch.signature import tensors
 
 _DROPS_CLONES = torch.__version__ < "2.15"
 _NAMESPACE = "_ferrule_saved"
-_library = private.lasting_library(_NAMESPACE, "FRAGMENT")
+_library_for = functools.cache(lambda namespace: private.lasting_library(namespace, "FRAGMENT"))
 
 
-def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]) -> private.OpOverload:
+def _define(
+    schema: str,
+    kernel: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    namespace: str = _NAMESPACE + COPY,
+) -> private.OpOverload:
     """An operator of `x`, or of `x, like, ...`, that is linear in `x` and is its own transpose.
 
     torch.library.register_autograd would serve neither torch.func nor forward mode.
     """
-    name = _library.define(schema)
-    op = private.defined_operator(f"{_NAMESPACE}::{name}")
+    library = _library_for(namespace)
+    name = library.define(schema)
+    op = private.defined_operator(f"{namespace}::{name}")
 
     def forward(ctx: Any, run: Callable[[], Tensor], x: Tensor, *rest: Any) -> Tensor:
         ctx.rest, ctx.unused = rest[1:], (None,) * len(rest)
@@ -54,10 +61,10 @@ def _define(schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tens
 
         return apply(run, *args) if private.in_dual_level() or private.needs_grad(args, {}) else run()
 
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    torch.library.register_fake(op, fake, lib=_library)
-    torch.library.register_vmap(op, lambda _, dims, *args: (op(*args), dims[:2][-1]), lib=_library)
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    library.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_vmap(op, lambda _, dims, *args: (op(*args), dims[:2][-1]), lib=library)
     return op
 
 
@@ -81,8 +88,11 @@ _snapshot = _define("snapshot(Tensor x) -> Tensor", torch.clone, torch.empty_lik
 def barrier() -> Callable[[Any], None]:
     """Gives a function that rewrites tensors with their own values. A compiler keeps every call, in order,
     and merges nothing that lies between two."""
-    copy = _define("barrier(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-    private.keep_every_call(copy)
+    # Compiled packages name it, so every copy of Ferrule shares one.
+    copy = private.find_operator(f"{_NAMESPACE}::barrier")
+    if copy is None:
+        copy = _define("barrier(Tensor x) -> Tensor", torch.clone, torch.empty_like, _NAMESPACE)
+        private.keep_every_call(copy)
 
     def rewrite(value: Any) -> None:
         for tensor in tensors(value):

@@ -129,7 +129,7 @@ class Operator:
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
         if self.definition.is_random:
             own.impl(self.short_name, self.random_in_vmap, "FuncTorchVmapMode")
-        if carrier.is_needed(self.definition):
+        if carrier.schema_for(self.definition):
             self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)

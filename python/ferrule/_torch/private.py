@@ -423,11 +423,12 @@ def reset_dynamo() -> None:
 def functionalize_draws(
     op: OpOverload, barrier: Callable[[Any], None] | None, library: torch.library.Library
 ) -> None:
-    """For a random operator under torch.compile. A barrier is traced on what it writes before each call, and
+    """For a random operator under Inductor. A barrier is traced on what it writes before each call, and
     on that and its results afterwards."""
 
     def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():
+        inductor = sys.modules.get("torch._inductor.virtualized")
+        if torch.compiler.is_exporting() and not (inductor and inductor.V.aot_compilation is True):
             return mode.__torch_dispatch__(func, types, args, kwargs)
         if torch.fx.traceback.get_current_meta().get("recompute"):
             raise RuntimeError(

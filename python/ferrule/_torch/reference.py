@@ -57,13 +57,10 @@ def _check(definition: Definition, values: list[Any]) -> None:
         encoding.check_elements(*call)
 
 
-def _run(definition: Definition, values: list[Any]) -> list[Any]:
+def call_unchecked(definition: Definition, values: list[Any]) -> list[Any]:
     signature = definition.signature
     assert definition.reference
     pairs = list(zip(signature.arguments, values, strict=True))
-    if definition.has_contract:
-        _check(definition, values)
-
     written = storages([value for param, value in pairs if param.written])
     inputs = [value if param.written else apart_from(written, value) for param, value in pairs]
     returned = definition.call(definition.reference, inputs)
@@ -75,6 +72,12 @@ def _run(definition: Definition, values: list[Any]) -> list[Any]:
             out = values[param.argument]
             results[i] = resize_out(out, results[i]).copy_(results[i]) if param.described else out
     return results
+
+
+def _run(definition: Definition, values: list[Any]) -> list[Any]:
+    if definition.has_contract:
+        _check(definition, values)
+    return call_unchecked(definition, values)
 
 
 def reference_call(definition: Definition, values: list[Any]) -> Any:

@@ -16,7 +16,6 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _operators: dict[str, Operator] = {}
-_slots_used = 0
 
 devices.relay_failed_allocations()
 
@@ -58,7 +57,6 @@ def extend(extensions: Sequence[Extension]) -> None:
 
 def install(definitions: Sequence[Definition]) -> None:
     """Makes these the current definitions of their operators: all of them, or none."""
-    global _slots_used
     with lock:
         pairs = [(operator_named(definition.name), definition) for definition in definitions]
         pairs = [
@@ -66,16 +64,15 @@ def install(definitions: Sequence[Definition]) -> None:
         ]
         for op, definition in pairs:
             op.check(definition)
-        needed = _slots_used + sum(op.slot < 0 and definition.has_contract for op, definition in pairs)
-        if needed > bridge.lib.fr_torch_slot_count():
+        needed = sum(op.slot < 0 and definition.has_contract for op, definition in pairs)
+        if needed > (free := bridge.lib.fr_torch_free_slots()):
             raise RuntimeError(
-                f"a process can load {bridge.lib.fr_torch_slot_count()} Ferrule operators, "
-                f"and this would make {needed}"
+                f"this process can load {free} more Ferrule operators, and the library has {needed}"
             )
         stale = any(op.defined and op.declared.digest != definition.digest for op, definition in pairs)
         for op, definition in pairs:
             if op.slot < 0 and definition.has_contract:
-                op.slot, _slots_used = _slots_used, _slots_used + 1
+                op.slot = bridge.lib.fr_torch_take_slot()
             op.install(definition)
         compiling.declare(
             [

@@ -4,51 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ferrule._runtime import abi
+from ferrule._runtime.operators import params_of
 from ferrule._torch import private
 
 # By PyTorch's number, which is how a schema holds a default.
 _DTYPES = (
     "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool - - - bfloat16"
 )
-
-
-@dataclass(frozen=True)
-class Param:
-    name: str
-    code: str
-    flags: int
-    layout: int
-    argument: int
-
-    @property
-    def written(self) -> bool:
-        return bool(self.flags & abi.WRITTEN)
-
-    @property
-    def is_out(self) -> bool:
-        return bool(self.flags & abi.OUT)
-
-    @property
-    def described(self) -> bool:
-        return bool(self.flags & abi.DESCRIBED)
-
-    @property
-    def holds_tensors(self) -> bool:
-        return "T" in self.code
-
-    @property
-    def returns_argument(self) -> bool:
-        return self.argument >= 0 and not self.flags & abi.VIEW
-
-
-def _params(array: Any, count: int) -> list[Param]:
-    return [Param(p.name.decode(), p.type.decode(), p.flags, p.layout, p.argument) for p in array[:count]]
 
 
 def _default(argument: Any, code: str) -> Any:
@@ -71,8 +38,8 @@ class Signature:
     def __init__(self, op: abi.Op) -> None:
         self.label: str = op.label.decode()
         self.schema = private.parse_schema(op.schema.decode())
-        self.arguments = _params(op.arguments, op.argument_count)
-        self.results = _params(op.results, op.result_count)
+        self.arguments = params_of(op.arguments, op.argument_count)
+        self.results = params_of(op.results, op.result_count)
         declared = self.schema.arguments
         self.positional = sum(not argument.kwarg_only for argument in declared)
         self.defaults = [_default(a, p.code) for a, p in zip(declared, self.arguments, strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import shutil
 import zlib
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ferrule._build.cache import shared_libraries
+from ferrule._build.folders import shared_libraries
 from ferrule._build.paths import builtin_library
 from ferrule._capture.export import Functions, NotExportable
 from ferrule._capture.image import Image
@@ -70,7 +71,8 @@ def _copy_library(image: Image, source: Path, folder: Path, digest: bytes) -> No
     (own,) = source.glob("lib*_ops.so")
     if hashlib.sha256(own.read_bytes()).digest() != digest:
         raise NotExportable(f"{own} has been built again since it was loaded; load it again")
-    name = own.name.removeprefix("lib").removesuffix("_ops.so")
+    description = json.loads((source / "library.json").read_bytes())
+    name = description.get("namespace", description["name"])
     place = Path(exported.LIBRARIES, f"{name}-{digest.hex()[:16]}")
     (folder / place).mkdir(parents=True)
     for path in (*shared_libraries(source), own):

@@ -6,12 +6,6 @@
 
 torch_shim shim;
 
-bool find_symbol(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
 static int32_t constant(void *library, const char *prefix, const char *name) {
     char symbol[64];
     int32_t (*getter)(void);

@@ -52,13 +52,6 @@ static fr_status refuse(const site *at, const char *problem) {
                   : fr_fail(at->ctx, "a list %s", problem);
 }
 
-/* A list of numbers or tensors holds the leading bytes of each fr_value; any other holds them whole. */
-static size_t item_size(const char *type) {
-    if (type[*type == FR_TYPE_OPTIONAL] == FR_TYPE_TENSOR) return sizeof(fr_tensor);
-    if (*type == FR_TYPE_INT || *type == FR_TYPE_FLOAT) return 8;
-    return *type == FR_TYPE_BOOL ? sizeof(bool) : sizeof(fr_value);
-}
-
 static fr_status unbox_list(const site *at, const char *type, void *list, fr_value *out) {
     size_t size = list_size(list), step = item_size(type);
     char *items = fr_scratch(at->ctx, (int64_t)size, (int64_t)step);
@@ -150,12 +143,9 @@ static fr_status box_list(const site *at, const char *type, fr_values items, box
     if (shim.torch_new_list_reserve_size((size_t)items.size, &list))
         return refuse(at, "does not fit in memory");
     *out = box_pointer(list);
-    size_t step = item_size(type);
     for (int64_t i = 0; i < items.size; i++) {
-        fr_value item = {.absent = false};
+        const fr_value item = item_at(type, items, i);
         boxed slot;
-        memcpy(&item, (const char *)items.data + (size_t)i * step, step);
-        if (step == sizeof(fr_tensor)) item.absent = !fr_present(&item.tensor);
         if (box(at, type, &item, &slot) != FR_OK) {
             discard(type - 1, *out);
             return FR_ERROR;

@@ -1,6 +1,6 @@
 /* Checks a guard's facts about Python objects, by identity alone. _capture/facts.py writes them. */
+#include "../common/cpython.h"
 #include "bridge.h"
-#include "cpython.h"
 
 typedef enum { TABLE, ENTRY, ATTRIBUTE, TYPE, ANSWER, ITEMS } fact_kind;
 

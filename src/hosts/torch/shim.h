@@ -3,7 +3,8 @@
 #ifndef FERRULE_TORCH_SHIM_H
 #define FERRULE_TORCH_SHIM_H
 
-#include <ferrule/host.h>
+#include "../common/symbols.h"
+#include "../common/values.h"
 
 /* Makes PyTorch box values as release 2.10 did, whichever release is running. */
 #define TORCH_ABI ((UINT64_C(2) << 56) | (UINT64_C(10) << 48))
@@ -110,8 +111,5 @@ fr_dtype dtype_from_torch(int32_t code);
 /* The two keep PyTorch's own number for a device type that Ferrule has no name for. */
 fr_device_type device_from_torch(int32_t code);
 int32_t device_to_torch(fr_device_type type);
-
-/* dlsym, into the pointer at `function`. */
-bool find_symbol(void *library, const char *name, void *function);
 
 #endif

@@ -1,29 +1,16 @@
 /* Calls into Python. A ctypes callback loses any exception that it does not catch, and Ctrl-C arrives before
  * its first line. So the calls are made here, and an exception is held until the operator's caller asks. */
+#include "../common/cpython.h"
 #include "bridge.h"
-#include "cpython.h"
 
-#include <dlfcn.h>
 #include <ferrule/hooks.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-python_interface python;
 static _Thread_local void *held[3];
 _Thread_local bool failed_in_python;
 static void *allocation_observer;
-
-fr_status python_load(fr_context *ctx) {
-    void *program = dlopen(NULL, RTLD_NOW);
-#define FIND(result, name, parameters)                                                                       \
-    if (!find_symbol(program, #name, &python.name))                                                          \
-        return fr_fail(ctx, "this Python does not export %s", #name);
-    PYTHON_FUNCTIONS(FIND)
-    FIND(, PyExc_KeyboardInterrupt, )
-    FIND(, PyExc_AttributeError, )
-    return FR_OK;
-}
 
 static void count_reference(void (*change)(void *), void *object) {
     const int state = python.PyGILState_Ensure();
@@ -67,12 +54,18 @@ fr_status python_check_signals(fr_context *ctx) {
     return fr_classify(ctx, FR_FAILURE_HOST, NULL);
 }
 
+/* A Python hook takes each handle for PyTorch's. A host that is made from ours keeps this function. */
+static bool is_pytorchs(const fr_context *ctx) {
+    const fr_host *host = fr_host_of(ctx);
+    return host->size > offsetof(fr_host, check_interrupt) && host->check_interrupt == python_check_signals;
+}
+
 static fr_status before(fr_context *ctx, const fr_event *event, void *callable) {
-    return call(ctx, callable, event, 0, false);
+    return is_pytorchs(ctx) ? call(ctx, callable, event, 0, false) : FR_OK;
 }
 
 static fr_status after(fr_context *ctx, const fr_event *event, void *callable) {
-    return call(ctx, callable, event, 1, event->error != NULL);
+    return is_pytorchs(ctx) ? call(ctx, callable, event, 1, event->error != NULL) : FR_OK;
 }
 
 static void release(void *callable) { count_reference(python.Py_DecRef, callable); }

@@ -4,6 +4,7 @@
 
 #include "shim.h"
 
+#include <ferrule/libtorch.h>
 #include <ferrule/program.h>
 
 /* host.c */
@@ -46,7 +47,6 @@ static inline int64_t elements_in(int64_t bytes, const fr_tensor *t) {
 
 /* python.c */
 extern _Thread_local bool failed_in_python; /* this thread's latest call did */
-fr_status python_load(fr_context *ctx);
 fr_status python_check_signals(fr_context *ctx);
 void python_observe_allocation(fr_context *ctx, fr_device device, int64_t bytes);
 
@@ -73,15 +73,6 @@ void scheduled_parallel(int workers, void (*run)(void *data, int worker), void *
 
 FR_EXPORT const fr_host *fr_torch_host(void);
 FR_EXPORT fr_status fr_torch_start(fr_context *ctx);
-FR_EXPORT int fr_torch_slot_count(void);
-
-/* Points a slot at an operator. A call in progress finishes with the one that it began with. */
-FR_EXPORT void fr_torch_set_slot(int slot, const fr_op *op);
-
-/* Makes a slot the kernel of ns::name for a dispatch key. Gives a handle for fr_torch_unregister, or NULL. */
-FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name,
-                                  const char *key);
-FR_EXPORT void fr_torch_unregister(void *registration);
 
 /* These take a Python callable of three integers, the first of which is the context. A hook also gets the
  * event, and 0 before the call or 1 after it. */

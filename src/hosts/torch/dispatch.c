@@ -1,10 +1,12 @@
 /* Registration with PyTorch's dispatcher, and the kernel that every slot runs. */
+#include "../common/cpython.h"
 #include "bridge.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
 
 static const fr_op *_Atomic slots[SLOT_COUNT];
+static atomic_int slots_taken;
 
 const fr_host *host_in_use = &torch_host;
 static host_wrapper wrap_host;
@@ -58,8 +60,22 @@ void run_slot(boxed *stack, int slot) {
 }
 
 const fr_host *fr_torch_host(void) { return &torch_host; }
-fr_status fr_torch_start(fr_context *ctx) { return shim_load(ctx) == FR_OK ? python_load(ctx) : FR_ERROR; }
-int fr_torch_slot_count(void) { return SLOT_COUNT; }
+
+fr_status fr_torch_attach(fr_context *ctx, const fr_library *library) {
+    if (library) FR_TRY(check_hostable(ctx, library));
+    return shim.dtypes[FR_FLOAT32] ? FR_OK : shim_load(ctx);
+}
+
+fr_status fr_torch_start(fr_context *ctx) {
+    return fr_torch_attach(ctx, NULL) == FR_OK ? python_load(ctx) : FR_ERROR;
+}
+int fr_torch_free_slots(void) { return (int)fr_max(SLOT_COUNT - atomic_load(&slots_taken), 0); }
+
+int fr_torch_take_slot(void) {
+    const int slot = atomic_fetch_add(&slots_taken, 1);
+    return slot < SLOT_COUNT ? slot : -1;
+}
+
 void fr_torch_set_slot(int slot, const fr_op *op) {
     atomic_store_explicit(&slots[slot], op, memory_order_release);
 }

@@ -1,0 +1,58 @@
+"""The Python that a library ships: its references, fakes and layers."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from ferrule._build.paths import COPY, PACKAGE
+from ferrule._torch import digests
+from ferrule._torch.definition import Function, LazyFunction
+
+
+class _Redirect(ast.NodeVisitor):
+    """Points a file at the namespace that its library was built under, and at the copy of Ferrule that runs it."""
+
+    def __init__(self, namespaces: dict[str, str]) -> None:
+        self.namespaces = namespaces
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        if node.attr in self.namespaces and ast.unparse(node.value) == "torch.ops":
+            node.attr = self.namespaces[node.attr]
+        self.generic_visit(node)
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            if alias.name == "ferrule":
+                alias.name, alias.asname = PACKAGE, alias.asname or alias.name
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        node.module = PACKAGE if node.module == "ferrule" else node.module
+
+
+class PythonFile:
+    """It is read at once, in case the folder changes, and run on first use."""
+
+    def __init__(self, path: Path, namespaces: dict[str, str]) -> None:
+        self.path, self.source, self.namespaces = path, path.read_bytes(), namespaces
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digests.of_source(self.source)
+
+    @functools.cached_property
+    def module(self) -> ModuleType:
+        module = ModuleType("_".join([f"_ferrule{COPY}_reference", self.digest, *self.namespaces.values()]))
+        module.__file__ = str(self.path)
+        sys.modules[module.__name__] = module
+        tree = ast.parse(self.source, self.path)
+        if COPY or self.namespaces:
+            _Redirect(self.namespaces).visit(tree)
+        exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
+        return module
+
+    def function(self, name: str) -> Function:
+        return LazyFunction(lambda: getattr(self.module, name))
