@@ -79,6 +79,11 @@ add_objects(torch_objects src/hosts/torch)
 add_objects(hosts_objects src/hosts/dlpack src/hosts/node src/hosts/onnx src/hosts/xla)
 # PyTorch raises by unwinding through the bridge's frames.
 target_compile_options(torch_objects PRIVATE -fexceptions)
+# A trampoline only jumps, so it has no frame. Their unwind tables would be 100 kB in every bundle.
+if(NOT FERRULE_SANITIZE)
+  set_source_files_properties(src/hosts/torch/trampolines.c PROPERTIES COMPILE_OPTIONS
+                              "-Os;-foptimize-sibling-calls;-fno-exceptions;-fno-unwind-tables;-fno-asynchronous-unwind-tables")
+endif()
 
 add_shared_library(runtime ferrule runtime_objects)
 add_shared_library(torch_bridge ferrule_torch torch_objects common_objects)

@@ -69,6 +69,7 @@ bench:
 	$(BUILD)/peers/bin/python -m pip install --quiet --no-deps --no-build-isolation auto-gptq==0.7.1 autoawq==0.2.9
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead
+	$(BUILD)/peers/bin/ferrule bench hosts
 	$(BUILD)/peers/bin/ferrule bench build
 	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
 	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png

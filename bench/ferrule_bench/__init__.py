@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-SUITES = ("operators", "overhead", "build", "attention", "linear", "model", "serve")
+SUITES = ("operators", "overhead", "hosts", "build", "attention", "linear", "model", "serve")
 DEVICE_SUITES = ("cuda",)  # run only when named
 _PLOTTED = {"attention", "model"}
 

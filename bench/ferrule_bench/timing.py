@@ -65,14 +65,15 @@ def interleaved(
     return {name: statistics.median(turn[name] for turn in times) for name in contenders}
 
 
-def settle() -> None:
-    """Waits until the last contender's threads have stopped spinning, then wakes PyTorch's."""
+def settle(wakes: bool = True) -> None:
+    """Waits until the last contender's threads have stopped spinning, then by default wakes PyTorch's."""
     for _ in range(100):
         busy = time.process_time()
         time.sleep(0.008)
         if time.process_time() - busy < 0.002:
             break
-    _probe()[0].multiply_add(200_000)
+    if wakes:
+        _probe()[0].multiply_add(200_000)
 
 
 class Limits:

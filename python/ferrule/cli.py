@@ -377,8 +377,8 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         _bench,
         "time a library against its references, or run a suite",
-        "a library as for check, or a suite: attention, build, cuda, linear, model, operators, overhead, "
-        "serve (outside a library: all but cuda)",
+        "a library as for check, or a suite: attention, build, cuda, hosts, linear, model, operators, "
+        "overhead, serve (outside a library: all but cuda)",
     )
     bench.add_argument(
         "--op",

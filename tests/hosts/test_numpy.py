@@ -158,13 +158,13 @@ def test_overloads_outs_and_numbers(animals, hosted):
 
 def test_an_argument_that_fits_is_not_copied(hosted):
     x, y = normal(4, 6)[::2, 1::2], normal(3)
-    for given in (
+    for pair in (
         (x, y),
         (torch.from_numpy(x), torch.from_numpy(y)),
         (x.view(np.recarray), pickle.loads(pickle.dumps(y))),
     ):
-        found = hosted.addresses(*given).view(np.uint64)[:2].tolist()
-        assert found == [np.asarray(array).ctypes.data for array in given]
+        found = hosted.addresses(*pair).view(np.uint64)[:2].tolist()
+        assert found == [np.asarray(array).ctypes.data for array in pair]
 
 
 def test_read_only_arrays_are_read_but_never_written(norms, animals):

@@ -32,6 +32,15 @@ def test_the_linear_suite_gives_size_and_error_beside_speed(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_the_hosts_suite_times_one_kernel_in_each(tmp_path):
+    assert main(["bench", "hosts", "--quick", "--json", str(tmp_path / "hosts.json")]) == 0
+    results = json.loads((tmp_path / "hosts.json").read_text())
+    assert [[*times] for times in results["large"].values()] == [
+        ["PyTorch", "NumPy", "JAX", "ONNX Runtime"]
+    ] * 3
+
+
 def test_outside_a_library_it_runs_the_suites(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

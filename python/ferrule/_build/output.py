@@ -1,4 +1,4 @@
-"""Builds a library into a folder of the user's: plain, as a bundle, or laid out for Hugging Face's kernels."""
+"""Builds a library into the user's folder: plain, as a bundle, or laid out for Hugging Face's kernels."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def build(
 ) -> Path:
     """Build a manifest, or a folder with an ops.yaml, and return the built library's folder.
 
-    That is in the cache, or `output` if given. The files that an editor needs are written beside the manifest.
+    That is in the cache, or `output` if given. An editor's files are written beside the manifest.
 
     namespace: register the operators under this name. Their C keeps the manifest's.
     sources: those that the manifest does not list.

@@ -1,4 +1,4 @@
-"""The hosts of `ferrule check --host`. Each takes PyTorch's values, and gives what PyTorch's operator would."""
+"""The hosts of `ferrule check --host`. Each takes and gives PyTorch's values."""
 
 from __future__ import annotations
 
@@ -185,7 +185,8 @@ class Jax(_Graph):
                 cotangents = [jax.numpy.array(_array(g.conj().resolve_conj())) for g in grads]
                 return tuple(g.conj() for g in _tensor(pull_back(cotangents)))
 
-        attached = dict(zip(used, Through.apply(*(inputs[i] for i in varying)), strict=True))
+        through: Any = Through
+        attached = dict(zip(used, through.apply(*(inputs[i] for i in varying)), strict=True))
         return jax.tree.unflatten(tree, [*(dict(enumerate(_tensor(leaves))) | attached).values()])
 
 
@@ -289,7 +290,10 @@ class Bundle(_Apart):
 
 
 class Libtorch(_Apart):
-    _SOURCE = '#include <ferrule/libtorch.h>\nextern "C" void start(const char *path) { ferrule::register_library(path); }\n'
+    _SOURCE = """
+        #include <ferrule/libtorch.h>
+        extern "C" void start(const char *path) { ferrule::register_library(path); }
+        """
 
     def __init__(self, variants: list[str], folder: Path, scratch: Path) -> None:
         super().__init__(variants, folder)

@@ -17,7 +17,9 @@ _EXTRA = importlib.import_module("ml_dtypes") if importlib.util.find_spec("ml_dt
 _KINDS = [
     getattr(numpy, "bool_" if name == "bool" else name, getattr(_EXTRA, name, None)) for name in abi.DTYPES
 ]
-DTYPES = tuple(kind and numpy.dtype(kind) for kind in _KINDS)  # by fr_dtype, with None for those it lacks
+DTYPES: tuple[Any, ...] = tuple(
+    kind and numpy.dtype(kind) for kind in _KINDS
+)  # by fr_dtype, with None for those it lacks
 NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES) if dtype is not None}
 
 _WORDS = {
@@ -84,7 +86,7 @@ def plain(code: str, value: Any, subject: str, length: int = 0) -> Any:
 
 
 def with_numbers(arrays: Any, listed: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    """Each Python number at those places becomes an array, of the dtype that `arrays` promotes them all to."""
+    """Each Python number at those places becomes an array, of the dtype that `arrays` promotes all to."""
     given = [values[i] for i in listed if values[i] is not None]
     if not any(type(value) in (bool, int, float, complex) for value in given):
         return list(values)

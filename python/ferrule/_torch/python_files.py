@@ -14,7 +14,7 @@ from ferrule._torch.definition import Function, LazyFunction
 
 
 class _Redirect(ast.NodeVisitor):
-    """Points a file at the namespace that its library was built under, and at the copy of Ferrule that runs it."""
+    """Points a file at its library's new namespace, and at the copy of Ferrule that runs it."""
 
     def __init__(self, namespaces: dict[str, str]) -> None:
         self.namespaces = namespaces

@@ -32,8 +32,8 @@ class _Types:
 
 
 class _Kept(NamedTuple):
-    """JAX remembers one structure of this for all the ways in which it differentiates one traced call. So what
-    differs among those, such as the wanted inputs, is told by sizes alone."""
+    """JAX remembers one structure of this for all the ways in which it differentiates one traced call. So
+    what differs among those, such as the wanted inputs, is told by sizes alone."""
 
     types: _Types
     saved: dict[str, Any]
@@ -118,8 +118,9 @@ class Gradients:
         for name in wanted:
             if name not in self.formulas:
                 raise RuntimeError(
-                    f"{label}: JAX has no gradient for {name}, since its `backward` is missing or is not calls of "
-                    f"declared operators. Add a `jax_backward` to its declaration, or use stop_gradient on {name}."
+                    f"{label}: JAX has no gradient for {name}, since its `backward` is missing or is not "
+                    "calls of declared operators. Add a `jax_backward` to its declaration, or use "
+                    f"stop_gradient on {name}."
                 )
         for name in self.unnamed:
             if wanted and _carries(cotangents[name]):

@@ -24,7 +24,7 @@ _keys: set[str] = set()
 
 
 def register(op: Declared, library: Hosted) -> str:
-    """Gives the name that a compiled program knows it by. JAX keeps those on disk, so each build has its own."""
+    """Gives its name in a compiled program. JAX keeps those on disk, so each build has its own."""
     if not _keys:
         jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(nodes.hosts().fr_xla_handler), platform="cpu")
     key = f"{op.native.name.decode()}@{library.origin[1].hex()[:16]}"
@@ -147,7 +147,6 @@ class Node:
     def batchable(self) -> Callable[..., Outputs]:
         function = jax.custom_batching.custom_vmap(lambda *inputs: self._call(*inputs))
 
-        @function.def_vmap
         def rule(size: int, batched: Sequence[bool], *inputs: jax.Array) -> tuple[Outputs, Any]:
             def sample(own: list[jax.Array | None]) -> Outputs:
                 return function(*(shared if a is None else a for a, shared in zip(own, inputs, strict=True)))
@@ -159,4 +158,5 @@ class Node:
             outputs = jax.lax.map(sample, varying) if whole is None else function(*whole)
             return outputs, jax.tree.map(lambda _: True, outputs)
 
+        function.def_vmap(rule)
         return function

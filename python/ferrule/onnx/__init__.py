@@ -22,8 +22,8 @@ def export(
 ) -> Any:
     """Write a module as an ONNX file, and return PyTorch's ONNXProgram.
 
-    operators: "custom" makes each declared operator a node that its C kernel runs, and "reference" makes it the
-        standard nodes of its reference, which need nothing of Ferrule.
+    operators: "custom" makes each declared operator a node that its C kernel runs, and "reference" makes it
+        the standard nodes of its reference, which need nothing of Ferrule.
     options: those of torch.onnx.export, such as `kwargs`, `dynamic_shapes` and `input_names`.
     """
     if operators not in ("custom", "reference"):
@@ -33,7 +33,7 @@ def export(
     return write(model, args, os.path.expanduser(path), operators, options)
 
 
-def _native(library: ModuleType | str | os.PathLike[str]) -> Any:
+def _native(library: Any) -> Any:
     if isinstance(library, ModuleType):
         if "_fr_library" in vars(library):
             return library._fr_library.native

@@ -1,5 +1,5 @@
-"""Exports twice: once to find each declared operator's calls, and again with those replaced. So PyTorch checks
-what a reference assumes of dynamic sizes, as it does for the model's own code."""
+"""Exports twice: once to find each declared operator's calls, and again with those replaced. So PyTorch
+checks what a reference assumes of dynamic sizes, as it does for the model's own code."""
 
 from __future__ import annotations
 
@@ -88,6 +88,7 @@ def write(model: Any, args: Any, path: str, operators: str, options: dict[str, A
     shapes, mode = private.without_names(named), _Replacing(operators)
     table = {op: function for each in mode.lowerings for op, function in each.TRANSLATIONS_V1.items()}
     options["custom_translation_table"] = table | (options.get("custom_translation_table") or {})
+    options.setdefault("verbose", False)
     with torch.no_grad():
         module = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False).module(
             check_guards=False
@@ -99,4 +100,4 @@ def write(model: Any, args: Any, path: str, operators: str, options: dict[str, A
         vars(forward)["__signature__"] = inspect.signature(model.forward)
         program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
         _check_state(program)
-        return torch.onnx.export(program, f=path, dynamic_shapes=named, **{"verbose": False} | options)
+        return torch.onnx.export(program, f=path, dynamic_shapes=named, **options)

@@ -89,7 +89,7 @@ def _as_node(definition: Definition, values: list[Any]) -> list[Any]:
         elif isinstance(value, torch.SymInt):
             site.sizes.append(len(inputs))
             sizes.append(value)
-            value = torch.full((), value, dtype=torch.int64)
+            value = torch.ops.aten.full([], value, dtype=torch.int64)
         elif not isinstance(value, torch.Tensor):
             return value
         if value.is_complex():
@@ -126,8 +126,8 @@ def _as_reference(definition: Definition, values: list[Any]) -> list[Any]:
         raise RuntimeError(f"{label}: its reference cannot be exported: {error}") from error
     if conditions:
         raise RuntimeError(
-            f"{label}: its reference holds only for some of the dynamic sizes, where {conditions[0]}. Make those "
-            'sizes static, or export with operators="custom".'
+            f"{label}: its reference holds only for some of the dynamic sizes, where {conditions[0]}. "
+            'Make those sizes static, or export with operators="custom".'
         )
     return results
 
@@ -148,9 +148,7 @@ def _call(definition: Definition, operators: str, /, *args: Any, **kwargs: Any) 
         )
     if operators == "custom" and not obstacle:
         if definition.native.abi_version < 3:
-            raise RuntimeError(
-                f"{signature.label} was built by Ferrule 0.2.0 or earlier; build it again for ONNX"
-            )
+            raise RuntimeError(f"{signature.label} was built by Ferrule 0.2.0 or earlier; build it again")
         return signature.pack(_as_node(definition, values))
     if not definition.reference or (
         operators == "custom" and definition.backends and "CPU" in definition.backends
@@ -161,7 +159,7 @@ def _call(definition: Definition, operators: str, /, *args: Any, **kwargs: Any) 
 
 
 def replacement_v1(name: str, operators: str) -> Callable[..., Any] | None:
-    """For "ns::op.overload", if it is of this copy of Ferrule. Other releases in the process call this too."""
+    """For "ns::op.overload", if it is of this copy of Ferrule. Other releases call this too."""
     op = registry.defined_operator(name)
     return (
         functools.partial(_call, op.definition, operators) if op and not name.startswith("aten::") else None

@@ -23,7 +23,7 @@ def shapes_of_axes(
     model: Any, args: Any, kwargs: Any, axes: Any, options: dict[str, Any]
 ) -> tuple[Any, Any, Any]:
     """`dynamic_shapes` for `dynamic_axes`, and the arguments that go with them."""
-    names = {
+    names: dict[str, Any] = {
         "input_names": options.get("input_names"),
         "output_names": set(options.get("output_names") or ()),
     }
@@ -39,7 +39,7 @@ def without_names(shapes: Any) -> Any:
 
 @contextlib.contextmanager
 def branches_on_sizes(filename: str | None) -> Iterator[list[str]]:
-    """Once the block ends, the conditions on dynamic sizes that Python code of that file has assumed in it."""
+    """Once the block ends, the conditions on dynamic sizes that the code of that file assumed in it."""
     mode = torch._guards.detect_fake_mode()
     guards = mode.shape_env.guards if mode and mode.shape_env else []
     found: list[str] = []

@@ -78,7 +78,7 @@ typedef struct python_method {
 
 typedef struct {
 #define DECLARE(result, name, parameters) result(*name) parameters; /* NOLINT(bugprone-macro-parentheses) */
-#define DECLARE_OBJECT(name, symbol) void *name;
+#define DECLARE_OBJECT(name, symbol) void *name;                    /* NOLINT(bugprone-macro-parentheses) */
 #define DECLARE_EXCEPTION(name) void **PyExc_##name;
     PYTHON_FUNCTIONS(DECLARE)
     PYTHON_OBJECTS(DECLARE_OBJECT)

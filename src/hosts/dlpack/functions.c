@@ -131,7 +131,7 @@ static void *call_function(void *self, void *const *values, intptr_t positional,
         void *result = try_overload(*op, &g, &fits);
         if (fits) return result;
     }
-    if (tried == 1) return NULL;
+    if (tried == 1 || !*overloads) return NULL;
     python.PyErr_Clear();
     return python.PyErr_Format(*python.PyExc_TypeError, "%s: the arguments match none of its overloads",
                                overloads[0]->label);

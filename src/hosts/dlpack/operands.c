@@ -31,7 +31,10 @@ bool is_known_array(void *object) {
 /* With room for the sizes, the strides and the steps. They are copied, since another thread may reshape. */
 static operand *new_operand(call *c, const fr_param *param, void *owner, int rank, int64_t **lists) {
     operand *o = fr_scratch(c->ctx, 1, (int64_t)(sizeof *o + 3 * (size_t)rank * sizeof **lists));
-    if (!o) return python.PyErr_NoMemory();
+    if (!o) {
+        python.PyErr_NoMemory();
+        return NULL;
+    }
     *lists = (int64_t *)(o + 1);
     *o = (operand){.next = c->operands, .param = param, .owner = owner, .steps = *lists + 2 * (int64_t)rank};
     o->tensor = (fr_tensor){NULL, FR_NO_DTYPE, rank, *lists, *lists + rank, {FR_DEVICE_CPU, -1}, o};

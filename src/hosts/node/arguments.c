@@ -90,11 +90,12 @@ static const fr_tensor *parse_input(parser *p) {
 static fr_status load_number(parser *p, fr_scalar *number) {
     const fr_tensor *t = parse_input(p);
     if (!t) return FR_ERROR;
-    if (!t->data && fr_numel(t) == 1) {
+    const bool is_one = fr_numel(t) == 1;
+    if (is_one && !t->data) {
         *number = whole_scalar(FR_INT64, FR_UNKNOWN);
         return FR_OK;
     }
-    switch (fr_numel(t) == 1 ? t->dtype : FR_NO_DTYPE) {
+    switch (is_one ? t->dtype : FR_NO_DTYPE) {
     case FR_BOOL: *number = whole_scalar(FR_BOOL, *(const uint8_t *)t->data != 0); return FR_OK;
     case FR_INT32:
     case FR_INT64: *number = whole_scalar(FR_INT64, fr_index_at(t, 0)); return FR_OK;

@@ -52,7 +52,7 @@ void python_observe_allocation(fr_context *ctx, fr_device device, int64_t bytes)
 
 /* trampolines.c. PyTorch gives a kernel no data of its own, so each slot has a function of its own. */
 enum { SLOT_COUNT = 4096 };
-extern const boxed_kernel trampolines[SLOT_COUNT];
+boxed_kernel trampoline_for(int slot);
 
 /* dispatch.c */
 extern const fr_host *host_in_use;

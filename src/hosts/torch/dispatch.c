@@ -92,7 +92,7 @@ static void *register_kernel(fr_context *ctx, boxed_kernel kernel, const char *n
 }
 
 void *fr_torch_register(fr_context *ctx, int slot, const char *ns, const char *name, const char *key) {
-    return register_kernel(ctx, trampolines[slot], ns, name, key);
+    return register_kernel(ctx, trampoline_for(slot), ns, name, key);
 }
 
 void fr_torch_unregister(void *registration) { shim.aoti_torch_delete_library_object(registration); }

@@ -16,8 +16,15 @@
         (void)arguments, (void)results;                                                                      \
         run_slot(stack, slot);                                                                               \
     }
-#define LIST(slot) trampoline_##slot,
+#define CASE(slot)                                                                                           \
+    case slot: return trampoline_##slot;
 
 EVERY_SLOT(DEFINE)
 
-const boxed_kernel trampolines[SLOT_COUNT] = {EVERY_SLOT(LIST)};
+/* A table would need a relocation for each, which is 100 kB in every bundle. */
+boxed_kernel trampoline_for(int slot) {
+    switch (slot) {
+        EVERY_SLOT(CASE)
+    default: return NULL;
+    }
+}
