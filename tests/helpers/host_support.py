@@ -43,3 +43,6 @@ def close(got, wanted, tolerance=1e-5):
 
 def thread_names(ids):
     return {Path(f"/proc/self/task/{number}/comm").read_text().strip() for number in ids}
+
+
+CORNERS = ROOT / "tests/hosts/corners"

@@ -214,3 +214,55 @@ def test_each_build_for_kernels_has_a_name_of_its_own(project, tmp_path):
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     second = ferrule.build(project.folder, tmp_path / "second", layout="kernels")
     assert [kernels.get_local_kernel(path).scale(torch.ones(1)).item() for path in (first, second)] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "from torch import ops\nown = lambda: ops.NS",
+        "own = lambda: getattr(torch.ops, 'NS')",
+        "from torch.ops import NS\nown = lambda: NS",
+    ],
+)
+def test_a_renamed_builds_reference_calls_its_own_operators(project, spelling):
+    project.load()
+    project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
+    twice = "  - func: twice(Tensor x) -> Tensor\n    tensors: {'x, return': 'float32[N]'}\n    reference: twice.py:twice\n"
+    project.write("ops.yaml", (project.folder / "ops.yaml").read_text() + twice)
+    project.write(
+        "twice.py", f"import torch\n{spelling}\ndef twice(x):\n    return own().scale(own().scale(x))\n"
+    )
+    assert ferrule.load(project.folder, namespace=f"{project.namespace}_new").twice(torch.ones(1)).item() == 9
+
+
+def test_a_build_keeps_what_its_author_wrote(project, tmp_path):
+    plain = ferrule.build(project.folder, tmp_path / "plain")
+    (plain / "onnx.py").write_text("MINE = 1")
+    with raises("onnx.py is not Ferrule's, so it will not be overwritten", ferrule.BuildError):
+        ferrule.build(project.folder, plain, bundle=True)
+    with raises("cannot get a namespace of its own", ValueError):
+        ferrule.build(plain, tmp_path / "kernel", layout="kernels")
+    (facts,) = ferrule.build(project.folder, tmp_path / "kernel", layout="kernels").glob(
+        "build/*/metadata.json"
+    )
+    facts.write_text(facts.read_text().replace('"other"', '"mit"'))
+    ferrule.build(project.folder, tmp_path / "kernel", layout="kernels")
+    assert json.loads(facts.read_text())["license"] == "mit"
+
+
+def test_a_bundle_needs_no_shared_library_of_its_authors(project, tmp_path):
+    run(
+        "cc",
+        "-shared",
+        "-fPIC",
+        project.write("lib/three.c", "int three(void) { return 3; }"),
+        "-o",
+        project.folder / "lib/libthree.so",
+    )
+    project.edit("kernel.c", "#define FACTOR 2", "int three(void);\n#define FACTOR three()")
+    project.write(
+        "ops.yaml", "library_dirs: [lib]\nlibraries: [three]\n" + (project.folder / "ops.yaml").read_text()
+    )
+    for source in (project.folder, ferrule.build(project.folder, tmp_path / "plain")):
+        with raises("libthree.so, which its users will not have", ferrule.BuildError):
+            ferrule.build(source, tmp_path / "bundle", bundle=True)

@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import ferrule
-from host_support import DESCRIBED, EXAMPLE, HOSTED, ZOO, close, normal, rms_norm, text_of, thread_names
+from host_support import (
+    CORNERS,
+    DESCRIBED,
+    EXAMPLE,
+    HOSTED,
+    ZOO,
+    close,
+    normal,
+    rms_norm,
+    text_of,
+    thread_names,
+)
 from support import ROOT, python, raises
 
 jax = pytest.importorskip("jax")
@@ -258,3 +269,49 @@ def test_a_compiled_function_keeps_its_build(project):
     assert old(x)[0] == 2
     project.edit("kernel.c", "FACTOR 2", "FACTOR 3")
     assert (ferrule.load(project.folder, framework="jax").scale(x)[0], old(x)[0]) == (3, 2)
+
+
+def test_gradients_on_several_devices():
+    program = """
+        import sys, ferrule, jax, jax.numpy as jnp, numpy
+        from jax.sharding import AxisType, PartitionSpec as P
+        norms = ferrule.load(sys.argv[1], framework="jax")
+        plain = lambda x, w: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w
+        x, w = jnp.float32([[3, 4], [0, 2]]), jnp.float32([1, 2])
+        def gradients(norm, add):
+            def block(x, w):
+                carried = jax.lax.scan(lambda c, _: (norm(c, w), None), x, length=2)[0]
+                return add(carried, norm(x, jnp.ones(2)) * w)
+            mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,))
+            mapped = jax.shard_map(block, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+            found = jax.jit(jax.grad(lambda x, w: jnp.sin(mapped(x, w)).sum(), (0, 1)))(x, w)
+            with jax.set_mesh(jax.make_mesh((2,), ("d",), (AxisType.Explicit,))):
+                return *found, *jax.jit(jax.grad(lambda x, w: norm(x, w).sum(), (0, 1)))(jax.reshard(x, P("d")), w)
+        for got, wanted in zip(gradients(norms.rms_norm, norms.add_), gradients(plain, jnp.add), strict=True):
+            numpy.testing.assert_allclose(got, wanted, atol=1e-5)
+        print(jax.device_count())
+        """
+    assert python(program, EXAMPLE, XLA_FLAGS="--xla_force_host_platform_device_count=2").stdout == "2\n"
+
+
+def test_transforms_keep_dtypes():
+    fma, corners = ferrule.load("builtin", framework="jax").fma, ferrule.load(CORNERS, framework="jax")
+    got = jax.jit(fma)(jnp.uint8(200), 2, 0)
+    assert got.dtype == "uint8" and got == 144 and jax.jit(fma)(jnp.bfloat16(1), 2.0, 0.0).dtype == "bfloat16"
+    assert jax.vmap(corners.promoted, (0, None))(jnp.ones(2, "bfloat16"), jnp.float32(2)).dtype == "float32"
+
+
+def test_corners():
+    corners, x = ferrule.load(CORNERS, framework="jax"), jnp.arange(3.0)
+    assert jax.grad(lambda t: corners.times(corners.times(t, np.float64(2)), x).sum())(x).tolist() == [
+        0,
+        2,
+        4,
+    ]
+    assert jax.grad(lambda t: corners.both(t)[0].sum())(x).tolist() == [1, 1, 1]
+    with raises("both: a gradient has reached second"):
+        jax.grad(lambda t: sum(corners.both(t)).sum())(x)
+    with raises("counted cannot run in JAX, since equal calls of it give other results"):
+        corners.counted(x[:1])
+    with raises("pixels_ cannot run in JAX, since x must be channels_last"):
+        jax.eval_shape(corners.pixels_, jnp.ones((1, 2, 2, 2)))

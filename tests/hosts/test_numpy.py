@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ferrule
-from host_support import DESCRIBED, EXAMPLE, HOSTED, ZOO, close, normal, rms_norm, text_of
+from host_support import CORNERS, DESCRIBED, EXAMPLE, HOSTED, ZOO, close, normal, rms_norm, text_of
 from support import python, raises
 
 
@@ -310,3 +310,11 @@ def test_what_it_cannot_run_is_refused_by_name(hosted):
         hosted.doubled(normal(1))
     with raises("framework must be one of 'torch', 'numpy', 'jax', got 'tensorflow'", ValueError):
         ferrule.load(HOSTED, framework="tensorflow")
+
+
+def test_a_numpy_scalar_is_a_number_unless_only_an_array_will_do():
+    corners, x = ferrule.load(CORNERS, framework="numpy"), np.ones(2, "f")
+    assert corners.times(x, np.float64(2)).tolist() == [2, 2] and corners.promoted(
+        x, np.float32(2)
+    ).tolist() == [1, 1]
+    assert ferrule.load("builtin", framework="numpy").fma(torch.ones(2), 2.0, 1).tolist() == [3, 3]

@@ -10,7 +10,18 @@ import pytest
 import torch
 
 import ferrule
-from host_support import DESCRIBED, EXAMPLE, HOSTED, ORT_HEADERS, ZOO, close, normal, rms_norm, text_of
+from host_support import (
+    CORNERS,
+    DESCRIBED,
+    EXAMPLE,
+    HOSTED,
+    ORT_HEADERS,
+    ZOO,
+    close,
+    normal,
+    rms_norm,
+    text_of,
+)
 from manual import blocks
 from support import python, raises, run
 
@@ -323,3 +334,45 @@ def test_from_c_in_each_dtype(norms, tmp_path):
             data,
         )
         close(np.frombuffer(data.read_bytes(), x.dtype).reshape(3, 8), rms_norm(x, range(8)), tolerance)
+
+
+def test_an_export_fixes_no_dynamic_size_in_silence(norms, tmp_path):
+    x, path, ops = torch.randn(1, 6, 2, 8), tmp_path / "model.onnx", ferrule.ops
+    corners = ferrule.load(CORNERS)
+    for function, operators, words in (
+        (
+            lambda t: norms.rms_norm(t, torch.ones(8), 1 / t.shape[1]),
+            "reference",
+            "rms_norm: eps must be a constant",
+        ),
+        (
+            lambda t: ops.attention(t, t, t, 0, is_causal=t.shape[1] > 4),
+            "custom",
+            "is_causal must be a constant",
+        ),
+        (lambda t: ops.top_k(t[..., 0, 0], t.shape[1] // 2), "custom", "top_k: k must be a constant"),
+        (
+            lambda t: torch.vmap(norms.rms_norm)(t, t[:, 0, 0]),
+            "custom",
+            "rms_norm cannot be a node under vmap",
+        ),
+        (lambda t: corners.counted(t[0, 0, 0, :1]), "custom", "a graph would merge them"),
+    ):
+        with raises(words):
+            ferrule.onnx.export(Calls(function), x, path, operators, dynamic_shapes=(({1: "tokens"},),))
+
+
+@pytest.mark.slow
+def test_a_reference_that_rounds_up_or_draws(norms, tmp_path):
+    def function(x):
+        return x[: -(-x.shape[0] // 3)], norms.dropout(x, 0.25)
+
+    ferrule.onnx.export(
+        Calls(function),
+        torch.ones(9),
+        path := tmp_path / "m.onnx",
+        "reference",
+        dynamic_shapes=(({0: ANY},),),
+    )
+    third, dropped = answers(session(path), np.ones(4000, "f"))
+    assert len(third) == 1334 and 0.72 < (dropped != 0).mean() < 0.78

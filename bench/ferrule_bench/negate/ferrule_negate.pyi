@@ -2,10 +2,8 @@
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"
 import torch
 
-import ferrule._abi1 as _fr
-
 def negate(x: torch.Tensor) -> torch.Tensor:
     """ferrule_negate::negate(Tensor x) -> Tensor
-        x: float32[...]
-        out: float32[...]
+    x: float32[...]
+    out: float32[...]
     """

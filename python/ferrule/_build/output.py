@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ferrule._build import desk, folders
-from ferrule._build.bundle import HOSTS, write_bundle
+from ferrule._build.bundle import HOSTS, NOTICE, write_bundle
 from ferrule._build.cache import StrPath, already_built, built, request_for
 from ferrule._build.tools import BuildError
 
@@ -35,7 +35,12 @@ def _check_output(output: Path) -> None:
 
 
 def _publish(source: Path, output: Path) -> None:
-    patterns = [*_GENERATED, *(f"{host}.py" for host in HOSTS if (output / folders.RUNTIME).is_dir())]
+    patterns = [*_GENERATED]
+    for name in (f"{host}.py" for host in HOSTS if (output / f"{host}.py").exists()):
+        if (output / name).read_bytes().startswith(NOTICE.encode()):
+            patterns.append(name)
+        elif (source / name).exists():
+            raise BuildError(f"{output / name} is not Ferrule's, so it will not be overwritten")
     stale = {path for pattern in patterns for path in output.glob(pattern) if path.is_file()}
     for path in sorted(source.rglob("*")):
         if path.is_file() and path.name != folders.RECORD and path.parent.name != "__pycache__":
@@ -49,19 +54,13 @@ def _publish(source: Path, output: Path) -> None:
     (output / "py.typed").touch()
 
 
-def _kernels_metadata(name: str, bundle: Path) -> str:
-    """`kernels` imports a build once for each id."""
+def _kernels_metadata(name: str, bundle: Path, earlier: Path) -> str:
+    """`kernels` imports a build once for each id. The author may have edited the rest."""
     name = re.sub("_+", "-", name.lower()).strip("-")
     identity = f"_{name.replace('-', '_')}_cpu_{folders.digest_of(bundle / folders.LIBRARY)[:12]}"
-    facts = {
-        "name": name,
-        "id": identity,
-        "version": 1,
-        "license": "other",
-        "python-depends": [],
-        "backend": {"type": "cpu"},
-    }
-    return json.dumps(facts, indent=1)
+    facts = {"version": 1, "license": "other", "python-depends": [], "backend": {"type": "cpu"}}
+    facts |= json.loads(earlier.read_bytes()) if earlier.exists() else {}
+    return json.dumps(facts | {"name": name, "id": identity}, indent=1)
 
 
 def build(
@@ -96,6 +95,11 @@ def build(
     if output is not None:
         _check_output(folder)
     entry = already_built(path, namespace) if bundle or for_kernels else None
+    if entry and for_kernels and not namespace:
+        raise ValueError(
+            f"{path} is built already, so it cannot get a namespace of its own; give its sources, or name its "
+            "namespace to keep that"
+        )
     if entry is None:
         request = request_for(path, namespace, sources, debug)
         desk.lay(request)
@@ -109,7 +113,9 @@ def build(
         if bundle or for_kernels:
             write_bundle(entry, Path(scratch))
         if for_kernels:
-            Path(scratch, "metadata.json").write_text(_kernels_metadata(_name_of(entry), Path(scratch)))
+            Path(scratch, "metadata.json").write_text(
+                _kernels_metadata(_name_of(entry), Path(scratch), folder / "metadata.json")
+            )
         _publish(Path(scratch) if bundle or for_kernels else entry, folder)
     return top
 

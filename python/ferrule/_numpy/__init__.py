@@ -32,9 +32,9 @@ def _capsule(value: Any, subject: str) -> Any:
         raise ValueError(f"{subject} cannot be shared through DLPack: {error}") from None
 
 
-def _array(value: Any, subject: str, is_written: bool) -> Any:
+def _array(value: Any, subject: str, refuses_scalars: bool) -> Any:
     """An ndarray with NumPy's own object for its dtype, or a DLPack capsule. Neither is a copy."""
-    if isinstance(value, numpy.generic) and not is_written:
+    if isinstance(value, numpy.generic) and not refuses_scalars:
         value = numpy.asarray(value)
     if not isinstance(value, numpy.ndarray):
         if not hasattr(value, "__dlpack__"):
@@ -49,9 +49,9 @@ def _array(value: Any, subject: str, is_written: bool) -> Any:
     return numpy.ndarray.view(value, values.DTYPES[values.NUMBERS[value.dtype]], numpy.ndarray)
 
 
-def _convert(code: str, value: Any, subject: str, length: int, is_written: bool) -> Any:
+def _convert(code: str, value: Any, subject: str, length: int, refuses_scalars: bool) -> Any:
     if code == "T":
-        return _array(value, subject, is_written)
+        return _array(value, subject, refuses_scalars)
     if code == "G":
         if value is not None and not isinstance(value, numpy.random.Generator | numpy.random.RandomState):
             raise TypeError(f"{subject} must be a numpy.random.Generator or None, got {type(value).__name__}")

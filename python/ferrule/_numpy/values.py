@@ -85,13 +85,21 @@ def plain(code: str, value: Any, subject: str, length: int = 0) -> Any:
     return value
 
 
+def _is_number(value: Any) -> bool:
+    """Python's, or what JAX traces in the place of one."""
+    return type(value) in (bool, int, float, complex) or getattr(value, "weak_type", False)
+
+
 def with_numbers(arrays: Any, listed: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    """Each Python number at those places becomes an array, of the dtype that `arrays` promotes all to."""
-    given = [values[i] for i in listed if values[i] is not None]
-    if not any(type(value) in (bool, int, float, complex) for value in given):
+    """Each number at those places becomes an array, of the dtype that `arrays` promotes all to."""
+    given = [values[i] for i in listed if _is_number(values[i]) or is_array(values[i])]
+    if not any(map(_is_number, given)):
         return list(values)
-    dtype = arrays.result_type(*given)
+    is_foreign = [is_array(value) and not isinstance(value.dtype, numpy.dtype) for value in given]
+    dtype = arrays.result_type(
+        *(numpy.from_dlpack(v) if f else v for v, f in zip(given, is_foreign, strict=True))
+    )
     return [
-        arrays.asarray(value, dtype) if i in listed and type(value) in (bool, int, float, complex) else value
+        arrays.asarray(value, dtype) if i in listed and _is_number(value) else value
         for i, value in enumerate(values)
     ]

@@ -12,9 +12,9 @@ from ferrule._build.paths import COPY, shared_object
 
 UNKNOWN = -(2**63)
 WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS, ZEROED, KEYWORD = (1 << bit for bit in range(9))
-MIXED_DEVICES, DATA_DEPENDENT, ATEN = (1 << bit for bit in range(3))
+MIXED_DEVICES, DATA_DEPENDENT, ATEN, RANDOM = (1 << bit for bit in range(4))
 GUARDS_ELEMENTS, PREPARES = 1 << 8, 1 << 12  # shifted by a back end's number
-CONTIGUOUS, DENSE_LAST = 0, 1
+CONTIGUOUS, DENSE_LAST, CHANNELS_LAST = range(3)
 FAILURE_CLAUSE, FAILURE_PATTERN = 1, 2
 BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 DTYPES = [

@@ -77,6 +77,11 @@ def obstacle(native: abi.Op, arguments: Sequence[Param], results: Sequence[Param
     """Why the operator cannot be a node."""
     if not (native.kernels[0] or native.kernels[-1]):
         return "it has no C kernel for the CPU"
+    if native.flags & abi.RANDOM and not any(p.code[-1] == "G" for p in arguments):
+        return "equal calls of it give other results, and a graph would merge them; give it a Generator"
+    for param in arguments:
+        if param.flags & abi.NOCOPY and param.layout == abi.CHANNELS_LAST:
+            return f"{param.name} must be channels_last with no copy, and a graph's tensors are contiguous"
     for result in results:
         if not result.holds_tensors:
             return f"its result {result.name} is not a tensor"

@@ -65,7 +65,7 @@ class Operator:
             existing = private.find_operator(self.name)
             if existing is not None:
                 raise RuntimeError(
-                    f"{self.name} is already defined by something other than Ferrule, as "
+                    f"{self.name} is already defined by something other than Ferrule, or by a bundle, as "
                     f"{private.schema_of(existing)}"
                 )
             return

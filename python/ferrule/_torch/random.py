@@ -34,6 +34,8 @@ def uniform(
 
     It advances the generator as one call of an operator does.
     """
+    if torch.compiler.is_exporting() and generator is None:  # a graph has no generator to advance
+        return torch.rand(tuple(sizes), dtype=torch.float32, device=device)
     (seed, offset), count = draw(generator, torch.device(device)), math.prod(sizes)
     blocks = torch.arange((count + 3) // 4, device=device)
     a, b = (torch.full_like(blocks, word & _WORD) for word in (offset, offset >> 32))

@@ -13,9 +13,10 @@ from ferrule.jax.operator import Operator
 
 def _function(name: str, module: str, overloads: list[Operator]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
-        for op in overloads:
+        # A NumPy scalar is a number, unless only an array will do.
+        for op, takes_scalars in [(op, last) for last in (not overloads[1:], True) for op in overloads]:
             try:
-                given = op.take(args, kwargs)
+                given = op.take(args, kwargs, takes_scalars)
             except TypeError:
                 if not overloads[1:]:
                     raise
@@ -37,6 +38,11 @@ def fill(module: dict[str, Any], folder: Path) -> None:
     library = Hosted(folder)
 
     def make(name: str, overloads: list[Declared]) -> Callable[..., Any]:
-        return _function(name, module["__name__"], [Operator(op, library, module) for op in overloads])
+        operators = [Operator(op, library, module) for op in overloads]
+        function = _function(name, module["__name__"], operators)
+        for op in operators:  # as in torch.ops, for a formula
+            overload = op.declared.native.name.decode().partition(".")[2] or "default"
+            vars(function).setdefault(overload, _function(name, module["__name__"], [op]))
+        return function
 
     library.fill(module, make)

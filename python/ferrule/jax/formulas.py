@@ -25,6 +25,10 @@ def is_portable(text: str, tensors: Collection[str], operators: Collection[str])
                 return True
             case ast.Tuple(items) | ast.List(items):
                 return all(map(passes, items))
+            case ast.Call(ast.Attribute(ast.Name() as function, overload), given, keywords) if (
+                overload != "out"
+            ):
+                return function.id in operators and passes(ast.Call(function, given, keywords))
             case ast.Call(ast.Name(name), given, keywords) if name in operators:
                 named = [keyword.value for keyword in keywords]
                 return all(map(passes, [*given, *named])) and all(k.arg != "out" for k in keywords)

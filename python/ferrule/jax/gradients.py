@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from ferrule._runtime import nodes
 from ferrule._runtime.library import Hosted
 from ferrule._runtime.operators import Declared
+from ferrule.jax import sharding
 from ferrule.jax.formulas import is_portable
 from ferrule.jax.node import Node, Outputs
 
@@ -29,6 +30,7 @@ class Formula(NamedTuple):
 @dataclass(frozen=True)
 class _Types:
     inputs: tuple[jax.ShapeDtypeStruct, ...]
+    varying_axes: frozenset[Any]
 
 
 class _Kept(NamedTuple):
@@ -113,6 +115,15 @@ class Gradients:
         left = [output for gradient, output in self.gradients.items() if gradient not in uses]
         return left if len(left) < len(self.gradients) else []
 
+    def _left_out(self, name: str) -> list[str]:
+        """The outputs that PyTorch's formula for this input takes a gradient from, and JAX's does not."""
+        uses = {
+            use for f in self.op.entry["backward"] if f["text"] and name in f["inputs"] for use in f["uses"]
+        }
+        return [
+            self.gradients[use] for use in sorted(uses & self.gradients.keys() - {*self.formulas[name].uses})
+        ]
+
     def _check(self, wanted: Sequence[str], cotangents: Outputs) -> None:
         label = self.op.label
         for name in wanted:
@@ -122,7 +133,7 @@ class Gradients:
                     "calls of declared operators. Add a `jax_backward` to its declaration, or use "
                     f"stop_gradient on {name}."
                 )
-        for name in self.unnamed:
+        for name in (*self.unnamed, *(output for each in wanted for output in self._left_out(each))):
             if wanted and _carries(cotangents[name]):
                 raise RuntimeError(
                     f"{label}: a gradient has reached {name}, but no formula takes one from it"
@@ -165,7 +176,9 @@ class Gradients:
             pairs = zip(places, own or (), strict=False) if isinstance(places, list) else [(places, own)]
             for place, gradient in pairs:
                 if place is not None and gradient is not None and _is_inexact(inputs[place.index]):
-                    gradients[place.index] = _fitted(subject, gradient, inputs[place.index])
+                    gradients[place.index] = sharding.varying(
+                        _fitted(subject, gradient, inputs[place.index]), kept.types.varying_axes
+                    )
         return gradients
 
     def differentiable(self, node: Node) -> Callable[..., Outputs]:
@@ -181,7 +194,10 @@ class Gradients:
             known = {name: outputs[output] for name, output in self.outputs.items()}
             known |= {name: nodes.map_inputs(inputs.__getitem__, node.constants[name]) for name in wanted}
             uses = {use for formula in self.formulas.values() for use in formula.uses}
-            types = _Types(tuple(jax.ShapeDtypeStruct(jnp.shape(array), array.dtype) for array in inputs))
+            types = _Types(
+                tuple(jax.ShapeDtypeStruct(jnp.shape(array), array.dtype) for array in inputs),
+                sharding.varying_axes(*inputs),
+            )
             return outputs, _Kept(types, {name: known[name] for name in uses & known.keys()}, wanted)
 
         def backward(kept: _Kept, cotangents: Outputs) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from ferrule._numpy import values
 from ferrule._runtime import abi, nodes, operators
 from ferrule._runtime.library import Hosted
 from ferrule._runtime.operators import Declared
+from ferrule.jax import sharding
 
 Outputs = dict[str, Any]  # each written argument and new result: an array, a list of them or None
 
@@ -93,6 +94,8 @@ class Node:
                 and jax.dtypes.canonicalize_dtype(int).itemsize < 8
             ):
                 raise RuntimeError(f"{message}; {_X64}")
+            if failed and self.traced_numbers and str(abi.UNKNOWN) in message:
+                raise self._needs_constants("each dimension")
             ctx.check(failed)
             results = {}
             for param, value in zip(op.results, out, strict=True):
@@ -126,7 +129,11 @@ class Node:
             [nodes.map_inputs(like.__getitem__, [*written.values()]), [*results.values()]]
         )
         call = jax.ffi.ffi_call(_TARGET, types, input_output_aliases={i: k for k, i in enumerate(places)})
-        new, made = jax.tree.unflatten(tree, call(*inputs, op=self.key, arguments=self.text) if types else [])
+        outputs, axes = (
+            call(*inputs, op=self.key, arguments=self.text) if types else [],
+            sharding.varying_axes(*inputs),
+        )
+        new, made = jax.tree.unflatten(tree, [sharding.varying(output, axes) for output in outputs])
         return dict(zip([*written, *results], [*new, *made], strict=True))
 
     def _for_one_call(self, size: int, batched: Sequence[bool], inputs: Sequence[Any]) -> list[Any] | None:
@@ -138,11 +145,16 @@ class Node:
             jnp.broadcast_to(array, (size, *array.shape)) if i in leading and not batched[i] else array
             for i, array in enumerate(inputs)
         ]
+        sample = [
+            jax.ShapeDtypeStruct(x.shape[bool(b) :], x.dtype) for x, b in zip(inputs, batched, strict=True)
+        ]
         try:
-            self.trace(whole)
+            together, alone = (
+                [t.dtype for t in jax.tree.leaves(self.trace(each)[0])] for each in (whole, sample)
+            )
         except RuntimeError:
             return None
-        return whole
+        return whole if together == alone else None  # an array of rank 0 promotes in another way
 
     def batchable(self) -> Callable[..., Outputs]:
         function = jax.custom_batching.custom_vmap(lambda *inputs: self._call(*inputs))

@@ -15,6 +15,7 @@ from ferrule._runtime import abi, nodes
 from ferrule._runtime.library import Hosted
 from ferrule._runtime.nodes import Input
 from ferrule._runtime.operators import Declared, Param
+from ferrule.jax import sharding
 from ferrule.jax.gradients import Gradients
 from ferrule.jax.node import Node, Outputs, register
 
@@ -79,11 +80,16 @@ class Operator:
         inputs.append(value.astype(int) if code == "i" else value)
         return Input(len(inputs) - 1)
 
-    def take(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    def take(
+        self, args: Sequence[Any], kwargs: dict[str, Any], takes_scalars: bool = True
+    ) -> tuple[list[Any], list[Any]]:
         """The constants and the inputs. Raises TypeError for a call that is not of this overload."""
         op = self.declared
         listed = [i for i, param in enumerate(op.arguments) if param.name in op.entry["numbers"]]
         given = values.with_numbers(jnp, listed, op.bind(args, kwargs))
+        for param, value in zip(op.arguments, given, strict=True):
+            if not takes_scalars and param.holds_tensors and isinstance(value, numpy.generic):
+                raise values.mismatch("T", value, f"{op.label}: {param.name}")
         inputs: list[Any] = []
         return [
             self._constant(p, p.code, v, inputs) for p, v in zip(op.arguments, given, strict=True)
@@ -93,7 +99,7 @@ class Operator:
         op = self.declared
         if self.obstacle:
             raise RuntimeError(f"{op.label} cannot run in JAX, since {self.obstacle}")
-        outputs = self.compiled(Node(op, self.key, constants))(*inputs)
+        outputs = self.compiled(Node(op, self.key, constants))(*sharding.for_a_kernel(inputs))
         return outputs | {name: jax.lax.stop_gradient(outputs[name]) for name in op.entry["constants"]}
 
     def call(self, constants: list[Any], inputs: list[Any]) -> Any:

@@ -48,3 +48,12 @@ def branches_on_sizes(filename: str | None) -> Iterator[list[str]]:
     found += [
         str(g.expr) for g in guards[before:] if getattr(g.sloc.framework_loc, "filename", "") == filename
     ]
+
+
+def is_dynamic(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> bool:
+    return bool(number.node.expr.free_symbols)
+
+
+def change_in_vmap_depth(node: torch.fx.Node) -> int:
+    name = getattr(node.target, "__name__", "")
+    return {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}.get(name, 0)

@@ -56,7 +56,7 @@ static void *convert(call *c, const fr_param *param, const char *type, void *obj
                    type == required(param->type) ? "" : "an item of ", param->name);
     const int length = type == required(param->type) ? param->length : 0;
     return hold(c, python.PyObject_CallFunction(numpy.convert, "sOsii", type, object, subject, length,
-                                                (int)(param->flags & FR_PARAM_WRITTEN)));
+                                                !c->takes_scalars || (param->flags & FR_PARAM_WRITTEN)));
 }
 
 static bool read_integer(const call *c, const fr_param *param, void *object, int64_t *value) {

@@ -25,7 +25,7 @@ typedef struct numpy_interface {
                        void *data, int flags, void *prototype);
     int (*set_base)(void *array, void *base);
     void *dtypes[FR_DTYPE_END]; /* NULL for one that NumPy lacks */
-    void *convert;              /* of a type, a value, a subject, a fixed length, and whether it is written */
+    void *convert; /* of a type, a value, a subject, a fixed length, and if a scalar is no array */
 } numpy_interface;
 
 extern numpy_interface numpy;
@@ -48,8 +48,8 @@ typedef struct call {
     const fr_op *op;
     void *objects[FR_MAX_PARAMS]; /* for each argument, or NULL for its default */
     operand *operands;
-    struct held *held; /* the objects that were made for it */
-    bool has_copies;
+    struct held *held;              /* the objects that were made for it */
+    bool has_copies, takes_scalars; /* the second for arrays that it reads */
 } call;
 
 /* arguments.c */

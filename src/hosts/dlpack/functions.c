@@ -100,12 +100,12 @@ static void *run(call *c, const fr_value *in) {
 }
 
 /* Leaves *fits false if the arguments are not of the overload's types. */
-static void *try_overload(const fr_op *op, const given *g, bool *fits) {
+static void *try_overload(const fr_op *op, const given *g, bool takes_scalars, bool *fits) {
     fr_context_storage storage;
     fr_value in[FR_MAX_PARAMS];
     call c;
     c.ctx = fr_context_init(&storage, &host), c.op = op;
-    c.operands = NULL, c.held = NULL, c.has_copies = false;
+    c.operands = NULL, c.held = NULL, c.has_copies = false, c.takes_scalars = takes_scalars;
     const bool is_read = bind(&c, g) && read_arguments(&c, in);
     *fits = is_read || !python.PyErr_ExceptionMatches(*python.PyExc_TypeError);
     void *result = is_read ? run(&c, in) : NULL;
@@ -123,13 +123,17 @@ static void *call_function(void *self, void *const *values, intptr_t positional,
     for (intptr_t i = 0; i < g.keywords; i++)
         has_out |= strcmp(keyword(&g, i), "out") == 0 && values[positional + i] != python.none;
     int tried = 0;
-    /* A generated overload follows the one that it was made from. */
-    for (const fr_op *const *op = overloads; *op; op++) {
-        if (has_out ? is_generated_overload(op[1]) : is_generated_overload(op[0])) continue;
-        if (tried++) python.PyErr_Clear();
-        bool fits;
-        void *result = try_overload(*op, &g, &fits);
-        if (fits) return result;
+    /* A NumPy scalar is a number, unless only an array will do. */
+    for (int takes_scalars = 0; takes_scalars < 2; takes_scalars++) {
+        tried = 0;
+        /* A generated overload follows the one that it was made from. */
+        for (const fr_op *const *op = overloads; *op; op++) {
+            if (has_out ? is_generated_overload(op[1]) : is_generated_overload(op[0])) continue;
+            if (tried++ || takes_scalars) python.PyErr_Clear();
+            bool fits;
+            void *result = try_overload(*op, &g, takes_scalars, &fits);
+            if (fits) return result;
+        }
     }
     if (tried == 1 || !*overloads) return NULL;
     python.PyErr_Clear();
