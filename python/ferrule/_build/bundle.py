@@ -118,7 +118,7 @@ def _copy_runtime(folder: Path) -> None:
 
 def _needed_beside_the_systems(shared_object: Path) -> list[Path]:
     """The shared libraries that it finds through its own search path."""
-    command = ["readelf", "--dynamic", "--wide", shared_object]
+    command = ["readelf", "--dynamic", "--wide", str(shared_object)]
     table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     needed, searched = (re.findall(rf"\({tag}\).*?\[(.*)\]", table) for tag in ("NEEDED", "R(?:UN)?PATH"))
     places = [

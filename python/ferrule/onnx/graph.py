@@ -89,7 +89,7 @@ class _KeepingSizes(_Replacing):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         dynamic = {key for key, value in (*enumerate(args), *kwargs.items()) if _is_dynamic(value)}
-        op = self.overload(func, args, kwargs) if dynamic else None
+        op: Any = self.overload(func, args, kwargs) if dynamic else None
         for place, argument in enumerate(
             torch_private.schema_of(op).arguments if self.replacement(op) else ()
         ):
