@@ -74,6 +74,7 @@ function(add_shared_library target name)
 endfunction()
 
 add_objects(runtime_objects src/runtime src/program src/hosts/standalone)
+add_objects(engine_objects src/engine)
 add_objects(common_objects src/hosts/common)
 add_objects(torch_objects src/hosts/torch)
 add_objects(hosts_objects src/hosts/dlpack src/hosts/node src/hosts/onnx src/hosts/xla)
@@ -85,13 +86,13 @@ if(NOT FERRULE_SANITIZE)
                               "-Os;-foptimize-sibling-calls;-fno-exceptions;-fno-unwind-tables;-fno-asynchronous-unwind-tables")
 endif()
 
-add_shared_library(runtime ferrule runtime_objects)
+add_shared_library(runtime ferrule runtime_objects engine_objects)
 add_shared_library(torch_bridge ferrule_torch torch_objects common_objects)
 add_shared_library(hosts ferrule_hosts hosts_objects common_objects)
 target_link_libraries(torch_bridge PUBLIC runtime)
 target_link_libraries(hosts PUBLIC runtime)
 
-# All three in one, for a bundle. It keeps to its own functions, whatever other Ferrule the process has.
+# All three in one, less the engine, for a bundle. It keeps to its own functions, whatever other Ferrule the process has.
 add_shared_library(bundle ferrule_bundle runtime_objects torch_objects hosts_objects common_objects)
 target_link_options(bundle PRIVATE LINKER:-Bsymbolic)
 

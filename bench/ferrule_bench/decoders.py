@@ -15,9 +15,9 @@ import torch
 import transformers as hf
 
 import ferrule
-from ferrule.models.summary import held_bytes
 from ferrule.models.weights.experts import PackedExperts
 from ferrule.models.weights.layers import Packed
+from ferrule.models.weights.packed import held_bytes
 from ferrule_bench.generating import GREEDY, decode_speed, filled_cache, take_turns
 from ferrule_bench.timing import print_table, seconds
 

@@ -16,7 +16,7 @@ import numpy
 
 import ferrule
 from ferrule._run.native import Programs
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from ferrule_bench.model_costs import CHECKPOINT
 from ferrule_bench.timing import Limits, print_table, seconds, settle
 

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from ferrule.models.commands.generate import Clock
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from ferrule_bench.timing import Limits, settle
 
 GREEDY = {"do_sample": False, "pad_token_id": 0}

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from ferrule_bench.timing import print_table
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,29 +3,26 @@
  *     cc main.c $(pkg-config --cflags --libs ferrule) -o run_model
  *     ./run_model FOLDER COUNT TOKEN...
  */
-#include <ferrule/model.h>
+#include <ferrule/engine.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-static int64_t likeliest(const fr_tensor *logits) {
-    const float *values = logits->data;
-    int64_t best = 0;
-    for (int64_t i = 1; i < logits->sizes[1]; i++)
-        if (values[i] > values[best]) best = i;
-    return best;
-}
+enum { CACHE_TOKENS = 16384 };
 
-/* The session keeps the KV cache, so each step after the first is given only the newest token. */
-static fr_status generate(fr_context *ctx, fr_session *session, int64_t *tokens, int64_t length, long count) {
-    for (; count > 0; count--, length = 1) {
-        const fr_named_tensor ids = {
-            "input_ids", {.data = tokens, .dtype = FR_INT64, .rank = 2, .sizes = (int64_t[]){1, length}}};
-        fr_results results;
-        FR_TRY(fr_session_run(ctx, session, "step", &ids, 1, &results));
-        tokens[0] = likeliest(&results.data[0].tensor);
-        printf("%lld%c", (long long)tokens[0], count > 1 ? ' ' : '\n');
-        fr_context_clear(ctx); /* frees the results */
+/* More requests could be added between any two runs, and would share the steps. */
+static fr_status generate(fr_context *ctx, fr_engine *engine, fr_ints prompt, int64_t count) {
+    FR_TRY(fr_engine_add(ctx, engine,
+                         &(fr_request){.prompt = prompt, .max_new_tokens = count, .streams = true}));
+    fr_output output = {.finish = FR_UNFINISHED};
+    for (const char *gap = ""; output.finish == FR_UNFINISHED;) {
+        FR_TRY(fr_engine_run(ctx, engine));
+        while (fr_engine_next(engine, &output)) {
+            if (output.finish == FR_FAILED) return fr_fail(ctx, "%s", output.error);
+            for (int64_t i = 0; i < output.count; i++, gap = " ")
+                printf("%s%lld", gap, (long long)output.tokens[i].token);
+        }
     }
+    printf("\n");
     return FR_OK;
 }
 
@@ -40,12 +37,14 @@ int main(int argc, char **argv) {
     for (int i = 3; i < argc; i++) tokens[i - 3] = strtoll(argv[i], NULL, 10);
 
     fr_model *model = fr_model_open(ctx, argv[1], (const fr_library *[]){ferrule_library(), NULL}, 0);
-    fr_session *session = model ? fr_session_new(ctx, model) : NULL;
+    fr_decoder *decoder = model ? fr_decoder_new(ctx, model, CACHE_TOKENS) : NULL;
+    fr_engine *engine = decoder ? fr_engine_new(ctx, decoder, NULL) : NULL;
     const fr_status status =
-        session ? generate(ctx, session, tokens, argc - 3, strtol(argv[2], NULL, 10)) : FR_ERROR;
+        engine ? generate(ctx, engine, (fr_ints){tokens, argc - 3}, strtol(argv[2], NULL, 10)) : FR_ERROR;
     if (status != FR_OK) (void)fprintf(stderr, "%s\n", fr_error(ctx));
 
-    fr_session_free(session);
+    fr_engine_free(engine);
+    fr_decoder_free(decoder);
     fr_model_close(model);
     fr_context_free(ctx);
     free(tokens);

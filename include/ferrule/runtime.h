@@ -15,6 +15,14 @@ FR_EXPORT const fr_host *fr_standalone_host(void);
  * one for each core that the process may use. */
 FR_EXPORT int fr_standalone_threads(int count);
 
+/* What the process may use: its container's limits, or else INT_MAX cores and the machine's memory. */
+typedef struct fr_limits {
+    int64_t cores, bytes;
+} fr_limits;
+
+/* `root` goes before /proc and /sys, and is usually "". */
+FR_EXPORT fr_limits fr_read_limits(const char *root);
+
 /* Contexts. One belongs to one thread at a time, and owns the results of the calls made with it. */
 
 FR_EXPORT fr_context *fr_context_new(const fr_host *host);

@@ -287,6 +287,16 @@ static void run_item(const plan *pl, int64_t index, int worker) {
 
 enum { MOST_KEYS_IN_A_PART = 16384 }; /* a part is summed in order, so its error grows with its length */
 
+enum { ENOUGH_ITEMS = 32, LEAST_KEYS_IN_A_PART = 256 };
+
+/* For a cache in which each head's rows lie together, as a model's do. They depend on neither the threads nor
+ * the batch, so a sequence's bits do not. A power of two shares out evenly. */
+static int64_t steady_splits(const problem *p, int64_t keys) {
+    int64_t splits = 1;
+    while (splits * p->kv_heads < ENOUGH_ITEMS && keys >= 2 * splits * LEAST_KEYS_IN_A_PART) splits *= 2;
+    return splits;
+}
+
 plan plan_decode(problem *p, int64_t keys, int workers) {
     const fr_tensor *cache = p->key.values;
     plan pl = {.p = p,
@@ -305,7 +315,7 @@ plan plan_decode(problem *p, int64_t keys, int workers) {
         pl.heads = fr_ceil_div(p->kv_heads, groups);
     }
     int64_t items = p->batch * fr_ceil_div(p->kv_heads, pl.heads),
-            splits = choose_splits(items, keys, workers);
+            splits = pl.heads == 1 ? steady_splits(p, keys) : choose_splits(items, keys, workers);
     splits *= fr_max(fr_ceil_div(keys, splits * MOST_KEYS_IN_A_PART), 1);
     if (items * splits < workers && pl.heads > 1) {
         pl.heads = fr_max(pl.heads * items * splits / workers, 1);

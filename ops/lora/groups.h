@@ -32,6 +32,7 @@ typedef struct product {
     int64_t group_count, token_count;
     const fr_tensor *x, *weight, *y;
     float scale;    /* of a shrink */
+    bool is_steady; /* of a shrink: a token's bits must not depend on how many there are */
     int64_t offset; /* of an expand, in y's columns */
 
     /* The plan. An item of work is one group, for `block` outputs. */

@@ -98,7 +98,8 @@ fr_status lora_add_cpu(fr_context *ctx, const ferrule_lora_add__args *a) {
                              .sizes = (const int64_t[]){a->T, a->R},
                              .strides = (const int64_t[]){a->R, 1}};
     if (!inner.data) return FR_ERROR;
-    product down = {.x = &a->x, .weight = &a->lora_a, .y = &inner, .scale = (float)a->scale};
+    product down = {
+        .x = &a->x, .weight = &a->lora_a, .y = &inner, .scale = (float)a->scale, .is_steady = true};
     FR_TRY(group_tokens(ctx, &a->indices, NULL, &down));
     product up = down;
     up.x = &inner, up.weight = &a->lora_b, up.y = &a->y, up.offset = a->slice_offset;

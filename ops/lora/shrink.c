@@ -97,7 +97,7 @@ void shrink_item(void *data, int64_t index, int64_t end, int worker) {
     stretch s = {.output_step = p->weight->strides[1] * weight_size,
                  .outputs = fr_min(p->block, p->outputs - first),
                  .x_size = fr_dtype_size(p->x->dtype)};
-    if (suits_shrink_many(g->count, s.outputs)) {
+    if (!p->is_steady && suits_shrink_many(g->count, s.outputs)) {
         shrink_many(p, g, first, s.outputs, w);
         return;
     }

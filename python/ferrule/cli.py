@@ -164,7 +164,9 @@ def _serve(options: argparse.Namespace) -> int:
     adapters = dict(options.adapter)
     if len(adapters) < len(options.adapter):
         raise ValueError("each --adapter needs a name of its own")
-    loader = Loader(options.model, options.weights, options.kv_cache, adapters, options.threads)
+    loader = Loader(
+        options.model, options.weights, options.kv_cache, adapters, options.threads, options.draft
+    )
     serve(loader, options.host, options.port, options.cache_tokens)
     return 0
 
@@ -250,6 +252,15 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
         sub.add_argument("--kv-cache", choices=dtypes, help="default: the model's dtype")
     for sub in (generate, serve):
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: one for each core")
+        drafts = sub.add_mutually_exclusive_group()
+        drafts.add_argument(
+            "--draft",
+            metavar="MODEL",
+            help="a small model that guesses tokens; default: copy them from the context",
+        )
+        drafts.add_argument(
+            "--no-draft", dest="draft", action="store_const", const=False, help="guess no tokens"
+        )
 
     generate.add_argument("--prompt", metavar="TEXT")
     generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: 128")

@@ -23,4 +23,7 @@ struct fr_model {
     mapping files[MOST_FILES];
 };
 
+/* session.c. For a function whose state is pages, which it does not append to: how many there are. */
+void set_capacity(fr_session *session, int64_t capacity);
+
 #endif

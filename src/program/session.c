@@ -51,6 +51,8 @@ void fr_session_free(fr_session *s) {
     free(s->states), free(s->variants), free(s);
 }
 
+void set_capacity(fr_session *s, int64_t capacity) { s->capacity = capacity; }
+
 int64_t fr_session_length(const fr_session *s) { return s->length; }
 
 fr_status fr_session_roll_back(fr_context *ctx, fr_session *s, int64_t length) {

@@ -6,14 +6,24 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { ALIGNMENT = 64 };
+
+/* calloc touches no page of a large block. The byte before the zeros says where that block begins. */
 static void *zeros_like(fr_context *ctx, const fr_tensor *t) {
     const int64_t bytes = span_bytes(t);
-    void *memory;
-    if (bytes >= 0 && posix_memalign(&memory, 64, (size_t)bytes + 1) == 0)
-        return memset(memory, 0, (size_t)bytes);
+    uint8_t *start = bytes >= 0 ? calloc((size_t)bytes + ALIGNMENT, 1) : NULL;
+    if (start) {
+        uint8_t *zeros = start + ALIGNMENT - (uintptr_t)start % ALIGNMENT;
+        zeros[-1] = (uint8_t)(zeros - start);
+        return zeros;
+    }
     char wanted[256];
     fr_fail(ctx, "out of memory for a state of %s", show_tensor(wanted, sizeof wanted, t));
     return NULL;
+}
+
+static void free_zeros(uint8_t *zeros) {
+    if (zeros) free(zeros - zeros[-1]);
 }
 
 static bool is_alike(const fr_tensor *held, const fr_tensor *wanted, int but_for) {
@@ -107,6 +117,6 @@ void roll_back_value(state *s, int64_t length) {
 }
 
 void release_state(state *s) {
-    free(s->held.data), free(s->spare);
+    free_zeros(s->held.data), free_zeros(s->spare);
     *s = (state){.spare = NULL};
 }

@@ -95,6 +95,9 @@ typedef struct team_work {
  * waiting. */
 void with_team(const fr_host *host, team_work work);
 
+/* How many of the host's threads would take part in a loop now. */
+int threads_present(const fr_host *host);
+
 /* copy.c. `from` broadcasts to the sizes of `to`. */
 fr_status copy_tensor(fr_context *ctx, const fr_tensor *to, const fr_tensor *from);
 double load_real(const void *element, fr_dtype dtype);

@@ -52,7 +52,8 @@ static void run_share(void *data, int worker) {
 
 static void start(loop *l, int64_t wanted) {
     if (l->count <= 0) return;
-    l->workers = wanted > 1 ? (int)fr_min(fr_min(wanted, l->count), thread_count(l->ctx)) : 1;
+    l->workers =
+        wanted > 1 ? (int)fr_min(fr_min(wanted, l->count), threads_present(context_of(l->ctx)->host)) : 1;
     if (l->workers == 1)
         run_share(l, 0);
     else

@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <time.h>
 
 enum { SPINS = 1 << 12, YIELDS = 1 << 12, NAP_NANOSECONDS = 50000 };
@@ -20,8 +21,14 @@ typedef struct parts {
     _Alignas(64) atomic_int finished;
 } parts;
 
-/* The longer the wait, the less it takes from other threads. */
-static inline void wait_a_little(unsigned *turns) {
+static inline int64_t nanoseconds_of(clockid_t clock) {
+    struct timespec t;
+    clock_gettime(clock, &t);
+    return t.tv_sec * INT64_C(1000000000) + t.tv_nsec;
+}
+
+/* The longer the wait, the less it takes from other threads. Gives how long it slept. */
+static inline int64_t wait_a_little(unsigned *turns) {
     if (*turns < SPINS) {
 #if defined(__x86_64__)
         __builtin_ia32_pause();
@@ -31,10 +38,12 @@ static inline void wait_a_little(unsigned *turns) {
     } else if (*turns < SPINS + YIELDS) {
         sched_yield();
     } else {
+        const int64_t start = nanoseconds_of(CLOCK_MONOTONIC);
         nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL);
-        return;
+        return nanoseconds_of(CLOCK_MONOTONIC) - start;
     }
     ++*turns;
+    return 0;
 }
 
 static inline bool has_unclaimed(unsigned claims) { return (claims & MOST_PARTS) < claims >> PART_BITS; }
@@ -49,16 +58,18 @@ static inline bool do_a_part(parts *p) {
     return true;
 }
 
-/* The caller does part 0, and any that are left. `announce` may be NULL. */
-static inline void share_parts(parts *p, int count, void (*run)(void *data, int worker), void *data,
-                               void (*announce)(void)) {
+/* The caller does part 0, and any that are left. `announce` may be NULL. Gives how long it slept. */
+static inline int64_t share_parts(parts *p, int count, void (*run)(void *data, int worker), void *data,
+                                  void (*announce)(void)) {
     p->run = run, p->data = data;
     atomic_store_explicit(&p->finished, 1, memory_order_relaxed);
     atomic_store_explicit(&p->claims, (unsigned)count << PART_BITS | 1, memory_order_release);
     if (announce) announce();
     run(data, 0);
+    int64_t slept = 0;
     for (unsigned turns = 0; atomic_load_explicit(&p->finished, memory_order_acquire) < count;)
-        if (!do_a_part(p)) wait_a_little(&turns);
+        if (!do_a_part(p)) slept += wait_a_little(&turns);
+    return slept;
 }
 
 #endif

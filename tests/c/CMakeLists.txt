@@ -42,6 +42,13 @@ add_c_test(memory_test memory_test.c probe_ops)
 add_c_test(program_test program_test.c probe_ops)
 add_c_test(hooks_test hooks_test.c probe_ops Threads::Threads)
 
+# With the engine's objects linked in, so that its allocations can be made to fail.
+add_c_test(engine_test engine_test.c)
+target_sources(engine_test PRIVATE made_up_model.c $<FILTER:$<TARGET_OBJECTS:engine_objects>,EXCLUDE,exported>)
+add_dependencies(engine_test engine_objects)
+target_link_options(engine_test PRIVATE LINKER:--wrap=calloc,--wrap=realloc)
+add_c_test(sampler_test sampler_test.c)
+
 set(samples ${PROJECT_SOURCE_DIR}/tests/releases/image-1)
 ferrule_add_library(demo_ops MANIFEST ${PROJECT_SOURCE_DIR}/examples/scale_rows/ops.yaml)
 add_c_test(model_test model_test.c builtin_ops Threads::Threads)

@@ -8,7 +8,7 @@ import torch
 from torch import distributed
 
 import ferrule
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from gguf_support import small_model, write_gguf
 from model_support import assert_logits, assert_same_generation, left_padded, prompt, stock_model
 from support import raises

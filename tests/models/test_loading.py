@@ -98,7 +98,7 @@ def test_anonymous_memory_stays_within_the_result_and_one_float_layer(name, tmp_
     )
     program = """
         import re, sys, threading, time, torch, ferrule
-        from ferrule.models.summary import held_bytes
+        from ferrule.models.weights.packed import held_bytes
         def anonymous():
             return 1024 * int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1])
         def watch():

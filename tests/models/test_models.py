@@ -10,7 +10,7 @@ import transformers as hf
 
 import ferrule
 from ferrule.cli import main
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from model_support import (
     CONFIGS,
     assert_generates_as_programs,

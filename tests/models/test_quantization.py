@@ -10,8 +10,7 @@ import torch
 import transformers as hf
 
 import ferrule
-from ferrule.models.summary import held_bytes
-from ferrule.models.weights.packed import packed_weights
+from ferrule.models.weights.packed import held_bytes, packed_weights
 from model_support import (
     GREEDY,
     is_one_program,

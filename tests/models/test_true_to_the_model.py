@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import ferrule
 from architectures import small_model
-from ferrule.models.summary import held_bytes
+from ferrule.models.weights.packed import held_bytes
 from model_support import (
     assert_generates_as_programs,
     assert_logits,

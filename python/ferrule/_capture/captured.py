@@ -125,6 +125,12 @@ class Captured:
             _report(str(self.latest).removeprefix("its program "))
         return result
 
+    def replay_for(self, arguments: Arguments) -> Replay | None:
+        """The first that would try such a call, which is the one that served it last."""
+        return next(
+            (replay for replay in self.replays.get(arguments.key, ()) if replay.bind(arguments)), None
+        )
+
     def _note(self, reason: str) -> None:
         if self.latest != reason:
             _log.debug("running the module's own code, since %s", reason)

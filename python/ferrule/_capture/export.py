@@ -176,6 +176,7 @@ class Functions:
     def __init__(self) -> None:
         self._traced: dict[Hashable, list[tuple[Replay, Variant]]] = {}
         self.variants: list[Variant] = []
+        self.facts: dict[str, Tensor] = {}  # weights that no program reads, and C finds by name
 
     def call(
         self,

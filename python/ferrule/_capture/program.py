@@ -65,17 +65,17 @@ class Program:
             image = abi.lib.fr_image_load(ctx, parts.image, len(parts.image), abi.library_list([library]))
             ctx.check(not image, Unfit)
         handles = (c.c_void_p * len(self.weights))(*map(bridge.lend, self.weights))
-        self._address = bridge.lib.fr_torch_hold_program(image, handles, len(handles))
-        if not self._address:
+        self.address = bridge.lib.fr_torch_hold_program(image, handles, len(handles))
+        if not self.address:
             raise MemoryError
-        weakref.finalize(self, bridge.lib.fr_torch_drop_program, self._address).atexit = False
+        weakref.finalize(self, bridge.lib.fr_torch_drop_program, self.address).atexit = False
 
     def __call__(self, values: dict[Node, Tensor], symbols: list[int]) -> list[Tensor] | None:
         """None if it was not made for these sizes and values, or a weight's layout has changed."""
         inputs = [values[x] if x.kind == "state" else values[x].contiguous() for x in self.parts.inputs]
         try:
             results, applies = bridge.run_program(
-                self._address, inputs, [symbols[n] for n in self.parts.symbols]
+                self.address, inputs, [symbols[n] for n in self.parts.symbols]
             )
         except RuntimeError:
             bridge.raise_cause()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +63,14 @@ def _finisher(order: tuple[int, ...] | None, is_own: bool) -> Callable[[Tensor],
     )
 
 
+class OneProgram(NamedTuple):
+    """A replay for as long as its state and its guard stay as they are. It gives one tensor."""
+
+    program: Program
+    inputs: list[int | Tensor]  # an argument's place, or a state
+    numbers: list[int | tuple[int, int]]  # itself, or an argument's place and a dimension
+
+
 class Replay:
     def __init__(self, schedule: Schedule, guard: Guard) -> None:
         record = schedule.record
@@ -111,6 +119,14 @@ class Replay:
         self.views = [*map(self._action, schedule.views)]
         self.layouts, self.may_catch = list(record.layouts.items()), record.may_catch
         self.asked = record.asked
+        first = schedule.actions[0] if schedule.actions else None
+        self.only_gives_its_programs_result = (
+            isinstance(first, RunProgram)
+            and not (schedule.actions[1:] or schedule.views or self.commits or self.layouts or self.counts)
+            and [(slot, node) for slot, node, _ in record.bases]
+            == [*zip(record.results, first.outputs, strict=False)]
+            and len(record.results) == len(first.outputs) == 1
+        )
         self.all_weights = [
             *self.weights.values(),
             *(w for program in self.programs for w in program.weights),
@@ -159,10 +175,8 @@ class Replay:
 
         return run
 
-    def _applies(self, arguments: Arguments) -> bool:
-        for index, layout in self.layouts:
-            if layout_of(arguments.tensors[index]) != layout:
-                return False
+    def is_current(self) -> bool:
+        """Whether all that it read, other than its arguments, is as it was."""
         for op, definition in self.operators:
             if op.definition is not definition:
                 return False
@@ -172,14 +186,20 @@ class Replay:
         for weight, field, value in self.asked:
             if getattr(weight, field) != value:
                 return False
+        return self.guard.holds()
+
+    def _applies(self, arguments: Arguments) -> bool:
+        for index, layout in self.layouts:
+            if layout_of(arguments.tensors[index]) != layout:
+                return False
         return (
-            self.guard.holds()
+            self.is_current()
             and self.guard.tensors.isdisjoint(arguments.places)
             and not arguments.need_gradients(self.all_weights)
         )
 
-    def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
-        """The result's tensors, and the symbols' values. None, with nothing changed, if a condition fails."""
+    def bind(self, arguments: Arguments) -> tuple[_Values, list[int]] | None:
+        """The tensors and the symbols that it starts from. None if a condition on those fails."""
         symbols, values = [0] * self.symbol_count, self.weights.copy()
         for (node, binds), tensor in zip(self.inputs, arguments.tensors, strict=True):
             shape, values[node] = tensor.shape, tensor
@@ -200,8 +220,22 @@ class Replay:
                 else:
                     values[node] = tensor = value[0]
                     symbols[binds] = tensor.shape
-        if not self.fits_state(symbols):
+        return (values, symbols) if self.fits_state(symbols) else None
+
+    def as_one_program(self, arguments: Arguments) -> OneProgram | None:
+        if not (self.only_gives_its_programs_result and (bound := self.bind(arguments))):
             return None
+        (values, symbols), parts = bound, self.programs[0].parts
+        places = {node: place for place, (node, _) in enumerate(self.inputs)}
+        sizes = {number: (place, d) for place, (_, binds) in enumerate(self.inputs) for d, number in binds}
+        inputs = [places[node] if node in places else values[node] for node in parts.inputs]
+        return OneProgram(self.programs[0], inputs, [sizes.get(n, symbols[n]) for n in parts.symbols])
+
+    def run(self, arguments: Arguments) -> tuple[list[Tensor], list[int]] | None:
+        """The result's tensors, and the symbols' values. None, with nothing changed, if a condition fails."""
+        if not (bound := self.bind(arguments)):
+            return None
+        values, symbols = bound
         for action in self.actions:
             if not action(values, symbols):
                 return None

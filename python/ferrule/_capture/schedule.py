@@ -57,7 +57,7 @@ def _call_of(node: Node, may_write: bool = False) -> Call:
 
 
 def schedule(trace: Trace, turns: Sequence[Turn]) -> Schedule:
-    """A program that comes first checks the conditions on the state. A value is dropped once it is spent."""
+    """A program that comes first checks those conditions that it can. A value is dropped once it is spent."""
     record, sizes = trace.record, trace.graph.sizes
     parts = [part for turn in turns for part in ([turn] if turn.in_c else turn.nodes)]
     reads = [*map(_read_by, parts)]
@@ -68,7 +68,7 @@ def schedule(trace: Trace, turns: Sequence[Turn]) -> Schedule:
     for index, (part, read) in enumerate(zip(parts, reads, strict=True)):
         if isinstance(part, Turn):
             lowering = Lowering(sizes, part.nodes, part.exported)
-            conditions = [c for c in sizes.conditions if index == 0 and sizes.stage(c[0]) == STATE]
+            conditions = [c for c in sizes.conditions if index == 0 and sizes.stage(c[0]) <= STATE]
             actions.append(RunProgram(assemble(lowering, conditions), part.exported))
             unshared.update(part.exported)
             read = lowering.inputs

@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy
 
-from ferrule._run import decoding
+from ferrule._run.decoders import Engines
 from ferrule._run.encoding import Encoder
 from ferrule._run.native import Array, Programs
+from ferrule._run.options import options_of, request_of
 from ferrule._run.text import Stream, Text, checked
 from ferrule._runtime import exported
+
+_MOST_CACHE_TOKENS = 1 << 20
 
 
 def _read(path: Path) -> bytes | None:
@@ -37,7 +40,7 @@ def _texts(texts: Iterable[str]) -> list[str]:
 class Model:
     """An exported model. Call it as the module's `forward`, with arrays. Threads may share it."""
 
-    def __init__(self, folder: Path, trusts_libraries: bool) -> None:
+    def __init__(self, folder: Path, trusts_libraries: bool, draft: Model | bool | None) -> None:
         self._programs = Programs(folder, trusts_libraries)
         settings = self._settings = _object(folder / exported.SETTINGS)
         if settings.get("version") != exported.VERSION:
@@ -64,6 +67,11 @@ class Model:
             }
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{folder / exported.SETTINGS} is damaged, at {error}") from None
+        if isinstance(draft, Model):
+            self._need("generate", "take drafts")
+            draft._need("generate", "draft")
+        if "generate" not in self._refusals:
+            self._engines = Engines(self._programs, draft._programs if isinstance(draft, Model) else draft)
 
     def _need(self, ability: str, action: str) -> None:
         if ability in self._refusals:
@@ -117,15 +125,20 @@ class Model:
             )
         return tokens.tolist(), False
 
-    def _decode(self, tokens: list[int], options: Mapping[str, Any]) -> Iterator[int]:
+    def _decode(self, tokens: list[int], options: Mapping[str, Any], streams: bool) -> Iterator[int]:
         settings = self._settings["generate"]
         for token in tokens:
             if not 0 <= token < settings["vocabulary"]:
                 raise ValueError(
                     f"generate: a token must be from 0 to {settings['vocabulary'] - 1}, got {token}"
                 )
-        chosen = decoding.options_of(self._generation_config, options)
-        return decoding.decode(self._programs, tokens, chosen, settings["context"])
+        chosen = options_of(self._generation_config, options)
+        request = request_of(tokens, chosen, settings["vocabulary"], settings["context"])
+        request.streams = streams
+        outputs = self._engines.holding(
+            min(len(tokens) + request.max_new_tokens, _MOST_CACHE_TOKENS)
+        ).outputs([request])
+        return (token for _, output in outputs for token in output.tokens)
 
     def generate(
         self,
@@ -136,12 +149,13 @@ class Model:
         """The new text for a text or a list of chat messages, and the new tokens for a list of tokens.
 
         options: in place of those in the model's generation_config.json. They are do_sample, temperature,
-            top_k, top_p, seed, repetition_penalty, eos_token_id, min_new_tokens and suppress_tokens.
+            top_k, top_p, min_p, seed, repetition_penalty, frequency_penalty, presence_penalty,
+            no_repeat_ngram_size, eos_token_id, min_new_tokens and suppress_tokens.
         """
         self._need("generate", "generate")
         tokens, is_text = self._tokens(prompt)
         options |= {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
-        new = [*self._decode(tokens, options)]
+        new = [*self._decode(tokens, options, False)]
         return self._text.tokenizer.decode(new) if is_text else new
 
     def stream(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
@@ -149,7 +163,7 @@ class Model:
         self._need("generate", "generate")
         self._need("text", "read text")
         tokens, _ = self._tokens(prompt)
-        return Stream(self._text.tokenizer, tokens, self._decode(tokens, options))
+        return Stream(self._text.tokenizer, tokens, self._decode(tokens, options, True))
 
     def embed(
         self,
@@ -188,11 +202,19 @@ class Model:
         return self._encoders["rerank"]([(checked(query, "query"), text) for text in _texts(texts)], truncate)
 
 
-def load_model(path: str | os.PathLike[str], *, trust_libraries: bool = False) -> Model:
+def load_model(path: str | os.PathLike[str], *, trust_libraries: bool = False, draft: Any = None) -> Model:
     """Open a folder that `ferrule.export` wrote, with no PyTorch.
 
     trust_libraries: load the native code in the folder, which a model with operators of its own has.
+    draft: a small exported model with the same vocabulary, or its folder, which guesses tokens so that
+        generation is faster. With None, guesses are only copied from the context, and with False there are none.
     """
+    if isinstance(draft, str | os.PathLike):
+        draft = load_model(draft, trust_libraries=trust_libraries)
+    if not (draft is None or draft is False or isinstance(draft, Model)):
+        raise TypeError(
+            f"load_model: draft must be None, False, an exported model or its folder, got {draft!r:.60}"
+        )
     folder = Path(os.path.expanduser(path))
     if not os.fspath(path) or not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {os.fspath(path)!r}; `ferrule export` writes one")
@@ -201,4 +223,4 @@ def load_model(path: str | os.PathLike[str], *, trust_libraries: bool = False) -
             f"{folder} is not an exported model, since {exported.IMAGE} is missing; "
             "`ferrule export` writes one"
         )
-    return Model(folder, trust_libraries)
+    return Model(folder, trust_libraries, draft)

@@ -39,16 +39,15 @@ lib = abi.declare(
     fr_session_new=[pointer, pointer, pointer],
     fr_session_free=[None, pointer],
     fr_session_run=[status, pointer, pointer, text, pointer, c.c_int64, pointer],
-    fr_session_roll_back=[status, pointer, pointer, c.c_int64],
 )
-_HOST = lib.fr_standalone_host()
+HOST = lib.fr_standalone_host()
 
 
 class _Owner:
     """A context, which lives as long as an array shows one of its results."""
 
     def __init__(self) -> None:
-        self.ctx, self._free = abi.Context(lib.fr_context_new(_HOST)), lib.fr_context_free
+        self.ctx, self._free = abi.Context(lib.fr_context_new(HOST)), lib.fr_context_free
         if not self.ctx.value:
             raise MemoryError
 
@@ -89,7 +88,7 @@ def _argument(name: str, array: Array) -> _Named:
 
 class Session:
     def __init__(self, model: int) -> None:
-        with abi.context(_HOST) as ctx:
+        with abi.context(HOST) as ctx:
             self.address = lib.fr_session_new(ctx, model)
             ctx.check(not self.address, MemoryError)
 
@@ -105,10 +104,6 @@ class Session:
         made = [numpy.asarray(_Memory(owner, results.data[i].tensor)) for i in range(results.size)]
         return _filled(_parse(results.form), made)
 
-    def empty(self) -> None:
-        with abi.context(_HOST) as ctx:
-            ctx.check(lib.fr_session_roll_back(ctx, self.address, 0))
-
 
 def _close(model: int, sessions: list[Session]) -> None:
     for session in sessions:
@@ -119,19 +114,19 @@ def _close(model: int, sessions: list[Session]) -> None:
 class Programs:
     def __init__(self, folder: Path, trusts_libraries: bool) -> None:
         libraries = abi.library_list([abi.open_library(str(builtin_library() / "libferrule_ops.so"))])
-        with abi.context(_HOST) as ctx:
-            self._model = lib.fr_model_open(ctx, os.fsencode(folder), libraries, bool(trusts_libraries))
-            ctx.check(not self._model, ValueError)
+        with abi.context(HOST) as ctx:
+            self.address = lib.fr_model_open(ctx, os.fsencode(folder), libraries, bool(trusts_libraries))
+            ctx.check(not self.address, ValueError)
         self._idle: list[Session] = []
-        weakref.finalize(self, _close, self._model, self._idle).atexit = False
+        weakref.finalize(self, _close, self.address, self._idle).atexit = False
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Session]:
-        """One that no other thread has. It may hold an earlier call's state."""
+        """One that no other thread has."""
         try:
             session = self._idle.pop()
         except IndexError:
-            session = Session(self._model)
+            session = Session(self.address)
         try:
             yield session
         finally:

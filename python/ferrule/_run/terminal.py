@@ -28,6 +28,7 @@ class Options:
     chat: bool
     threads: int | None
     trust_libraries: bool
+    draft: str | bool | None
 
     def __post_init__(self) -> None:
         if (self.prompt is None and not self.chat) or self.prompt == "":
@@ -80,7 +81,7 @@ def generate(options: Options) -> None:
     if options.weights or options.kv_cache:
         raise ValueError(f"{options.model} is exported, so give --weights and --kv-cache to `ferrule export`")
     threads = lib.fr_standalone_threads(options.threads or 0)
-    model = load_model(options.model, trust_libraries=options.trust_libraries)
+    model = load_model(options.model, trust_libraries=options.trust_libraries, draft=options.draft)
     chosen: dict[str, Any] = {"max_new_tokens": options.max_new_tokens, "seed": options.seed, "num_beams": 1}
 
     def answer(prompt: str | Turns) -> str:

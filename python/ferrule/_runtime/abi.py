@@ -155,6 +155,10 @@ class Failure(c.Structure):
     _fields_ = _fields(kind=c.c_int, subject=c.c_char_p)
 
 
+class Limits(c.Structure):
+    _fields_ = _fields(cores=c.c_int64, bytes=c.c_int64)
+
+
 class ProfileRow(c.Structure):
     _fields_ = _fields(
         op=c.c_char_p, shapes=c.c_char_p, calls=c.c_int64, failures=c.c_int64, nanoseconds=c.c_int64
@@ -176,6 +180,7 @@ def declare(library: c.CDLL, **prototypes: list[Any]) -> c.CDLL:
 lib = declare(
     c.CDLL(str(shared_object("ferrule")), c.RTLD_LOCAL if COPY else c.RTLD_GLOBAL),
     fr_standalone_host=[pointer],
+    fr_read_limits=[Limits, text],
     fr_context_new=[pointer, pointer],
     fr_context_free=[None, pointer],
     fr_error=[text, pointer],
@@ -235,6 +240,11 @@ def context(host: int | None = None) -> Iterator[Context]:
         yield ctx
     finally:
         lib.fr_context_free(ctx)
+
+
+def limits() -> Limits:
+    """Those of the process's container, or of the machine."""
+    return lib.fr_read_limits(b"")
 
 
 def open_library(path: str) -> Library:

@@ -675,3 +675,8 @@ def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By its own `compile` method."""
+    return module._compiled_call_impl is not None

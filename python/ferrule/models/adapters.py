@@ -102,6 +102,17 @@ def wrapped_model(model: nn.Module) -> Any:
     return model.get_base_model() if isinstance(model, _peft_class("peft.PeftModel")) else model
 
 
+def passed_through(method: Any) -> Any:
+    """The base model's `prepare_inputs_for_generation`, if this is PEFT's and adds nothing to it."""
+    wrapper: Any = getattr(method, "__self__", None)
+    if (
+        not isinstance(wrapper, _peft_class("peft.PeftModelForCausalLM"))
+        or wrapper.active_peft_config.is_prompt_learning
+    ):
+        return None
+    return wrapper.base_model_prepare_inputs_for_generation
+
+
 def adapter_modules(model: nn.Module) -> set[nn.Module]:
     """PEFT's layers, and all that they hold but the layers that they only call."""
     tuners: list[Any] = [

@@ -106,18 +106,19 @@ def _attend_pages(
     softcap: float | None,
     options: dict[str, Any],
 ) -> Tensor:
-    if mask is not batch.mask or options.get("position_bias") is not None:
-        raise ValueError(
-            f"continuous batching cannot honour {type(module).__name__}'s own mask or position bias"
-        )
-    (query, _, value), sinks = operands, options.get("s_aux")
-    rows = [_operand(tensor, max(query.shape[3], value.shape[3]))[0] for tensor in operands]
+    (query, key, value), sinks, window = operands, options.get("s_aux"), _window(module, options)
+    if not batch.stands_for(mask, window) or options.get("position_bias") is not None:
+        raise ValueError(f"{type(module).__name__} has a mask or a position bias of its own")
+    width = max(query.shape[3], value.shape[3])
+    if isinstance(batch.pages, paging.Trial):
+        batch.pages.calls.append(paging.Call(getattr(module, "layer_idx", None), key, value, width, window))
+    rows = [_operand(tensor, width)[0] for tensor in operands]
     named = {
-        "window": _window(module, options),
+        "window": window,
         "softcap": softcap,
         "sinks": None if sinks is None else sinks.float(),
     }
-    out = batch.attend(module, rows[0], rows[1], rows[2], scale, **named).to(query.dtype)[None]
+    out = batch.attend(rows[0], rows[1], rows[2], scale, **named).to(query.dtype)[None]
     return out if out.shape[3] == value.shape[3] else out[..., : value.shape[3]].contiguous()
 
 

@@ -20,8 +20,8 @@ from ferrule.models.masks import make_additive_mask
 from ferrule.models.weights.calibration import inferring, vocabulary_size
 
 _NAME = "ferrule_trial"
-# Positions lie far apart, since a rotary embedding turns a bias away from its mean over the prompt.
-_TOKENS, _PROMPT, _LAST_POSITION = 64, 4, 4096
+# Positions lie far apart, since a rotary embedding turns a bias as they grow.
+_TOKENS, _LAST_POSITION = 64, 4096
 _MOST_DIVERGENCE = 0.005  # of a layer's worst head, in nats
 _LEAST_DIVERGENCE, _LEAST_VALUE_ERROR = 2e-4, 0.02  # below these, balancing is not worth its time
 _WIDEST_BALANCE = 2.0**12
@@ -70,7 +70,7 @@ def _storage(
         return float(((rounded - values) / _sizes(values)).nan_to_num(0).square().mean().sqrt())
 
     if dtype == torch.int8:
-        offsets = keys[:, :_PROMPT].mean(1, keepdim=True)
+        offsets = keys.nanmean(1, keepdim=True)
         centred = keys - offsets
         of_keys, of_values = (
             _balance((_sizes(queries) / _sizes(centred)).sqrt()),

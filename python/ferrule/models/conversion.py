@@ -12,24 +12,27 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from ferrule._capture import tracer
 from ferrule._torch import private
-from ferrule.models import adapters, attention, forward, parallel, reloading, saving, stepping
+from ferrule.models import adapters, attention, forward, parallel, reloading, saving
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.caches.preallocated import KEYWORD, adopt
 from ferrule.models.configs import separate_configs
+from ferrule.models.generation import drafts, generate
 from ferrule.models.method import Method, replaces
+from ferrule.models.private import HAS_BATCHING
 from ferrule.models.reloading import outermost_models
 from ferrule.models.settings import DTYPES, Settings, check_settings
-from ferrule.models.summary import describe, held_bytes, module_of, unpacked_share
+from ferrule.models.summary import describe, module_of, unpacked_share
 from ferrule.models.weights import experts, layers
 from ferrule.models.weights.calibration import Calibration
 from ferrule.models.weights.convert import MOST_UNPACKED, pack_model
 from ferrule.models.weights.deferred import is_rounded
-from ferrule.models.weights.packed import FLOATS
+from ferrule.models.weights.packed import FLOATS, held_bytes
 
 _Model = TypeVar("_Model")
 _log = logging.getLogger("ferrule")
@@ -56,9 +59,19 @@ def _refuse_saving(reason: str, *args: Any, **kwargs: Any) -> None:
 
 @replaces("init_continuous_batching")
 def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
-    from ferrule.models.batching import manager_of
+    if not HAS_BATCHING:
+        raise ImportError(
+            f"continuous batching needs transformers 5.27 or newer, but this is {transformers.__version__}"
+        )
+    from ferrule.models.generation.manager import manager_of
 
     return manager_of(model, *args, **kwargs)
+
+
+@replaces("destroy_cached_continuous_batching_manager")
+def _stop_batching(model: Any) -> None:
+    if manager := vars(model).get("ferrule_manager"):
+        manager.destroy()
 
 
 @replaces("get_memory_footprint")
@@ -98,14 +111,12 @@ def _before_forward(
     given |= kwargs
     if storage and ours and not args[1:] and _would_make_a_cache(model, given):
         given[KEYWORD] = kwargs[KEYWORD] = DynamicCache(config=model.config)
-    mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
     for value in given.values():
         if isinstance(value, Cache):
             adopt(
                 value,
                 storage if ours else None,
                 depth,
-                mask,
                 vars(model).get("ferrule_cache") if ours else None,
             )
 
@@ -177,9 +188,10 @@ def _replace_saving(part: Any, settings: Settings) -> None:
 
 
 def _replace_methods(model: Any) -> None:
-    stepping.install(model)
+    generate.install(model)
     if attention.is_installed(model) and model.can_generate():
-        model.init_continuous_batching = Method(model, "init_continuous_batching")
+        for name in ("init_continuous_batching", "destroy_cached_continuous_batching_manager"):
+            vars(model)[name] = Method(model, name)
     model.get_memory_footprint = Method(model, "get_memory_footprint")
 
 
@@ -270,6 +282,7 @@ def accelerate(
     calibration: Any = None,
     exclude: Collection[str] = (),
     tensor_parallel: Any = False,
+    draft: Any = None,
 ) -> _Model:
     """Change a module or a pipeline in place to run as programs of Ferrule's operators, and return it.
 
@@ -284,7 +297,10 @@ def accelerate(
     exclude: modules whose weights stay ordinary parameters. Each is the end of a name, such as "lm_head" or
         "layers.0.*_proj".
     tensor_parallel: True or a process group, to share the model among the ranks of torch.distributed.
+    draft: a small model with the same vocabulary, or its name, which guesses tokens so that generation is
+        faster. With None, guesses are only copied from the context, and with False there are none.
     """
+    drafts.check_draft(draft)
     outer = module_of(model, "accelerate")
     inner, settings = (
         adapters.wrapped_model(outer),
@@ -307,6 +323,8 @@ def accelerate(
         give_role(part, "frozen", _dtype_of(inner))
     for part in outer.modules():
         make_picklable(part)
+    if draft is not None:
+        drafts.set_draft(inner, draft)
     if _log.isEnabledFor(logging.INFO):
         _log.info("%s", describe(model))
     return model

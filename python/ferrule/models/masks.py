@@ -11,6 +11,7 @@ from transformers import masking_utils
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
 from ferrule._capture import tracer
+from ferrule.models.caches import paging
 
 _SLIDING: Any = masking_utils.sliding_window_causal_mask_function(1)
 _OVERLAY: Any = masking_utils.sliding_window_overlay(1)
@@ -60,8 +61,20 @@ def _traced_causal(
     return mask
 
 
+def _on_trial(arguments: dict[str, Any]) -> Tensor | None:
+    """A token mask, which the trial knows only if the true one is plainly causal."""
+    if not ((batch := paging.current()) and isinstance(batch.pages, paging.Trial)):
+        return None
+    function, mask = arguments.get("mask_function", causal_mask_function), torch.zeros(1, 1, 1, 1)
+    if function is causal_mask_function or _window(function):
+        batch.pages.masks.append((mask, _window(function)))
+    return mask
+
+
 def make_mask(**arguments: Any) -> Tensor | None:
     """None stands for a causal mask whose queries are the last keys, or for no masking at all."""
+    if (token := _on_trial(arguments)) is not None:
+        return token
     padding, offset, first = (arguments.get(name, 0) for name in ("attention_mask", "q_offset", "kv_offset"))
     padding = padding if isinstance(padding, Tensor) else None
     batch, count, length = (arguments[name] for name in ("batch_size", "q_length", "kv_length"))
@@ -88,6 +101,8 @@ def make_mask(**arguments: Any) -> Tensor | None:
 
 def make_additive_mask(**arguments: Any) -> Tensor | None:
     """For a model that knows only eager attention, and so may compute with its mask."""
+    if (token := _on_trial(arguments)) is not None:
+        return token
     flags, dtype = (
         make_mask(**arguments | {"allow_is_causal_skip": False}),
         arguments.get("dtype", torch.float32),

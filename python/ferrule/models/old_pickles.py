@@ -15,7 +15,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ferrule._torch import private
-from ferrule.models import adapters, conversion, forward, loading, parallel, pickling, saving, summary
+from ferrule.models import (
+    adapters,
+    attention,
+    conversion,
+    forward,
+    loading,
+    parallel,
+    pickling,
+    saving,
+    summary,
+)
+from ferrule.models.cache_trial import try_storages
 from ferrule.models.caches import preallocated
 from ferrule.models.caches.room import Room, Storage
 from ferrule.models.loading import own_format
@@ -157,6 +168,12 @@ def _upgrade_first_release(model: Any) -> None:
             vars(module)["ferrule_cache"] = {}
             _reassemble(module, roles)
         conversion.make_picklable(module)
+    if settings.kv_cache == "int8":  # it had no fixed centre for the keys
+        storages = try_storages(model, torch.int8)
+        attention.choose(model)
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                vars(module)["ferrule_cache"] = storages
 
 
 def _set_module(module: nn.Module, state: dict[str, Any], before: Any = None) -> None:

@@ -1,7 +1,9 @@
-"""Tensor parallelism: each rank keeps some heads, some of the MLP's columns and some of the vocabulary."""
+"""Tensor parallelism: each rank keeps a part of the layers that the model's `tp_plan` names."""
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +14,8 @@ from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
 from ferrule.models.weights.layers import Packed, PackedEmbedding, PackedLinear, derived_class
 
-# Those whose layers are known to have the parts that `Sharding` cuts.
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_WHOLE = "replicate", "replicated_with_grad_allreduce"
+_COLUMNS, _VOCABULARY = 32, 16  # a rank's are a multiple of these, as packed weights need
 
 
 def _together(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -26,6 +28,7 @@ class _Shard(nn.Module):
     """It goes before the layer's own class, whether that is packed or not."""
 
     group: Any  # None for the default one
+    rank: int
 
     def sum(self, x: Tensor) -> Tensor:
         total = x.to(torch.float32, copy=True)
@@ -39,6 +42,16 @@ class _Summed(_Shard):
     def forward(self, input: Tensor) -> Tensor:
         part = super().forward(input)
         return _together(self.sum, part, part.shape)
+
+
+class _Split(_Summed):
+    """Is given all the inputs."""
+
+    spans: list[range]
+
+    def forward(self, input: Tensor) -> Tensor:
+        span = self.spans[self.rank]
+        return super().forward(input[..., span.start : span.stop])
 
 
 class _Gathered(_Shard):
@@ -120,82 +133,158 @@ def _keep_inputs(linear: Any, span: range, width: int, rank: int) -> None:
     linear.bias = linear.bias if rank == 0 else None
 
 
+def _is_plain(module: Any) -> bool:
+    return type(module) is nn.Linear and "forward" not in vars(module)
+
+
+def _styles(model: Any) -> dict[nn.Module, str]:
+    plan = getattr(model, "tp_plan", None) or {}
+    generic = {module: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name, module in model.named_modules()}
+    return {module: plan[name] for module, name in generic.items() if name in plan}
+
+
+_NAMED = {
+    (_Summed, PackedLinear): SummedLinear,
+    (_Gathered, PackedLinear): GatheredLinear,
+    (_Sharded, PackedEmbedding): ShardedEmbedding,
+}
+
+
 class Sharding:
-    """Checks a model, then cuts its layers before they are packed, and joins the ranks."""
+    """Checks a model, then cuts its layers before they are packed, and joins the ranks. A block that has
+    anything which the plan does not explain stays whole on every rank."""
 
     def __init__(self, model: Any, group: Any) -> None:
-        kind = type(getattr(model, "base_model", None))
-        known = [
-            (f"transformers.models.{home}.modeling_{home}", f"{name}Model")
-            for home, name in _FAMILIES.items()
-        ]
-        if (kind.__module__, kind.__name__) not in known:
-            raise ValueError(
-                f"accelerate: tensor_parallel needs one of {', '.join(_FAMILIES.values())}, "
-                f"got {type(model).__name__}"
-            )
         if not distributed.is_initialized():
             raise RuntimeError("accelerate: tensor_parallel needs torch.distributed.init_process_group first")
-        self.model, self.group = model, None if group is True else group
+        self.group = None if group is True else group
         self.rank, self.ranks = distributed.get_rank(self.group), distributed.get_world_size(self.group)
-        config, base = model.config, model.base_model
-        for name in ("num_attention_heads", "intermediate_size", "vocab_size"):
-            if getattr(config, name) < self.ranks:
-                raise ValueError(
-                    f"accelerate: {name} must be at least the {self.ranks} ranks, got {getattr(config, name)}"
-                )
-        self.head = getattr(model, "lm_head", None)
-        for name, module in base.layers.named_modules(prefix="layers"):
-            if name.endswith("_proj") and (type(module) is not nn.Linear or "forward" in vars(module)):
+        self.styles = _styles(model)
+        self.cuts: list[Callable[[], None]] = []
+        self.shards: dict[nn.Module, tuple[type, list[range]]] = {}
+        for name, module in model.named_modules():
+            if (
+                "wise" in self.styles.get(module, "")
+                and isinstance(getattr(module, "base_layer", module), nn.Linear)
+                and not _is_plain(module)
+            ):
                 raise ValueError(
                     f"accelerate: tensor_parallel needs plain linear layers, but {name} is not one"
                 )
-        if type(base.embed_tokens) is not nn.Embedding or type(self.head) not in (nn.Linear, type(None)):
-            raise ValueError("accelerate: tensor_parallel needs a plain embedding and lm_head")
-        self.vocabulary = _spans(base.embed_tokens.weight.shape[0], self.ranks, 16)
+        head = model.get_output_embeddings() if self.styles else None
+        for module in model.modules():
+            self._plan_block(module)
+            if module is not head and _is_plain(module):
+                self._plan_layer(module)
+        if not self.shards:
+            raise ValueError(
+                f"accelerate: tensor_parallel needs a model with a tp_plan that it can follow, got {type(model).__name__}"
+            )
+        self._plan_vocabulary(model, model.get_input_embeddings(), head)
+
+    def _need(self, count: int, what: str) -> None:
+        if count < self.ranks:
+            raise ValueError(f"accelerate: {what} must be at least the {self.ranks} ranks, got {count}")
+
+    def _spans(self, count: int, unit: int) -> list[range]:
+        self._need(count, "a layer's width")
+        return _spans(count, self.ranks, unit)
+
+    def _later(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.cuts.append(functools.partial(function, *arguments))
+
+    def _plan_layer(self, linear: Any) -> None:
+        """One whose inputs and outputs are whole."""
+        if self.styles.get(linear) == "colwise_gather_output":
+            self.shards[linear] = _Gathered, (spans := self._spans(linear.out_features, _COLUMNS))
+            self._later(_keep_outputs, linear, spans[self.rank])
+        elif self.styles.get(linear) == "rowwise_split_input":
+            self.shards[linear] = _Split, (spans := self._spans(linear.in_features, _COLUMNS))
+            self._later(_keep_inputs, linear, spans[self.rank], 1, self.rank)
+
+    def _plan_block(self, block: Any) -> None:
+        """Attention or an MLP: layers that give a rank's part, and one that sums the parts."""
+        firsts, lasts = (
+            [m for m in block.children() if self.styles.get(m) == style and _is_plain(m)]
+            for style in ("colwise", "rowwise")
+        )
+        is_attention = "Attention" in type(block).__name__
+        width = getattr(block, "head_dim", None) if is_attention else 1
+        known = {
+            p
+            for m in block.children()
+            if m in (*firsts, *lasts) or self.styles.get(m) in _WHOLE
+            for p in m.parameters()
+        }
+        if not (firsts and len(lasts) == 1 and width) or any(
+            p not in known and p.shape not in ((), (1,), (width,)) for p in block.parameters()
+        ):
+            return
+        sizes, whole = {m.out_features for m in firsts}, lasts[0].in_features
+        if is_attention:
+            heads, kv_heads = whole // width, min(sizes) // width
+            if (
+                sizes != {heads * width, kv_heads * width}
+                or heads % kv_heads
+                or len(firsts) < 3
+                or hasattr(block, "sinks")
+            ):
+                return
+            self._need(heads, "num_attention_heads")
+            own, of_keys = _head_spans(heads, kv_heads, self.ranks)[self.rank]
+            self._later(setattr, block, "num_key_value_groups", len(own) // len(of_keys))
+        elif sizes == {whole}:
+            own = of_keys = self._spans(whole, _COLUMNS)[self.rank]
+        else:
+            return
+        for linear in firsts:
+            self._later(_keep_outputs, linear, own if linear.out_features == whole else of_keys, width)
+        self._later(_keep_inputs, lasts[0], own, width, self.rank)
+        self.shards[lasts[0]] = _Summed, []
+
+    def _plan_vocabulary(self, model: Any, table: Any, head: Any) -> None:
+        holders = [m for m in model.modules() if any(p is table.weight for p in m.parameters(recurse=False))]
+        shares_table = type(table) is nn.Embedding and all(
+            m is table or (m is head and _is_plain(m)) for m in holders
+        )
+        if shares_table:
+            self.shards[table] = _Sharded, (spans := self._spans(len(table.weight), _VOCABULARY))
+            self._later(lambda: setattr(table, "weight", _cut(table.weight, 0, spans[self.rank])))
+        if _is_plain(head) and (shares_table or head not in holders):
+            self.shards[head] = _Gathered, (rows := self._spans(head.out_features, _VOCABULARY))
+            self._later(_keep_outputs, head, rows[self.rank])
+            if head in holders:
+                self._later(lambda: setattr(head, "weight", table.weight))
 
     def cut(self) -> None:
-        config, base = self.model.config, self.model.base_model
-        queries, keys = _head_spans(config.num_attention_heads, config.num_key_value_heads, self.ranks)[
-            self.rank
-        ]
-        for layer in base.layers:
-            attn, mlp = layer.self_attn, layer.mlp
-            columns = _spans(mlp.up_proj.out_features, self.ranks, 32)[self.rank]
-            _keep_outputs(attn.q_proj, queries, attn.head_dim)
-            _keep_outputs(attn.k_proj, keys, attn.head_dim)
-            _keep_outputs(attn.v_proj, keys, attn.head_dim)
-            _keep_inputs(attn.o_proj, queries, attn.head_dim, self.rank)
-            _keep_outputs(mlp.gate_proj, columns)
-            _keep_outputs(mlp.up_proj, columns)
-            _keep_inputs(mlp.down_proj, columns, 1, self.rank)
-            attn.num_key_value_groups = len(queries) // len(keys)
-        tokens, table = self.vocabulary[self.rank], base.embed_tokens
-        tied = self.head is not None and self.head.weight is table.weight
-        table.weight = _cut(table.weight, 0, tokens)
-        if self.head is not None:
-            _keep_outputs(self.head, tokens)
-            self.head.weight = table.weight if tied else self.head.weight
+        for cut in self.cuts:
+            cut()
 
     def join(self) -> None:
         """Before the layers are packed, for calibration, and again after."""
-        base = self.model.base_model
-        shards: list[tuple[Any, type]] = [(base.embed_tokens, ShardedEmbedding), (self.head, GatheredLinear)]
-        for layer in base.layers:
-            shards += [(layer.self_attn.o_proj, SummedLinear), (layer.mlp.down_proj, SummedLinear)]
-        for module, kind in shards:
-            if module is not None:
-                plain = nn.Embedding if kind is ShardedEmbedding else nn.Linear
-                module.__class__ = (
-                    kind if isinstance(module, Packed) else derived_class(kind.__bases__[0], plain)
-                )
-                vars(module).update(group=self.group, spans=self.vocabulary)
+        for module, (kind, spans) in self.shards.items():
+            packed, plain = (PackedEmbedding, nn.Embedding) if kind is _Sharded else (PackedLinear, nn.Linear)
+            base = packed if isinstance(module, Packed) else plain
+            module.__class__ = _NAMED.get((kind, base)) or derived_class(kind, base)
+            vars(module).update(group=self.group, rank=self.rank, spans=spans)
+
+
+def _shard_in(model: Any) -> _Shard | None:
+    is_shared = getattr(getattr(model, "ferrule_settings", None), "tensor_parallel", False)
+    return next((m for m in model.modules() if isinstance(m, _Shard)), None) if is_shared else None
 
 
 def share_random_state(model: Any) -> None:
     """So that every rank samples the same tokens."""
-    table = getattr(model.base_model, "embed_tokens", None)
-    if isinstance(table, ShardedEmbedding):
+    if shard := _shard_in(model):
         state = torch.get_rng_state()
-        distributed.broadcast(state, group=table.group, group_src=0)
+        distributed.broadcast(state, group=shard.group, group_src=0)
         torch.set_rng_state(state)
+
+
+def group_beside(model: Any) -> Any:
+    """A new group of a shared model's ranks, whose messages cannot mix with the model's. None for another."""
+    if not (shard := _shard_in(model)):
+        return None
+    ranks = distributed.get_process_group_ranks(shard.group or distributed.group.WORLD)
+    return distributed.new_group(ranks, backend="gloo", use_local_synchronization=True)

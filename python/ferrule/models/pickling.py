@@ -31,6 +31,7 @@ _LAYERS: dict[str, type] = {
     "embedding": layers.PackedEmbedding,
     "experts": experts.PackedExperts,
     "summed": parallel._Summed,
+    "split": parallel._Split,
     "gathered": parallel._Gathered,
     "sharded": parallel._Sharded,
     "summed linear": parallel.SummedLinear,
@@ -86,7 +87,7 @@ def take_apart(module: nn.Module, weights: Mapping[str, Mapping[str, Any]]) -> t
     for name, value in vars(module).items():
         if callable(value) and is_ours(value) and hasattr(type(module), name):
             del state[name]
-    for name in ("_cached_continuous_batching_manager", "packed_parameters"):
+    for name in ("_cached_continuous_batching_manager", "ferrule_manager", "packed_parameters"):
         state.pop(name, None)
     private.drop_hooks(stock, is_ours)
     if weights:

@@ -1,14 +1,20 @@
-"""The private names of transformers that the models' side uses. Batching and serving override others."""
+"""The private names of transformers that the models' side uses. The server overrides others."""
 
 from __future__ import annotations
 
 import copy
 from typing import Any
 
+import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 
 # A config's choices of attention and of experts, as it stores them.
 CHOICES = ("_attn_implementation_internal", "_experts_implementation_internal")
+HAS_BATCHING = Version(transformers.__version__).release >= (5, 27)
+# Those of a model that the loop of `generate` calls, and the engine would not.
+LOOP_METHODS = "_sample", "_prefill", "_update_model_kwargs_for_generation"
 
 
 def attention_of(config: Any) -> str | None:
@@ -73,3 +79,25 @@ def generation_config_of(pipeline: Any) -> Any:
 def preprocessing_of(pipeline: Any) -> list[str]:
     """The options that it was given for its inputs."""
     return [*pipeline._preprocess_params]
+
+
+def whole_generation_config(model: Any, config: Any, **options: Any) -> Any:
+    """A new one, as `generate` would use it: with the model's own settings and the defaults."""
+    return model._prepare_generation_config(config, **options)[0]
+
+
+def logits_processors(model: Any, config: Any, prompt_length: int) -> Any:
+    model._prepare_special_tokens(config, True, torch.device("cpu"))
+    return model._get_logits_processor(config, prompt_length, device="cpu")
+
+
+def pad_token(config: Any) -> int | None:
+    """Of a config that `generate` has prepared."""
+    return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
+
+
+def sample(
+    model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, inputs: Any
+) -> Any:
+    """transformers' loop, for greedy and sampled calls."""
+    return type(model)._sample(model, ids, processors, criteria, config, streamer=streamer, **inputs)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ferrule._runtime import abi
+
 DTYPES = {"int8": torch.int8, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -52,3 +54,8 @@ def check_settings(
     if not isinstance(exclude, Collection) or not all(isinstance(name, str) for name in exclude):
         raise TypeError(f"accelerate: exclude must be a list of the names of modules, got {exclude!r}")
     return settings
+
+
+def use_threads(count: int | None) -> None:
+    """For a command. PyTorch's own default counts the machine's cores, whatever a container allows."""
+    torch.set_num_threads(count or min(torch.get_num_threads(), abi.limits().cores))

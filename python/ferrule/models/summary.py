@@ -15,8 +15,9 @@ from ferrule._capture.replay import Replay
 from ferrule._torch import private
 from ferrule.models import adapters, attention
 from ferrule.models.forward import captured_of
+from ferrule.models.generation.generate import latest_generation
 from ferrule.models.weights import formats
-from ferrule.models.weights.packed import PackedModule, PackedParameter, PackedWeight
+from ferrule.models.weights.packed import PackedModule, PackedParameter, PackedWeight, held_bytes
 
 
 def module_of(model: Any, caller: str) -> nn.Module:
@@ -27,12 +28,6 @@ def module_of(model: Any, caller: str) -> nn.Module:
             f"{caller}: model must be a torch.nn.Module or a pipeline, got {type(model).__name__}"
         )
     return module
-
-
-def held_bytes(model: nn.Module) -> int:
-    """Of parameters and buffers, with a shared one counted once."""
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if type(t) is not PackedParameter]
-    return sum({t.data_ptr(): t.nbytes for t in tensors}.values())
 
 
 def unpacked_share(model: nn.Module, least_rank: int = 0) -> float:
@@ -125,6 +120,7 @@ def describe(model: Any, listing: bool = False) -> str:
     ours = [m for m in inner.modules() if isinstance(m, PreTrainedModel) and attention.is_installed(m)]
     facts = [
         *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"no call yet": 1}).items()),
+        *([("generated", how)] if (how := latest_generation(inner)) else []),
         (
             "attention",
             f"replaced, with a cache of {settings.kv_cache or _name(ours[0].dtype)}"

@@ -4,6 +4,7 @@
 
 #include "shim.h"
 
+#include <ferrule/engine.h>
 #include <ferrule/libtorch.h>
 #include <ferrule/program.h>
 
@@ -115,5 +116,24 @@ FR_EXPORT void fr_torch_drop_program(void *program);
 
 /* Describes a tensor from `lend`, and has the context own the handle. An error starts with `subject`. */
 FR_EXPORT fr_status fr_torch_adopt(fr_context *ctx, const char *subject, void *handle, fr_tensor *t);
+
+fr_status run_held(fr_context *ctx, void *program, fr_tensors given, fr_ints numbers, fr_tensors *results);
+
+/* decoder.c */
+typedef struct fr_bound_program {
+    void *program;
+    int64_t input_count, number_count;
+    const fr_tensor *inputs;
+    const int64_t *arguments; /* for each input, which of the batch's it is, or -1 */
+    const int64_t *numbers;   /* each is itself, or ~(2 * argument + dimension) for a size */
+} fr_bound_program;
+
+typedef struct fr_torch_decoder {
+    fr_status (*in_python)(fr_batch *batch);
+    int64_t vocabulary, program_count;
+    const fr_bound_program *programs;
+} fr_torch_decoder;
+
+FR_EXPORT fr_status fr_torch_step(fr_batch *batch);
 
 #endif

@@ -44,22 +44,30 @@ void fr_torch_drop_program(void *program) {
 
 /* A weight is read again for each run, since its tensor may have been given other memory. If one no longer
  * fits the program, the program does not apply. */
-static fr_status run(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
-    (void)op, (void)count;
-    held_program *held = unbox_pointer((boxed)in[0].integer);
-    const fr_tensors given = in[1].tensors;
+fr_status run_held(fr_context *ctx, void *program, fr_tensors given, fr_ints numbers, fr_tensors *results) {
+    held_program *held = program;
     fr_tensor *inputs = fr_scratch(ctx, given.size + held->weight_count, sizeof *inputs);
     if (!inputs) return FR_ERROR;
-    out[0] = out[1] = (fr_value){.tensor = {0}};
     for (int64_t i = 0; i < given.size; i++) inputs[i] = given.data[i];
-    for (int64_t i = 0; i < held->weight_count; i++)
-        if (read_tensor(held->weights[i], false, &inputs[given.size + i])) return FR_OK;
+    for (int64_t i = 0; i < held->weight_count; i++) {
+        const char *problem = read_tensor(held->weights[i], false, &inputs[given.size + i]);
+        if (!problem) continue;
+        fr_fail(ctx, "a weight %s", problem);
+        return fr_classify(ctx, FR_FAILURE_CONDITION, NULL);
+    }
     fr_instance *instance = atomic_exchange(&held->idle, NULL);
     if (!instance && !(instance = fr_instance_new(ctx, held->image, 0))) return FR_ERROR;
-    out[1].boolean =
-        fr_instance_run(ctx, instance, in[2].ints, (fr_tensors){inputs, given.size + held->weight_count},
-                        &out[0].tensors) == FR_OK;
+    const fr_status status = fr_instance_run(ctx, instance, numbers,
+                                             (fr_tensors){inputs, given.size + held->weight_count}, results);
     fr_instance_free(atomic_exchange(&held->idle, instance));
+    return status;
+}
+
+static fr_status run(fr_context *ctx, const fr_op *op, const fr_value *in, int count, fr_value *out) {
+    (void)op, (void)count;
+    out[0] = out[1] = (fr_value){.tensor = {0}};
+    out[1].boolean = run_held(ctx, unbox_pointer((boxed)in[0].integer), in[1].tensors, in[2].ints,
+                              &out[0].tensors) == FR_OK;
     const fr_failure why = fr_failure_of(ctx);
     return out[1].boolean || why.kind == FR_FAILURE_CONDITION ||
                    (why.kind == FR_FAILURE_PATTERN && !why.subject)

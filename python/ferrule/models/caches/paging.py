@@ -34,13 +34,8 @@ class Shape(NamedTuple):
 class Pages:
     """A room for each call of attention, whose batch rows are pages."""
 
-    def __init__(self, shapes: Sequence[Shape], count: int, size: int) -> None:
-        self.rooms = []
-        for heads, width, (dtype, balances, offsets) in shapes:
-            self.rooms.append(room := Room(count, size, heads, (width, width), dtype or torch.float32))
-            room.balances = balances
-            if room.key_offsets is not None and offsets is not None:
-                room.key_offsets[:] = offsets
+    def __init__(self, rooms: Sequence[Room]) -> None:
+        self.rooms = rooms
         self.tensors = [pair for room in self.rooms for pair in room.state()]
         self.key = tuple((room.dtype, *(balance is None for balance in room.balances)) for room in self.rooms)
 
@@ -48,9 +43,11 @@ class Pages:
     def state(self) -> list[Any]:
         return self.tensors
 
-    def copy(self, sources: list[int], targets: list[int]) -> None:
-        for part in (part for room in self.rooms for part in room.all_parts()):
-            part[targets] = part[sources]
+
+def new_pages(shapes: Sequence[Shape], count: int, size: int) -> Pages:
+    return Pages(
+        [Room(count, size, heads, (width, width), storage, torch.float32) for heads, width, storage in shapes]
+    )
 
 
 def _key(pages: Pages, arguments: Arguments) -> Hashable:
@@ -61,25 +58,48 @@ def _key(pages: Pages, arguments: Arguments) -> Hashable:
 STATEFUL[Pages] = _key
 
 
+class Call(NamedTuple):
+    """Of attention, in a trial."""
+
+    layer: int | None
+    key: Tensor
+    value: Tensor
+    width: int
+    window: int | None
+
+
+@dataclasses.dataclass
+class Trial:
+    """Stands in for pages, to learn what a model would ask of them."""
+
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    masks: list[tuple[Tensor, int | None]] = dataclasses.field(
+        default_factory=list
+    )  # causal, with their windows
+
+
 @dataclasses.dataclass
 class Batch:
     """While it is current, attention ignores the model's masks and attends its pages."""
 
-    pages: Pages | None  # None to learn the shapes
+    pages: Pages | Trial
     places: tuple[Tensor, Tensor, Tensor]  # the block tables, and each token's sequence and position
     prompt_lengths: Tensor
-    mask: Tensor  # what the model is given, so that it makes none
+    mask: Tensor | None  # what the model is given, so that it makes none
     adapters: dict[str, Tensor] | None  # for each token, 0 if it uses the adapter, and else -1
-    calls: list[tuple[Any, int, int]] = dataclasses.field(default_factory=list)  # layer, heads and width
+    calls: int = 0
 
-    def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, **options: Any
-    ) -> Tensor:
+    def stands_for(self, mask: Any, window: int | None) -> bool:
+        """Whether that is the batch's mask, or one that the model made in a trial and that has this window."""
+        if self.mask is not None or not isinstance(self.pages, Trial):
+            return mask is self.mask
+        return any(mask is made and window == own for made, own in self.pages.masks)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **options: Any) -> Tensor:
         """Each is [tokens, heads, width]."""
-        self.calls.append((getattr(module, "layer_idx", None), key.shape[1], key.shape[2]))
-        if not self.pages:
-            return torch.zeros_like(query)
-        room = self.pages.rooms[len(self.calls) - 1]
+        if isinstance(self.pages, Trial):
+            return query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)
+        room, self.calls = self.pages.rooms[self.calls], self.calls + 1
         key = key if room.key_offsets is None else key - room.key_offsets[0]
         for half, rows in enumerate((key, value)):
             for new, part in room.rounded(half, rows):
@@ -108,7 +128,7 @@ def current() -> Batch | None:
 
 @contextlib.contextmanager
 def attending(batch: Batch) -> Iterator[None]:
-    if batch.pages and (trace := tracer.current()):
+    if isinstance(batch.pages, Pages) and (trace := tracer.current()):
         trace.read(batch.pages, Pages.state)
     token = _batch.set(batch)
     try:

@@ -50,12 +50,11 @@ class PreallocatedLayer(DynamicLayer):
     room: Room | None = None
     length = 0  # rows in use
     dropped = 0  # positions before the first row
-    storage, balances, _ = PLAIN
+    storage, balances, key_offsets = PLAIN
     model_dtype = torch.float32
     assigned: tuple[Tensor | None, ...] | None = None
     may_be_shared = False  # the next write must ask the room
     copies: tuple[Tensor, ...] | None = None  # of int8 rows, as `keys` and `values` gave them
-    attention_mask: Tensor | None = None  # of the latest call, with a flag for each position
 
     def __copy__(self) -> PreallocatedLayer:
         """A shallow copy would append to the same rows as the original."""
@@ -148,12 +147,6 @@ class PreallocatedLayer(DynamicLayer):
     def needless_rows(self) -> int:
         return 0
 
-    def attended(self, position: int, rows: Tensor) -> Tensor | None:
-        mask, (batch, _, count, _) = self.attention_mask, rows.shape
-        if mask is None or mask.shape[0] != batch or mask.shape[1] < position + count:
-            return None
-        return mask[:, position : position + count].bool()
-
     def _is_shared(self) -> bool:
         self.take_edits()
         self.may_be_shared = self.room is not None and self.room.is_shared()
@@ -180,16 +173,21 @@ class PreallocatedLayer(DynamicLayer):
             )
         skipped = self.needless_rows()
         end = self.length - skipped + count
-        new = Room(batch, end + max(end // 2, _LEAST_SPARE_ROWS), heads, widths, self.storage or dtype)
-        new.balances = self.balances
+        new = Room(
+            batch,
+            end + max(end // 2, _LEAST_SPARE_ROWS),
+            heads,
+            widths,
+            Storage(self.storage, self.balances, self.key_offsets),
+            dtype,
+        )
         if self.length and room:
             new.key_offsets = room.key_offsets
             for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
                 ops.update_cache(old[:, skipped : self.length], part, 0)
         for half, rows in enumerate(self.assigned or ()):
             if self.length and rows is not None:
-                kept = rows[:, :, skipped:].detach()
-                new.write(half, kept, 0, self.attended(self.dropped + skipped, kept))
+                new.write(half, rows[:, :, skipped:].detach(), 0)
         self.room, self.assigned, self.model_dtype = new, None, dtype
         self.length, self.dropped = self.length - skipped, self.dropped + skipped
         self.device = new.keys.device
@@ -221,10 +219,10 @@ class PreallocatedLayer(DynamicLayer):
         else:
             self.reserve(*wanted)
             extent = self.extent()
-        room, (length, dropped, visible, *_) = self.room, extent
+        room, (length, _, visible, *_) = self.room, extent
         assert room
-        room.write(0, key_states, length, self.attended(dropped + length, key_states))
-        room.write(1, value_states, length, None)
+        room.write(0, key_states, length)
+        room.write(1, value_states, length)
         if trace:
             trace.commit(self, PreallocatedLayer._grow, count)
         else:
@@ -273,7 +271,7 @@ class PreallocatedLayer(DynamicLayer):
         self.may_be_shared = True
         room = self.reserve(self.room.batch, 0, self.room.heads, self.room.widths, self.model_dtype)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
-        if room.key_offsets is not None:
+        if room.key_offsets is not None and len(room.key_offsets) > 1:  # in a cache that 0.2.0 stored
             room.key_offsets[moved] = room.key_offsets[beam_idx[moved]]
         for part in room.all_parts() if len(moved) else ():
             part[moved, : self.length] = part[beam_idx[moved], : self.length]
@@ -319,7 +317,7 @@ def _adopt_layer(layer: Any, storage: Storage) -> None:
                     for half in range(2)
                 )
             )
-        layer.storage, layer.balances, _ = storage
+        layer.storage, layer.balances, layer.key_offsets = storage
     elif storage.dtype and isinstance(layer, CacheLayerMixin):
         raise ValueError(f"kv_cache={storage.dtype} cannot be used with a cache of {type(layer).__name__}")
 
@@ -328,7 +326,6 @@ def adopt(
     cache: Any,
     dtype: torch.dtype | None,
     layers: int,
-    attention_mask: Any = None,
     storages: Mapping[int, Storage] | None = None,
 ) -> None:
     """Changes the layers of a DynamicCache in place. Other kinds stay as they are, and work."""
@@ -351,10 +348,9 @@ def adopt(
             type(layer) is PreallocatedLayer
             and layer.storage is storage.dtype
             and layer.balances is storage.balances
+            and layer.key_offsets is storage.key_offsets
         ):
             _adopt_layer(layer, storage)
-        if storage.dtype is torch.int8 and isinstance(layer, PreallocatedLayer):
-            layer.attention_mask = attention_mask if getattr(attention_mask, "ndim", 0) == 2 else None
 
 
 class PreallocatedCache(DynamicCache):
@@ -380,10 +376,9 @@ def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
             raise Unfit(f"its cache has a {kind.__name__}")
         if layer.assigned and private.needs_grad(layer.assigned, {}):
             raise Unfit("it needs gradients")
-        mask = None if layer.attention_mask is None else arguments.add(layer.attention_mask)
         of_keys, of_values = layer.balances
         window = kind is SlidingLayer and (layer.sliding_window, layer.record_past)
-        key.append((layer.storage, of_keys is None, of_values is None, mask, window))
+        key.append((layer.storage, of_keys is None, of_values is None, window))
     return tuple(key)
 
 

@@ -17,7 +17,7 @@ class Storage(NamedTuple):
     dtype: torch.dtype | None = None  # None for the model's
     # What each channel of the keys and of the values is multiplied by before it is rounded to int8.
     balances: tuple[Tensor | None, Tensor | None] = (None, None)  # [heads, width]
-    key_offsets: Tensor | None = None  # for pages, which sequences share and no one prompt can centre
+    key_offsets: Tensor | None = None  # what the keys lose first, which is the same for every sequence
 
     def matches(self, other: Storage) -> bool:
         pairs = zip(self.balances, other.balances, strict=True)
@@ -46,13 +46,6 @@ def unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
     return (groups / balance[:, None]).view(rows.shape)
 
 
-def _finite_mean(rows: Tensor, attended: Tensor | None) -> Tensor:
-    counted = rows == rows
-    counted = counted if attended is None else counted & attended[..., None, None]
-    mean = rows.where(counted, 0).sum(1, keepdim=True) / counted.float().sum(1, keepdim=True)
-    return mean.where(mean.abs() < torch.inf, 0)
-
-
 class Room:
     """Each head's rows lie together, and are seen as the operators take them. Unused rows are zero, since
     hooks such as detect_nonfinite read them too."""
@@ -60,8 +53,16 @@ class Room:
     balances = PLAIN.balances
 
     def __init__(
-        self, batch: int, capacity: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
+        self,
+        batch: int,
+        capacity: int,
+        heads: int,
+        widths: tuple[int, int],
+        storage: Storage,
+        usual: torch.dtype,
     ) -> None:
+        dtype, self.balances = storage.dtype or usual, storage.balances
+
         def allocate(width: int, dtype: torch.dtype) -> Tensor:
             # Not a view, so that `is_shared` need count no base.
             return torch.empty_permuted((batch, capacity, heads, width), (0, 2, 1, 3), dtype=dtype).zero_()
@@ -69,12 +70,14 @@ class Room:
         self.batch, self.capacity, self.heads, self.widths, self.dtype = batch, capacity, heads, widths, dtype
         self.zero_points: Tensor | None = None
         self.scales: Tensor | None = None
-        self.key_offsets: Tensor | None = None  # the keys' mean over the prompt
+        self.key_offsets: Tensor | None = None
         # Ordinary tensors can be written both inside and outside inference mode.
         with torch.inference_mode(False):
             self.keys, self.values = (allocate(width, dtype) for width in widths)
             if dtype == torch.int8:
-                self.key_offsets = torch.zeros(batch, heads, widths[0], dtype=torch.float32)
+                self.key_offsets = torch.zeros(1, heads, widths[0], dtype=torch.float32)
+                if storage.key_offsets is not None and storage.key_offsets.shape == (heads, widths[0]):
+                    self.key_offsets[:] = storage.key_offsets
                 self.zero_points, self.scales = (
                     torch.zeros(2, batch, heads, capacity, dtype=kind).transpose(2, 3)
                     for kind in (torch.int8, torch.float32)
@@ -105,23 +108,20 @@ class Room:
             *((balance, (0, 1)) for balance in self.balances if balance is not None),
         ]
 
-    def forms(self, batch: Any, capacity: Any) -> list[tuple[tuple[Any, ...], int | Tensor]]:
-        """For each tensor of `state`: its sizes in another room, and the axis of its rows. That is -1 for one
-        that a call replaces, and a constant stands for itself."""
+    def forms(self, batch: Any, capacity: Any, axis: int) -> list[tuple[tuple[Any, ...], int | Tensor]]:
+        """For each tensor of `state`: its sizes in another room, and the axis along which that grows, which
+        for the keys is `axis`. A constant stands for itself."""
         forms: list[tuple[tuple[Any, ...], int | Tensor]] = [
-            ((batch, capacity, self.heads, w), 1) for w in self.widths
+            ((batch, capacity, self.heads, w), axis) for w in self.widths
         ]
         if self.key_offsets is not None:
-            forms += [((2, batch, capacity, self.heads), 2)] * 2 + [((batch, self.heads, self.widths[0]), -1)]
-            forms += [(tuple(balance.shape), balance) for balance in self.balances if balance is not None]
+            forms += [((2, batch, capacity, self.heads), axis + 1)] * 2
+            forms += [(tuple(t.shape), t) for t in (self.key_offsets, *self.balances) if t is not None]
         return forms
 
-    def write(self, half: int, rows: Tensor, position: int, attended: Tensor | None) -> None:
-        """`attended` is false for the rows that are padding."""
+    def write(self, half: int, rows: Tensor, position: int) -> None:
         rows = (rows if self.dtype == torch.int8 else rows.to(self.dtype)).transpose(1, 2)
         if half == 0 and self.key_offsets is not None:
-            if position == 0:
-                ops.update_cache(_finite_mean(rows.float(), attended), self.key_offsets[:, None], 0)
             rows = rows - self.key_offsets[:, None]
         for value, part in self.rounded(half, rows):
             ops.update_cache(value, part, position)

@@ -17,6 +17,7 @@ from ferrule._run.terminal import Options, Turns, converse, report
 from ferrule.models.caches.preallocated import KEYWORD
 from ferrule.models.loading import from_pretrained, model_class
 from ferrule.models.loading.checkpoint import Checkpoint
+from ferrule.models.settings import use_threads
 from ferrule.models.summary import describe
 
 
@@ -111,7 +112,7 @@ class _Speaker:
 
 
 def generate(options: Options) -> None:
-    torch.set_num_threads(options.threads or torch.get_num_threads())
+    use_threads(options.threads)
     checkpoint = Checkpoint(options.model, {})
     _check_kind(checkpoint)
     tokenizer = checkpoint.tokenizer()
@@ -122,7 +123,9 @@ def generate(options: Options) -> None:
     with _ranks() as shared, torch.no_grad():
         if shared and options.prompt is None:
             raise ValueError("under torchrun, generate needs --prompt")
-        model = from_pretrained(options.model, options.weights, options.kv_cache, tensor_parallel=shared)
+        model = from_pretrained(
+            options.model, options.weights, options.kv_cache, tensor_parallel=shared, draft=options.draft
+        )
         if not model.can_generate():
             raise ValueError(f"generate needs a model with a head, but {options.model}'s files have none")
         speaker = _Speaker(options, tokenizer, model, not shared or distributed.get_rank() == 0)

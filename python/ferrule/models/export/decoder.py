@@ -1,4 +1,4 @@
-"""Exports what generation needs: `step`, which appends tokens to a cache, and `sample`."""
+"""Exports what generation needs: `step`, which appends tokens to a session's cache, and the engine's batches."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ferrule._capture.export import NotExportable, Session, Variant
 from ferrule._capture.nodes import Node
 from ferrule._capture.record import Record
 from ferrule._capture.sizes import Size, number_of
-from ferrule._torch.builtin import ops
 from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, SlidingLayer
+from ferrule.models.export import paged
 from ferrule.models.export.forward import parameters_of
-from ferrule.models.export.probes import Probe, Prober, agree, context_of, tokens_for
+from ferrule.models.export.probes import Probe, Prober, agree, tokens_for
 from ferrule.models.forward import CapturedForward
-from ferrule.models.weights.calibration import vocabulary_size
+from ferrule.models.generation.step import context_length
 
 _CHECKED_TOKENS = 3
 
@@ -34,11 +34,6 @@ def _step(model: Any, options: frozenset[str], tensors: Mapping[str, Tensor], ca
     if "logits_to_keep" in options:
         given["logits_to_keep"] = 1
     return model(**given).logits[:, -1].float()
-
-
-def _sample(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    tokens, log_probabilities = ops.sample_tokens(**tensors)
-    return {"tokens": tokens, "log_probabilities": log_probabilities}
 
 
 def _describe(record: Record, layers: Sequence[Any], length: Size, capacity: Size) -> Session:
@@ -59,7 +54,7 @@ def _describe(record: Record, layers: Sequence[Any], length: Size, capacity: Siz
         symbols |= zip(map(number_of, bound[:3]), (own, 0, visible), strict=True)
         if function is PreallocatedLayer.held:
             raise NotExportable("it reads the rows of its cache before it has added to them")
-        forms = layer.room.forms(arguments[0], capacity) if arguments else []
+        forms = layer.room.forms(arguments[0], capacity, 1) if arguments else []
         for index, (node, (dims, held)) in enumerate(zip(bound[3:], forms, strict=True)):
             symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)
             states[node] = held if isinstance(held, Tensor) else ((part, index), held)
@@ -96,7 +91,7 @@ class _Decoder:
         )
         own, self.model.generation_config = self.model.generation_config, config
         try:
-            wanted = self.model.generate(prompt, attention_mask=torch.ones_like(prompt))
+            wanted = type(self.model).generate(self.model, prompt, attention_mask=torch.ones_like(prompt))
         finally:
             self.model.generation_config = own
         pieces = wanted.sequences.split([6] + [1] * len(wanted.logits), 1)
@@ -127,9 +122,11 @@ def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
     prober.cover(model, decoder.probe, lambda probe: ([probe[:2]], probe.other), (0, 4, 1, 2))
     if not decoder.is_like_generate():
         raise NotExportable("its `generate` prepares each step in a way of its own")
-    logits = decoder.run(tokens_for(model, 2, 5), decoder.new_cache())[1]
-    sampling = {
-        name: torch.full((2,), 0.5, dtype=torch.float32) for name in ("temperatures", "top_ps", "uniforms")
-    }
-    prober.functions.call("sample", _sample, {"logits": logits, "top_ks": torch.full((2,), 2), **sampling})
-    settings["generate"] = {"context": context_of(model), "vocabulary": vocabulary_size(model)}
+    layout, context = (
+        paged.add(model, prober.functions),
+        context_length(model.config.get_text_config(decoder=True)),
+    )
+    vocabulary = decoder.run(tokens_for(model, 2, 5), decoder.new_cache())[1].shape[1]
+    facts = [vocabulary, context or 0, *((paged.PAGE_SIZE, layout.window) if layout else (0, 0))]
+    prober.functions.facts["ferrule.decoder"] = torch.tensor(facts)
+    settings["generate"] = {"context": context, "vocabulary": vocabulary}

@@ -95,6 +95,8 @@ def write(model: Any, functions: Functions, folder: Path) -> None:
         saved = saving.write_weights(model, folder)
     weights = _Weights(image, saved)
     functions.add_to(image, weights.row)
+    weights.constants |= functions.facts
+    weights.order |= dict.fromkeys(functions.facts)
     weights.finish(folder)
     _copy_libraries(image, functions.operators(), folder)
     (folder / exported.IMAGE).write_bytes(bytes(image))

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ferrule.models import saving
 from ferrule.models.conversion import accelerate
+from ferrule.models.generation.drafts import check_draft
 from ferrule.models.loading import fit, four_bit, own_format
 from ferrule.models.loading.checkpoint import Checkpoint, quantization_of
 from ferrule.models.settings import Settings, check_settings
@@ -135,6 +136,7 @@ def from_pretrained(
     options: the other options of `accelerate`, and those of transformers' `from_pretrained`, such as dtype,
         revision or gguf_file.
     """
+    check_draft(draft := options.pop("draft", None))
     own = {name: options.pop(name) for name in _ACCELERATE_OPTIONS if name in options}
     settings, checkpoint = check_settings(weights, kv_cache, **own), Checkpoint(name_or_path, options)
     if str(options.pop("device_map", None)) not in ("None", "cpu", "auto"):
@@ -161,7 +163,13 @@ def from_pretrained(
     if (settings.weights == "int4" or "calibration" in own) and not all(map(is_rounded, _matrices(model))):
         with contextlib.suppress(OSError, ValueError, TypeError, ImportError):  # calibration says so
             vars(model)["tokenizer"] = checkpoint.tokenizer()
-    accelerate(model, settings.weights, kv_cache, **dict[str, Any](own, activations=settings.activations))
+    accelerate(
+        model,
+        settings.weights,
+        kv_cache,
+        draft=draft,
+        **dict[str, Any](own, activations=settings.activations),
+    )
     vars(model).pop("tokenizer", None)
     return model
 

@@ -4,25 +4,48 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
+import types
 from typing import Any
 
-import torch
 import tqdm
 import transformers
 from fastapi import HTTPException
 from transformers.cli.serving.model_manager import ModelManager
 
 from ferrule.models import adapters
-from ferrule.models.batching import requests
 from ferrule.models.conversion import accelerate
+from ferrule.models.generation import requests
+from ferrule.models.generation.manager import Manager
+from ferrule.models.generation.step import context_length
 from ferrule.models.loading import from_pretrained
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.serving.stopping import stop_at
+from ferrule.models.settings import use_threads
 
 _MOST_WAITING, _MOST_STOPS, _LONGEST_STOP = 1024, 16, 1024
 _BYTES_A_TOKEN, _LEAST_BODY_BYTES = 32, 1 << 20
+
+
+class _Manager(Manager):
+    """With the parts of transformers' own that its server reads."""
+
+    def __init__(self, model: Any, continuous_batching_config: Any, workload_hints: Any) -> None:
+        super().__init__(model, model.generation_config, continuous_batching_config, workload_hints)
+        pages = self.engine.decoder.native
+        tokens = pages.page_count * pages.page_size
+        cache = types.SimpleNamespace(
+            can_hold_request=lambda count: count <= tokens,
+            max_single_request_tokens=tokens,
+            compute_free_capacity=lambda: self.engine.counts.free_pages / pages.page_count,
+        )
+        self.batch_processor = types.SimpleNamespace(cache=cache, scheduler=self)
+        self.background_thread_status, self.logit_processor = self, types.SimpleNamespace(supported_keys={})
+
+    active_requests = property(lambda self: range(self.engine.counts.running))
+    waiting_requests = property(lambda self: range(self.engine.counts.waiting))
 
 
 @dataclasses.dataclass
@@ -34,6 +57,7 @@ class Loader:
     kv_cache: str | None
     adapters: dict[str, str]
     threads: int | None
+    draft: str | bool | None
 
     def load_config(self, model_id: str) -> tuple[Any, Any]:
         checkpoint = Checkpoint(self.name, {})
@@ -46,8 +70,8 @@ class Loader:
     def load_model_and_processor(self, model_id: str, on_progress: Any = None) -> tuple[Any, Any]:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server stops this process
         tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which that would leak
-        torch.set_num_threads(self.threads or torch.get_num_threads())
-        model = from_pretrained(self.name, self.weights, self.kv_cache)
+        use_threads(self.threads)
+        model = from_pretrained(self.name, self.weights, self.kv_cache, draft=self.draft)
         if "init_continuous_batching" not in vars(model):
             raise ValueError(
                 "ferrule serve needs a causal language model whose attention can be replaced, got "
@@ -56,6 +80,7 @@ class Loader:
         transformers.logging.disable_progress_bar()
         if self.adapters:
             adapters.choosable(accelerate(adapters.load_apart(model, self.adapters)).get_base_model())
+        vars(model)["init_continuous_batching"] = functools.partial(_Manager, model)
         return model, self.load_processor(model_id)
 
 
@@ -82,7 +107,7 @@ class Engine:
             and all(isinstance(s, str) and 0 < len(s) <= _LONGEST_STOP for s in stops)
         ):
             raise ValueError(f"stop must be up to {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters")
-        prompt, context = requests.Prompt(inputs["input_ids"]), requests.context_length(config)
+        prompt, context = requests.Prompt(inputs["input_ids"]), context_length(config)
         requests.check(prompt, given, config.vocab_size, context)
         if context:
             options["max_new_tokens"] = given["max_new_tokens"] = min(
@@ -135,7 +160,7 @@ class Engines(ModelManager):
         self.names = {loader.name: Engine(client, loader.name, base)} | {
             name: Engine(client, name, name) for name in loader.adapters
         }
-        context = requests.context_length(client.model_config.get_text_config(decoder=True))
+        context = context_length(client.model_config.get_text_config(decoder=True))
         self.most_body_bytes = _LEAST_BODY_BYTES + _BYTES_A_TOKEN * (context or 0)
 
     def get_engine(self, model: Any) -> Any:

@@ -329,3 +329,9 @@ def packed_weights(model: nn.Module) -> list[tuple[PackedModule, PackedWeight]]:
     """A tied one is listed for each of its modules."""
     modules = [module for module in model.modules() if isinstance(module, PackedModule)]
     return [(module, module.packed_weight(name)) for module in modules for name in module.packed_names()]
+
+
+def held_bytes(model: nn.Module) -> int:
+    """Of parameters and buffers, with a shared one counted once."""
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if type(t) is not PackedParameter]
+    return sum({t.data_ptr(): t.nbytes for t in tensors}.values())

@@ -1,17 +1,18 @@
-"""What one request asks for, checked before it joins a batch."""
+"""What one request of continuous batching asks for, checked before it joins a batch."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-import transformers
+from ferrule._run.engine import Request
+from ferrule.models import private
+from ferrule.models.generation import processors
 
 BASE = "__base__"  # PEFT's name for no adapter
+_UNLIMITED = 1 << 14
 # Each number's least and largest value.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_new_tokens": (int, 1, math.inf),
@@ -21,9 +22,12 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "top_p": (float, 0, 1),
     "min_p": (float, 0, 1),
     "repetition_penalty": (float, 1e-3, 1e3),
+    "frequency_penalty": (float, -1e3, 1e3),
+    "presence_penalty": (float, -1e3, 1e3),
     "no_repeat_ngram_size": (int, 0, 1000),
     "seed": (int, -math.inf, math.inf),
 }
+_ENGINES_OWN = "seed", "frequency_penalty", "presence_penalty"
 OPTIONS = {*_RANGES, "do_sample", "eos_token_id", "sequence_bias", "adapter"}
 _NEUTRAL = {
     "num_beams": 1,
@@ -33,21 +37,12 @@ _NEUTRAL = {
     "max_time": None,
     "dola_layers": None,
 }
-_WARPERS = transformers.TemperatureLogitsWarper, transformers.TopKLogitsWarper, transformers.TopPLogitsWarper
 
 
 class Prompt(list[int]):
     """Tokens that carry their request's options, through code that passes on only the tokens."""
 
     options: dict[str, Any]
-
-
-def context_length(config: Any) -> int | None:
-    """Past its original length, a long rotary embedding changes with the longest sequence of the batch."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return getattr(config, "max_position_embeddings", None)
 
 
 def _are_tokens(tokens: Any, vocabulary: int) -> bool:
@@ -87,26 +82,13 @@ def check(tokens: Sequence[int], options: Mapping[str, Any], vocabulary: int, co
         )
 
 
-@dataclasses.dataclass
-class Request:
-    prompt_length: int
-    adapter: str | None  # None for the active ones
-    seed: int
-    processors: Any  # transformers' own, for all that `sample_tokens` does not do
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-
-    def uniform(self, request_id: str, position: int) -> float:
-        """It depends on nothing else in the batch. Each of several return sequences has its own."""
-        child = request_id.partition("__child")[2]
-        return random.Random(f"{self.seed} {child} {position}").random() if self.temperature else 0
-
-
-def make_request(model: Any, defaults: Any, length: int, options: Mapping[str, Any], seed: int) -> Request:
-    given = {name: value for name, value in options.items() if value is not None}
-    adapter, seed = given.pop("adapter", None), given.pop("seed", seed)
-    config = model._prepare_generation_config(defaults)[0]
+def make_request(
+    model: Any, defaults: Any, tokens: list[int], options: Mapping[str, Any], vocabulary: int
+) -> Request:
+    """From checked options, over a generation config. Its adapter and its outputs are left to the caller."""
+    given = {name: value for name, value in options.items() if value is not None and name != "adapter"}
+    own = {name: given.pop(name) for name in _ENGINES_OWN if name in given}
+    config = private.whole_generation_config(model, defaults)
     for name, value in given.items():
         setattr(config, name, float(value) if _RANGES.get(name, (None,))[0] is float else value)
     for name, neutral in _NEUTRAL.items():
@@ -114,22 +96,23 @@ def make_request(model: Any, defaults: Any, length: int, options: Mapping[str, A
             raise ValueError(f"continuous batching cannot honour {name}={getattr(config, name)!r}")
     if isinstance(config.sequence_bias, dict):
         config.sequence_bias = {key: float(bias) for key, bias in config.sequence_bias.items()} or None
-    samples = config.do_sample = bool(
+    config.do_sample = bool(
         given.get("do_sample", config.do_sample or "temperature" in given) and config.temperature != 0
     )
-    config.max_length = length + config.max_new_tokens
-    config.eos_token_id = None if config.eos_token_id == -1 else config.eos_token_id
-    model._prepare_special_tokens(config, True, torch.device("cpu"))
-    processors = model._get_logits_processor(config, length, device="cpu")
-    request = Request(length, adapter, seed, processors, float(samples))
-    if samples and (not processors or isinstance(processors[-1], _WARPERS)):
-        while processors and isinstance(processors[-1], _WARPERS):
-            warper = processors.pop()
-            vars(request).update(
-                {
-                    name: getattr(warper, name)
-                    for name in ("temperature", "top_k", "top_p")
-                    if hasattr(warper, name)
-                }
-            )
-    return request
+    config.max_new_tokens = config.max_new_tokens or _UNLIMITED
+    config.max_length = len(tokens) + config.max_new_tokens
+    ends = getattr(model.config, "eos_token_id", None) if config.eos_token_id is None else config.eos_token_id
+    stops = [
+        token
+        for token in (ends if isinstance(ends, list | tuple) else [ends])
+        if token is not None and token >= 0
+    ]
+    config.eos_token_id = stops or None
+    listed = private.logits_processors(model, config, len(tokens))
+    settings = processors.as_settings(listed, len(tokens), stops, vocabulary)
+    if settings is None:
+        settings = {"choose": functools.partial(processors.apply, listed, vocabulary)}
+    settings = (
+        {"temperature": float(config.do_sample), "answers": config.num_return_sequences or 1} | settings | own
+    )
+    return Request(tokens, config.max_new_tokens, stop_tokens=stops, **settings)

@@ -1,0 +1,72 @@
+"""Exports `paged_step`, which takes the engine's batches. src/engine/exported.c runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ferrule._capture.export import Functions, NotExportable, Session, Variant
+from ferrule._capture.nodes import Node
+from ferrule._capture.record import Record
+from ferrule._capture.sizes import Size, number_of
+from ferrule.models.caches import paging
+from ferrule.models.export.probes import tokens_for
+from ferrule.models.generation import step
+
+PAGE_SIZE = 64
+# The rows of each sequence, and how many of them are wanted.
+_PROBES = ([(4, 2), (3, 1)], [(1, 1)], [(5, 1)], [(3, 3)], [(1, 1), (1, 1)], [(2, 2)], [(2, 1)])
+_UNUSUAL = [(23, 5), (1, 1), (7, 1), (4, 4), (1, 1)]
+
+
+def _describe(record: Record, parts: Sequence[Any], length: Size, capacity: Size) -> Session:
+    """A session's capacity is its number of pages."""
+    symbols: dict[int, Size] = {}
+    states: dict[Node, tuple[Hashable, int] | Tensor] = {}
+    ((_, _, _, bound),), (pages,) = record.reads, parts
+    forms = [form for room in pages.rooms for form in room.forms(capacity, PAGE_SIZE, 0)]
+    for index, (node, (dims, held)) in enumerate(zip(bound, forms, strict=True)):
+        symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)
+        states[node] = held if isinstance(held, Tensor) else (("pages", index), held)
+    return Session(symbols, states)
+
+
+def _probe(
+    model: Any, functions: Functions, pages: paging.Pages, spans: list[tuple[int, int]], width: int = 2
+) -> Variant:
+    counts, wanted = torch.tensor(spans).T
+    sequences, positions = (
+        torch.arange(len(spans)).repeat_interleave(counts),
+        torch.cat([*map(torch.arange, counts)]),
+    )
+    rows = {
+        "tokens": tokens_for(model, 1, len(positions))[0].clone(),
+        "positions": positions,
+        "sequences": sequences,
+        "wanted": (positions >= (counts - wanted)[sequences]).nonzero()[:, 0].clone(),
+        "tables": torch.arange(len(spans))[:, None].repeat(1, width),
+        "prompt_lengths": counts - wanted + 1,
+    }
+    return functions.call("paged_step", functools.partial(step.logits_of, model), rows, [pages], _describe)[0]
+
+
+def add(model: Any, functions: Functions) -> step.Layout | None:
+    """None if it can only take one sequence at a time."""
+    before = len(functions.variants)
+    try:
+        layout = step.layout_of(model)
+        pages = paging.new_pages(layout.shapes, len(_UNUSUAL) + 1, PAGE_SIZE)
+        variants = {_probe(model, functions, pages, spans) for spans in _PROBES}
+        # Code that branches on the number of rows would make a request depend on its batch.
+        if _probe(model, functions, pages, _UNUSUAL, 3) in variants and all(
+            max(v.thresholds(), default=0) <= 2 for v in variants
+        ):
+            return layout
+    except (step.Unpageable, NotExportable):
+        pass
+    del functions.variants[before:]
+    return None

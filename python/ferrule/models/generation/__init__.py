@@ -1,0 +1,1 @@
+"""Models in PyTorch on the engine: `generate`, and continuous batching."""
