@@ -74,3 +74,14 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(
                 f"{kind}: of {len(left)}, {sum(not each for each in left)} {verb} and match stock"
             )
+
+
+@pytest.fixture
+def steady_drafts(monkeypatch):
+    """Engines keep their usual costs. By the clock, a tiny model's drafts would seldom pay."""
+    from ferrule._run.engine import Engine
+
+    start = Engine.__init__
+    monkeypatch.setattr(
+        Engine, "__init__", lambda *given, **options: start(*given, **options | {"lockstep": True})
+    )

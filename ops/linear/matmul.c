@@ -1,5 +1,5 @@
-/* Products of tensors that nobody packed. For a few rows against a weight as nn.Linear holds it, dot products
- * read the weight once. Otherwise a slab of `b` at a time is packed, and projected. */
+/* Products of tensors that nobody packed. A few rows meet a weight where it lies, if that is as nn.Linear holds
+ * it. Otherwise a slab of `b` at a time is packed, and projected. */
 #include "ferrule.h"
 
 #include "../common/floats.h"
@@ -7,7 +7,7 @@
 #include "layout.h"
 #include "projection.h"
 
-enum { PRODUCTS_PER_WORKER = 1 << 15, SLAB_BYTES = 1 << 19, MOST_DOT_ROWS = 4, STREAMS = 4 };
+enum { PRODUCTS_PER_WORKER = 1 << 15, SLAB_BYTES = 1 << 19, MOST_ROWS_IN_PLACE = 4, AHEAD = 256 };
 
 typedef struct worker_state {
     projection p;
@@ -23,24 +23,43 @@ typedef struct job {
     worker_state *workers;
 } job;
 
-FR_INLINE void dot_columns(fr_dtype dtype, const job *j, const void *x, const void *b, void *out,
-                           int64_t begin, int64_t end) {
-    const int64_t depth = j->a->K, apart = fr_ceil_div(end - begin, STREAMS);
-    for (int64_t first = begin; first < begin + apart; first++) {
-        int64_t columns[STREAMS];
-        for (int i = 0; i < STREAMS; i++) columns[i] = fr_min(first + i * apart, end - 1);
-        for (int64_t row = 0; row < j->a->M; row++) {
-            fr_vf sums[STREAMS] = {{0}};
-            for (int64_t k = 0; k < depth; k += FR_LANES) {
-                const fr_vf v = fr_vload_some(x, row * depth + k, dtype, depth - k);
-                FR_UNROLL
-                for (int i = 0; i < STREAMS; i++)
-                    sums[i] =
-                        fr_vfma(v, fr_vload_some(b, columns[i] * j->across + k, dtype, depth - k), sums[i]);
-            }
-            for (int i = 0; i < STREAMS; i++)
-                fr_store_float(out, row * j->a->N + columns[i], j->a->out.dtype, fr_vsum(sums[i]));
+/* Inputs k.. of FR_LANES columns that lie as nn.Linear holds them, with a column in each lane. */
+FR_INLINE void load_square(fr_dtype dtype, const job *j, const void *b, int64_t first, int64_t end, int64_t k,
+                           fr_vf square[FR_LANES]) {
+    const int64_t across = j->across, left = j->a->K - k;
+    if (first + FR_LANES <= end && left >= FR_LANES) {
+        const char *column = (const char *)b + (first * across + k) * fr_vwidth(dtype);
+        FR_UNROLL
+        for (int lane = 0; lane < FR_LANES; lane++, column = fr_opaque(column + across * fr_vwidth(dtype))) {
+            __builtin_prefetch(column + AHEAD);
+            square[lane] = fr_vload_as(column, 0, dtype);
         }
+    } else {
+        FR_UNROLL
+        for (int lane = 0; lane < FR_LANES; lane++)
+            square[lane] = first + lane < end ? fr_vload_some(b, (first + lane) * across + k, dtype, left) : fr_vsplat(0);
+    }
+    fr_vtranspose(square);
+}
+
+/* It sums in order, as a projection does, so a row's bits do not depend on the number of rows. */
+FR_INLINE void multiply_in_place(fr_dtype dtype, const job *j, const void *x, const void *b, void *out, int64_t begin, int64_t end) {
+    const int64_t depth = j->a->K, count = j->a->M;
+    for (int64_t first = begin; first < end; first += FR_LANES) {
+        fr_vf sums[MOST_ROWS_IN_PLACE] = {{0}};
+        for (int64_t k = 0; k < depth; k += FR_LANES) {
+            fr_vf square[FR_LANES];
+            load_square(dtype, j, b, first, end, k, square);
+            for (int64_t row = 0; row < count; row++) {
+                float inputs[FR_LANES];
+                fr_vstore(inputs, fr_vload_some(x, row * depth + k, dtype, depth - k));
+                const float *each = fr_opaque(inputs);
+                __asm__ volatile("" ::: "memory"); /* so that they are broadcast from memory */
+                FR_UNROLL
+                for (int i = 0; i < FR_LANES; i++) sums[row] = fr_vfma(fr_vsplat(each[i]), square[i], sums[row]);
+            }
+        }
+        for (int64_t row = 0; row < count; row++) fr_vstore_some(out, row * j->a->N + first, j->a->out.dtype, end - first, sums[row]);
     }
 }
 
@@ -50,12 +69,7 @@ FR_INLINE void pack_columns(fr_dtype dtype, const job *j, const void *b, int64_t
     const int64_t depth = j->a->K;
     for (int64_t k = 0; j->down == 1 && k < depth; k += FR_LANES) {
         fr_vf square[FR_LANES];
-        FR_UNROLL
-        for (int lane = 0; lane < FR_LANES; lane++)
-            square[lane] = first + lane < end
-                               ? fr_vload_some(b, (first + lane) * j->across + k, dtype, depth - k)
-                               : fr_vsplat(0);
-        fr_vtranspose(square);
+        load_square(dtype, j, b, first, end, k, square);
         for (int64_t i = 0; i < fr_min(FR_LANES, depth - k); i++) fr_vstore(to + (k + i) * PANEL, square[i]);
     }
     for (int64_t k = 0; j->down != 1 && k < depth; k++) {
@@ -76,7 +90,7 @@ static void multiply_slab(void *data, int64_t index, int64_t unused, int worker)
     void *x = fr_at(&a->a, batch * a->M * a->K), *out = fr_at(&a->out, batch * a->M * a->N);
     const void *b = fr_at(&a->b, fr_offset(&a->b, a->b.rank - 2, batch));
     if (!j->workers) {
-        WITH_FLOAT(a->T, dot_columns, j, x, b, out, begin, end);
+        WITH_FLOAT(a->T, multiply_in_place, j, x, b, out, begin, end);
         return;
     }
     worker_state *w = &j->workers[worker];
@@ -99,7 +113,7 @@ fr_status matmul_cpu(fr_context *ctx, const ferrule_matmul_args *a) {
     const int64_t slabs = fr_round_up(fr_ceil_div(a->N, widest), batch >= workers ? 1 : workers);
     j.slab_columns = fr_round_up(fr_ceil_div(a->N, slabs), PANEL);
     j.slabs = fr_ceil_div(a->N, j.slab_columns);
-    if (j.down != 1 || a->M > MOST_DOT_ROWS) {
+    if (j.down != 1 || a->M > MOST_ROWS_IN_PLACE || a->K > LONGEST_IN_ORDER) {
         j.workers = fr_scratch(ctx, workers, sizeof *j.workers);
         if (!j.workers) return FR_ERROR;
     }

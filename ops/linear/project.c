@@ -13,9 +13,6 @@ enum { INPUTS_PER_WORKER = 4096 };
 /* With enough rows, workers share those and not the panels, so that no input crosses between cores. */
 enum { LEAST_OWN_ROWS = 96, LEAST_OWN_ROWS_IF_SMALL = 24, SMALL_BYTES = 2 << 20, MOST_OWN_ROWS = 144 };
 
-/* The error of a sum in order grows with its length, so a very long row is summed in segments. */
-enum { LONGEST_IN_ORDER = 1 << 15, SEGMENT = 1 << 12 };
-
 static bool has_segments(const projection *p) { return p->inputs > LONGEST_IN_ORDER; }
 
 static int64_t longest_expanded_chunk(const projection *p) {

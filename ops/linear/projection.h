@@ -11,6 +11,9 @@
 
 enum { MOST_MATRICES = 3, MOST_ROWS = 528 /* at a time, which bounds the scratch memory */ };
 
+/* The error of a sum in order grows with its length, so a very long row is summed in segments. */
+enum { LONGEST_IN_ORDER = 1 << 15, SEGMENT = 1 << 12 };
+
 /* Contiguous rows. */
 typedef struct rows {
     void *data;

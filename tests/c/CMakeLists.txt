@@ -48,6 +48,8 @@ target_sources(engine_test PRIVATE made_up_model.c $<FILTER:$<TARGET_OBJECTS:eng
 add_dependencies(engine_test engine_objects)
 target_link_options(engine_test PRIVATE LINKER:--wrap=calloc,--wrap=realloc)
 add_c_test(sampler_test sampler_test.c)
+add_c_test(crowding_test crowding_test.c)
+target_sources(crowding_test PRIVATE ${PROJECT_SOURCE_DIR}/src/runtime/crowding.c)
 
 set(samples ${PROJECT_SOURCE_DIR}/tests/releases/image-1)
 ferrule_add_library(demo_ops MANIFEST ${PROJECT_SOURCE_DIR}/examples/scale_rows/ops.yaml)

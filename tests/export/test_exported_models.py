@@ -1,5 +1,6 @@
 """Decoders, encoders and classifiers, exported and then run with no PyTorch."""
 
+import concurrent.futures
 import copy
 import json
 import shutil
@@ -88,12 +89,12 @@ def test_generation_settings(decoder, tmp_path):
         assert model.generate([3, 4], 20, **options) == stock_tokens(stock, [3, 4], 20, **options) != plain
     assert model.generate([3, 4], 0) == [] and len(model.generate([3] * 397, 9)) == 3
     folder = shutil.copytree(folder, tmp_path / "edited")
-    settings = {"repetition_penalty": 1.7, "max_new_tokens": 7, "no_repeat_ngram_size": 2}
+    settings = {"repetition_penalty": 1.7, "max_new_tokens": 7, "no_repeat_ngram_size": 2, "typical_p": 0.5}
     (folder / "generation_config.json").write_text(json.dumps(settings), "utf-8-sig")
-    with raises("cannot honour no_repeat_ngram_size=2 from generation_config.json", ValueError):
+    with raises("cannot honour typical_p=0.5 from generation_config.json", ValueError):
         ferrule.load_model(folder).generate([3, 4])
-    got = ferrule.load_model(folder).generate([3, 4], no_repeat_ngram_size=None)
-    assert got == stock_tokens(stock, [3, 4], 7, repetition_penalty=1.7)
+    got = ferrule.load_model(folder).generate([3, 4], typical_p=None)
+    assert got == stock_tokens(stock, [3, 4], 7, repetition_penalty=1.7, no_repeat_ngram_size=2)
 
 
 def test_sampling_follows_the_models_probabilities(decoder):
@@ -209,6 +210,7 @@ def test_a_decoder_whose_code_branches_on_its_length(tmp_path):
     ferrule.export(stock, tmp_path)
     for tokens in ([5] * 25, [*range(40)]):
         assert ferrule.load_model(tmp_path).generate(tokens, 12) == stock_tokens(stock, tokens, 12)
+    assert engine_of(ferrule.load_model(tmp_path)).decoder.native.slots, "it cannot take packed batches"
 
 
 def test_a_model_whose_code_fixes_its_length_is_refused(tmp_path):
@@ -357,3 +359,47 @@ def test_a_reranker_made_from_an_embedder_has_its_own_length(tmp_path):
     numpy.testing.assert_allclose(
         ferrule.load_model(tmp_path / "model").rerank("w1", [words(range(2, 18))]), wanted, atol=1e-5
     )
+
+
+def engine_of(model):
+    return model._engines.holding(1)
+
+
+def test_drafts_and_other_threads_change_no_token(decoder, tmp_path, steady_drafts):
+    _, folder, model = decoder
+    ferrule.export(stock_model(num_hidden_layers=1), tmp_path)
+    calls = [([3, 4, 5] * n, 40, {"temperature": 0.2 * (n % 2), "seed": n}) for n in (1, 2, 30, 31, 50)]
+    plain = ferrule.load_model(folder, draft=False)
+    wanted = [plain.generate(tokens, count, **options) for tokens, count, options in calls]
+    assert engine_of(plain).counts.drafted == 0 and engine_of(plain).counts.rows < 342 + 200 - 64, (
+        "a prefix is shared"
+    )
+    for draft in (None, model, tmp_path):
+        own = ferrule.load_model(folder, draft=draft)
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            assert [*pool.map(lambda c, own=own: own.generate(c[0], c[1], **c[2]), calls)] == wanted
+        assert (
+            engine_of(own).counts.accepted > (20 if draft is model else -1) and engine_of(own).counts.drafted
+        )
+    stream = own.stream("w3 w4", max_new_tokens=300)
+    next(stream)
+    del stream
+    assert own.generate([3], 2) == plain.generate([3], 2) and engine_of(own).is_idle
+    ferrule.export(stock_model(num_hidden_layers=1, vocab_size=98), tmp_path)
+    with raises("must have the model's vocabulary of 97 tokens, got 98", ValueError):
+        ferrule.load_model(folder, draft=tmp_path)
+
+
+def test_ctrl_c_leaves_the_model_usable(decoder):
+    program = """
+        import os, signal, sys, threading, ferrule
+        model = ferrule.load_model(sys.argv[1], draft=False)
+        wanted = model.generate([3, 4], 9)
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            while True:
+                model.generate([5], 390)
+        except KeyboardInterrupt:
+            print(model.generate([3, 4], 9) == wanted)
+    """
+    assert python(program, decoder[1]).stdout == "True\n"

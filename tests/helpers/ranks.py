@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers as hf
 from torch import distributed
 
 import ferrule
 from ferrule.models.weights.packed import held_bytes
 from gguf_support import small_model, write_gguf
-from model_support import assert_logits, assert_same_generation, left_padded, prompt, stock_model
+from model_support import SIZES, assert_logits, assert_same_generation, left_padded, prompt, stock_model
 from support import raises
 
 distributed.init_process_group("gloo")
@@ -32,6 +33,34 @@ for name, more, share in [
     assert held_bytes(fast) < share * held_bytes(stock)
     tokens = prompt(2)
     assert_logits(*(model(tokens, output_hidden_states=True).hidden_states for model in (fast, stock)))
+
+for config, most in (
+    (hf.Phi3Config(**SIZES, pad_token_id=0), 0.56),  # fused layers, whose outputs are gathered
+    (hf.Olmo2Config(**SIZES, pad_token_id=0), 0.56),  # a norm over all the heads
+    (hf.Gemma3TextConfig(**SIZES, head_dim=16, sliding_window=6), 0.62),
+    (hf.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16), 0.8),
+):
+    other = (
+        hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
+    )
+    shared = ferrule.accelerate(copy.deepcopy(other), tensor_parallel=True)
+    assert_same_generation(other, shared, prompt())
+    assert held_bytes(shared) < most * held_bytes(other), (
+        config.model_type,
+        held_bytes(shared) / held_bytes(other),
+    )
+
+inputs = [prompt(1, length)[0].tolist() * 3 for length in (1, 5, 30)]
+wanted = [
+    stock.generate(torch.tensor([one]), max_new_tokens=30, pad_token_id=0)[0, len(one) :].tolist()
+    for one in inputs
+]
+for draft in (None, copy.deepcopy(stock)):
+    ferrule.accelerate(fast, draft=draft)
+    outputs = fast.generate_batch(inputs, hf.GenerationConfig(max_new_tokens=30))
+    assert [output.generated_tokens for output in outputs.values()] == wanted
+    assert fast.generate(torch.tensor(inputs[1:2]), max_new_tokens=30)[0, 15:].tolist() == wanted[1]
+    assert "on the engine" in ferrule.describe(fast)
 
 assert_same_generation(stock, fast, prompt(), num_beams=2)
 small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)
@@ -81,7 +110,7 @@ with raises("each rank has only a part"):
     fast.save_pretrained("unused")
 with raises("num_attention_heads must be at least the 2 ranks, got 1", ValueError):
     ferrule.accelerate(stock_model(num_attention_heads=1, num_key_value_heads=1), tensor_parallel=True)
-with raises("tensor_parallel needs one of Llama", ValueError):
+with raises("tensor_parallel needs a model with a tp_plan", ValueError):
     ferrule.accelerate(stock_model("gpt2"), tensor_parallel=True)
 print(f"rank {distributed.get_rank()} agrees")
 distributed.destroy_process_group()

@@ -1,7 +1,9 @@
 """`generate_batch` and continuous batching, against each request alone."""
 
+import asyncio
 import copy
 import itertools
+import random
 import re
 
 import peft
@@ -10,7 +12,9 @@ import torch
 import transformers as hf
 
 import ferrule
+from ferrule._runtime import abi
 from ferrule.models.adapters import choosable, load_apart
+from ferrule.models.weights.packed import held_bytes
 from model_support import (
     CONFIGS,
     SIZES,
@@ -21,7 +25,7 @@ from model_support import (
     stock_model,
     with_operators,
 )
-from support import raises
+from support import ROOT, raises
 
 pytestmark = newest_transformers
 
@@ -240,3 +244,178 @@ def test_an_adapter_that_changes_other_layers_of_the_base_is_refused(tmp_path):
         "must leave the base model as it is, but it changes model.layers.0.self_attn.k_proj", ValueError
     ):
         load_apart(ferrule.accelerate(base), {"x": str(tmp_path)})
+
+
+def scored(manager, requests):
+    with manager.pause():
+        names = [manager.add_request(tokens, **options) for tokens, options in requests]
+    found = {result.request_id: result for result in itertools.islice(manager, len(names))}
+    assert not [result.error for result in found.values() if result.error]
+    return [(found[name].generated_tokens, found[name].logprobs) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "weights", "kv_cache"),
+    [
+        ("llama", torch.float32, None, None),
+        ("gpt2", torch.float32, "float16", "bfloat16"),
+        ("gemma2", torch.bfloat16, None, None),
+        ("qwen2", torch.float32, "int8", "int8"),
+        ("granitemoe", torch.float32, "int4", "float16"),
+        ("llama", torch.bfloat16, "int4", "int8"),
+        ("formats", None, None, "float16"),
+        ("adapters", torch.float32, "int8", "float16"),
+    ],
+)
+def test_a_request_gets_the_same_bits_alone_in_a_crowd_and_with_drafts(
+    name, dtype, weights, kv_cache, steady_drafts
+):
+    torch.manual_seed(0)
+    if name == "formats":
+        fast = ferrule.from_pretrained(ROOT / "tests/releases/checkpoint-1/formats", kv_cache=kv_cache)
+    else:
+        fast = ferrule.accelerate(
+            stock_model(name if name in CONFIGS else "llama").to(dtype), weights, kv_cache
+        )
+    draft, size, adapters = copy.deepcopy(fast), fast.config.vocab_size, [None]
+    if name == "adapters":
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM", r=16, target_modules=["q_proj", "down_proj"], init_lora_weights=False
+        )
+        fast, adapters = peft.get_peft_model(fast, lora, "a"), [None, "b", "__base__"]
+        fast.add_adapter("b", lora)
+    draws, common = random.Random(0), torch.randint(size, (40,)).tolist()
+    longest = 600 if name == "llama" else 70  # past where attention splits its keys
+    requests = [
+        (
+            (common + torch.randint(size, (length,)).tolist())[-length if i % 2 else 0 :][:length],
+            {
+                "max_new_tokens": draws.randint(15, 30),
+                "temperature": 0.3 * (i % 3),
+                "seed": i,
+                "eos_token_id": -1,
+                "adapter": draws.choice(adapters),
+            },
+        )
+        for i, length in enumerate((1, 9, 33, longest, 50, 3, 64, 41))
+    ]
+
+    def run(draft, threads, **options):
+        ferrule.accelerate(fast, draft=draft)
+        torch.set_num_threads(threads)
+        config = batching(return_logprobs=True, **options)
+        with fast.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+            return scored(manager, requests), manager.engine.counts
+
+    threads = torch.get_num_threads()
+    try:
+        alone, counts = run(
+            False, 1, max_requests_per_batch=1, max_batch_tokens=1024, allow_block_sharing=False
+        )
+        assert counts.drafted == counts.restarts == 0
+        crowded, counts = run(False, 3, max_batch_tokens=23, page_size=4, num_blocks=(longest + 32) // 4)
+        assert crowded == alone and (counts.restarts or name in ("llama", "adapters"))
+        drafted, counts = run(draft, 2, max_requests_per_batch=2, page_size=16)
+        assert drafted == alone and counts.accepted
+    finally:
+        torch.set_num_threads(threads)
+    if name != "adapters":
+        tokens, options = requests[3]
+        assert (
+            fast.generate(
+                torch.tensor([tokens]),
+                max_new_tokens=options["max_new_tokens"],
+                eos_token_id=None,
+                do_sample=False,
+            )[0, len(tokens) :].tolist()
+            == alone[3][0]
+        )
+
+
+def test_no_python_runs_between_tokens():
+    fast = pair()[1]
+    with fast.continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+        results(manager, [manager.add_request(tokens, max_new_tokens=50) for tokens in prompts()])
+        assert manager.engine.decoder.python_steps <= 3 and manager.engine.counts.steps > 30
+
+
+def test_a_prefix_is_not_shared_once_the_model_has_changed(tmp_path):
+    base, (tokens,) = stock_model(), prompts([40])
+    stocks = {name: saved_adapter(base, tmp_path / name, target_modules="all-linear") for name in "abc"}
+    fast = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "a", "a")
+    fast.load_adapter(tmp_path / "b", "b")
+    ferrule.accelerate(fast)
+
+    def edit(model):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name or "input_layernorm" in name:
+                parameter.data *= -1
+
+    with fast.continuous_batching_context_manager(continuous_batching_config=batching()) as manager:
+
+        def check(stock, **options):
+            for rows in (40, 8):  # the second time it is shared
+                before = manager.engine.counts.rows
+                assert results(manager, [manager.add_request(tokens, max_new_tokens=1, **options)]) == [
+                    alone(stock, tokens, 1)
+                ]
+                assert manager.engine.counts.rows - before == rows
+            assert results(manager, [manager.add_request(tokens, max_new_tokens=9, **options)]) == [
+                alone(stock, tokens, 9)
+            ]
+
+        check(stocks["a"])
+        fast.set_adapter("b", inference_mode=True)
+        check(stocks["b"])
+        check(stocks["a"], adapter="a")
+        peft.set_peft_model_state_dict(fast, peft.load_peft_weights(tmp_path / "c"), "a")
+        check(stocks["c"], adapter="a")
+        edit(fast), edit(stocks["c"])
+        check(stocks["c"], adapter="a")
+
+
+def test_the_rest_of_the_managers_interface():
+    fast, (first, second) = pair()[1], prompts((5, 6))
+    wanted = alone(fast, first, 6)
+
+    async def handled(manager):
+        got = asyncio.Queue()
+        manager.register_result_handler("handled", got.put_nowait)
+        manager.add_request(first, "handled", 6, streaming=True)
+        return [(await got.get()).generated_tokens for _ in range(6)]
+
+    with fast.continuous_batching_context_manager(persistent_manager=True) as manager:
+        assert asyncio.run(handled(manager)) == [wanted[: n + 1] for n in range(6)]
+        with manager.pause():
+            names = manager.add_requests([second, first], 6, record_timestamps=True)
+            assert manager.get_result(timeout=0.05) is None
+        (result,) = manager.request_id_iter(names[1])
+        assert (
+            result.generated_tokens == wanted
+            and result.timestamps == sorted(result.timestamps)
+            and len(result.timestamps) == 6
+        )
+    assert manager.get_result().request_id == names[0] and manager.get_result() is None
+    assert fast.init_continuous_batching() is manager
+    manager.start()
+    manager.add_request(first, max_new_tokens=2000)
+    manager.stop(hard_stop=True)
+    assert "the manager stopped before" in manager.get_result().error
+    fast.destroy_cached_continuous_batching_manager()
+    assert fast.init_continuous_batching() is not manager
+
+
+def test_processors_that_the_engine_lacks_and_its_own_penalties():
+    (stock, fast), (tokens,) = pair(), prompts([9])
+    plain = alone(stock, tokens, 30)
+    options = {"bad_words_ids": [plain[3:5]], "repetition_penalty": 1.2}
+    assert together(fast, [tokens], 30, **options) == [alone(stock, tokens, 30, **options)] != [plain]
+    with fast.continuous_batching_context_manager() as manager:
+        (got,) = results(manager, [manager.add_request(tokens, max_new_tokens=90, presence_penalty=1000)])
+    assert len({*got}) == 90
+
+
+def test_the_cache_follows_the_containers_memory(monkeypatch):
+    fast = pair()[1]
+    monkeypatch.setattr(abi, "limits", lambda: abi.Limits(1, held_bytes(fast) + 2 * 100 * 8 * 512))
+    assert fast.init_continuous_batching(None, batching()).engine.decoder.native.page_count == 100

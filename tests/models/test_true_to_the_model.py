@@ -190,7 +190,7 @@ def test_attention_is_ours_again_after_a_generate_that_turned_to_eager(monkeypat
             type(fast), "generate", lambda model: setattr(model.config, "_attn_implementation", "eager")
         )
         fast.generate()
-    assert "ferrule::attention" in assert_generates_as_programs(stock, fast, prompt())[1]
+    assert "ferrule::attention" in assert_generates_as_programs(stock, fast, *left_padded())[1]
 
 
 def test_a_module_that_holds_a_model():

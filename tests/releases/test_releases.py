@@ -1,5 +1,6 @@
 """What each release promised, and what users stored with it. The record scripts wrote the folders."""
 
+import copy
 import json
 import shutil
 
@@ -155,11 +156,14 @@ def test_a_pickled_model_and_its_cache(release, expected, name):
     tokens, logits, generated = expected["models"][name].values()
     # Llama's cache is int8, whose rounding is no promise.
     tolerance = 0.02 * logits.abs().max() if name == "llama" else 1e-4
+    refilled = copy.deepcopy(cache)  # it keeps the centre that the release gave its int8 keys
+    refilled.crop(-cache.get_seq_length())
+    again = model(tokens, cache=refilled).logits
     if (release.name, name) == ("0.1.0", "gpt2"):
         assert_within_16_bit_inputs(model, tokens, logits)
     else:
-        torch.testing.assert_close(model(tokens).logits, logits, rtol=0, atol=tolerance)
+        torch.testing.assert_close(again, logits, rtol=0, atol=tolerance)
     assert torch.equal(model.generate(tokens, max_new_tokens=6, do_sample=False, pad_token_id=0), generated)
-    stored, fresh = (model(generated[:, 7:8], cache=each).logits for each in (cache, model(tokens).cache))
+    stored, fresh = (model(generated[:, 7:8], cache=each).logits for each in (cache, refilled))
     torch.testing.assert_close(stored, fresh, rtol=0, atol=tolerance)
     assert "of int8" in ferrule.describe(model)

@@ -98,27 +98,27 @@ class Text:
         return self.encode(self.render(messages), add_special_tokens=False)
 
 
+def _pieces(tokenizer: Any, new: Iterator[int], tokens: list[int]) -> Iterator[str]:
+    text, given = "", 0
+    for token in new:
+        tokens.append(token)
+        text = tokenizer.decode(tokens)
+        # A run of byte tokens is decoded as one, and one bad byte spoils it all.
+        is_open = _BYTE.fullmatch(tokenizer.id_to_token(token) or "") or not tokenizer.decode([token])
+        end = given if is_open else max(len(text.rstrip("\ufffd")), given)
+        yield text[given:end]
+        given = end
+    if text[given:]:
+        yield text[given:]
+
+
 class Stream:
-    """Gives a piece of text for each new token. It is empty while later tokens could change it."""
+    """Gives a piece of text for each new token. It is empty while later tokens could change it. Dropping the
+    stream cancels its request."""
 
     def __init__(self, tokenizer: Any, prompt: list[int], new: Iterator[int]) -> None:
         self.prompt, self.tokens, self._tokenizer = prompt, list[int](), tokenizer
-        self._pieces = self._each_piece(new)
-
-    def _each_piece(self, new: Iterator[int]) -> Iterator[str]:
-        text, given = "", 0
-        for token in new:
-            self.tokens.append(token)
-            text = self._tokenizer.decode(self.tokens)
-            # A run of byte tokens is decoded as one, and one bad byte spoils it all.
-            is_open = _BYTE.fullmatch(self._tokenizer.id_to_token(token) or "") or not self._tokenizer.decode(
-                [token]
-            )
-            end = given if is_open else max(len(text.rstrip("\ufffd")), given)
-            yield text[given:end]
-            given = end
-        if text[given:]:
-            yield text[given:]
+        self._pieces = _pieces(tokenizer, new, self.tokens)
 
     def __iter__(self) -> Stream:
         return self

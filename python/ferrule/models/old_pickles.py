@@ -168,7 +168,17 @@ def _upgrade_first_release(model: Any) -> None:
             vars(module)["ferrule_cache"] = {}
             _reassemble(module, roles)
         conversion.make_picklable(module)
-    if settings.kv_cache == "int8":  # it had no fixed centre for the keys
+
+
+def _centre_keys(model: Any) -> None:
+    """Those releases centred the keys of an int8 cache on each prompt's mean, so they stored no good centre."""
+    settings = vars(model).get("ferrule_settings")
+    if (
+        isinstance(model, PreTrainedModel)
+        and settings
+        and settings.kv_cache == "int8"
+        and not settings.tensor_parallel
+    ):
         storages = try_storages(model, torch.int8)
         attention.choose(model)
         for module in model.modules():
@@ -183,6 +193,7 @@ def _set_module(module: nn.Module, state: dict[str, Any], before: Any = None) ->
         _upgrade_first_release(module)
     else:
         _reassemble(module, _roles_of(module, before))
+    _centre_keys(module)
 
 
 def _set_method(method: Any, state: dict[str, Any]) -> None:

@@ -92,6 +92,10 @@ class SummedLinear(_Summed, PackedLinear):
     pass
 
 
+class SplitLinear(_Split, PackedLinear):
+    pass
+
+
 class GatheredLinear(_Gathered, PackedLinear):
     pass
 
@@ -143,11 +147,7 @@ def _styles(model: Any) -> dict[nn.Module, str]:
     return {module: plan[name] for module, name in generic.items() if name in plan}
 
 
-_NAMED = {
-    (_Summed, PackedLinear): SummedLinear,
-    (_Gathered, PackedLinear): GatheredLinear,
-    (_Sharded, PackedEmbedding): ShardedEmbedding,
-}
+_PACKED = {_Summed: SummedLinear, _Split: SplitLinear, _Gathered: GatheredLinear, _Sharded: ShardedEmbedding}
 
 
 class Sharding:
@@ -263,9 +263,8 @@ class Sharding:
     def join(self) -> None:
         """Before the layers are packed, for calibration, and again after."""
         for module, (kind, spans) in self.shards.items():
-            packed, plain = (PackedEmbedding, nn.Embedding) if kind is _Sharded else (PackedLinear, nn.Linear)
-            base = packed if isinstance(module, Packed) else plain
-            module.__class__ = _NAMED.get((kind, base)) or derived_class(kind, base)
+            plain = nn.Embedding if kind is _Sharded else nn.Linear
+            module.__class__ = _PACKED[kind] if isinstance(module, Packed) else derived_class(kind, plain)
             vars(module).update(group=self.group, rank=self.rank, spans=spans)
 
 

@@ -35,6 +35,7 @@ _LAYERS: dict[str, type] = {
     "gathered": parallel._Gathered,
     "sharded": parallel._Sharded,
     "summed linear": parallel.SummedLinear,
+    "split linear": parallel.SplitLinear,
     "gathered linear": parallel.GatheredLinear,
     "sharded embedding": parallel.ShardedEmbedding,
 }

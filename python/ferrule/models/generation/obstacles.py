@@ -28,7 +28,9 @@ _FOR_OTHER_LOOPS = "custom_generate", "assistant_model", "assistant_tokenizer", 
 
 @functools.lru_cache(1024)
 def _is_known(function: Any) -> bool:
-    while str(getattr(function, "__globals__", {}).get("__name__")).startswith((*_KNOWN_CODE, "torch.utils.")):
+    while str(getattr(function, "__globals__", {}).get("__name__")).startswith(
+        (*_KNOWN_CODE, "torch.utils.")
+    ):
         if not (function := getattr(function, "__wrapped__", None)):
             return True
     return False
