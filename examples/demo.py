@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import colorsys
 import copy
 import importlib
+import inspect
 import time
 from pathlib import Path
 from typing import Any
@@ -53,15 +55,15 @@ def load_model() -> tuple[str, Any, Any]:
     return "SmolLM2-135M's shape with RANDOM WEIGHTS", transformers.LlamaForCausalLM(config).eval(), None
 
 
-def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
+def generate(label: str, model: Any, prompt: torch.Tensor, count: int = NEW_TOKENS) -> torch.Tensor:
     options = {"do_sample": False, "pad_token_id": 0}
     model.generate(prompt[:, :8], attention_mask=torch.ones(1, 8), max_new_tokens=2, **options)  # warms it up
     clock = Clock()
     tokens = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
+        min_new_tokens=count,
+        max_new_tokens=count,
         stopping_criteria=[clock],
         **options,
     )
@@ -69,6 +71,25 @@ def generate(label: str, model: Any, prompt: torch.Tensor) -> torch.Tensor:
     prefill, decode = prompt.shape[1] / (first - start), len(later) / (later[-1] - first)
     print(f"{label:24} prefill {prefill:6.0f} tokens a second, decode {decode:5.1f}")
     return tokens[0, prompt.shape[1] :]
+
+
+def show_drafts(model: Any, tokenizer: Any) -> None:
+    """An answer that repeats much of its prompt."""
+    code = inspect.getsource(colorsys.rgb_to_hsv)
+    request = [
+        {
+            "role": "user",
+            "content": f"```python\n{code}```\nRename maxc to largest, and give the whole function.",
+        }
+    ]
+    prompt = tokenizer.apply_chat_template(request, add_generation_prompt=True, return_tensors="pt").input_ids
+    print("\nEditing a function, with drafts that are copied from the prompt")
+    drafted = generate("Ferrule, int4, drafts", model, prompt, 3 * NEW_TOKENS)
+    print(next(line for line in ferrule.describe(model).splitlines() if "generated" in line))
+    plain = generate(
+        "Ferrule, int4, no drafts", ferrule.accelerate(model, draft=False), prompt, 3 * NEW_TOKENS
+    )
+    print(f"The tokens are {'the same' if torch.equal(drafted, plain) else 'NOT THE SAME'}.")
 
 
 def main() -> int:
@@ -83,9 +104,9 @@ def main() -> int:
     print(f"CPU tier {ferrule.cpu_tier()}, {torch.get_num_threads()} threads")
 
     expected = generate("transformers, float32", stock, prompt)
-    got = generate("Ferrule, float32", ferrule.accelerate(copy.deepcopy(stock)), prompt)
+    got = generate("Ferrule, float32", ferrule.accelerate(copy.deepcopy(stock), draft=False), prompt)
     for weights in ("int8", "int4"):
-        small = ferrule.accelerate(copy.deepcopy(stock), weights, kv_cache="float16")
+        small = ferrule.accelerate(copy.deepcopy(stock), weights, kv_cache="float16", draft=False)
         generate(f"Ferrule, {weights} weights", small, prompt)
     print(f"\n{ferrule.describe(small)}")
     print(
@@ -93,6 +114,8 @@ def main() -> int:
         if tokenizer
         else f"\nToken ids: {got.tolist()}"
     )
+    if tokenizer and tokenizer.chat_template:  # a gain on random weights would mean nothing
+        show_drafts(ferrule.accelerate(stock, "int4"), tokenizer)
     agree = torch.equal(got, expected)
     verdict = "agree" if agree else "DO NOT AGREE"
     print(f"\nIn float32, the {NEW_TOKENS} greedy tokens {verdict} with the stock model's.")

@@ -11,9 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
+import ferrule
 from ferrule.models.commands.generate import Clock
 from ferrule.models.weights.packed import held_bytes
-from ferrule_bench.timing import Limits, settle
+from ferrule_bench.timing import ROTATED_BYTES, Limits, settle
 
 GREEDY = {"do_sample": False, "pad_token_id": 0}
 Speed = Callable[[], float]
@@ -29,7 +30,9 @@ def filled_cache(config: Any, length: int, batch: int = 1) -> Any:
 
 
 def decode_speed(model: Any, cache: Any, count: int, batch: int = 1, **options: Any) -> float:
-    """From the first new token to the last."""
+    """From the first new token to the last. Its text is no real one, so it takes no drafts."""
+    if hasattr(model, "ferrule_settings") and vars(model).get("ferrule_draft") is None:
+        ferrule.accelerate(model, draft=False)
     tokens, clock = torch.ones(batch, cache.get_seq_length() + 1, dtype=torch.long), Clock()
     model.generate(
         tokens,
@@ -50,8 +53,10 @@ def prefill_speed(model: Any, tokens: Tensor) -> float:
     return tokens.numel() / (time.perf_counter() - start)
 
 
-def take_turns(speeds: Mapping[Any, Speed], turns: int) -> tuple[dict[Any, float], Limits]:
-    limits = Limits()
+def take_turns(
+    speeds: Mapping[Any, Speed], turns: int, footprint: int = ROTATED_BYTES
+) -> tuple[dict[Any, float], Limits]:
+    limits = Limits(footprint)
     measured: dict[Any, list[float]] = {name: [] for name in speeds}
     for _ in range(turns):
         for name, speed in speeds.items():

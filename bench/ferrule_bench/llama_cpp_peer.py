@@ -42,6 +42,11 @@ def _api() -> tuple[Any, Any]:
     return api, silence
 
 
+def require() -> None:
+    """Raises ImportError if it is not installed."""
+    _api()
+
+
 def _write_gguf(model: Any, path: Path) -> None:
     gguf, config = importlib.import_module("gguf"), model.config
     writer = gguf.GGUFWriter(path, "llama")

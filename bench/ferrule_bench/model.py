@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule_bench import decoders, encoders, exported, llamas, model_costs
+from ferrule_bench import decoders, encoders, engine, exported, llamas, model_costs
 from ferrule_bench.generating import decode_speed, filled_cache, take_turns
 from ferrule_bench.llamas import PRECISIONS, SHAPES, config_of
 from ferrule_bench.timing import Request, print_table
@@ -57,7 +57,9 @@ def _adapters(turns: int) -> dict[str, Any]:
 def run(request: Request) -> dict[str, Any]:
     """`--op` takes the parts below, and the shapes and precisions of Llama."""
     turns = 3 if request.quick else 7
+    suite = engine.Suite(turns, request.quick)
     others: dict[str, Callable[[], Any]] = {
+        **{part: functools.partial(suite.run, part) for part in ("decode", "drafts", "crowded")},
         "decoders": lambda: decoders.decode(turns, request.quick),
         "encoders": lambda: encoders.forward(turns, request.quick),
         "encoders-int8": lambda: encoders.in_int8(turns, request.quick),

@@ -1,4 +1,4 @@
-"""Many requests at once, a saved model's start, and the cost of pages. Weights are random."""
+"""Many requests at once, a saved model's start, and the cost of pages. Weights are random, so there are no drafts."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _over_http(url: str, requests: Requests) -> Times:
 
 @contextlib.contextmanager
 def _server(folder: Path) -> Iterator[str]:
-    options = "--port", "0", "--kv-cache", "float16", "--threads", str(torch.get_num_threads())
+    options = "--port", "0", "--kv-cache", "float16", "--no-draft", "--threads", str(torch.get_num_threads())
     with subprocess.Popen(
         [sys.executable, "-m", "ferrule", "serve", folder, *options], stderr=subprocess.PIPE, text=True
     ) as process:
@@ -132,7 +132,7 @@ def _contenders(
             ),
         )
 
-    ours, (alone, theirs, peer) = ferrule.from_pretrained(folder, None, "float16"), _TARGETS
+    ours, (alone, theirs, peer) = ferrule.from_pretrained(folder, None, "float16", draft=False), _TARGETS
     contenders: dict[tuple[str, str], Any] = {
         (_OURS, ""): manager(ours),
         (alone, ""): functools.partial(_one_at_a_time, ours),

@@ -1,5 +1,5 @@
-/* Products of tensors that nobody packed. A few rows meet a weight where it lies, if that is as nn.Linear holds
- * it. Otherwise a slab of `b` at a time is packed, and projected. */
+/* Products of tensors that nobody packed. A few rows meet a weight where it lies, if that is as nn.Linear
+ * holds it. Otherwise a slab of `b` at a time is packed, and projected. */
 #include "ferrule.h"
 
 #include "../common/floats.h"
@@ -37,13 +37,15 @@ FR_INLINE void load_square(fr_dtype dtype, const job *j, const void *b, int64_t 
     } else {
         FR_UNROLL
         for (int lane = 0; lane < FR_LANES; lane++)
-            square[lane] = first + lane < end ? fr_vload_some(b, (first + lane) * across + k, dtype, left) : fr_vsplat(0);
+            square[lane] = first + lane < end ? fr_vload_some(b, (first + lane) * across + k, dtype, left)
+                                              : fr_vsplat(0);
     }
     fr_vtranspose(square);
 }
 
 /* It sums in order, as a projection does, so a row's bits do not depend on the number of rows. */
-FR_INLINE void multiply_in_place(fr_dtype dtype, const job *j, const void *x, const void *b, void *out, int64_t begin, int64_t end) {
+FR_INLINE void multiply_in_place(fr_dtype dtype, const job *j, const void *x, const void *b, void *out,
+                                 int64_t begin, int64_t end) {
     const int64_t depth = j->a->K, count = j->a->M;
     for (int64_t first = begin; first < end; first += FR_LANES) {
         fr_vf sums[MOST_ROWS_IN_PLACE] = {{0}};
@@ -56,10 +58,12 @@ FR_INLINE void multiply_in_place(fr_dtype dtype, const job *j, const void *x, co
                 const float *each = fr_opaque(inputs);
                 __asm__ volatile("" ::: "memory"); /* so that they are broadcast from memory */
                 FR_UNROLL
-                for (int i = 0; i < FR_LANES; i++) sums[row] = fr_vfma(fr_vsplat(each[i]), square[i], sums[row]);
+                for (int i = 0; i < FR_LANES; i++)
+                    sums[row] = fr_vfma(fr_vsplat(each[i]), square[i], sums[row]);
             }
         }
-        for (int64_t row = 0; row < count; row++) fr_vstore_some(out, row * j->a->N + first, j->a->out.dtype, end - first, sums[row]);
+        for (int64_t row = 0; row < count; row++)
+            fr_vstore_some(out, row * j->a->N + first, j->a->out.dtype, end - first, sums[row]);
     }
 }
 

@@ -137,3 +137,25 @@ def test_serving(stock, tmp_path, capsys):
     assert "leaked" not in (log := (tmp_path / "log").read_text()) and "Rounding" not in log
     names = executed(batching, prompts=prompt(2).tolist(), GenerationConfig=hf.GenerationConfig)
     assert [len(output.generated_tokens) for output in names["outputs"].values()] == [64, 64]
+
+
+@pytest.mark.slow
+def test_the_engine(stock, tmp_path, capsys):
+    model = executed(blocks("engine", "python")[0], batch={"input_ids": prompt()})["model"]
+    assert "on the engine" in capsys.readouterr().out
+    ferrule.export(model, "smol")
+    (tmp_path / "main.c").write_text(f"""
+#include <ferrule/engine.h>
+#include <stdio.h>
+int main(void) {{
+    fr_context *ctx = fr_context_new(fr_standalone_host());
+    fr_model *model = fr_model_open(ctx, "smol", (const fr_library *[]){{ferrule_library(), NULL}}, 0);
+    {blocks("engine", "c")[0]}
+    for (int i = 0; i < output.count; i++) printf("%d ", (int)output.tokens[i].token);
+}}
+""")
+    run("cc", "main.c", *c_flags(), "-o", "main")
+    wanted = ferrule.load_model("smol").generate(
+        [5, 9, 2], 8, temperature=0.7, top_k=0, seed=1, eos_token_id=None
+    )
+    assert [*map(int, run("./main").stdout.split())] == wanted
