@@ -1,5 +1,5 @@
-"""The engine on SmolLM2's real weights, in int4 with the default options: its share of the bandwidth, its gain
-from drafts, and its speed beside a busy process."""
+"""The engine on SmolLM2's real weights, in int4 with the default options: its share of the bandwidth, its
+gain from drafts, and its speed beside a busy process."""
 
 from __future__ import annotations
 
@@ -76,11 +76,13 @@ def _busy_process() -> Iterator[None]:
 @contextlib.contextmanager
 def _threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads(), lib.fr_standalone_threads(0)
-    torch.set_num_threads(count), lib.fr_standalone_threads(count)
+    torch.set_num_threads(count)
+    lib.fr_standalone_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before[0]), lib.fr_standalone_threads(before[1])
+        torch.set_num_threads(before[0])
+        lib.fr_standalone_threads(before[1])
 
 
 class Suite:
@@ -114,7 +116,7 @@ class Suite:
         return lambda: max((context.decode_speed(count) for context in contexts), default=float("nan"))
 
     def decode(self) -> list[dict[str, Any]]:
-        rows = []
+        rows: list[dict[str, Any]] = []
         for size in _SHARES:
             model = ferrule.from_pretrained(self.exported(size), draft=False)
             config = model.config

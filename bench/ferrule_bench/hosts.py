@@ -78,9 +78,7 @@ def _small(turns: int) -> dict[str, float]:
     assert numpy.array_equal(negate(x), negative(x))
     times = _in_turns({"np.negative": lambda: negative(x), "Ferrule": lambda: negate(x)}, turns, 20_000)
     ours, theirs = times["Ferrule"], times["np.negative"]
-    print(
-        f"A small call from NumPy: {ours * 1e9:.0f} ns, {ours / theirs:.2f}x np.negative (target: at most 3x)."
-    )
+    print(f"A small call from NumPy: {ours * 1e9:.0f} ns, {ours / theirs:.2f}x np.negative (target 3x).")
     return times
 
 

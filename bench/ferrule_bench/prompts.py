@@ -1,4 +1,4 @@
-"""Eight prompts of each kind, for timing drafts. The texts and the code are Python's own, which every Python has."""
+"""Eight prompts of each kind, for timing drafts. The texts and the code are Python's own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Many requests at once, a saved model's start, and the cost of pages. Weights are random, so there are no drafts."""
+"""Many requests at once, a saved model's start, and the cost of pages. Random weights, so no drafts."""
 
 from __future__ import annotations
 

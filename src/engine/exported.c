@@ -51,7 +51,7 @@ static fr_status step_sessions(fr_batch *b) {
         const int64_t sizes[] = {1, b->wanted[i] + 1 - first};
         const fr_named_tensor tokens = {
             "input_ids", {.data = (void *)(b->tokens + first), .dtype = FR_INT64, .rank = 2, .sizes = sizes}};
-        float *logits = NULL;
+        float *logits = b->logits;
         FR_TRY(run(b, b->slots[i], "step", &tokens, 1, 1, &logits));
         memcpy(b->logits + i * vocabulary, logits, (size_t)vocabulary * sizeof *logits);
     }

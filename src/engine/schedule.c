@@ -10,9 +10,6 @@ static bool has_engines_pages(const fr_engine *e, const sequence *s) {
     return e->decoder.page_size && !uses_own_pages(s);
 }
 
-/* A draft model may lag, and then needs rows that have left the window. */
-static int64_t window_of(const fr_engine *e) { return e->draft.step ? 0 : e->decoder.window; }
-
 static bool shares(const fr_engine *e, const sequence *s) {
     return has_engines_pages(e, s) && !e->options.no_sharing && !e->decoder.slots;
 }
@@ -56,9 +53,12 @@ void collect(fr_engine *e) {
 }
 
 static void slide(fr_engine *e, sequence *s) {
-    if (!window_of(e) || !has_engines_pages(e, s)) return;
-    while ((s->first_page + 1) * e->pages.size <= s->held - window_of(e) + 1)
+    if (!e->decoder.window || !has_engines_pages(e, s)) return;
+    while ((s->first_page + 1) * e->pages.size <= s->held - e->decoder.window + 1)
         release_page(&e->pages, s->table[s->first_page++]);
+    /* A draft model that lags then attends rows that it never computed, which only makes its guesses worse.
+     */
+    s->draft_held = fr_max(s->draft_held, s->first_page * e->pages.size);
 }
 
 /* Only prompts are shared, since attention sums a generated token's row in another order. */
@@ -190,7 +190,7 @@ static void admit(fr_engine *e, int64_t budget) {
             continue;
         }
         const int64_t positions =
-            fr_min(s->length, window_of(e) ? s->held + e->options.step_tokens : INT64_MAX);
+            fr_min(s->length, e->decoder.window ? s->held + e->options.step_tokens : INT64_MAX);
         if (!reserve_pages(e, s, positions) && !is_alone(e, s)) {
             release_pages(e, s);
             return;

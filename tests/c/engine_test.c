@@ -128,7 +128,7 @@ static void check_against_alone(const trial *t, bool may_lack_memory) {
 static fr_engine_options draw_setting(int round) {
     fr_decoder shape = {.context = random_below(2) ? 0 : 100, .page_size = 1 + random_below(9)};
     shape.page_count = (72 + random_below(round % 2 ? 60 : 900)) / shape.page_size + 1;
-    if (round % 5 == 1) shape.window = 1 + random_below(20);
+    if (round % 5 == 1 || round % 10 == 3) shape.window = 1 + random_below(20);
     if (round % 5 == 2) shape.slots = 1 + random_below(MOST_SLOTS);
     if (round % 10 == 2) shape.page_size = shape.page_count = 0;
     start_model(&model, shape, 1);

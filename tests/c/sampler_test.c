@@ -49,7 +49,7 @@ static bool probabilities_of(const fr_request *r, float *sorted, double *p) {
            kept = 0;
     for (int64_t i = 0; i < vocabulary; i++)
         total += p[i] = sorted[i] >= least ? exp((sorted[i] - sorted[0]) / (double)r->temperature) : 0;
-    for (int64_t i = 0; r->top_p > 0 && sum < r->top_p * total; i++) {
+    for (int64_t i = 0; i < vocabulary && r->top_p > 0 && sum < r->top_p * total; i++) {
         sum += p[i], least = sorted[i];
         if (fabs(sum / total - r->top_p) < 1e-5) return false;
     }

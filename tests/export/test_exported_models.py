@@ -390,6 +390,20 @@ def test_drafts_and_other_threads_change_no_token(decoder, tmp_path, steady_draf
         ferrule.load_model(folder, draft=tmp_path)
 
 
+def test_a_child_that_was_forked_during_a_step_generates(decoder):
+    program = """
+        import os, signal, sys, ferrule
+        model = ferrule.load_model(sys.argv[1])
+        wanted = model.generate([3, 4], 9)
+        with model._engines.holding(1)._lock:
+            if not os.fork():
+                signal.alarm(20)
+                os._exit(model.generate([3, 4], 9) != wanted)
+        print(os.wait()[1])
+    """
+    assert python(program, decoder[1]).stdout == "0\n"
+
+
 def test_ctrl_c_leaves_the_model_usable(decoder):
     program = """
         import os, signal, sys, threading, ferrule

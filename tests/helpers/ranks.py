@@ -14,6 +14,13 @@ from gguf_support import small_model, write_gguf
 from model_support import SIZES, assert_logits, assert_same_generation, left_padded, prompt, stock_model
 from support import raises
 
+GEMMA_3N = {"head_dim": 16, "intermediate_size": [96, 96], "num_kv_shared_layers": 0, "pad_token_id": 0}
+GEMMA_3N |= {
+    "activation_sparsity_pattern": [0.95, 0.0],
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GEMMA_3N |= {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8}
+
 distributed.init_process_group("gloo")
 torch.manual_seed(0)
 for name, more, share in [
@@ -37,6 +44,7 @@ for name, more, share in [
 for config, most in (
     (hf.Phi3Config(**SIZES, pad_token_id=0), 0.56),  # fused layers, whose outputs are gathered
     (hf.Olmo2Config(**SIZES, pad_token_id=0), 0.56),  # a norm over all the heads
+    (hf.Gemma3nTextConfig(**SIZES | GEMMA_3N), 0.9),  # its first MLP takes a mean over its columns
     (hf.Gemma3TextConfig(**SIZES, head_dim=16, sliding_window=6), 0.62),
     (hf.Qwen3MoeConfig(**SIZES, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16), 0.8),
 ):
@@ -61,6 +69,23 @@ for draft in (None, copy.deepcopy(stock)):
     assert [output.generated_tokens for output in outputs.values()] == wanted
     assert fast.generate(torch.tensor(inputs[1:2]), max_new_tokens=30)[0, 15:].tolist() == wanted[1]
     assert "on the engine" in ferrule.describe(fast)
+
+biased = stock_model("llama with biases")
+shared = ferrule.accelerate(copy.deepcopy(biased), tensor_parallel=True)
+config = hf.ContinuousBatchingConfig(page_size=8)
+with shared.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+    for _ in range(2):
+        manager.add_request(inputs[2], max_new_tokens=5)
+        assert (
+            manager.get_result().generated_tokens
+            == biased.generate(torch.tensor(inputs[2:]), max_new_tokens=5)[0, -5:].tolist()
+        )
+        for model in (biased, shared):  # only the first rank has this bias
+            if (bias := model.model.layers[0].self_attn.o_proj.bias) is not None:
+                bias.data *= -1
+    for _ in range(2):
+        with manager.pause():
+            assert_logits(shared(tokens).logits, biased(tokens).logits)
 
 assert_same_generation(stock, fast, prompt(), num_beams=2)
 small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)

@@ -372,6 +372,9 @@ def test_a_prefix_is_not_shared_once_the_model_has_changed(tmp_path):
         check(stocks["c"], adapter="a")
         edit(fast), edit(stocks["c"])
         check(stocks["c"], adapter="a")
+        for model in (fast, stocks["c"]):
+            model.get_base_model().model.rotary_emb.inv_freq.data *= 0.25
+        check(stocks["c"], adapter="a")
 
 
 def test_the_rest_of_the_managers_interface():
@@ -419,3 +422,53 @@ def test_the_cache_follows_the_containers_memory(monkeypatch):
     fast = pair()[1]
     monkeypatch.setattr(abi, "limits", lambda: abi.Limits(1, held_bytes(fast) + 2 * 100 * 8 * 512))
     assert fast.init_continuous_batching(None, batching()).engine.decoder.native.page_count == 100
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: model.delete_adapter("b"), "one of __base__, a, got b"),
+        (lambda model: model.base_model.disable_adapter_layers(), "needs plain LoRA"),
+    ],
+)
+def test_a_request_whose_adapter_goes_fails_alone(change, words):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False)
+    (fast := peft.get_peft_model(stock_model(), lora, "a")).add_adapter("b", lora)
+    with ferrule.accelerate(fast).continuous_batching_context_manager() as manager:
+        with manager.pause():
+            names = [manager.add_request([3, 4], max_new_tokens=1000, adapter="b")]
+            names.append(manager.add_request([5], max_new_tokens=3, do_sample=torch.ones(2)))
+        with manager.pause():
+            change(fast)
+            names.append(manager.add_request([3, 4], max_new_tokens=5, eos_token_id=torch.tensor([97])))
+        lost, bad, good = results(manager, names)
+    assert words in lost and "ambiguous" in bad and good == alone(fast, [3, 4], 5)
+
+
+def test_lengths_and_penalties_on_the_prompt():
+    (stock, fast), (tokens,) = pair(), prompts([30])
+    options = {"max_length": 45, "encoder_repetition_penalty": 3.0}
+    assert (
+        together(fast, [tokens], None, **options)
+        == [alone(stock, tokens, None, **options)]
+        != [alone(stock, tokens, 15)]
+    )
+
+
+def test_an_answer_is_cancelled_by_its_own_name():
+    config = hf.GenerationConfig(do_sample=True, num_return_sequences=3, max_new_tokens=9)
+    with pair()[1].continuous_batching_context_manager(config) as manager, manager.pause():
+        manager.add_request([1], 7), manager.add_request([1], "x")
+        manager.cancel_request(7), manager.cancel_request("x__child#0")
+    assert {result.request_id for result in manager} == {"x", "x__child#1"}
+
+
+def test_the_order_of_active_adapters_changes_no_bit():
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    (fast := peft.get_peft_model(stock_model(), lora, "a")).add_adapter("b", lora)
+    fast.base_model.set_adapter(["b", "a"])
+    requests = [([3, 4], {"max_new_tokens": 9}), ([5], {"max_new_tokens": 9, "adapter": "a"})]
+    with ferrule.accelerate(fast).continuous_batching_context_manager(
+        continuous_batching_config=batching(return_logprobs=True)
+    ) as manager:
+        assert scored(manager, requests[:1]) == scored(manager, requests)[:1]

@@ -1,5 +1,6 @@
 """`generate` on the engine, against the stock model in transformers' loop."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -96,6 +97,7 @@ def test_it_takes_drafts_and_runs_no_python_between_tokens(models):
         {"do_sample": True, "temperature": 0.7, "top_p": 0.9},
         {"do_sample": True, "typical_p": 0.5, "eos_token_id": [*range(9)]},
         {"max_new_tokens": 1},
+        {"repetition_penalty": 1e9},
         {"max_new_tokens": None, "max_length": 15},
         {"prefix_allowed_tokens_fn": lambda row, ids: [*range(len(ids), 97)]},
     ],
@@ -106,18 +108,55 @@ def test_options(models, options):
 
 
 @pytest.mark.parametrize("ends", [None, [*range(0, 97, 7)]])
-def test_a_padded_batch_with_a_streamer_and_criteria(models, ends):
+def test_a_padded_batch(models, ends):
     tokens, mask = left_padded()
     same(models, tokens, attention_mask=mask, eos_token_id=ends)
-    (_, wanted), (_, got) = same(
+    same(
         models,
         tokens,
         attention_mask=mask,
         eos_token_id=ends,
-        make=lambda: {"streamer": Recorder(), "stopping_criteria": [Recorder(17)]},
+        max_time=600.0,
+        max_new_tokens=270 if ends is None else 20,
+    )
+
+
+def test_a_streamer_and_criteria_see_the_same(models):
+    (_, wanted), (_, got) = same(
+        models, prompt(), make=lambda: {"streamer": Recorder(), "stopping_criteria": [Recorder(27)]}
     )
     assert got["streamer"].seen == wanted["streamer"].seen
     assert got["stopping_criteria"][0].seen == wanted["stopping_criteria"][0].seen
+
+
+@pytest.mark.parametrize("role", ["logits_processor", "stopping_criteria"])
+@pytest.mark.parametrize("action", ["read", "edit", "probe", "hook", "raise"])
+def test_what_a_callback_may_do(role, action):
+    stock, fast = pair()
+    ferrule.accelerate(fast, draft=copy.deepcopy(stock))
+    tokens, found = prompt(), []
+    for model in (stock, fast):
+        cache, lengths = hf.DynamicCache(config=model.config), []
+
+        def callback(ids, scores, model=model, cache=cache, lengths=lengths):
+            lengths.append((cache.get_seq_length(), ids.tolist()))
+            if len(lengths) == 5:
+                if action == "edit":
+                    cache.layers[0].values.neg_()
+                if action == "probe":
+                    model(tokens[:, :3], cache=cache), cache.crop(-3)
+                if action == "hook":
+                    model.model.layers[0].register_forward_hook(
+                        lambda m, x, y: torch.cat([y[:, :-1], -y[:, -1:]], 1)
+                    )
+                if action == "raise":
+                    raise TimeoutError
+            return scores if role == "logits_processor" else torch.zeros(1, dtype=torch.int64)
+
+        with contextlib.suppress(TimeoutError):
+            model.generate(tokens, cache=cache, max_new_tokens=16.0, pad_token_id=0, **{role: [callback]})
+        found.append((lengths, cache.get_seq_length()))
+    assert found[0] == found[1] and "on the engine" in how(fast)
 
 
 def test_scores_and_stop_strings(models):
@@ -171,6 +210,7 @@ def test_what_keeps_transformers_loop(models):
     tokens, mask = left_padded()
     for options, reason in (
         ({"num_beams": 2}, "the call is for beam search"),
+        ({"stopping_criteria": [Recorder(13)]}, "criteria of the caller's own"),
         ({"use_cache": False}, "no plain DynamicCache"),
         ({"attention_mask": mask, "do_sample": True}, "a batch is sampled"),
         ({"attention_mask": mask, "repetition_penalty": 2.0}, "processors that the engine lacks"),
@@ -263,7 +303,7 @@ def test_what_is_assumed_of_transformers_private_names():
     given = hf.GenerationConfig(eos_token_id=5, max_length=14)
     config = private.whole_generation_config(model, given, no_repeat_ngram_size=3)
     assert (config.repetition_penalty, config.num_beams, given.no_repeat_ngram_size) == (2, 1, None)
-    processors = private.logits_processors(model, config, 11)
+    processors = private.logits_processors(model, config, tokens[0].tolist())
     assert [*map(type, processors)] == [hf.RepetitionPenaltyLogitsProcessor, hf.NoRepeatNGramLogitsProcessor]
     assert private.pad_token(config) == 5 and all(hasattr(model, name) for name in private.LOOP_METHODS)
     criteria = hf.StoppingCriteriaList([hf.MaxLengthCriteria(14), hf.EosTokenCriteria(5)])

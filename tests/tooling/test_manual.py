@@ -27,6 +27,7 @@ TESTED = {
     "checkpoints": {"python": 1},
     "cuda": {"yaml": 1, "c": 3, "sh": 1, "python": 1},
     "debugging": {"sh": 3},
+    "engine": {"python": 1, "c": 1},
     "exporting": {"sh": 3, "python": 3},
     "hosts": {"sh": 3, "python": 4, "c": 1, "cpp": 1},
     "kernels": {"c": 4, "sh": 1},

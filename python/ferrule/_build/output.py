@@ -97,8 +97,8 @@ def build(
     entry = already_built(path, namespace) if bundle or for_kernels else None
     if entry and for_kernels and not namespace:
         raise ValueError(
-            f"{path} is built already, so it cannot get a namespace of its own; give its sources, or name its "
-            "namespace to keep that"
+            f"{path} is built already, so it cannot get a namespace of its own; give its sources, or "
+            "name its namespace to keep that"
         )
     if entry is None:
         request = request_for(path, namespace, sources, debug)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 
@@ -29,11 +30,16 @@ class Decoder(engine.Decoder):
 class Engines:
     def __init__(self, programs: Programs, draft: Programs | bool | None) -> None:
         self._models = [programs, draft] if isinstance(draft, Programs) else [programs]
+        self._engine: engine.Engine
         self._no_drafts, self._lock, self._tokens = draft is False, threading.Lock(), 0
+        self._process, self._inherited = os.getpid(), list[engine.Engine]()
         self.holding(1)
 
     def holding(self, tokens: int) -> engine.Engine:
         """The requests in an earlier one stay there."""
+        if self._process != os.getpid():  # a thread that the fork left behind may have been within it
+            self._inherited.append(self._engine)
+            self._process, self._lock, self._tokens = os.getpid(), threading.Lock(), 0
         with self._lock:
             if tokens > self._tokens:
                 size = max(CACHE_TOKENS, 1 << (tokens - 1).bit_length())

@@ -161,12 +161,20 @@ class Engine:
         with self._lock:
             lib.fr_engine_forget_prefixes(self._native)
 
-    def abandon(self, error: BaseException) -> None:
-        """Fails every request. No thread may be driving the engine, other than the caller."""
-        while self._entries:
-            number, entry = self._entries.popitem()
-            lib.fr_engine_cancel(self._native, number, -1)
+    def fail(self, number: int, error: BaseException) -> None:
+        """No thread may be driving the engine, other than the caller."""
+        lib.fr_engine_cancel(self._native, number, -1)
+        arrived = (entry for own, entry in [*self._arrivals] if own == number and isinstance(entry, _Entry))
+        if entry := self._entries.pop(number, None) or next(arrived, None):
             entry.fail(error)
+
+    def abandon(self, error: BaseException) -> None:
+        """Fails every request."""
+        for number in [*self._entries]:
+            self.fail(number, error)
+        for _, entry in [*self._arrivals]:
+            if isinstance(entry, _Entry):
+                entry.fail(error)
 
     @contextlib.contextmanager
     def _losing_nothing(self) -> Iterator[None]:
@@ -191,17 +199,23 @@ class Engine:
                     self._entries.pop(number).fail(ValueError(str(error)))
             self._arrivals.popleft()
 
+    def _error_of(self, entry: _Entry, message: str) -> BaseException:
+        """Python's own, if that was the cause. A step's may be another request's."""
+        if entry.choose and (error := entry.choose.take_error()):
+            return error
+        error = self.decoder.take_error()
+        return error if error and str(error).startswith(message[:100]) else RuntimeError(message)
+
     def _deliver(self) -> None:
         out = engine_abi.Output()
         while lib.fr_engine_next(self._native, c.byref(out)):
             if not (entry := self._entries.get(out.id)):
                 continue
-            error = None
-            if out.finish == engine_abi.FAILED:
-                error = RuntimeError(out.error.decode(errors="replace"))
-                cause = (entry.choose and entry.choose.take_error()) or self.decoder.take_error()
-                if cause and (not isinstance(cause, Exception) or str(cause).startswith(str(error)[:100])):
-                    error = cause
+            error = (
+                self._error_of(entry, out.error.decode(errors="replace"))
+                if out.finish == engine_abi.FAILED
+                else None
+            )
             if out.finish:
                 entry.unfinished.remove(out.answer)
             if not entry.unfinished:
@@ -211,7 +225,8 @@ class Engine:
 
     def _advance(self) -> None:
         has_arrivals = bool(self._arrivals)
-        if [decoder.has_changed(has_arrivals) for decoder in self._decoders][0]:
+        has_changed, *_ = (decoder.has_changed(has_arrivals) for decoder in self._decoders)
+        if has_changed:
             lib.fr_engine_forget_prefixes(self._native)
         if has_arrivals:
             with self._losing_nothing():
@@ -234,7 +249,8 @@ class Engine:
         """Each with its request's place. A failure raises. The threads that wait here take turns to drive the
         engine, so their requests share its batches."""
         news: queue.SimpleQueue[tuple[int, Output]] = queue.SimpleQueue()
-        numbers, left = list[int](), sum(request.answers for request in requests)
+        numbers: list[int] = []
+        left = sum(request.answers for request in requests)
         try:
             for place, request in enumerate(requests):
                 numbers.append(self.submit(request, lambda output, place=place: news.put((place, output))))  # type: ignore[misc]
@@ -253,5 +269,5 @@ class Engine:
                 left -= output.finish != engine_abi.UNFINISHED
                 yield place, output
         finally:
-            for number in numbers if left else ():
-                self.cancel(number)
+            while left and numbers:
+                self.cancel(numbers.pop())

@@ -207,7 +207,7 @@ def load_model(path: str | os.PathLike[str], *, trust_libraries: bool = False, d
 
     trust_libraries: load the native code in the folder, which a model with operators of its own has.
     draft: a small exported model with the same vocabulary, or its folder, which guesses tokens so that
-        generation is faster. With None, guesses are only copied from the context, and with False there are none.
+        generation is faster. With None, guesses are only copied from the context. False makes none.
     """
     if isinstance(draft, str | os.PathLike):
         draft = load_model(draft, trust_libraries=trust_libraries)

@@ -62,11 +62,9 @@ class MixedForward:
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer, names, batch = self.layer, kwargs.get("adapter_names"), paging.current()
         of_tokens = batch and batch.adapters
-        used = [
-            name
-            for name in dict.fromkeys(of_tokens or names or layer.active_adapters)
-            if name in layer.lora_A
-        ]
+        # In the order of their loading, so that a token's bits do not depend on which others the batch uses.
+        wanted = of_tokens or names or layer.active_adapters
+        used = [name for name in layer.lora_A if name in wanted]
         linears = [(layer.lora_A[name], layer.lora_B[name]) for name in used]
         if (
             args

@@ -171,7 +171,7 @@ def _upgrade_first_release(model: Any) -> None:
 
 
 def _centre_keys(model: Any) -> None:
-    """Those releases centred the keys of an int8 cache on each prompt's mean, so they stored no good centre."""
+    """Those releases centred an int8 cache's keys on each prompt's mean, and stored no good centre."""
     settings = vars(model).get("ferrule_settings")
     if (
         isinstance(model, PreTrainedModel)

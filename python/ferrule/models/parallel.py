@@ -12,6 +12,7 @@ from torch import Tensor, distributed, nn
 
 from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
+from ferrule.models.weights.calibration import inferring
 from ferrule.models.weights.layers import Packed, PackedEmbedding, PackedLinear, derived_class
 
 _WHOLE = "replicate", "replicated_with_grad_allreduce"
@@ -141,13 +142,46 @@ def _is_plain(module: Any) -> bool:
     return type(module) is nn.Linear and "forward" not in vars(module)
 
 
+def _keeps_columns_apart(block: nn.Module, firsts: Sequence[Any], last: Any) -> bool:
+    """Tries an MLP with stand-ins for its layers, on a few columns and then on half of them."""
+    draws = torch.Generator().manual_seed(0)
+    outputs, given = (
+        torch.randn(len(firsts), 1, 3, 8, generator=draws, dtype=last.weight.dtype),
+        list[Tensor](),
+    )
+    x = outputs.new_zeros(1, 3, last.out_features)
+
+    def keep(columns: Tensor) -> Tensor:
+        given.append(columns[..., :4])
+        return x
+
+    try:
+        vars(last)["forward"] = keep
+        for width in (8, 4):
+            for linear, output in zip(firsts, outputs, strict=True):
+                vars(linear)["forward"] = lambda _, own=output[..., :width]: own.clone()
+            with inferring(block):
+                block(x)
+        return len(given) == 2 and torch.allclose(given[0], given[1], 1e-2, 1e-5)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    finally:
+        for linear in (*firsts, last):
+            vars(linear).pop("forward", None)
+
+
 def _styles(model: Any) -> dict[nn.Module, str]:
     plan = getattr(model, "tp_plan", None) or {}
     generic = {module: re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name, module in model.named_modules()}
     return {module: plan[name] for module, name in generic.items() if name in plan}
 
 
-_PACKED = {_Summed: SummedLinear, _Split: SplitLinear, _Gathered: GatheredLinear, _Sharded: ShardedEmbedding}
+_PACKED: dict[type, type] = {
+    _Summed: SummedLinear,
+    _Split: SplitLinear,
+    _Gathered: GatheredLinear,
+    _Sharded: ShardedEmbedding,
+}
 
 
 class Sharding:
@@ -178,7 +212,8 @@ class Sharding:
                 self._plan_layer(module)
         if not self.shards:
             raise ValueError(
-                f"accelerate: tensor_parallel needs a model with a tp_plan that it can follow, got {type(model).__name__}"
+                "accelerate: tensor_parallel needs a model with a tp_plan that it can follow, got "
+                f"{type(model).__name__}"
             )
         self._plan_vocabulary(model, model.get_input_embeddings(), head)
 
@@ -233,7 +268,7 @@ class Sharding:
             self._need(heads, "num_attention_heads")
             own, of_keys = _head_spans(heads, kv_heads, self.ranks)[self.rank]
             self._later(setattr, block, "num_key_value_groups", len(own) // len(of_keys))
-        elif sizes == {whole}:
+        elif sizes == {whole} and _keeps_columns_apart(block, firsts, lasts[0]):
             own = of_keys = self._spans(whole, _COLUMNS)[self.rank]
         else:
             return
@@ -287,3 +322,8 @@ def group_beside(model: Any) -> Any:
         return None
     ranks = distributed.get_process_group_ranks(shard.group or distributed.group.WORLD)
     return distributed.new_group(ranks, backend="gloo", use_local_synchronization=True)
+
+
+def on_any_rank(group: Any, flag: bool) -> bool:
+    distributed.all_reduce(flags := torch.tensor([int(flag)]), group=group)
+    return bool(flags)

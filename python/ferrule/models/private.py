@@ -86,9 +86,9 @@ def whole_generation_config(model: Any, config: Any, **options: Any) -> Any:
     return model._prepare_generation_config(config, **options)[0]
 
 
-def logits_processors(model: Any, config: Any, prompt_length: int) -> Any:
+def logits_processors(model: Any, config: Any, prompt: list[int]) -> Any:
     model._prepare_special_tokens(config, True, torch.device("cpu"))
-    return model._get_logits_processor(config, prompt_length, device="cpu")
+    return model._get_logits_processor(config, len(prompt), torch.tensor([prompt]), device="cpu")
 
 
 def pad_token(config: Any) -> int | None:

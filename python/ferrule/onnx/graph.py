@@ -84,7 +84,7 @@ def _takes_sizes(kind: Any) -> bool:
 
 
 class _KeepingSizes(_Replacing):
-    """PyTorch would fix a dynamic size at the example's, in silence, for an argument that takes a constant."""
+    """PyTorch would fix a dynamic size at the example's, in silence, where an argument is a constant."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,8 +95,8 @@ class _KeepingSizes(_Replacing):
         ):
             if dynamic & {place, argument.name} and not _takes_sizes(argument.real_type):
                 raise RuntimeError(
-                    f"{op.name().partition('::')[2]}: {argument.name} must be a constant in a graph for ONNX, "
-                    "but it depends on a dynamic size"
+                    f"{op.name().partition('::')[2]}: {argument.name} must be a constant in a graph for "
+                    "ONNX, but it depends on a dynamic size"
                 )
         return func(*args, **kwargs)
 

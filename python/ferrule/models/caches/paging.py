@@ -90,7 +90,7 @@ class Batch:
     calls: int = 0
 
     def stands_for(self, mask: Any, window: int | None) -> bool:
-        """Whether that is the batch's mask, or one that the model made in a trial and that has this window."""
+        """Whether that is the batch's mask, or one with this window that the model made in a trial."""
         if self.mask is not None or not isinstance(self.pages, Trial):
             return mask is self.mask
         return any(mask is made and window == own for made, own in self.pages.masks)

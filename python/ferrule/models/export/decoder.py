@@ -1,4 +1,4 @@
-"""Exports what generation needs: `step`, which appends tokens to a session's cache, and the engine's batches."""
+"""Exports what generation needs: `step`, which appends to a session's cache, and the engine's batches."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes as c
 import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -20,7 +21,7 @@ from ferrule._torch import bridge, encoding, private
 from ferrule.models.caches import paging
 from ferrule.models.forward import captured_of
 from ferrule.models.generation import step
-from ferrule.models.weights.packed import PackedParameter
+from ferrule.models.weights.packed import PackedModule, PackedParameter
 
 _MOST_BOUND = 8
 
@@ -66,9 +67,10 @@ def _bound(one: OneProgram) -> _Bound:
 
 
 def _weights_of(model: Any) -> list[Any]:
-    """An edit through `.data` leaves no version behind, so a weight that allows one is also summed."""
+    """An edit through `.data` leaves no version behind, so a tensor that allows one is also summed."""
     plain = [p for p in model.parameters() if type(p) is not PackedParameter]
-    sums = (p.sum(-1, dtype=torch.float32).numpy().tobytes() for p in plain)
+    plain += [b for m in model.modules() if not isinstance(m, PackedModule) for b in m.buffers(recurse=False)]
+    sums = ((t.abs() if t.is_complex() else t).sum(-1, dtype=torch.float32).numpy().tobytes() for t in plain)
     return [*((t.data_ptr(), private.version(t)) for t in (*plain, *model.buffers())), *map(zlib.crc32, sums)]
 
 
@@ -97,7 +99,7 @@ class _Step:
             for name, shape in shapes
         }
         model, arguments, captured = self.model, (rows, self.pages, self.adapters), captured_of(self.model)
-        function = functools.partial(step.logits_of, model)
+        function: Any = functools.partial(step.logits_of, model)
         self.python_steps += 1
         self.logits = (
             captured(model, function, arguments, {}) if captured else function(*arguments)
@@ -108,7 +110,7 @@ class _Step:
             )
         # Another thread's call may have come between, so the replay is looked up and not taken from `latest`.
         given = Arguments(arguments, {})
-        replay = captured and captured.replay_for(given)
+        replay = captured.replay_for(given) if captured else None
         self.replay, self.is_opaque = self.replay or replay, self.is_opaque or not replay
         if (
             replay
@@ -121,6 +123,7 @@ class _Step:
 
 class Decoder(engine.Decoder):
     host = bridge.lib.fr_torch_host()
+    agree: Callable[[bool], bool] = bool  # ranks must all forget their prefixes if one does
 
     def __init__(
         self, model: Any, layout: step.Layout, page_size: int, page_count: int = 0, context: int = 0
@@ -165,7 +168,7 @@ class Decoder(engine.Decoder):
         if has_arrivals and self.native.page_count:
             before, self._weights = self._weights, _weights_of(own.model)
             has_changed |= before != self._weights
-        return has_changed
+        return self.agree(has_changed)
 
     def after_run(self) -> None:
         bridge.raise_cause()

@@ -38,7 +38,8 @@ def set_draft(model: Any, draft: Any) -> None:
                 ) from None
         if sizes[0] != sizes[1]:
             raise ValueError(
-                f"accelerate: a draft model must have the model's vocabulary of {sizes[0]} tokens, got {sizes[1]}"
+                f"accelerate: a draft model must have the model's vocabulary of {sizes[0]} tokens, "
+                f"got {sizes[1]}"
             )
     vars(model)[_KEY] = draft  # not as a child, which would be saved with it
 

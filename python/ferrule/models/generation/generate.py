@@ -83,6 +83,9 @@ def _obstacle_in(loop: Loop, is_cache_given: bool) -> str | None:
     held, layers = call.cache.get_seq_length(), call.cache.layers
     if is_batch and loop.chooses:
         return "a batch is sampled, scored, or has processors that the engine lacks"
+    is_own = all(type(criterion).__module__.startswith("transformers.") for criterion in call.criteria)
+    if is_batch and not (is_own and call.streamer is None):
+        return "a batch has a streamer or criteria of the caller's own"
     if (is_batch or loop.is_padded) and (is_cache_given or call.config.return_dict_in_generate):
         return "the caller sees a cache of several or padded sequences"
     if any(
@@ -112,14 +115,13 @@ def _decode(model: Any, call: Call, is_cache_given: bool, inputs: dict[str, Any]
         loop, before = Loop(call, runner.decoder.native.vocabulary), runner.engine.counts
         try:
             if not (reason := _obstacle_in(loop, is_cache_given)):
-                result, after = (
-                    loop.run(runner.engine, runner.decoder, runner.draft, model.dtype),
-                    runner.engine.counts,
+                state.latest = "on the engine"
+                result = loop.run(runner.engine, runner.decoder, runner.draft, model.dtype)
+                steps, right, drafts = (
+                    getattr(runner.engine.counts, n) - getattr(before, n)
+                    for n in ("steps", "accepted", "drafted")
                 )
-                state.latest = (
-                    f"on the engine, in {after.steps - before.steps} steps; "
-                    f"{after.accepted - before.accepted} of {after.drafted - before.drafted} drafts were right"
-                )
+                state.latest = f"on the engine, in {steps} steps; {right} of {drafts} drafts were right"
                 return result
         finally:
             state.idle.append(runner)

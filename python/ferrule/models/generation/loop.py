@@ -1,12 +1,13 @@
 """One call of `generate` on the engine, whose pages are the rooms of the call's own cache.
 
-The caller's criteria, streamer and processors see just what they would in transformers' loop: a token at a time,
+The caller's criteria, streamer and processors see what they would in transformers' loop: a token at a time,
 and no draft. Sampling takes the same numbers from PyTorch's generator."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -37,7 +38,10 @@ class Call:
 
 class Loop:
     def __init__(self, call: Call, vocabulary: int) -> None:
-        self.call, self.ids, self.vocabulary = call, call.ids, vocabulary
+        self.call, self.vocabulary = call, vocabulary
+        self.ids: Any = call.ids
+        self.scores: Any
+        self.logits: Any
         self.scores, self.logits = (
             () if call.config.return_dict_in_generate and wanted else None
             for wanted in (call.config.output_scores, call.config.output_logits)
@@ -46,16 +50,13 @@ class Loop:
         counts = [len(rows[0])] * len(rows) if call.mask is None else call.mask.sum(1).tolist()
         self.prompts = [row[len(row) - int(count) :] for row, count in zip(rows, counts, strict=True)]
         self.made: list[list[int]] = [[] for _ in rows]
-        self.unfinished = torch.ones(len(rows), dtype=torch.bool)
+        self.unfinished = torch.ones(len(rows), dtype=torch.int64)
         own = [c for c in call.criteria if type(c) in (hf.MaxLengthCriteria, hf.EosTokenCriteria)]
         self.stops = [
             t for c in own if isinstance(c, hf.EosTokenCriteria) for t in c.eos_token_id.flatten().tolist()
         ]
-        self.limit = max(
-            min((c.max_length for c in own if isinstance(c, hf.MaxLengthCriteria)), default=ONE_PAGE)
-            - len(rows[0]),
-            1,
-        )
+        longest = min([ONE_PAGE, *(c.max_length for c in own if isinstance(c, hf.MaxLengthCriteria))])
+        self.limit = max(math.ceil(longest) - len(rows[0]), 1)
         self.pad = private.pad_token(call.config)
         self.pads = any(hasattr(c, "eos_token_id") for c in call.criteria)
         self.settings = processors.as_settings(call.processors, len(rows[0]), self.stops, vocabulary)
@@ -72,6 +73,7 @@ class Loop:
             )
         )
         self.is_watched = self.chooses or call.streamer is not None or len(own) < len(call.criteria)
+        self.has_changed = False  # by the caller's code, and so perhaps with a hook that must see no draft
 
     @property
     def columns(self) -> int:
@@ -82,21 +84,28 @@ class Loop:
 
     def _add_column(self) -> None:
         """As one turn of transformers' loop."""
-        at = self.columns
+        self._commit(at := self.columns)
         tokens = [
             made[at] if at < len(made) and (on or not self.pads) else self.pad
             for made, on in zip(self.made, self.unfinished.tolist(), strict=True)
         ]
         self.ids = torch.cat([self.ids, (column := torch.tensor(tokens))[:, None]], 1)
-        self.unfinished &= ~self.call.criteria(self.ids, self.scores)
+        self.unfinished = self.unfinished & ~self.call.criteria(self.ids, self.scores)
         if self.call.streamer is not None:
             self.call.streamer.put(column)
 
     def _must_pause(self, decoder: Decoder) -> bool:
-        """The caller's code may have changed the model, and then no draft counts."""
-        return not self.unfinished.any() or decoder.is_stale()
+        """The caller's code may have changed the model or the cache, and then no draft counts."""
+        self.has_changed |= (is_stale := decoder.is_stale())
+        layers = zip(self.call.cache.layers, self.rooms, strict=True)
+        return (
+            not self.unfinished.any()
+            or is_stale
+            or any(layer.may_be_shared or layer.room is not room for layer, room in layers)
+        )
 
     def _choose(self, decoder: Decoder, choice: engine_abi.Choice) -> None:
+        self._commit(self.columns)
         logits = processors.logits_in(choice, self.vocabulary).clone()
         scores = self.call.processors(self.ids, logits)
         self.scores = None if self.scores is None else (*self.scores, scores)
@@ -110,7 +119,7 @@ class Loop:
 
     def _request(self, row: int, held: int, room: int, decoder: Decoder) -> Request:
         prompt, made = self.prompts[row], self.made[row]
-        count = min(self.limit - len(made), room - len(prompt) - len(made) + 1)
+        count = min(self.limit - len(made), 1 if self.has_changed else room - len(prompt) - len(made) + 1)
         if self.chooses or self.settings is None:
             settings: dict[str, Any] = {"choose": lambda choice: self._choose(decoder, choice)}
         else:
@@ -139,7 +148,6 @@ class Loop:
                 ):
                     self._add_column()
                     if self._must_pause(decoder):
-                        self.made = [made[: self.columns] for made in self.made]
                         return
 
     def _is_over(self) -> bool:
@@ -147,15 +155,19 @@ class Loop:
 
     def _rooms(self, decoder: Decoder, dtype: torch.dtype) -> paging.Pages:
         longest = max(len(prompt) + len(made) for prompt, made in zip(self.prompts, self.made, strict=True))
-        rooms = []
-        for layer, (heads, width, _) in zip(self.call.cache.layers, decoder.layout.shapes, strict=True):
-            rooms.append(layer.reserve(len(self.made), longest - layer.length, heads, (width, width), dtype))
-        return paging.Pages(rooms)
+        self.rooms = [
+            layer.reserve(len(self.made), longest - layer.length, heads, (width, width), dtype)
+            for layer, (heads, width, _) in zip(self.call.cache.layers, decoder.layout.shapes, strict=True)
+        ]
+        return paging.Pages(self.rooms)
 
-    def _commit(self) -> None:
-        for prompt, made in zip(self.prompts, self.made, strict=True):
-            for layer in self.call.cache.layers if made else ():
-                layer.length = max(layer.length, len(prompt) + len(made) - 1)
+    def _commit(self, count: int) -> None:
+        """The cache holds the prompts, and that many of the new tokens."""
+        length = max(
+            len(prompt) + min(count, len(made)) for prompt, made in zip(self.prompts, self.made, strict=True)
+        )
+        for layer in self.call.cache.layers:
+            layer.length = length
 
     def run(self, engine: Engine, decoder: Decoder, draft: Decoder | None, dtype: torch.dtype) -> Any:
         layers, held = self.call.cache.layers, self.call.cache.get_seq_length()
@@ -166,12 +178,15 @@ class Loop:
             while not self._is_over():
                 decoder.use(pages := self._rooms(decoder, dtype))
                 room = min(each.capacity for each in pages.rooms)
-                if draft:
+                if draft and not self.has_changed:
                     draft.use(paging.new_pages(draft.layout.shapes, len(self.made), room))
                 try:
                     self._run_within_rooms(engine, decoder, held, room)
                 finally:
-                    self._commit()
+                    if self.is_watched:
+                        self.made = [made[: self.columns] for made in self.made]
+                    elif count := max(map(len, self.made)):
+                        self._commit(count - 1)
         finally:
             for layer, record_past in windows.items():
                 layer.record_past = record_past

@@ -11,21 +11,22 @@ import math
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import torch
 import transformers
 from torch import distributed
-from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from ferrule._run.engine import Engine, Output
-from ferrule._runtime import abi, engine_abi
-from ferrule.models import adapters, parallel
-from ferrule.models.generation import requests, step
+from ferrule._run.engine import Engine
+from ferrule._runtime import abi
+from ferrule.models import parallel
+from ferrule.models.generation import step
+from ferrule.models.generation.admission import Admission, Arrival, Cancellation, Command
 from ferrule.models.generation.decoder import Decoder
 from ferrule.models.generation.drafts import draft_of
-from ferrule.models.generation.results import Answers, Results
+from ferrule.models.generation.results import Results
 from ferrule.models.weights.packed import held_bytes
 
 KEPT = "ferrule_manager"
@@ -48,14 +49,6 @@ _FOR_ACCELERATORS = (
 _log = logging.getLogger("ferrule")
 
 
-class _Arrival(NamedTuple):
-    name: str
-    tokens: list[int]
-    options: dict[str, Any]
-    streams: bool
-    has_times: bool
-
-
 def _page_count(config: Any, hints: Any, token_bytes: int, weight_bytes: int) -> int:
     pages = _CACHE_TOKENS / config.page_size
     if hints and hints.num_requests:
@@ -73,7 +66,7 @@ def _context(model: Any) -> int:
 
 
 class Manager:
-    """Under torchrun every rank makes the same calls and gets the results, and the first rank's requests count."""
+    """Under torchrun every rank makes the same calls and gets the results. The first one's requests count."""
 
     warmed_up = True
 
@@ -83,25 +76,22 @@ class Manager:
                 raise ValueError(
                     f"continuous batching on Ferrule cannot honour {name}={getattr(config, name)!r}"
                 )
-        self.model, self.generation_config, self.continuous_batching_config = (
-            model,
-            generation_config,
-            copy.deepcopy(config),
-        )
+        self.model, self.generation_config = model, generation_config
+        self.continuous_batching_config = copy.deepcopy(config)
         self.num_return_sequences = generation_config.num_return_sequences or 1
         self._group = parallel.group_beside(model)
         self._start_engine(hints)
-        requests.make_request(model, generation_config, [0], {}, self._decoder.native.vocabulary)
         self._seeds = random.Random(int(torch.randint(1 << 62, ())) if config.seed is None else config.seed)
         self._names, self._results = (f"req_{number}" for number in itertools.count()), Results()
-        self._numbers: dict[str, list[int]] = {}  # the engine's, of each name that is in it
-        self._choices: list[str] = []  # the adapters that requests have named, by their numbers
-        self._mixes = False  # some request in the engine names its adapter
+        self._admission = Admission(
+            model, generation_config, self.engine, self._decoder, self._results, config.return_logprobs
+        )
         self._changed = threading.Condition()  # guards the rest
-        self._commands: list[_Arrival | str] = []  # a text cancels that request
+        self._commands: list[Command] = []
         self._pauses: list[int] = []  # their threads
         self._stop: str | None = None
-        self._is_stepping = self._was_paused = False
+        self._is_parked = False  # for a pause, whose end clears it
+        self._has_ended = False
         self._thread: threading.Thread | None = None
         self.fatal_error: BaseException | None = None
 
@@ -125,6 +115,8 @@ class Manager:
             Decoder(m, layout, config.page_size, count, _context(m))
             for m, layout in zip(models, layouts, strict=True)
         )
+        if self._group is not None:
+            self._decoder.agree = functools.partial(parallel.on_any_rank, self._group)
         self.engine = Engine(
             self._decoder,
             *drafts,
@@ -147,101 +139,53 @@ class Manager:
 
     # On the engine's thread.
 
-    def _adapter(self, name: str | None, choosable: Callable[[], tuple[list[str], list[str]]]) -> int:
-        if name in (None, requests.BASE):
-            return step.BASE if name and choosable()[0] else step.ACTIVE
-        if name not in choosable()[0]:
-            raise ValueError(
-                f"adapter must be one of {', '.join([requests.BASE, *choosable()[0]])}, got {str(name)[:60]}"
-            )
-        self._choices += [] if name in self._choices else [name]
-        return step.FIRST_ADAPTER + self._choices.index(name)
+    def _refresh(self) -> None:
+        """The model may have changed."""
+        self.engine.forget_prefixes()
+        self._admission.obey([])
 
-    def _deliver(self, answers: Answers, numbers: list[int], output: Output) -> None:
-        answers.add(output)
-        if output.finish:
-            numbers.pop()
-        if not numbers and self._numbers.get(answers.name) is numbers:
-            del self._numbers[answers.name]
-
-    def _admit(self, new: _Arrival, choosable: Callable[[], tuple[list[str], list[str]]]) -> None:
-        decoder, has_scores = self._decoder.native, self.continuous_batching_config.return_logprobs
-        answers = Answers(
-            self._results,
-            new.name,
-            new.tokens,
-            streams=new.streams,
-            has_times=new.has_times,
-            has_scores=has_scores,
-        )
-        try:
-            requests.check(new.tokens, new.options, decoder.vocabulary, decoder.context)
-            request = requests.make_request(
-                self.model, self.generation_config, new.tokens, new.options, decoder.vocabulary
-            )
-            request.adapter = self._adapter(new.options.get("adapter"), choosable)
-        except (ValueError, TypeError) as error:
-            for answer in range(self.num_return_sequences):
-                answers.give(answer, RequestStatus.FAILED, error)
-            return
-        request.streams, request.scores = (
-            new.streams,
-            engine_abi.DRAWN_SCORES if has_scores else engine_abi.NO_SCORES,
-        )
-        self._mixes |= request.adapter != step.ACTIVE
-        numbers = self._numbers[new.name] = []
-        numbers += [
-            self.engine.submit(request, functools.partial(self._deliver, answers, numbers))
-        ] * request.answers
-
-    def _obey(self, commands: list[_Arrival | str]) -> None:
-        choosable = functools.cache(functools.partial(adapters.choosable, self.model))
-        self._mixes &= not self.engine.is_idle
-        for command in commands:
-            if isinstance(command, _Arrival):
-                self._admit(command, choosable)
-            elif command in self._numbers:
-                self.engine.cancel(self._numbers[command][0])
-        names, active = choosable() if self._mixes else ([], [])
-        self._choices += [name for name in names if name not in self._choices]
-        self._decoder.choose_among(tuple((name, name in active) for name in self._choices) if names else ())
+    def _park(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pauses or self.is_tp_driver)
+            self._is_parked = bool(self._pauses)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._is_parked)
+        self._refresh()
 
     def _turn(self) -> bool:
         """False once it must stop."""
         with self._changed:
-            self._is_stepping = False
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._pauses)
             if self.is_tp_driver and self.engine.is_idle:
-                self._changed.wait_for(lambda: self._commands or self._stop, _HEARTBEAT)
-            self._changed.wait_for(lambda: not self._pauses)
-            commands, self._commands, stop, self._is_stepping = self._commands, [], self._stop, True
-            was_paused, self._was_paused = self._was_paused, False
-        commands, stop, was_paused = self._of_the_first_rank((commands, stop, was_paused))
-        if was_paused:
-            self.engine.forget_prefixes()
-        if commands or was_paused:
-            self._obey(commands)
-        if not self.engine.is_idle:
+                self._changed.wait_for(lambda: self._commands or self._stop or self._pauses, _HEARTBEAT)
+            commands, self._commands, stop, pauses = self._commands, [], self._stop, bool(self._pauses)
+        commands, stop, pauses = self._of_the_first_rank((commands, stop, pauses))
+        if commands:
+            self._admission.obey(commands)
+        if pauses:
+            self._park()
+        elif not self.engine.is_idle:
             self.engine.advance()
         return stop != "now" and not (stop and self.engine.is_idle)
 
     def _run(self) -> None:
         try:
             with torch.no_grad():
+                self._refresh()
                 while self._turn():
                     pass
         except Exception as error:
             _log.exception("continuous batching has stopped")
             self.fatal_error = error
         finally:
-            self.engine.abandon(
-                RuntimeError(
-                    f"the manager stopped before this request ended: {self.fatal_error or 'it was asked to'}"
-                )
+            reason = RuntimeError(
+                f"the manager stopped before this request ended: {self.fatal_error or 'it was asked to'}"
             )
+            self.engine.abandon(reason)
             with self._changed:
-                self._is_stepping = False
+                for command in self._commands if self.is_tp_driver else ():
+                    if isinstance(command, Arrival):
+                        self._admission.refuse(command, reason)
+                self._commands, self._has_ended = [], True
                 self._changed.notify_all()
             self._results.set_open(False)
 
@@ -255,7 +199,7 @@ class Manager:
 
     def start(self) -> None:
         if not self.is_running():
-            self._stop, self.fatal_error, self._was_paused = None, None, True  # the model may have changed
+            self._stop, self.fatal_error, self._has_ended = None, None, False
             self._results.set_open(True)
             self._thread = threading.Thread(target=self._run, name="ferrule-engine")
             self._thread.start()
@@ -267,7 +211,7 @@ class Manager:
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """It first finishes the requests that it has, unless `hard_stop`, or the caller is leaving for Ctrl-C."""
+        """It first finishes its requests, unless `hard_stop`, or the caller is leaving for Ctrl-C."""
         with self._changed:
             if threading.get_ident() in self._pauses:
                 raise RuntimeError("a manager cannot be stopped from inside a pause")
@@ -304,15 +248,16 @@ class Manager:
             with self._changed:
                 self._pauses.append(threading.get_ident())
                 self.engine.wake()
-                self._changed.wait_for(lambda: not self._is_stepping)
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._is_parked or self._has_ended)
             yield
         finally:
             with self._changed:
                 self._pauses.remove(threading.get_ident())
-                self._was_paused = True
+                self._is_parked &= bool(self._pauses)
                 self._changed.notify_all()
 
-    def _command(self, command: _Arrival | str) -> None:
+    def _command(self, command: Command) -> None:
         with self._changed:
             self._commands.append(command)
             self._changed.notify_all()
@@ -332,6 +277,11 @@ class Manager:
         options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id} | getattr(
             input_ids, "options", {}
         )
+        if not isinstance(request_id, Hashable):
+            raise TypeError(f"request_id must be a text, got {type(request_id).__name__}")
+        options["eos_token_id"] = (
+            ends.tolist() if hasattr(ends := options["eos_token_id"], "tolist") else ends
+        )
         tokens = input_ids.tolist() if hasattr(input_ids, "tolist") else list(input_ids)
         with self._changed:
             if self._stop or self.fatal_error:
@@ -341,7 +291,7 @@ class Manager:
                 self._seeds.getrandbits(64),
             )
             options["seed"] = seed if options.get("seed") is None else options["seed"]
-            self._command(_Arrival(request_id, tokens, options, streaming, record_timestamps))
+            self._command(Arrival(request_id, tokens, options, streaming, record_timestamps))
         return request_id
 
     def add_requests(
@@ -359,7 +309,7 @@ class Manager:
             ]
 
     def cancel_request(self, request_id: str) -> None:
-        self._command(str(request_id))
+        self._command(Cancellation(request_id))
 
     def get_result(
         self, request_id: str | None = None, timeout: float | None = None

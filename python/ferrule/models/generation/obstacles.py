@@ -96,7 +96,8 @@ def of_modules(model: Any) -> str | None:
 def of_inputs(model: Any, ids: Tensor, processors: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
     for name in sorted({name for name, value in inputs.items() if value is not None} - _KNOWN_INPUTS):
         return f"{name} is given"
-    cache, mask, positions = (inputs.get(name) for name in (KEYWORD, "attention_mask", "position_ids"))
+    cache: Any = inputs.get(KEYWORD)
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if (
         not inputs.get("use_cache")
         or type(cache) not in (DynamicCache, PreallocatedCache)

@@ -30,6 +30,7 @@ _KNOWN: dict[type, dict[str, str]] = {
     hf.MinPLogitsWarper: {"min_p": "min_p"},
 }
 _USUAL = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+_LIMITS = {"repetition_penalty": 1e6, "temperature": 1e6, "no_repeat_ngram_size": 1000}
 READ_THE_PROMPT = frozenset({"repetition_penalty", "no_repeat_ngram_size"})
 WARP = frozenset({"temperature", "top_k", "top_p", "min_p"})
 
@@ -54,6 +55,8 @@ def _add(fields: dict[str, Any], p: Any, length: int, stops: Collection[int], vo
     if isinstance(p, hf.SuppressTokensAtBeginLogitsProcessor):
         fields["not_first"] = p.begin_suppress_tokens.tolist()
         return bool(p.begin_index == length)
+    if not all(1e-6 < fields.get(name, 1) < most for name, most in _LIMITS.items()):
+        return False
     return all(getattr(p, name, usual) == usual for name, usual in _USUAL.items())
 
 

@@ -99,7 +99,11 @@ def make_request(
     config.do_sample = bool(
         given.get("do_sample", config.do_sample or "temperature" in given) and config.temperature != 0
     )
-    config.max_new_tokens = config.max_new_tokens or _UNLIMITED
+    if not config.max_new_tokens and defaults.max_length and defaults.max_length <= len(tokens):
+        raise ValueError(f"max_length is {defaults.max_length}, but the prompt has {len(tokens)} tokens")
+    config.max_new_tokens = config.max_new_tokens or (defaults.max_length or _UNLIMITED + len(tokens)) - len(
+        tokens
+    )
     config.max_length = len(tokens) + config.max_new_tokens
     ends = getattr(model.config, "eos_token_id", None) if config.eos_token_id is None else config.eos_token_id
     stops = [
@@ -108,7 +112,7 @@ def make_request(
         if token is not None and token >= 0
     ]
     config.eos_token_id = stops or None
-    listed = private.logits_processors(model, config, len(tokens))
+    listed = private.logits_processors(model, config, tokens)
     settings = processors.as_settings(listed, len(tokens), stops, vocabulary)
     if settings is None:
         settings = {"choose": functools.partial(processors.apply, listed, vocabulary)}

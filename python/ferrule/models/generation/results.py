@@ -14,6 +14,8 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from ferrule._run.engine import Output
 from ferrule._runtime import engine_abi
 
+CHILD = "__child#"
+
 
 class Results:
     """Each goes to its request's handler, or else waits to be taken."""
@@ -65,19 +67,17 @@ class Answers:
         """`flags` are `streams`, `has_times` and `has_scores`."""
         self.results, self.name, self.prompt, self.flags = results, name, prompt, flags
         self.start = time.perf_counter()
-        self.made: dict[int, tuple[list[int], list[float], list[float]]] = collections.defaultdict(
-            lambda: ([], [], [])
-        )
+        self.made: dict[int, tuple[list[Any], ...]] = collections.defaultdict(lambda: ([], [], []))
 
     def give(self, answer: int, status: RequestStatus, error: BaseException | None = None) -> None:
         tokens, scores, times = self.made[answer]
         self.results.put(
             GenerationOutput(
-                f"{self.name}__child#{answer - 1}" if answer else self.name,
+                f"{self.name}{CHILD}{answer - 1}" if answer else self.name,
                 self.prompt,
                 tokens[:],
                 scores[:] if self.flags["has_scores"] else [],
-                error and str(error),
+                None if error is None else str(error) or repr(error),
                 status,
                 self.start,
                 (self.start, time.perf_counter() if status >= RequestStatus.FINISHED else -1),

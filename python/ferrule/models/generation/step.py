@@ -84,9 +84,11 @@ class _LongCache(DynamicCache):
         super().__init__(config=config)
         self.given: list[tuple[int, Tensor, Tensor]] = []
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        self.given.append((layer_idx, keys, values))
-        return keys, values
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.given.append((layer_idx, key_states, value_states))
+        return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return _LONG
