@@ -41,6 +41,46 @@ for name, more, share in [
     tokens = prompt(2)
     assert_logits(*(model(tokens, output_hidden_states=True).hidden_states for model in (fast, stock)))
 
+assert_same_generation(stock, fast, prompt(), num_beams=2)
+small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)
+assert (small(tokens).logits - stock(tokens).logits).norm() < 0.05 * stock(tokens).logits.norm()
+wide = stock_model(hidden_size=256, intermediate_size=600, initializer_range=0.03)
+errors = [
+    (
+        ferrule.accelerate(copy.deepcopy(wide), "int4", tensor_parallel=shared)(tokens).logits
+        - wide(tokens).logits
+    ).norm()
+    for shared in (True, False)
+]
+assert errors[0] < 1.2 * errors[1] < 0.3 * wide(tokens).logits.norm(), errors
+
+folder = Path(sys.argv[1])
+if distributed.get_rank() == 0:
+    stock_model(hidden_size=512, intermediate_size=1024, initializer_range=0.03).save_pretrained(
+        folder / "float"
+    )
+    ferrule.from_pretrained(folder / "float", "int4").save_pretrained(folder / "int4")
+    write_gguf(folder / "Q4_0.gguf", "llama", small_model("llama"), "Q4_0")
+distributed.barrier()
+for name, most in (("float", 1e-5), ("int4", 0.03), ("Q4_0.gguf", 0.03)):
+    whole, share = (
+        ferrule.from_pretrained(folder / name, tensor_parallel=shared) for shared in (False, True)
+    )
+    assert (share(tokens).logits - whole(tokens).logits).norm() < most * whole(tokens).logits.norm(), name
+    assert held_bytes(share) < 0.6 * held_bytes(whole), name
+
+for shared in (False, True):
+    with ferrule.profile() as profile:
+        ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=shared)
+    for op, whole in (("quantize_weight", "[1024, 512]"), ("matmul", "[128, 1024]")):  # a weight; its inputs
+        shapes = " ".join(row.shapes for row in profile.rows if row.op == f"ferrule::{op}")
+        assert (whole in shapes) != shared, "only a model that is not shared may read a whole MLP"
+
+torch.manual_seed(distributed.get_rank())
+sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)
+torch.manual_seed(0)
+assert torch.equal(sampled, stock.generate(tokens, do_sample=True, max_new_tokens=8))
+
 for config, most in (
     (hf.Phi3Config(**SIZES, pad_token_id=0), 0.56),  # fused layers, whose outputs are gathered
     (hf.Olmo2Config(**SIZES, pad_token_id=0), 0.56),  # a norm over all the heads
@@ -86,46 +126,6 @@ with shared.continuous_batching_context_manager(continuous_batching_config=confi
     for _ in range(2):
         with manager.pause():
             assert_logits(shared(tokens).logits, biased(tokens).logits)
-
-assert_same_generation(stock, fast, prompt(), num_beams=2)
-small = ferrule.accelerate(copy.deepcopy(stock), "int8", "int8", tensor_parallel=True)
-assert (small(tokens).logits - stock(tokens).logits).norm() < 0.05 * stock(tokens).logits.norm()
-wide = stock_model(hidden_size=256, intermediate_size=600, initializer_range=0.03)
-errors = [
-    (
-        ferrule.accelerate(copy.deepcopy(wide), "int4", tensor_parallel=shared)(tokens).logits
-        - wide(tokens).logits
-    ).norm()
-    for shared in (True, False)
-]
-assert errors[0] < 1.2 * errors[1] < 0.3 * wide(tokens).logits.norm(), errors
-
-folder = Path(sys.argv[1])
-if distributed.get_rank() == 0:
-    stock_model(hidden_size=512, intermediate_size=1024, initializer_range=0.03).save_pretrained(
-        folder / "float"
-    )
-    ferrule.from_pretrained(folder / "float", "int4").save_pretrained(folder / "int4")
-    write_gguf(folder / "Q4_0.gguf", "llama", small_model("llama"), "Q4_0")
-distributed.barrier()
-for name, most in (("float", 1e-5), ("int4", 0.03), ("Q4_0.gguf", 0.03)):
-    whole, share = (
-        ferrule.from_pretrained(folder / name, tensor_parallel=shared) for shared in (False, True)
-    )
-    assert (share(tokens).logits - whole(tokens).logits).norm() < most * whole(tokens).logits.norm(), name
-    assert held_bytes(share) < 0.6 * held_bytes(whole), name
-
-for shared in (False, True):
-    with ferrule.profile() as profile:
-        ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=shared)
-    for op, whole in (("quantize_weight", "[1024, 512]"), ("matmul", "[128, 1024]")):  # a weight; its inputs
-        shapes = " ".join(row.shapes for row in profile.rows if row.op == f"ferrule::{op}")
-        assert (whole in shapes) != shared, "only a model that is not shared may read a whole MLP"
-
-torch.manual_seed(distributed.get_rank())
-sampled = fast.generate(tokens, do_sample=True, max_new_tokens=8)
-torch.manual_seed(0)
-assert torch.equal(sampled, stock.generate(tokens, do_sample=True, max_new_tokens=8))
 
 with raises("the same input_ids", ValueError):
     fast(torch.tensor([[distributed.get_rank()]]))

@@ -146,18 +146,18 @@ def _keeps_columns_apart(block: nn.Module, firsts: Sequence[Any], last: Any) -> 
     """Tries an MLP with stand-ins for its layers, on a few columns and then on half of them."""
     draws = torch.Generator().manual_seed(0)
     outputs, given = (
-        torch.randn(len(firsts), 1, 3, 8, generator=draws, dtype=last.weight.dtype),
+        torch.randn(len(firsts), 1, 16, 64, generator=draws, dtype=last.weight.dtype),
         list[Tensor](),
     )
-    x = outputs.new_zeros(1, 3, last.out_features)
+    x = outputs.new_zeros(1, 16, last.out_features)
 
     def keep(columns: Tensor) -> Tensor:
-        given.append(columns[..., :4])
+        given.append(columns[..., :32])
         return x
 
     try:
         vars(last)["forward"] = keep
-        for width in (8, 4):
+        for width in (64, 32):
             for linear, output in zip(firsts, outputs, strict=True):
                 vars(linear)["forward"] = lambda _, own=output[..., :width]: own.clone()
             with inferring(block):
