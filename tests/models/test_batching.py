@@ -12,6 +12,7 @@ import torch
 import transformers as hf
 
 import ferrule
+from ferrule._capture import verification
 from ferrule._runtime import abi
 from ferrule.models.adapters import choosable, load_apart
 from ferrule.models.weights.packed import held_bytes
@@ -472,3 +473,15 @@ def test_the_order_of_active_adapters_changes_no_bit():
         continuous_batching_config=batching(return_logprobs=True)
     ) as manager:
         assert scored(manager, requests[:1]) == scored(manager, requests)[:1]
+
+
+def test_a_trace_is_never_judged_by_the_first_request(monkeypatch):
+    """Some short prompts make a rounded model chaotic, so that a program and the model's own code part."""
+    agree, fast = verification._agree_in_norm, pair(options={"weights": "int8"})[1]
+    monkeypatch.setattr(
+        verification, "_agree_in_norm", lambda got, *rest: got.shape[1] > 2 and agree(got, *rest)
+    )
+    together(fast, [[1, 2]], 1)
+    assert is_one_program(fast)
+    fast(prompt(1, 2), use_cache=False), fast(prompt(1, 5), use_cache=False)
+    assert is_one_program(fast), "a later call gets another try"

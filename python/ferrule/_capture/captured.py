@@ -245,7 +245,7 @@ class Captured:
         try:
             outcome = verification.verify(trace, turns, replay, attempt.arguments, attempt.contents.tensors)
         except verification.Imprecise:
-            return again("its result depends too much on rounding", _MOST_FAILURES)
+            return again("its result depends too much on rounding")  # which may be only for these values
         except Unfit as reason:
             problem = str(reason)
         else:

@@ -19,7 +19,7 @@ from ferrule.models.generation import step
 
 PAGE_SIZE = 64
 # The rows of each sequence, and how many of them are wanted.
-_PROBES = ([(4, 2), (3, 1)], [(1, 1)], [(5, 1)], [(3, 3)], [(1, 1), (1, 1)], [(2, 2)], [(2, 1)])
+_PROBES = ([(12, 11), (3, 3)], [(1, 1)], [(5, 1)], [(3, 3)], [(1, 1), (1, 1)], [(2, 2)], [(2, 1)])
 _UNUSUAL = [(23, 5), (1, 1), (7, 1), (4, 4), (1, 1)]
 
 

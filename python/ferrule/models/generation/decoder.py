@@ -77,8 +77,9 @@ def _weights_of(model: Any) -> list[Any]:
 class _Step:
     """What Python does. It is apart from the Decoder so that dropping that frees the pages at once."""
 
-    def __init__(self, model: Any, vocabulary: int) -> None:
-        self.model, self.data = model, _Data(vocabulary=vocabulary)
+    def __init__(self, model: Any, layout: step.Layout) -> None:
+        self.model, self.layout, self.data = model, layout, _Data(vocabulary=layout.vocabulary)
+        self.primed_for: step.Adapters | None = None
         self.pages: paging.Pages | None = None
         self.adapters: step.Adapters = ()
         self.bound: list[tuple[Replay, OneProgram, _Bound]] = []
@@ -91,19 +92,38 @@ class _Step:
         self.data.programs, self.bound = (_Bound * len(bound))(*(native for *_, native in bound)), bound
         self.data.count = len(bound)
 
+    def _run(self, rows: dict[str, Tensor], pages: paging.Pages | None) -> tuple[Tensor, tuple[Any, ...]]:
+        arguments = (
+            {name: row for name, row in rows.items() if self.adapters or name != "adapters"},
+            pages,
+            self.adapters,
+        )
+        function: Any = functools.partial(step.logits_of, self.model)
+        captured = captured_of(self.model)
+        return captured(self.model, function, arguments, {}) if captured else function(*arguments), arguments
+
+    def _prime(self) -> None:
+        """A trace is checked on its own batch. One of a few odd tokens can fail that check by rounding alone,
+        and whether a request runs as a program must not depend on which came first."""
+        if self.primed_for != self.adapters:
+            self._run(
+                step.sample_rows(self.layout.vocabulary),
+                paging.new_pages(self.layout.shapes, 2, step.SAMPLE_ROWS),
+            )
+            self.primed_for = self.adapters
+
     @torch.no_grad()
     def __call__(self, batch: engine_abi.Batch) -> None:
-        shapes = [*batch.shapes().items()][: None if self.adapters else -1]
-        rows = {
-            name: torch.from_numpy(engine.array_at(getattr(batch, name), numpy.int64, *shape).copy())
-            for name, shape in shapes
+        self._prime()
+        lists = {
+            name: engine.array_at(getattr(batch, name), numpy.int64, *shape)
+            for name, shape in batch.shapes().items()
         }
-        model, arguments, captured = self.model, (rows, self.pages, self.adapters), captured_of(self.model)
-        function: Any = functools.partial(step.logits_of, model)
+        logits, arguments = self._run(
+            {name: torch.from_numpy(array.copy()) for name, array in lists.items()}, self.pages
+        )
+        self.logits, captured = logits.contiguous(), captured_of(self.model)
         self.python_steps += 1
-        self.logits = (
-            captured(model, function, arguments, {}) if captured else function(*arguments)
-        ).contiguous()
         if self.logits.shape[1:] != (batch.wanted_count, self.data.vocabulary):
             raise RuntimeError(
                 f"the model's logits must have {self.data.vocabulary} columns, got {[*self.logits.shape]}"
@@ -129,7 +149,7 @@ class Decoder(engine.Decoder):
         self, model: Any, layout: step.Layout, page_size: int, page_count: int = 0, context: int = 0
     ) -> None:
         """With a `page_count` it has pages, and watches the weights for the sake of their prefixes."""
-        self.layout, self._step = layout, _Step(model, layout.vocabulary)
+        self.layout, self._step = layout, _Step(model, layout)
         self._callback, self._weights = Callback(engine_abi.Batch, self._step), list[Any]()
         self._step.data.in_python = c.cast(self._callback.native, c.c_void_p)
         function, data = c.cast(bridge.lib.fr_torch_step, c.c_void_p), c.addressof(self._step.data)
@@ -168,7 +188,9 @@ class Decoder(engine.Decoder):
         if has_arrivals and self.native.page_count:
             before, self._weights = self._weights, _weights_of(own.model)
             has_changed |= before != self._weights
-        return self.agree(has_changed)
+        if has_changed := self.agree(has_changed):
+            own.primed_for = None
+        return has_changed
 
     def after_run(self) -> None:
         bridge.raise_cause()

@@ -18,7 +18,7 @@ from ferrule.models.settings import DTYPES
 
 ACTIVE, BASE, FIRST_ADAPTER = range(3)  # a request's number for its adapter
 Adapters = tuple[tuple[str, bool], ...]  # each one's name, and whether it is active
-_LONG = 1 << 20
+SAMPLE_ROWS, _LONG = 12, 1 << 20
 
 
 class Unpageable(ValueError):
@@ -75,6 +75,21 @@ def logits_of(
     )
     batch = paging.Batch(pages, places, rows["prompt_lengths"], mask, indices or None)
     return _call(model, batch, rows["tokens"], rows["wanted"], attention_mask=mask, use_cache=False)
+
+
+def sample_rows(vocabulary: int) -> dict[str, Tensor]:
+    """A batch of ordinary tokens, on two pages of SAMPLE_ROWS."""
+    counts = torch.tensor([SAMPLE_ROWS, 3])
+    sequences, positions = torch.arange(2).repeat_interleave(counts), torch.cat([*map(torch.arange, counts)])
+    return {
+        "tokens": (300 + 37 * torch.arange(len(positions))) % vocabulary,
+        "positions": positions,
+        "sequences": sequences,
+        "wanted": torch.arange(1, len(positions)),
+        "tables": torch.tensor([[0, 0], [1, 1]]),
+        "prompt_lengths": counts - 1,
+        "adapters": sequences + ACTIVE,
+    }
 
 
 class _LongCache(DynamicCache):
