@@ -85,9 +85,9 @@ fr_status check_request(fr_context *ctx, const fr_engine *e, const fr_request *r
 }
 
 bool grow(void *list, int64_t *capacity, int64_t needed, size_t size) {
+    if (*capacity && needed <= *capacity) return true;
     void *items;
     memcpy(&items, list, sizeof items);
-    if (items && needed <= *capacity) return true;
     const int64_t wanted = fr_max(needed, *capacity + *capacity / 2 + 1);
     if (!(items = realloc(items, (size_t)wanted * size))) return false;
     memcpy(list, &items, sizeof items);

@@ -247,7 +247,9 @@ static void test_one_kv_head_over_64_threads(const char *tier) {
                      .cache_dtype = FR_FLOAT32};
         widest_team = 0;
         check_problem(&p, &host, tier, -queries);
-        EXPECT(widest_team == 64);
+        /* A decoded token's parts follow from its length alone, so that its bits do not depend on the
+         * threads. */
+        EXPECT(widest_team == (queries == 1 ? 32 : 64));
     }
 }
 
