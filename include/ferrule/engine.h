@@ -82,10 +82,11 @@ typedef struct fr_choice {
     fr_context *ctx;
     void *data; /* the request's */
     int64_t answer;
-    fr_ints tokens; /* the prompt, and the answer so far */
-    float *logits;  /* after the penalties and before the temperature, to read or change */
-    int64_t token;  /* set it, and the engine draws none */
-    bool stops;     /* set it, and this token is the last */
+    fr_ints tokens;          /* the prompt, and the answer so far */
+    float *logits;           /* after the penalties and before the temperature, to read or change */
+    int64_t token;           /* set it, and the engine draws none */
+    bool stops;              /* set it, and this token is the last */
+    const uint32_t *allowed; /* set it to a mask for this token, in the form of the request's */
 } fr_choice;
 
 typedef enum fr_scores {

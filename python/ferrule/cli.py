@@ -16,7 +16,6 @@ from pathlib import Path
 import ferrule
 from ferrule._build import cache, desk, folders, nvcc, output, paths, tools
 from ferrule._build.cache import BUILTIN
-from ferrule._runtime import exported
 from ferrule._runtime.versions import ABI_VERSION, explained
 
 
@@ -130,12 +129,12 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _generate(options: argparse.Namespace) -> int:
-    from ferrule._run import terminal
+    from ferrule._run import folder, terminal
 
     chosen = terminal.Options(
         *(getattr(options, field.name) for field in dataclasses.fields(terminal.Options))
     )
-    if Path(os.path.expanduser(options.model), exported.IMAGE).exists():
+    if folder.is_exported(options.model):
         terminal.generate(chosen)
     else:
         from ferrule.models.commands.generate import generate
@@ -159,15 +158,16 @@ def _quantize(options: argparse.Namespace) -> int:
 
 
 def _serve(options: argparse.Namespace) -> int:
-    from ferrule.models.serving import Loader, serve
+    from ferrule._run.terminal import is_under_torchrun
+    from ferrule.serving import models, server
 
-    adapters = dict(options.adapter)
-    if len(adapters) < len(options.adapter):
-        raise ValueError("each --adapter needs a name of its own")
-    loader = Loader(
-        options.model, options.weights, options.kv_cache, adapters, options.threads, options.draft
-    )
-    serve(loader, options.host, options.port, options.cache_tokens)
+    chosen = models.Options(*(getattr(options, field.name) for field in dataclasses.fields(models.Options)))
+    if server.needs_pytorch(chosen) or is_under_torchrun():
+        from ferrule.models.commands.serve import serve
+
+        serve(chosen)
+    else:
+        server.serve(chosen)
     return 0
 
 
@@ -240,11 +240,14 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
     generate = command("generate", _generate, "continue a text with a transformers model, or an exported one")
     quantize = command("quantize", _quantize, "round a model's weights once, and save it")
     export = command("export", _export, "write a folder that runs with no PyTorch")
-    serve = command("serve", _serve, "serve a model through OpenAI's API")
+    serve = command("serve", _serve, "serve models through OpenAI's API")
     dtypes = ("int8", "bfloat16", "float16")
     for sub in (generate, quantize, export, serve):
         sub.add_argument(
-            "model", metavar="MODEL", help="a name on the Hugging Face hub, a folder or a .gguf file"
+            "models" if sub is serve else "model",
+            nargs="+" if sub is serve else None,
+            metavar="MODEL",
+            help="a name on the Hugging Face hub, a folder or a .gguf file",
         )
         default = "int4, or as they are if they are rounded already" if sub is quantize else "as they are"
         sub.add_argument("--weights", choices=("int4", *dtypes), help=f"default: {default}")
@@ -252,6 +255,9 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
         sub.add_argument("--kv-cache", choices=dtypes, help="default: the model's dtype")
     for sub in (generate, serve):
         sub.add_argument("--threads", type=_positive, metavar="N", help="default: one for each core")
+        sub.add_argument(
+            "--trust-libraries", action="store_true", help="load the native code in an exported folder"
+        )
         drafts = sub.add_mutually_exclusive_group()
         drafts.add_argument(
             "--draft",
@@ -278,10 +284,6 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
         help="use the model's chat template; with no --prompt, read a turn from each line",
     )
 
-    generate.add_argument(
-        "--trust-libraries", action="store_true", help="load the native code in an exported folder"
-    )
-
     for sub in (quantize, export):
         sub.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
         sub.add_argument(
@@ -300,6 +302,19 @@ def _add_model_commands(command: Callable[..., argparse.ArgumentParser]) -> None
         "--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches"
     )
     serve.add_argument("--port", type=_count, default=8000, help="default: 8000; 0 takes a free one")
+    serve.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="another name by which clients reach it; repeatable",
+    )
+    serve.add_argument(
+        "--api-key",
+        default=os.environ.get("FERRULE_API_KEY"),
+        metavar="KEY",
+        help="default: FERRULE_API_KEY, or none",
+    )
     serve.add_argument(
         "--cache-tokens",
         type=_positive,

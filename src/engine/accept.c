@@ -59,6 +59,7 @@ static void choose_token(fr_context *ctx, const sampler *with, sequence *s, floa
                                   own_largest);
     adjust_logits(with, r, choice.tokens, s->prompt_length, logits);
     if (r->choose && !ask_request(ctx, with, s, &choice)) return;
+    if (choice.allowed) keep_allowed(with, choice.allowed, logits);
     if (choice.token < 0 || r->scores == FR_DRAWN_SCORES) {
         const int64_t drawn =
             draw_token(with, r, logits, noise_key(s, s->length), r->scores == FR_DRAWN_SCORES ? &from : NULL);

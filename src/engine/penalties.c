@@ -29,6 +29,19 @@ static void forbid(const sampler *s, fr_ints tokens, float *logits) {
         if (*t >= 0 && *t < s->vocabulary) logits[*t] = -INFINITY;
 }
 
+/* A grammar's mask is mostly whole words of ones or of zeros. */
+void keep_allowed(const sampler *s, const uint32_t *allowed, float *logits) {
+    for (int64_t first = 0; first < s->vocabulary; first += 32) {
+        const uint32_t word = allowed[first / 32];
+        const int64_t count = fr_min(32, s->vocabulary - first);
+        if (word == 0)
+            for (int64_t i = 0; i < count; i++) logits[first + i] = -INFINITY;
+        else
+            for (uint32_t rest = ~word; rest && __builtin_ctz(rest) < count; rest &= rest - 1)
+                logits[first + __builtin_ctz(rest)] = -INFINITY;
+    }
+}
+
 void adjust_logits(const sampler *s, const fr_request *r, fr_ints tokens, int64_t first, float *logits) {
     const fr_ints answer = {tokens.data + first, tokens.size - first};
     for (int64_t i = 0; i < r->bias_count; i++) logits[r->biases[i].token] += r->biases[i].value;
@@ -38,6 +51,5 @@ void adjust_logits(const sampler *s, const fr_request *r, fr_ints tokens, int64_
     if (r->no_repeat_ngram_size) forbid_ngrams(r->no_repeat_ngram_size, tokens, logits);
     if (answer.size < r->min_new_tokens) forbid(s, r->stop_tokens, logits);
     if (answer.size == 0) forbid(s, r->not_first, logits);
-    for (int64_t token = 0; r->allowed && token < s->vocabulary; token++)
-        if (!(r->allowed[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
+    if (r->allowed) keep_allowed(s, r->allowed, logits);
 }

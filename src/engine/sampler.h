@@ -46,5 +46,6 @@ void find_likeliest(const sampler *s, const distribution *d, int64_t count, fr_t
 
 /* penalties.c. All that a request does to the logits but for `choose`. Its answer begins at `first`. */
 void adjust_logits(const sampler *s, const fr_request *r, fr_ints tokens, int64_t first, float *logits);
+void keep_allowed(const sampler *s, const uint32_t *allowed, float *logits);
 
 #endif

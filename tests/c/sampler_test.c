@@ -104,6 +104,12 @@ static bool gives(fr_request r, const char *wanted) {
     return EXPECT_THAT(strcmp(got, wanted) == 0, "got %s for %s", got, wanted);
 }
 
+static fr_status allow_in_turn(fr_choice *choice) {
+    static const uint32_t masks[] = {2, 4};
+    choice->allowed = &masks[choice->tokens.data[choice->tokens.size - 1] == 1];
+    return FR_OK;
+}
+
 static fr_status count_down(fr_choice *choice) {
     ++*(int *)choice->data;
     if (choice->tokens.size == 1) choice->logits[2] = 9;
@@ -132,6 +138,7 @@ static void test_rules(void) {
     EXPECT(gives((fr_request){.allowed = &(uint32_t){0}}, "") && strstr(error, "leaves no token"));
     int choices = 0;
     EXPECT(gives((fr_request){.choose = count_down, .data = &choices}, "23000") && choices == 5);
+    EXPECT(gives((fr_request){.choose = allow_in_turn, .temperature = 9}, "121212"));
     EXPECT(gives((fr_request){.choose = refuse}, "") && strstr(error, "no more"));
     given[3] = INFINITY;
     EXPECT(gives((fr_request){0}, "") && strstr(error, "not finite"));

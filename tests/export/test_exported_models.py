@@ -14,19 +14,11 @@ import torch
 import transformers as hf
 
 import ferrule
-from exported import c_flags, call, sentence_folder, without_torch
+from exported import BERT, bert, c_flags, call, sentence_folder, without_torch
 from ferrule._run.text import Stream
 from model_support import left_padded, pair, prompt, save_tokenizer, stock_model
 from support import ROOT, cli, python, raises, run
 
-BERT = {
-    "vocab_size": 97,
-    "hidden_size": 32,
-    "intermediate_size": 40,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
-BERT |= {"max_position_embeddings": 20, "initializer_range": 0.2}
 TEXTS = ["w5 w9 w3", "w7", "w1 w2 w3 w4 w5 w6 w7 w8 w9", "w4 w4 w8"]
 
 
@@ -220,10 +212,6 @@ def test_a_model_whose_code_fixes_its_length_is_refused(tmp_path):
 
     with raises("needs a size as a plain number, so that input_ids.shape[1] == 5", ValueError):
         ferrule.export(Fixed(hf.BertConfig(**BERT | {"max_position_embeddings": 64})), tmp_path)
-
-
-def bert(kind=hf.BertModel, **more):
-    return kind(hf.BertConfig(**BERT | more)).eval().requires_grad_(False)
 
 
 def states_of(stock, text):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import transformers as hf
+
 import ferrule
 from model_support import save_tokenizer
 
@@ -63,3 +65,17 @@ def sentence_folder(folder, model, pooling=None, stages=("Normalize",), **config
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+BERT = {
+    "vocab_size": 97,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+BERT |= {"max_position_embeddings": 20, "initializer_range": 0.2}
+
+
+def bert(kind=hf.BertModel, **more):
+    return kind(hf.BertConfig(**BERT | more)).eval().requires_grad_(False)

@@ -12,6 +12,7 @@ from ferrule._runtime import abi
 from ferrule._runtime.engine_abi import lib
 
 CACHE_TOKENS = 1 << 14
+MEMORY_SHARE = 0.5  # of what the weights leave, the most that a KV cache takes by default
 
 
 class Decoder(engine.Decoder):

@@ -21,6 +21,7 @@ from ferrule._runtime.engine_abi import lib
 
 Array = numpy.ndarray[Any, Any]
 _TOKEN, _BIAS = numpy.dtype(engine_abi.Token), numpy.dtype(engine_abi.Bias)
+HEARTBEAT = 1.0  # seconds between an idle first rank's messages, so that the others' wait never times out
 _LOOK_AGAIN = 0.002  # seconds after which a waiting thread sees whether it must drive the engine itself
 
 

@@ -89,16 +89,25 @@ def _check(options: Options) -> None:
     need("repetition_penalty", lambda p: isinstance(p, numbers.Real) and 0 < float(p) < 1e6, "above 0")
 
 
+def unknown(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a generation config that would change the tokens in a way that the engine cannot."""
+    return {
+        name: value
+        for name, value in config.items()
+        if not (value is None or name in _KNOWN or name in _IGNORED.split())
+        and (value != _OFF[name] if name in _OFF else value)
+    }
+
+
 def options_of(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
     """A sampling option that the caller gives turns sampling on. None gives a field its default."""
     if any(given.get(name) is not None for name in ("temperature", "top_k", "top_p", "min_p")):
         given = {"do_sample": True, **given}
     fields = {name: value for name, value in {**config, **given}.items() if value is not None}
-    for name, value in fields.items():
-        is_off = value == _OFF[name] if name in _OFF else not value and name in config
-        if not (name in _KNOWN or name in _IGNORED.split() or is_off):
-            source = "" if name in given else f" from generation_config.json; pass {name}=None to go without"
-            raise ValueError(f"generate cannot honour {name}={value!r}{source}")
+    misspelt = {name: fields[name] for name in (given.keys() & fields) - {*_KNOWN, *_OFF, *_IGNORED.split()}}
+    for name, value in (unknown(fields) | misspelt).items():
+        source = "" if name in given else f" from generation_config.json; pass {name}=None to go without"
+        raise ValueError(f"generate cannot honour {name}={value!r}{source}")
     options = Options(**{name: value for name, value in fields.items() if name in _KNOWN})
     _check(options)
     return options

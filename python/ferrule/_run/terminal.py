@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -50,6 +51,10 @@ class Options:
             )
         warpers = {"temperature": temperature} | ({"top_p": self.top_p, "top_k": 0} if self.top_p else {})
         return {"do_sample": temperature > 0} | (warpers if temperature else {})
+
+
+def is_under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
 def report(times: list[float], prompt_tokens: int, threads: int) -> None:

@@ -7,9 +7,10 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
+BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -21,7 +22,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@functools.lru_cache(8)
+@functools.lru_cache(32)
 def _compiled(template: str) -> Any:
     """A template is others' code, so it runs in the sandbox. It has the names that transformers gives one."""
     from jinja2 import ext, sandbox
@@ -47,8 +48,17 @@ def _compiled(template: str) -> Any:
 
 
 class Text:
-    def __init__(self, definition: bytes, template: bytes | None, special_tokens: Mapping[str, Any]) -> None:
-        self._definition, self._template, self._special_tokens = definition, template, special_tokens
+    def __init__(
+        self, definition: bytes, templates: Mapping[str, str], special_tokens: Mapping[str, Any]
+    ) -> None:
+        self._definition, self.templates, self.special_tokens = definition, templates, special_tokens
+
+    @classmethod
+    def of_folder(cls, folder: Path, special_tokens: Mapping[str, Any]) -> Text:
+        paths = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+        found = {name: folder / path for name, path in paths.items() if (folder / path).is_file()}
+        templates = {name: path.read_text("utf-8-sig") for name, path in found.items()}
+        return cls((folder / "tokenizer.json").read_bytes(), templates, special_tokens)
 
     def new_tokenizer(self) -> Any:
         """It neither pads nor truncates, whatever its file says."""
@@ -69,24 +79,41 @@ class Text:
         return self.new_tokenizer()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.tokenizer.encode(checked(text, "the prompt"), add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this lets other threads run.
+        texts = [checked(text, "the prompt")]
+        return self.tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)[0].ids
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """Up to the start of the assistant's answer."""
-        import jinja2
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With the special ones."""
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
-        if self._template is None:
+    def name_of(self, token: int) -> str | None:
+        return self.tokenizer.id_to_token(token)
+
+    def token_of(self, name: str) -> int | None:
+        return self.tokenizer.token_to_id(name)
+
+    def specials(self) -> dict[int, str]:
+        return {
+            n: token.content
+            for n, token in self.tokenizer.get_added_tokens_decoder().items()
+            if token.special
+        }
+
+    def template(self, has_tools: bool) -> str:
+        if "default" not in self.templates:
             raise ValueError("the model has no chat template, so give it a text")
+        return self.templates["tool_use" if has_tools and "tool_use" in self.templates else "default"]
+
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        """By default, up to the start of the assistant's answer."""
+        template = self.template(bool(variables.get("tools")))
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens}
         try:
-            template = _compiled(self._template.decode("utf-8-sig"))
-            return template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._special_tokens,
-            )
-        except jinja2.TemplateError as error:
+            return _compiled(template).render(usual | variables, messages=messages)
+        except ValueError:
+            raise
+        except Exception as error:  # a template is others' code
             raise ValueError(f"the chat template failed: {error}") from None
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -104,7 +131,7 @@ def _pieces(tokenizer: Any, new: Iterator[int], tokens: list[int]) -> Iterator[s
         tokens.append(token)
         text = tokenizer.decode(tokens)
         # A run of byte tokens is decoded as one, and one bad byte spoils it all.
-        is_open = _BYTE.fullmatch(tokenizer.id_to_token(token) or "") or not tokenizer.decode([token])
+        is_open = BYTE.fullmatch(tokenizer.id_to_token(token) or "") or not tokenizer.decode([token])
         end = given if is_open else max(len(text.rstrip("\ufffd")), given)
         yield text[given:end]
         given = end

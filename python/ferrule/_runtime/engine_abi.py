@@ -57,7 +57,12 @@ class Choice(c.Structure):
         (pointer, "logits"),
         (c.c_int64, "token"),
         (c.c_bool, "stops"),
+        (pointer, "allowed"),
     )
+
+    @property
+    def last_token(self) -> int:
+        return c.c_int64.from_address(self.tokens.data + 8 * (self.tokens.size - 1)).value
 
 
 class Request(c.Structure):

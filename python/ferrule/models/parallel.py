@@ -327,3 +327,10 @@ def group_beside(model: Any) -> Any:
 def on_any_rank(group: Any, flag: bool) -> bool:
     distributed.all_reduce(flags := torch.tensor([int(flag)]), group=group)
     return bool(flags)
+
+
+def of_first_rank(group: Any, value: Any) -> Any:
+    values = [value]
+    if group is not None:
+        distributed.broadcast_object_list(values, group=group, group_src=0)
+    return values[0]

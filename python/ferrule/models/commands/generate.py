@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from torch import distributed
 
 from ferrule._run.terminal import Options, Turns, converse, report
 from ferrule.models.caches.preallocated import KEYWORD
+from ferrule.models.commands.ranks import ranks
 from ferrule.models.loading import from_pretrained, model_class
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.settings import use_threads
@@ -30,19 +28,6 @@ class Clock(transformers.StoppingCriteria):
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         self.times.append(time.perf_counter())
         return torch.zeros(len(input_ids), dtype=torch.bool)
-
-
-@contextlib.contextmanager
-def _ranks() -> Iterator[bool]:
-    """Under torchrun, joins the other processes. Gives whether there are any."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield False
-        return
-    distributed.init_process_group("gloo")
-    try:
-        yield True
-    finally:
-        distributed.destroy_process_group()
 
 
 def _check_kind(checkpoint: Checkpoint) -> None:
@@ -120,7 +105,7 @@ def generate(options: Options) -> None:
         raise ValueError(f"--chat needs a chat template, but {options.model} has none")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    with _ranks() as shared, torch.no_grad():
+    with ranks() as shared, torch.no_grad():
         if shared and options.prompt is None:
             raise ValueError("under torchrun, generate needs --prompt")
         model = from_pretrained(

@@ -130,3 +130,4 @@ def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
     facts = [vocabulary, context or 0, *((paged.PAGE_SIZE, layout.window) if layout else (0, 0))]
     prober.functions.facts["ferrule.decoder"] = torch.tensor(facts)
     settings["generate"] = {"context": context, "vocabulary": vocabulary}
+    settings["generate"] |= {"token_bytes": sum(shape.bytes for shape in layout.shapes)} if layout else {}

@@ -45,13 +45,8 @@ def save(tokenizer: Any, source: Checkpoint | None, folder: Path, settings: dict
     if tokenizer is not None and not (folder / "tokenizer.json").is_file():
         refusal = f"its {type(tokenizer).__name__} has no tokenizer.json"
     elif tokenizer is not None:
-        template = folder / "chat_template.jinja"
-        special = settings["special_tokens"] = dict(tokenizer.special_tokens_map)
-        text = Text(
-            (folder / "tokenizer.json").read_bytes(),
-            template.read_bytes() if template.is_file() else None,
-            special,
-        )
+        settings["special_tokens"] = dict(tokenizer.special_tokens_map)
+        text = Text.of_folder(folder, settings["special_tokens"])
         if not (refusal := _difference(tokenizer, text) or ""):
             settings["refusals"] |= {"chat": reason} if (reason := _chat_refusal(tokenizer, text)) else {}
             return tokenizer

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import itertools
 import logging
-import math
 import random
 import sys
 import threading
@@ -19,25 +17,13 @@ import transformers
 from torch import distributed
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from ferrule._run.engine import Engine
-from ferrule._runtime import abi
+from ferrule._run.engine import HEARTBEAT
 from ferrule.models import parallel
-from ferrule.models.generation import step
 from ferrule.models.generation.admission import Admission, Arrival, Cancellation, Command
-from ferrule.models.generation.decoder import Decoder
-from ferrule.models.generation.drafts import draft_of
+from ferrule.models.generation.engines import new_engine
 from ferrule.models.generation.results import Results
-from ferrule.models.weights.packed import held_bytes
 
 KEPT = "ferrule_manager"
-_CACHE_TOKENS, _LEAST_CACHE_TOKENS, _MEMORY_SHARE, _SPARE_PAGES, _BATCH_REQUESTS = (
-    1 << 14,
-    1 << 12,
-    0.5,
-    1.25,
-    64,
-)
-_HEARTBEAT = 1.0  # seconds, so that the other ranks' wait for the first never times out
 _FOR_ACCELERATORS = (
     "use_cuda_graph",
     "use_async_batching",
@@ -47,22 +33,6 @@ _FOR_ACCELERATORS = (
     "decode_compile_config",
 )
 _log = logging.getLogger("ferrule")
-
-
-def _page_count(config: Any, hints: Any, token_bytes: int, weight_bytes: int) -> int:
-    pages = _CACHE_TOKENS / config.page_size
-    if hints and hints.num_requests:
-        each = math.ceil(
-            (hints.max_prompt_length + (hints.max_generated_length or _LEAST_CACHE_TOKENS)) / config.page_size
-        )
-        at_once = min(hints.num_requests, config.max_requests_per_batch or _BATCH_REQUESTS)
-        pages = max(_SPARE_PAGES * each * at_once, _LEAST_CACHE_TOKENS / config.page_size)
-    memory = (abi.limits().bytes - weight_bytes) * (config.max_memory_percent or _MEMORY_SHARE)
-    return max(math.ceil(min(pages, memory / config.page_size / token_bytes)), 1)
-
-
-def _context(model: Any) -> int:
-    return step.context_length(model.config.get_text_config(decoder=True)) or 0
 
 
 class Manager:
@@ -80,7 +50,7 @@ class Manager:
         self.continuous_batching_config = copy.deepcopy(config)
         self.num_return_sequences = generation_config.num_return_sequences or 1
         self._group = parallel.group_beside(model)
-        self._start_engine(hints)
+        self.engine, self._decoder = new_engine(model, self.continuous_batching_config, hints, self._group)
         self._seeds = random.Random(int(torch.randint(1 << 62, ())) if config.seed is None else config.seed)
         self._names, self._results = (f"req_{number}" for number in itertools.count()), Results()
         self._admission = Admission(
@@ -94,44 +64,6 @@ class Manager:
         self._has_ended = False
         self._thread: threading.Thread | None = None
         self.fatal_error: BaseException | None = None
-
-    def _start_engine(self, hints: Any) -> None:
-        model, config, draft = self.model, self.continuous_batching_config, draft_of(self.model)
-        models = [model, draft] if draft else [model]
-        try:
-            layouts = [*map(step.layout_of, models)]
-        except step.Unpageable as reason:
-            raise ValueError(
-                f"continuous batching cannot run {type(model).__name__}, since {reason}"
-            ) from None
-        token_bytes = sum(shape.bytes for layout in layouts for shape in layout.shapes)
-        count = (
-            config.num_sectors
-            or config.num_blocks
-            or _page_count(config, hints, token_bytes, sum(map(held_bytes, models)))
-        )
-        config.num_blocks = count = self._of_the_first_rank(count)
-        self._decoder, *drafts = (
-            Decoder(m, layout, config.page_size, count, _context(m))
-            for m, layout in zip(models, layouts, strict=True)
-        )
-        if self._group is not None:
-            self._decoder.agree = functools.partial(parallel.on_any_rank, self._group)
-        self.engine = Engine(
-            self._decoder,
-            *drafts,
-            step_tokens=config.max_batch_tokens or 0,
-            step_requests=config.max_requests_per_batch or 0,
-            no_drafts=draft is False,
-            no_sharing=not config.allow_block_sharing,
-            lockstep=self._group is not None,
-        )
-
-    def _of_the_first_rank(self, value: Any) -> Any:
-        values = [value]
-        if self._group is not None:
-            distributed.broadcast_object_list(values, group=self._group, group_src=0)
-        return values[0]
 
     @property
     def is_tp_driver(self) -> bool:
@@ -156,9 +88,9 @@ class Manager:
         """False once it must stop."""
         with self._changed:
             if self.is_tp_driver and self.engine.is_idle:
-                self._changed.wait_for(lambda: self._commands or self._stop or self._pauses, _HEARTBEAT)
+                self._changed.wait_for(lambda: self._commands or self._stop or self._pauses, HEARTBEAT)
             commands, self._commands, stop, pauses = self._commands, [], self._stop, bool(self._pauses)
-        commands, stop, pauses = self._of_the_first_rank((commands, stop, pauses))
+        commands, stop, pauses = parallel.of_first_rank(self._group, (commands, stop, pauses))
         if commands:
             self._admission.obey(commands)
         if pauses:
@@ -274,9 +206,7 @@ class Manager:
         **options: Any,
     ) -> str | None:
         """A bad request fails alone. It may also set `seed`, `adapter`, and the usual options of sampling."""
-        options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id} | getattr(
-            input_ids, "options", {}
-        )
+        options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
         if not isinstance(request_id, Hashable):
             raise TypeError(f"request_id must be a text, got {type(request_id).__name__}")
         options["eos_token_id"] = (

@@ -39,12 +39,6 @@ _NEUTRAL = {
 }
 
 
-class Prompt(list[int]):
-    """Tokens that carry their request's options, through code that passes on only the tokens."""
-
-    options: dict[str, Any]
-
-
 def _are_tokens(tokens: Any, vocabulary: int) -> bool:
     return all(type(token) is int and 0 <= token < vocabulary for token in tokens)
 
