@@ -21,7 +21,7 @@ def test_one_build_of_the_example_passes_in_each(host, tmp_path):
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_built_in_operators_pass_in_each(host):
     # A process with PyTorch starts for each operator in the last two.
-    some = [f"--op={name}" for name in ("attention", "linear", "update_cache", "evaluate")] * (
+    some = [f"--op={name}" for name in ("attention", "linear", "update_cache", "evaluate_")] * (
         host in HOSTS[3:]
     )
     said = cli("check", "builtin", "--host", host, "--cases=2", f"--tier={ferrule.cpu_tier()}", *some).stdout
