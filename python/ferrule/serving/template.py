@@ -138,7 +138,7 @@ class Template:
     def _written_call(self) -> str:
         """A call as the template writes it, with all that follows. Empty if it writes none."""
         call = {"id": _ID, "type": "function", "function": {"name": _MARK, "arguments": _PROBE}}
-        messages = [
+        messages: Messages = [
             {"role": "user", "content": _ID},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
