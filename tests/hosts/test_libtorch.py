@@ -153,18 +153,19 @@ def scripted(path, source):
 
 def test_scalars_generators_and_gradients(call, tmp_path):
     source = """
-def forward(x: Tensor, text: str, a: number, b: number, c: number, d: number, e: number):
-    values = [a, b, c, d, e]
+def forward(x: Tensor, text: str, a: number, b: number, c: number, d: number):
+    values = [a, b, c, d]
     made = torch.Generator(seed=7)
     described = torch.ops.hosted.describe(x, values, text, [4, -5], 1 / 3, False)
-    return torch.ops.norms.dropout(x, 0.5, generator=made), described, torch.ops.hosted.pick(values, 1)[0]
+    return torch.ops.norms.dropout(x, 0.5, generator=made), described, torch.ops.hosted.pick(values, 0)[0]
 """
     x, text = torch.randn(100), DESCRIBED[0][1]
-    said = call(scripted(tmp_path / "values.pt", source), x, text, *DESCRIBED[0][0][:-1])
+    # TorchScript's numbers are neither booleans nor complex.
+    said = call(scripted(tmp_path / "values.pt", source), x, text, *DESCRIBED[0][0][1:-1])
     assert not isinstance(said, str), said
     dropped, described, picked = said
     assert torch.equal(dropped, torch.ops.norms.dropout(x, 0.5, generator=torch.Generator().manual_seed(7)))
-    assert text_of(described) == DESCRIBED[1].replace("complex128 1 1 -2; ", "")
+    assert text_of(described) == DESCRIBED[1].replace("complex128 1 1 -2; ", "").removeprefix("bool 1 1 0; ")
     assert picked == -(2**63)
     path = scripted(
         tmp_path / "norm.pt", "def forward(x: Tensor):\n    return torch.ops.norms.rms_norm(x, x)"
