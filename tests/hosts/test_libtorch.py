@@ -164,7 +164,8 @@ def forward(x: Tensor, text: str, a: number, b: number, c: number, d: number):
     said = call(scripted(tmp_path / "values.pt", source), x, text, *DESCRIBED[0][0][1:-1])
     assert not isinstance(said, str), said
     dropped, described, picked = said
-    assert torch.equal(dropped, torch.ops.norms.dropout(x, 0.5, generator=torch.Generator().manual_seed(7)))
+    made = torch.Generator().manual_seed(7)  # TorchScript makes it once, for all three runs
+    assert torch.equal(dropped, [torch.ops.norms.dropout(x, 0.5, generator=made) for _ in range(3)][-1])
     assert text_of(described) == DESCRIBED[1].replace("complex128 1 1 -2; ", "").removeprefix("bool 1 1 0; ")
     assert picked == -(2**63)
     path = scripted(
