@@ -117,3 +117,10 @@ stand-in: install
 .PHONY: gpu
 gpu:
 	tools/gpu $(BUILD)/gpu
+
+# LangChain and lm-evaluation-harness against the server, in an environment of their own. It downloads 3 GB.
+.PHONY: clients
+clients:
+	$(MAKE) install VENV=$(BUILD)/clients-venv
+	$(BUILD)/clients-venv/bin/python -m pip install --quiet accelerate langchain-openai "lm_eval[api]"
+	$(BUILD)/clients-venv/bin/python -m pytest tests/clients/test_clients.py

@@ -13,7 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
-collect_ignore = ["peers", "golden", "abi1", "installed", "devices"]
+collect_ignore = ["peers", "clients", "golden", "abi1", "installed", "devices"]
 _numbers = itertools.count()
 
 

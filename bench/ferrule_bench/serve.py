@@ -12,14 +12,11 @@ import json
 import multiprocessing
 import random
 import re
-import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +27,7 @@ import transformers
 
 import ferrule
 from ferrule.models.commands.generate import Clock
-from ferrule_bench import llama_cpp_peer, pages
+from ferrule_bench import llama_cpp_peer, over_http, pages
 from ferrule_bench.generating import GREEDY
 from ferrule_bench.llamas import config_of
 from ferrule_bench.timing import Request, print_table, settle
@@ -82,41 +79,27 @@ def _batched(manager: Any, requests: Requests) -> Times:
     ]
 
 
-def _over_http(url: str, requests: Requests) -> Times:
+def _over_http(port: int, requests: Requests) -> Times:
     """The server joins the tokens that wait for a reader, so they are counted in the text."""
 
     def stream(prompt: list[int], count: int) -> list[float]:
         body = {
-            "prompt": " ".join(f"w{token}" for token in prompt),
+            "prompt": prompt,
+            "ignore_eos": True,
             "max_tokens": count,
             "temperature": 0,
             "stream": True,
         }
         post = urllib.request.Request(
-            f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            f"http://127.0.0.1:{port}/v1/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
         )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post) as response:
             return [time.perf_counter() for line in response for _ in re.findall(rb'[ "]w\d+', line)]
 
     with concurrent.futures.ThreadPoolExecutor(len(requests)) as pool:
         return list(pool.map(stream, *zip(*requests, strict=True)))
-
-
-@contextlib.contextmanager
-def _server(folder: Path) -> Iterator[str]:
-    options = "--port", "0", "--kv-cache", "float16", "--no-draft", "--threads", str(torch.get_num_threads())
-    with subprocess.Popen(
-        [sys.executable, "-m", "ferrule", "serve", folder, *options], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            line = ""
-            for line in process.stderr or ():
-                if line.startswith("Serving"):
-                    yield line.split()[-1]
-                    return
-            raise RuntimeError(line.strip())
-        finally:
-            process.send_signal(signal.SIGINT)
 
 
 def _contenders(
@@ -140,7 +123,8 @@ def _contenders(
     contenders[theirs, ""] = manager(stock, num_blocks=3 * _REQUESTS, max_batch_tokens=512)
     try:
         contenders["ferrule serve, over HTTP", ""] = functools.partial(
-            _over_http, stack.enter_context(_server(folder))
+            _over_http,
+            stack.enter_context(over_http.serving(folder, "--kv-cache=float16", "--no-draft")).port,
         )
     except RuntimeError as error:
         print(f"The server is left out: {error}")
@@ -256,8 +240,8 @@ def _saved(shape: str, folder: Path) -> Any:
 
 
 def run(request: Request) -> dict[str, Any]:
-    """`--op` takes 135M and 1.2B, and the parts `load`, `start` and `pages`."""
-    shapes, parts = ["135M", "1.2B"], ["load", "start", "pages"]
+    """`--op` takes 135M and 1.2B, and the parts `load`, `start`, `pages` and `http`."""
+    shapes, parts = ["135M", "1.2B"], ["load", "start", "pages", "http"]
     if unknown := set(request.only) - {*shapes, *parts}:
         raise ValueError(f"--op must be one of {', '.join(shapes + parts)}; got {unknown.pop()}")
     shapes = [name for name in shapes if name in request.only] or shapes[: 1 if request.quick else None]
@@ -266,7 +250,9 @@ def run(request: Request) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     results: dict[str, Any] = {"pages": pages.compare(request.quick)} if "pages" in parts else {}
-    for shape in shapes if parts != ["pages"] else ():
+    if "http" in parts:
+        results["http"] = over_http.run(1 if request.quick else 5)
+    for shape in shapes if {"load", "start"} & {*parts} else ():
         with tempfile.TemporaryDirectory() as name:
             stock = _saved(shape, folder := Path(name))
             if "start" in parts:

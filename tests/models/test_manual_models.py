@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 
 import ferrule
-from exported import c_flags, sentence_folder
+from exported import bert, c_flags, sentence_folder
 from ferrule.cli import main
 from gguf_support import small_model, write_gguf
 from manual import blocks, commands
@@ -127,14 +127,18 @@ print("agrees:", torch.allclose(model(tokens).logits, wanted, atol=1e-3))
 
 @pytest.mark.slow
 def test_serving(stock, tmp_path, capsys):
-    _, quantize, serve = map(shlex.split, commands("serving"))
-    client_code, batching = blocks("serving", "python")
-    assert main(quantize[1:]) == 0
+    _, export, _, *encoders, serve = map(shlex.split, commands("serving"))
+    chat, rag, batching = blocks("serving", "python")
+    sentence_folder(Path(encoders[0][2]), bert())
+    bert(hf.BertForSequenceClassification, num_labels=1).save_pretrained(encoders[1][2])
+    save_tokenizer(encoders[1][2])
+    assert [main(command[1:]) for command in (export, *encoders)] == [0, 0, 0]
     with serving(*serve[2:], log=tmp_path / "log") as (_, client):
-        capsys.readouterr()
-        executed(client_code.replace("http://127.0.0.1:8000/v1", str(client.base_url)))
-        assert "w" in capsys.readouterr().out
-    assert "leaked" not in (log := (tmp_path / "log").read_text()) and "Rounding" not in log
+        for code in (chat, rag):
+            capsys.readouterr()
+            executed(code.replace("http://127.0.0.1:8000/v1", str(client.base_url)))
+            assert "w" in capsys.readouterr().out
+    assert (tmp_path / "log").read_text().count("\n") == 1
     names = executed(batching, prompts=prompt(2).tolist(), GenerationConfig=hf.GenerationConfig)
     assert [len(output.generated_tokens) for output in names["outputs"].values()] == [64, 64]
 

@@ -36,7 +36,7 @@ TESTED = {
     "programs": {"python": 1},
     "pytorch": {"python": 2},
     "quantization": {"python": 1},
-    "serving": {"sh": 1, "python": 2},
+    "serving": {"sh": 2, "python": 3},
     "tutorial": {"yaml": 1, "c": 1, "python": 2, "sh": 1, "text": 1},
 }
 IMPORTS = "import ferrule, torch\n"

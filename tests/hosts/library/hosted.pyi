@@ -6,8 +6,8 @@ import ferrule._abi1 as _fr
 
 def copy(x: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     """hosted::copy(Tensor x) -> Tensor
-        x: T[...]
-        out: T[...]
+    x: T[...]
+    out: T[...]
     """
 
 def addresses(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -42,7 +42,15 @@ def threads_seen(x: torch.Tensor) -> torch.Tensor:
         out: int32[2, 2]
     """
 
-def describe(x: torch.Tensor, values: _fr.Sequence[complex], text: str, pair: _fr.Sequence[int] | int = (3, 3), real: float = 0.1, flag: bool | None = None, kind: torch.dtype = torch.float16) -> torch.Tensor:
+def describe(
+    x: torch.Tensor,
+    values: _fr.Sequence[complex],
+    text: str,
+    pair: _fr.Sequence[int] | int = (3, 3),
+    real: float = 0.1,
+    flag: bool | None = None,
+    kind: torch.dtype = torch.float16,
+) -> torch.Tensor:
     """The arguments, as the bytes of a text.
 
     hosted::describe(Tensor x, Scalar[] values, str text, int[2] pair=[3, 3], float real=0.1, bool? flag=None, ScalarType kind=5) -> Tensor
@@ -52,36 +60,36 @@ def describe(x: torch.Tensor, values: _fr.Sequence[complex], text: str, pair: _f
 
 def pick(values: _fr.Sequence[complex], index: int) -> tuple[complex, list[complex]]:
     """hosted::pick(Scalar[] values, int index) -> (Scalar, Scalar[])
-        requires 0 <= index < len(values)
+    requires 0 <= index < len(values)
     """
 
 def deal(x: torch.Tensor, hands: int, with_rest: bool) -> tuple[list[torch.Tensor], torch.Tensor | None]:
     """hosted::deal(Tensor x, SymInt hands, bool with_rest) -> (Tensor[] dealt, Tensor? rest)
-        x: float32[N]
-        dealt: float32[N // hands]
-        rest: float32[N % hands]
-        requires hands > 0
+    x: float32[N]
+    dealt: float32[N // hands]
+    rest: float32[N % hands]
+    requires hands > 0
     """
 
 def head(x: torch.Tensor, count: int) -> torch.Tensor:
     """hosted::head(Tensor x, SymInt count) -> Tensor
-        x: float32[N]
-        out: float32[count]
-        requires 0 <= count <= N
+    x: float32[N]
+    out: float32[count]
+    requires 0 <= count <= N
     """
 
 def padded(x: torch.Tensor, count: int) -> torch.Tensor:
     """hosted::padded(Tensor x, SymInt count) -> Tensor
-        x: float32[N]
-        out: float32[count]
-        requires count >= N
+    x: float32[N]
+    out: float32[count]
+    requires count >= N
     """
 
 def sum_into(totals: _fr.Sequence[torch.Tensor], terms: _fr.Sequence[torch.Tensor | None]) -> None:
     """hosted::sum_into(Tensor(a!)[] totals, Tensor?[] terms) -> ()
-        totals: each float32[N]
-        terms: each float32[N]
-        requires len(terms) == len(totals)
+    totals: each float32[N]
+    terms: each float32[N]
+    requires len(terms) == len(totals)
     """
 
 def rotate(z: torch.Tensor) -> torch.Tensor:
@@ -104,11 +112,11 @@ def squares(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
 
 def noise_(x: torch.Tensor, *, generator: torch.Generator | None = None) -> None:
     """hosted::noise_(Tensor(a!) x, *, Generator? generator=None) -> ()
-        x: float32[N]
+    x: float32[N]
     """
 
 def doubled(x: torch.Tensor) -> torch.Tensor:
     """hosted::doubled(Tensor x) -> Tensor
-        x: float32[N]
-        out: float32[N]
+    x: float32[N]
+    out: float32[N]
     """
