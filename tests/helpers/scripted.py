@@ -60,9 +60,26 @@ TEMPLATES = {
     "odd": _template("CALL {{ c.function.name }} WITH {{ c.function.arguments.keys() | join }}".lower()),
     "plain": _template(roles="system user assistant"),
     "nosystem": _template(roles="user assistant"),
+    "forgetful": _template(roles="system user"),
     "thinker": _template(
         f"<tool_call>{_JSON}</tool_call>",
         end="{% if add_generation_prompt and enable_thinking is not false %}<think>\n{% endif %}",
+    ),
+    # As Qwen3's, it leaves the thought for the model to open.
+    "musing": _template(
+        f"<tool_call>{_JSON}</tool_call>",
+        end="{% if enable_thinking is false %}<think></think>{% endif %}",
+    ),
+    "effort": "Effort: {{ 'High' if reasoning_effort == 'high' else 'Max' }}" + _template(),
+    "phi": _template(f"functools[{_JSON}]"),
+    # As Mistral's, it takes only short ids, and shows the system message and the tools only in the user's turn.
+    "picky": (
+        "{% for m in messages %}{% if m.role == 'user' %}"
+        "{% for t in tools or [] %}{{ t.function.name }}{{ t.function.parameters.properties | tojson }}{% endfor %}"
+        "{{ messages[0].content if loop.last and messages[0].role == 'system' }}[INST]{{ m.content }}"
+        "{% elif m.tool_calls %}{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}"
+        f"[TOOL_CALLS]{_JSON}"
+        "{% endfor %}{% elif m.role != 'system' and m.content %}[{{ m.role }}]{{ m.content }}{% endif %}{% endfor %}"
     ),
     "escape": "{{ messages.__class__.__base__.__subclasses__() }}",
     "pieces": _template(),

@@ -135,6 +135,7 @@ def test_a_namespace_renames_a_build_with_no_edit_to_its_c(tmp_path):
     assert {row.op for row in profile.rows} == {"renamed::copy", "renamed::doubled", "renamed::sum_into"}
     assert renamed.copy.__doc__.startswith("renamed::copy(")
     built = ferrule.build(HOSTED, tmp_path / "built", namespace="renamed")
+    assert not any("renamed" in stub.read_text() for stub in HOSTED.glob("*.pyi"))
     with raises("is built already, as renamed; only a build of its sources can be other", ValueError):
         ferrule.load(built, namespace="other")
     with raises("the namespace `_ferrule_x` is reserved", ferrule.BuildError):

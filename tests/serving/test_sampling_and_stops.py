@@ -200,6 +200,25 @@ def test_reasoning_is_apart_from_content(client):
         chat(client, "x", reasoning_effort="high")
 
 
+def test_a_templates_variables_are_honoured_or_refused(client):
+    assert "Effort: High" in said(client, "prompt", model="effort", reasoning_effort="high")[0]
+    assert "Effort: Max" in said(client, "prompt", model="effort", reasoning_effort="max")[0]
+    with refused("reasoning_effort 'low'"):
+        chat(client, "x", model="effort", reasoning_effort="low")
+    with refused("no variable 'enable_think'"):
+        chat(client, "x", model="thinker", extra_body={"chat_template_kwargs": {"enable_think": False}})
+    assert said(client, "x", extra_body={"chat_template_kwargs": {"enable_thinking": False}})[0] == "x"
+
+
+def test_stops_and_log_probabilities_are_for_content_alone(client):
+    text = "<think>\nOne.\nTwo.</think>\n\nYes 世.\nNo."
+    assert said(client, text, stop="\n") == ("Yes 世.", "One.\nTwo.", [], "stop")
+    scores = chat(client, text, stop="\n", logprobs=True).choices[0].logprobs.content
+    assert bytes(byte for score in scores for byte in score.bytes).decode() == "Yes 世."
+    assert said(client, "x.y.z.", stop=".", extra_body={"min_tokens": 3})[0] == "x.y"
+    assert said(client, "x<|start|>y", stop="")[0] == "xy"
+
+
 def test_no_message_is_dropped(client):
     call = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Oslo"}'}}
     messages = [
@@ -220,8 +239,9 @@ def test_no_message_is_dropped(client):
             "At noon.",
         ):
             assert prompt.count(words) == 1, (model, prompt)
-    with refused("drops the text of a message with the role system"):
-        chat(client, model="nosystem", messages=messages)
+    assert "user\nBe brief.\n\nAda: When?" in said(client, model="nosystem", messages=messages)[0]
+    with refused("drops the text of a message with the role assistant"):
+        chat(client, model="forgetful", messages=messages)
     with refused("no chat template"):
         chat(client, "x", model="base")
 

@@ -70,6 +70,7 @@ def test_text_and_several_calls(client):
     "text",
     [
         '{"name": "Ada"}',
+        '{"name": "now", "id": 1, "type": "word"}',
         "[1, 2] \n",
         "Use <tool_call> tags.",
         "x <tool_call>{oops}</tool_call> y",
@@ -86,7 +87,9 @@ def test_what_is_no_call_stays_content(client, text):
 )
 def test_the_cuts_between_tokens_change_nothing(pieces, size):
     def read(chunks):
-        reader = parts.Thoughts(parts.ChosenCalls({"tide": PLACE}, calls.BLOCKS, False), None)
+        reader = parts.Thoughts(
+            parts.ChosenCalls({"tide": PLACE}, calls.BLOCKS, False, False), parts.THOUGHTS, None
+        )
         found = [part for n, chunk in enumerate(chunks, 1) for part in reader.read(chunk, n == len(chunks))]
         return [parts.joined(found, kind) for kind in ("content", "reasoning", "call", "arguments")]
 
@@ -133,7 +136,12 @@ def test_a_forced_call_that_is_cut_or_comes_after_reasoning(client):
 
 @pytest.mark.parametrize(
     ("model", "start", "end"),
-    [("hermes", "So: <tool_call>\n", "\n</tool_call>"), ("mistral", "[TOOL_CALLS]", ""), ("llama", "", "")],
+    [
+        ("hermes", "So: <tool_call>\n", "\n</tool_call>"),
+        ("mistral", "[TOOL_CALLS]", ""),
+        ("phi", "functools[", "]"),
+        ("llama", "", ""),
+    ],
 )
 def test_a_strict_tool_obeys_its_schema_when_the_model_chooses_it(client, model, start, end):
     options = {"tools": STRICT, "model": model}
@@ -147,6 +155,13 @@ def test_tools_beside_a_response_format(client):
     options = {"tools": TOOLS, "response_format": schema_format(PLACE)}
     assert said(client, ARGUMENTS, **options) == (ARGUMENTS, None, [], "stop")
     assert said(client, FORMS[0], **options) == ("", None, [WANTED], "tool_calls")
+    text = '{"text": "<tool_call>now()</tool_call>"}'
+    assert said(client, text, tools=TOOLS, response_format={"type": "json_object"}) == (
+        text,
+        None,
+        [],
+        "stop",
+    )
 
 
 SCHEMAS = [
@@ -187,6 +202,11 @@ def test_a_json_object(client):
     assert said(client, 'Hm.</think>\n\n{"a": 1}', model="thinker", **options)[:2] == ('{"a": 1}', "Hm.")
 
 
+def test_an_escaped_key_does_not_escape_its_schema(client):
+    options = {"response_format": schema_format({"properties": {"é": {"type": "integer"}}}), "max_tokens": 30}
+    assert "\\u" not in said(client, '{"\\u00e9": "x"}', **options)[0]
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -196,6 +216,7 @@ def nested(depth):
     [
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "colour"}, "colour"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"$ref": "#/$defs/none"}, "cannot honour the schema"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot honour the schema"),
         (nested(70), "nested 64 deep"),
@@ -247,6 +268,8 @@ def test_responses(client):
         "max_output_tokens",
     )
     assert [score.token for score in cut.output[0].content[0].logprobs] == ["H", "e"]
+    scored = respond(client, input=[say(f"So.\n{FORMS[0]}\nSo!")], tools=tools, top_logprobs=1).output[::2]
+    assert ["".join(score.token for score in item.content[0].logprobs) for item in scored] == ["So.", "So!"]
     text = {"format": {"type": "json_schema", "name": "it", "schema": PLACE}}
     jsonschema.validate(json.loads(respond(client, input="⟦noise⟧", text=text).output_text), PLACE)
     forced = respond(client, input="⟦noise⟧", tools=tools, tool_choice={"type": "function", "name": "tide"})
@@ -260,3 +283,97 @@ def test_responses(client):
     }.items():
         with refused(name):
             respond(client, input="x", **{name: value})
+
+
+def test_a_model_may_open_its_reasoning_under_a_grammar(client):
+    thought = "<think>A <tool_call> {.</think>\n\n"
+    for options, text, wanted in [
+        ({"response_format": schema_format(PLACE)}, ARGUMENTS, (ARGUMENTS, [])),
+        ({"tools": TOOLS, "tool_choice": "required"}, CALL, ("", [WANTED])),
+        ({"tools": STRICT}, FORMS[0], ("", [WANTED])),
+        ({"tools": STRICT}, "<b>No.", ("<b>No.", [])),
+    ]:
+        assert said(client, text, model="musing", **options)[:3:2] == wanted
+        assert said(client, thought + text, model="musing", **options)[:3] == (
+            wanted[0],
+            "A <tool_call> {.",
+            wanted[1],
+        )
+    options = {"response_format": schema_format(PLACE), "reasoning_effort": "none", "max_tokens": 3}
+    assert said(client, thought, model="musing", **options)[1] is None
+
+
+def test_a_stop_sequence_cuts_neither_a_call_nor_json(client):
+    assert said(client, FORMS[0], tools=TOOLS, stop="\n")[2:] == ([WANTED], "tool_calls")
+    assert said(client, CALL, tools=TOOLS, tool_choice="required", stop=",")[2:] == ([WANTED], "tool_calls")
+    assert said(client, f"So. {FORMS[0]}", tools=TOOLS, stop=".") == ("So", None, [], "stop")
+    with refused("stop sequence has cut"):
+        chat(client, ARGUMENTS, response_format=schema_format(PLACE), stop=",")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "wanted"),
+    [
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"anyOf": [{"$ref": "#/$defs/code"}, {"type": "null"}]}, "None", None),
+        ({"const": "1.10"}, "1.10", "1.10"),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
+        ({"type": ["string", "array"]}, "12", "12"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "boolean"}, "True", True),
+        (True, "12", 12),
+    ],
+)
+def test_a_value_with_no_quotes_has_its_schemas_type(schema, text, wanted):
+    schemas = {"f": {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}}
+    found = calls.parse("<tool_call>", f"<function=f><parameter=a>{text}</parameter></function>", schemas)
+    assert found == [("f", json.dumps({"a": wanted}))]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """[get-time(from="a(b=\\"'", to=None)]""",
+        """get-time(from = '''a(b="\\'''', to=null)""",
+        """call:get-time{from:<|"|>a(b="'<|"|>,to:None}""",
+    ],
+)
+def test_names_and_values_that_are_not_pythons_or_jsons(text):
+    found = calls.parse("<|tool_call>", text, {"get-time": {}})
+    assert found == [("get-time", json.dumps({"from": "a(b=\"'", "to": None}))]
+
+
+def test_blocks_that_are_no_calls_take_a_bounded_number_of_tries(monkeypatch):
+    tries, text = [], "<tool_call>x y</tool_call>" * 500
+    monkeypatch.setattr(calls, "parse", lambda *arguments: tries.append(arguments))
+    found = parts.ChosenCalls({}, calls.BLOCKS, False, False).read(text, True)
+    assert parts.joined(found, "content") == text and len(tries) < 300
+
+
+def test_the_model_is_shown_the_schema(client):
+    schema = {"type": "string", "description": "A picture of the sea.", "format": "binary"}
+    plain, shown = (
+        chat(client, "x", max_tokens=1, response_format=own).usage.prompt_tokens
+        for own in ({"type": "json_object"}, schema_format(schema))
+    )
+    assert shown - plain > len(json.dumps(schema))
+
+
+def test_a_picky_template_loses_no_part_of_a_tools_history(client):
+    node = {"type": "object", "properties": {"depth": {"type": "integer"}, "next": {"$ref": "#/$defs/node"}}}
+    parameters = {"properties": {"first": {"$ref": "#/$defs/node"}}, "$defs": {"node": node}}
+    tools = [{"type": "function", "function": {"name": "walk", "parameters": parameters}}]
+    call = {"id": "call_1", "type": "function", "function": {"name": "walk", "arguments": '{"first": '}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "⟦prompt⟧", "id": "lc_1"}]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": ""},
+    ]
+    prompt = said(client, model="picky", messages=messages)[0]
+    assert "[INST]Be brief." in prompt and prompt.endswith('"{\\"first\\": "}[tool]""')
+    for own in (messages[1], say("prompt", "system")):
+        prompt = said(client, model="picky", messages=[own], tools=tools)[0]
+        assert '"depth": {"type": "integer"}, "next": {"type": "object"}' in prompt
+    with refused(r"field messages\[0\].content\[0\].colour", 422):
+        chat(client, messages=[{"role": "user", "content": [{"type": "text", "text": "x", "colour": 1}]}])

@@ -16,7 +16,7 @@ from ferrule._runtime import engine_abi
 from ferrule.serving import metrics
 from ferrule.serving.errors import Refusal
 from ferrule.serving.generator import Generator
-from ferrule.serving.parts import THOUGHTS, Part, Reader, held_back
+from ferrule.serving.parts import Part, Reader, held_back
 from ferrule.serving.vocabulary import Detokenizer
 
 MOST_SCORES = 1 << 19
@@ -30,8 +30,6 @@ class Score(NamedTuple):
     log_probability: float | None  # a prompt's first token has none
     alternatives: list[tuple[bytes, float]]
     offset: int  # in the text
-    is_shown: bool = True  # not the token that ended the answer, or a part of a stop sequence
-    is_content: bool = True  # not reasoning
 
 
 @dataclasses.dataclass
@@ -66,6 +64,7 @@ class Prompt:
     request: Request
     new_reader: Callable[[], Reader] = Reader
     continues: bool = False  # the answer is more of the prompt's text
+    has_schema: bool = False  # for its content
     echo: str | None = None
     offset: int = 0  # of the answer, in the text that a score's offset counts
 
@@ -109,31 +108,55 @@ class _Answer:
             else ()
         )
         self._detokenizer = Detokenizer(generator.vocabulary, visible, prompt.continues)
-        self._held, self._given, self._scores = "", prompt.offset, collections.deque[Score]()
+        self._tokens, self._length, self._has_calls = 0, prompt.offset, False
+        self._unread = collections.deque[tuple[Score, int]]()  # with the end of each one's text
+        # Content that may begin a stop sequence, and the place of each score in it.
+        self._held, self._held_scores = "", list[tuple[int, Score]]()
         self._echoed = len(request.prompt) - 1 if request.scores_prompt else 0
         if prompt.echo is not None:
             self.delta.parts.append(Part("content", prompt.echo))
             self._echo = _Echo(generator, prompt.echo)
             self.delta.scores += [self._echo.add(request.prompt[0])] if request.scores_prompt else []
 
-    def _give(self, count: int, finish: str | None = None) -> None:
-        self.delta.parts += self.reader.read(self._held[:count], finish is not None)
-        self._held, self._given = self._held[count:], self._given + count
-        finish = finish or ("stop" if self.reader.is_done else None)
-        while self._scores and (finish or self._scores[0].offset < self._given):
-            score = self._scores.popleft()
-            is_cut = score.offset >= self._given and bool(self._held)
-            self.delta.scores.append(score._replace(is_shown=False) if is_cut else score)
-        if finish == "length" and self.reader.is_done:
-            finish = "stop"
-        self.delta.finish = "tool_calls" if finish == "stop" and self.reader.has_calls else finish
+    def _hold(self, text: str) -> None:
+        end = self._length - self.reader.held
+        start = end - len(text)
+        while self._unread and self._unread[0][0].offset < end:
+            score, own_end = self._unread.popleft()
+            if score.offset >= start or own_end > start:
+                self._held_scores.append((len(self._held) + max(score.offset - start, 0), score))
+        self._held += text
+
+    def _give(self, count: int) -> None:
+        if count:
+            scores = [score for place, score in self._held_scores if place < count]
+            self.delta.parts.append(Part("content", self._held[:count], scores))
+            self._held = self._held[count:]
+            self._held_scores = [(place - count, score) for place, score in self._held_scores[len(scores) :]]
+
+    def _add_content(self, text: str) -> bool:
+        """Whether it has come to a stop sequence. Those end nothing but content."""
+        self._hold(text)
+        stops = self._stops if self._tokens > self.prompt.request.min_new_tokens else ()
+        found = [place for stop in stops if (place := self._held.find(stop)) >= 0]
+        if found and self.prompt.has_schema:
+            raise Refusal("a stop sequence has cut the answer, so it cannot obey its schema", "stop")
+        self._give(min(found, default=len(self._held) - held_back(self._held, stops)))
+        return bool(found)
 
     def _add_text(self, text: str, finish: str | None = None) -> None:
-        self._held += text
-        if found := [place for stop in self._stops if (place := self._held.find(stop)) >= 0]:
-            self._give(min(found), "stop")
-        else:
-            self._give(len(self._held) - (0 if finish else held_back(self._held, self._stops)), finish)
+        self._length += len(text)
+        for part in self.reader.read(text, finish is not None):
+            if part.kind != "content":
+                self._give(len(self._held))
+                self.delta.parts.append(part)
+                self._has_calls |= part.kind == "call"
+            elif self._add_content(part.text):
+                self._held, finish = "", "stop"
+                break
+        if finish := "stop" if self.reader.is_done else finish:
+            self._give(len(self._held))
+            self.delta.finish = "tool_calls" if finish == "stop" and self._has_calls else finish
 
     def add(self, row: list[tuple[int, float, float]], is_stop: bool) -> None:
         token = row[0][0]
@@ -141,13 +164,13 @@ class _Answer:
             self._echoed -= 1
             return self.delta.scores.append(self._echo.add(token, row))
         self._usage.completion += 1
-        was_reasoning = self.reader.is_reasoning
-        if self.prompt.request.scores:
-            score = _score(row, self._detokenizer, self._given + len(self._held))
-            is_content = not (was_reasoning or score.piece.decode(errors="replace") in THOUGHTS)
-            self._scores.append(score._replace(is_shown=not is_stop, is_content=is_content))
+        self._tokens += 1
+        was_reasoning, scores = self.reader.is_reasoning, self.prompt.request.scores
+        self.delta.scores += [_score(row, self._detokenizer, self._length)] if scores else []
         if not is_stop:
-            self._add_text(self._detokenizer.add(token))
+            text = self._detokenizer.add(token)
+            self._unread += [(self.delta.scores[-1], self._length + len(text))] if scores else []
+            self._add_text(text)
         self._usage.reasoning += was_reasoning or self.reader.is_reasoning
         return None
 

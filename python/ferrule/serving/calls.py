@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from ferrule.serving.schemas import alternatives
 
 Schemas = Mapping[str, Mapping[str, Any]]  # of each function's arguments
 Call = tuple[str, str]  # a name, and arguments in JSON
@@ -60,14 +63,14 @@ def _repeated(pattern: str, text: str) -> Iterator[tuple[str, ...]]:
         text = text[found.end() :]
 
 
-def _objects(text: str, schemas: Schemas) -> _Found:
+def _objects(text: str, schemas: Schemas, is_bare: bool = False) -> _Found:
     """{"name": "f", "arguments": {"a": 1}}, or several of those, or a list of them."""
     while text:
         value, end = _DECODER.raw_decode(text)
         for call in value if isinstance(value, list) else [value]:
             call = call["function"] if isinstance(call.get("function"), dict) else call
             rest = {key: item for key, item in call.items() if key not in ("name", "id", "type")}
-            if rest.keys() - {"arguments", "parameters"}:
+            if rest.keys() - {"arguments", "parameters"} or (is_bare and not rest):
                 raise ValueError("it has other keys")
             (arguments,) = [*rest.values()] or [{}]
             yield call["name"], _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
@@ -88,21 +91,41 @@ def _gemma(text: str, schemas: Schemas) -> _Found:
     pieces[::2] = (
         re.sub(r'([{,]\s*)([^\s{}\[\],:"][^{}\[\],:"]*):', r'\1"\2":', piece) for piece in pieces[::2]
     )
+    pieces[::2] = (re.sub(r'\bNone\b(?!")', "null", piece) for piece in pieces[::2])
     yield found[1], _DECODER.decode("".join(pieces))
+
+
+_TYPES: dict[str, list[type]] = {
+    "null": [type(None)],
+    "boolean": [bool],
+    "integer": [int],
+    "number": [int, float],
+    "string": [str],
+    "array": [list],
+    "object": [dict],
+}
 
 
 def _typed(text: str, schema: Mapping[str, Any], key: str) -> Any:
     """A form with no quotes leaves it to the schema whether 12 is a number."""
-    own = schema.get("properties", {}).get(key) or {}
-    options = [own, *own.get("anyOf", ()), *own.get("oneOf", ())]
-    kinds = [each.get("type") for each in options]
-    kinds += [kind for each in kinds if isinstance(each, list) for kind in each]
-    if "null" in kinds and text in ("null", "None"):
-        return None
-    if "string" not in kinds and not any(text in each.get("enum", ()) for each in options):
-        for read in (_DECODER.decode, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError):
-                return read(text.strip())
+    types = set[type]()
+    for outer in alternatives(schema, schema):
+        for own in alternatives(
+            schema, outer.get("properties", {}).get(key, outer.get("additionalProperties"))
+        ):
+            values, names = [own["const"]] if "const" in own else own.get("enum", []), own.get("type", [])
+            if text in values:
+                return text
+            types |= {*map(type, values)}
+            types |= {
+                each
+                for name in ([names] if isinstance(names, str) else names)
+                for each in _TYPES.get(name, ())
+            }
+    for read in (_DECODER.decode, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            value = read(text.strip())
+            return value if str not in types or type(value) in types - {str} else text
     return text
 
 
@@ -126,22 +149,42 @@ class _JsonWords(ast.NodeTransformer):
         return ast.Constant({"true": True, "false": False, "null": None}[node.id])
 
 
+# A string, or a word with the sign that makes it the name of a function or an argument.
+_PYTHON_TOKEN = re.compile(
+    r"""('''|"{3}|['"])(?:\\.|[^\\])*?(?:\1|\Z)|([^\W\d][\w./-]*)(\s*[(=])?""", re.DOTALL
+)
+
+
 def _python(text: str, schemas: Schemas) -> _Found:
     """[f(a=1)]. It is parsed, and never run."""
-    for statement in ast.parse(text).body:
+    names: dict[str | None, str] = {}
+
+    def renamed(token: re.Match[str]) -> str:
+        """Python takes neither `from` nor `get-time` for a name."""
+        if not token[3]:
+            return token[0]
+        names[name := f"_{len(names)}"] = token[2]
+        return name + token[3]
+
+    for statement in ast.parse(_PYTHON_TOKEN.sub(renamed, text)).body:
         value = statement.value if isinstance(statement, ast.Expr) else None
         for call in value.elts if isinstance(value, ast.List) else [value]:
-            if isinstance(call, ast.Call) and ast.unparse(call.func) == "print" and len(call.args) == 1:
+            if (
+                isinstance(call, ast.Call)
+                and names[ast.unparse(call.func)] == "print"
+                and len(call.args) == 1
+            ):
                 call = call.args[0]
-            if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
+            if not isinstance(call, ast.Call) or call.args:
                 raise ValueError("it is no call by keywords")
-            arguments = {each.arg: ast.literal_eval(_JsonWords().visit(each.value)) for each in call.keywords}
-            if (name := ast.unparse(call.func)) not in schemas:
+            if (name := names[ast.unparse(call.func)]) not in schemas:
                 raise ValueError("it is code")
-            yield name, arguments
+            yield name, {names[k.arg]: ast.literal_eval(_JsonWords().visit(k.value)) for k in call.keywords}
 
 
-_FORMS: list[Callable[[str, Schemas], _Found]] = [_objects, _gemma, _named, _tagged, _keyed, _python]
+_Form = Callable[[str, Schemas], _Found]
+_FORMS: list[_Form] = [_objects, _gemma, _named, _tagged, _keyed, _python]
+_BARE_FORMS: list[_Form] = [functools.partial(_objects, is_bare=True), _python]
 
 
 def parse(opening: str, text: str, schemas: Schemas) -> list[Call]:
@@ -150,7 +193,7 @@ def parse(opening: str, text: str, schemas: Schemas) -> list[Call]:
     texts = {"functools[": [f"[{text}"], "<function=": [text, f"{opening}{text}</function>"]}.get(
         opening, [text]
     )
-    for form in _FORMS if opening else [_objects, _python]:
+    for form in _FORMS if opening else _BARE_FORMS:
         for each in texts:
             with contextlib.suppress(
                 ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError, MemoryError

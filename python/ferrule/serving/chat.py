@@ -22,6 +22,7 @@ from ferrule.serving.tools import MOST_TOOLS, Form, Function, Name, Schema
 
 class _Text(Fields):
     refused = {"prompt_cache_breakpoint": ()}
+    harmless = ("id",)  # which LangChain adds
     type: Literal["text"]
     text: str
 
@@ -162,7 +163,7 @@ def _form(body: Body) -> Form:
 def _calls(parts: list[Part], before: int) -> list[dict[str, Any]]:
     """As a stream gives them. `before` calls have begun already."""
     calls: list[dict[str, Any]] = []
-    for kind, text in parts:
+    for kind, text, _ in parts:
         if kind == "call":
             function = {"name": text, "arguments": ""}
             calls.append(
@@ -202,7 +203,7 @@ class Chat(Reply):
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         scores = (
-            {"content": conversation.logprobs(delta.scores), "refusal": None} if self.body.logprobs else None
+            {"content": conversation.logprobs(delta.parts), "refusal": None} if self.body.logprobs else None
         )
         return {"index": delta.index, "logprobs": scores, "finish_reason": delta.finish}
 
@@ -231,7 +232,7 @@ class Chat(Reply):
                     first = {"delta": {"role": "assistant", "content": ""}}
                     yield chunk | {"choices": [self._choice(Delta(index)) | first]}
                 calls[delta.index] += sum(part.kind == "call" for part in delta.parts)
-                if said or delta.scores:
+                if said:
                     yield chunk | {"choices": [self._choice(delta) | {"delta": said, "finish_reason": None}]}
                 if delta.finish:
                     last = self._choice(Delta(delta.index, finish=delta.finish))

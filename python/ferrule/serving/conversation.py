@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import secrets
@@ -9,12 +10,12 @@ import string
 from typing import Any, Literal
 
 from ferrule._runtime.engine_abi import MODEL_SCORES
-from ferrule.serving.answers import Prompt, Run, Score
+from ferrule.serving.answers import Prompt, Run
 from ferrule.serving.errors import Refusal
 from ferrule.serving.fields import Alternatives, Sampling
 from ferrule.serving.models import Served
-from ferrule.serving.parts import THOUGHTS
-from ferrule.serving.template import Messages, Template, open_thought
+from ferrule.serving.parts import THOUGHTS, Part
+from ferrule.serving.template import Messages, Template
 from ferrule.serving.tools import Form
 from ferrule.serving.vocabulary import shown
 
@@ -44,36 +45,38 @@ def call_id() -> str:
 
 def past_call(identifier: str, name: str, arguments: str) -> dict[str, Any]:
     """Templates take the arguments as an object."""
-    try:
+    value: Any = arguments
+    with contextlib.suppress(ValueError, RecursionError):  # a model may have written them so
         value = json.loads(arguments or "{}")
-    except (ValueError, RecursionError) as error:
-        raise Refusal(
-            f"the arguments of the call {identifier!r:.60} must be JSON: {error}", "arguments"
-        ) from None
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": value}}
 
 
-def logprobs(scores: list[Score]) -> list[dict[str, Any]]:
+def logprobs(parts: list[Part]) -> list[dict[str, Any]]:
     def entry(piece: bytes, score: float | None) -> dict[str, Any]:
         return {"token": shown(piece), "logprob": score, "bytes": [*piece]}
 
     return [
         entry(own.piece, own.log_probability)
         | {"top_logprobs": [entry(*other) for other in own.alternatives]}
-        for own in scores
-        if own.is_shown
+        for part in parts
+        for own in part.scores
     ]
 
 
 def _variables(body: Conversation, template: Template, effort: Effort | None) -> dict[str, Any]:
     for name in filter(body.chat_template_kwargs.__contains__, _NOT_VARIABLES):
         raise Refusal(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+    thinks = any(map(template.knows, THOUGHTS))
+    for name, value in body.chat_template_kwargs.items():
+        is_so = name in ("enable_thinking", "thinking") and value is False and not thinks
+        if not (is_so or template.has_variable(name)):
+            raise Refusal(f"the model's chat template has no variable {name!r:.60}", "chat_template_kwargs")
     own: dict[str, Any] = {}
-    if effort == "none" and template.knows("enable_thinking"):
+    if effort == "none" and template.has_variable("enable_thinking"):
         own["enable_thinking"] = False
-    elif effort and template.knows("reasoning_effort"):
+    elif effort and template.honours(effort):
         own["reasoning_effort"] = effort
-    elif effort and (effort != "none" or any(map(template.knows, THOUGHTS))):
+    elif effort and (effort != "none" or thinks):
         raise Refusal(
             f"the model's chat template cannot honour the reasoning_effort {effort!r}", "reasoning_effort"
         )
@@ -106,7 +109,9 @@ def run_of(
     text.template(has_tools=False)
     form.check(generator)
     tools = (
-        [function.shown() for function in form.functions] if form.functions and template.takes_tools else None
+        [function.shown(template.shows_references) for function in form.functions]
+        if form.functions and template.takes_tools
+        else None
     )
     messages = _instructed(messages, form.instructions(generator))
     rendered = template.render(messages, tools, _variables(body, template, effort))
@@ -119,9 +124,11 @@ def run_of(
         request.stop_tokens = [*request.stop_tokens, end]
     if scores:
         request.scores, request.alternatives = MODEL_SCORES, body.top_logprobs or 0
-    grammar = form.grammar(generator, closing := open_thought(rendered))
+    grammar = form.grammar(generator, rendered)
     if grammar and (body.ignore_eos or body.min_tokens):
         name = "ignore_eos" if body.ignore_eos else "min_tokens"
         raise Refusal(f"{name} cannot be honoured under a schema, which ends the answer", name)
-    prompt = Prompt(request, functools.partial(form.new_reader, generator, closing))
+    prompt = Prompt(
+        request, functools.partial(form.new_reader, generator, rendered), has_schema=bool(form.schema)
+    )
     return Run(served.name, generator, [prompt], count, body.stops, grammar)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -18,7 +19,7 @@ Answers = Annotated[int, Field(ge=1, le=MOST_ANSWERS)]
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-1000, le=1000)]
-_Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Stop = Annotated[str, Field(max_length=1024)]
 
 
 class Fields(pydantic.BaseModel):
@@ -72,13 +73,15 @@ class Sampling(Body):
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        return [*filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)]
 
 
 def _path(place: tuple[Any, ...], given: Any, is_missing: bool) -> str:
     """Without the names of a union's members, which pydantic puts among the keys."""
     path = ""
-    for key in place:
+    for key, following in itertools.pairwise((*place, None)):
+        if isinstance(given, dict) and key == given.get("type") and following in given:
+            continue
         if isinstance(given, list) and isinstance(key, int):
             path, given = f"{path}[{key}]", given[key]
         elif isinstance(given, dict) and (key in given or (is_missing and key is place[-1])):

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import llguidance
 import numpy
 
 from ferrule._runtime.engine_abi import Choice
+from ferrule.serving.schemas import MOST_BYTES, enforceable
 from ferrule.serving.vocabulary import Vocabulary
 
-MOST_BYTES, MOST_DEPTH = 1 << 18, 64
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
 # Unbounded white space would let a model fill its answer with it.
 _JSON = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}", "lenient": False, "coerce_one_of": False}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
-def _depth(value: Any) -> int:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if parts is None else 1 + max(map(_depth, parts), default=0)
+def json_rule(schema: dict[str, Any]) -> str:
+    # A key that is written with \u would pass for one that the schema does not list.
+    escapes = {} if _has_plain_keys(schema) else {"json_allowed_escapes": 'nrbtf\\"'}
+    return f"%json {json.dumps(enforceable(schema) | {'x-guidance': _JSON | escapes})}"
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    if (depth := _depth(schema)) > MOST_DEPTH:
-        raise ValueError(f"a schema may be nested {MOST_DEPTH} deep, got {depth}")
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON})}"
+def _has_plain_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(key.isascii() and _has_plain_keys(own) for key, own in value.items())
+    return not isinstance(value, list) or all(map(_has_plain_keys, value))
 
 
 def literal(text: str) -> str:
@@ -75,13 +77,14 @@ class Grammars:
         self._tokenizer: llguidance.LLTokenizer | None = None
 
     def marker(self, text: str) -> str:
-        token = self._vocabulary.text.token_of(text)
-        return f"<[{token}]>" if token in self._vocabulary.specials else literal(text)
+        specials = {name: token for token, name in self._vocabulary.specials.items() if name in text}
+        pieces = re.split(f"({'|'.join(map(re.escape, specials))})", text) if specials else [text]
+        return " ".join(f"<[{specials[own]}]>" if own in specials else literal(own) for own in pieces if own)
 
-    def through(self, name: str, marker: str) -> str:
-        """A rule for any text, up to and with the marker."""
+    def through(self, name: str, marker: str, text: str = "/(?s:.*)/") -> str:
+        """A rule for a text, up to and with the marker."""
         rule = self.marker(marker)
-        return f"{name}{'' if rule.startswith('<') else '[lazy]'}: /(?s:.*)/ {rule}"
+        return f"{name}{'' if rule.startswith('<') else '[lazy]'}: {text} {rule}"
 
     def compile(self, grammar: str) -> llguidance.LLMatcher:
         if len(grammar) > MOST_BYTES:

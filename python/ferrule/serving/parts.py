@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ferrule.serving import calls
 
@@ -17,11 +17,13 @@ THOUGHTS = {
     "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
     "<|channel|>final<|message|>": "",
 }
+_MOST_TRIES = 16  # of blocks in an answer that are no calls, and of closings for one block
 
 
 class Part(NamedTuple):
     kind: Literal["content", "reasoning", "call", "arguments"]  # a call's text is its function's name
     text: str
+    scores: Sequence[Any] = ()  # of the tokens that begin in a content's text
 
 
 def joined(parts: Iterable[Part], kind: str) -> str:
@@ -48,7 +50,13 @@ class Reader:
     """All is content."""
 
     markers: Sequence[str] = ()  # whose special tokens it must see
-    is_reasoning = has_calls = is_done = may_end_early = False
+    is_reasoning = is_done = may_end_early = False
+    _held = ""
+
+    @property
+    def held(self) -> int:
+        """How much of the text comes after the part that it has just given."""
+        return len(self._held)
 
     def read(self, text: str, is_last: bool) -> Iterator[Part]:
         if text:
@@ -58,17 +66,27 @@ class Reader:
 class Thoughts(Reader):
     """`closing` ends the reasoning that the prompt has opened, if it has."""
 
-    def __init__(self, rest: Reader, closing: str | None) -> None:
-        self._rest, self._closing, self._held = rest, closing, ""
+    def __init__(self, rest: Reader, thoughts: Mapping[str, str], closing: str | None) -> None:
+        self._rest, self._thoughts, self._closing = rest, thoughts, closing
         self._is_start, self._strips = closing is None, closing is not None
-        self.markers, self.may_end_early = [*rest.markers, *THOUGHTS, *THOUGHTS.values()], rest.may_end_early
+        self.markers, self.may_end_early = [*rest.markers, *thoughts, *thoughts.values()], rest.may_end_early
         self.is_reasoning = closing is not None
+
+    @property
+    def held(self) -> int:
+        return len(self._held) + self._rest.held
 
     def _start(self, is_last: bool) -> None:
         text = self._held.lstrip()
-        if opening := next(filter(text.startswith, THOUGHTS), None):
-            self._held, self._closing, self._strips = text.removeprefix(opening), THOUGHTS[opening], True
-        self._is_start = not (opening or is_last) and any(marker.startswith(text) for marker in THOUGHTS)
+        if opening := next(filter(text.startswith, self._thoughts), None):
+            self._held, self._closing, self._strips = (
+                text.removeprefix(opening),
+                self._thoughts[opening],
+                True,
+            )
+        self._is_start = not (opening or is_last) and any(
+            marker.startswith(text) for marker in self._thoughts
+        )
 
     def _take(self, count: int) -> str:
         text, self._held = (
@@ -94,13 +112,17 @@ class Thoughts(Reader):
         self.is_reasoning = self._closing is not None
         if not (self._is_start or self.is_reasoning):
             yield from self._rest.read(self._take(len(self._held)), is_last)
-            self.has_calls, self.is_done = self._rest.has_calls, self._rest.is_done
+            self.is_done = self._rest.is_done
 
 
 class ChosenCalls(Reader):
-    """Calls in the model's own form. What does not read as a call stays content."""
+    """Calls in the model's own form. What does not read as a call stays content.
+    If `are_first`, an answer that begins with content has none."""
 
-    def __init__(self, schemas: calls.Schemas, blocks: Mapping[str, str], is_single: bool) -> None:
+    def __init__(
+        self, schemas: calls.Schemas, blocks: Mapping[str, str], is_single: bool, are_first: bool
+    ) -> None:
+        self._are_first, self._tries, self._failures = are_first, 0, 0
         self._schemas, self.may_end_early = schemas, is_single
         self._blocks = {opening: closing for opening, closing in blocks.items() if opening}
         self._may_be_bare = calls.BARE in blocks
@@ -110,20 +132,22 @@ class ChosenCalls(Reader):
     def _give(self, found: list[calls.Call]) -> Iterator[Part]:
         for name, arguments in found[: 1 if self.may_end_early else None]:
             yield from (Part("call", name), Part("arguments", arguments))
-        self.has_calls, self.is_done, self._strips, self._tried = True, self.may_end_early, True, 0
+        self.is_done, self._strips, self._tried, self._tries = self.may_end_early, True, 0, 0
 
     def _content(self, count: int) -> Iterator[Part]:
-        text, self._held, self._tried = self._held[:count], self._held[count:], 0
+        text, self._held, self._tried, self._tries = self._held[:count], self._held[count:], 0, 0
         if text := text.lstrip() if self._strips else text:
             self._strips = False
+            if self._are_first or self._failures == _MOST_TRIES:
+                self._blocks = {}
             yield Part("content", text)
 
     def _block(self, opening: str, is_last: bool) -> list[calls.Call]:
         """Takes the one with which the text begins, if it is whole. A string in it may hold its closing."""
         start, closing = self._held.index(opening) + len(opening), self._blocks[opening]
         ender = closing or opening
-        while (place := self._held.find(ender, max(start, self._tried))) >= 0:
-            self._tried = place + 1
+        while self._tries < _MOST_TRIES and (place := self._held.find(ender, max(start, self._tried))) >= 0:
+            self._tried, self._tries = place + 1, self._tries + 1
             if found := calls.parse(opening, self._held[start:place], self._schemas):
                 self._held = self._held[place + len(closing) :]
                 return found
@@ -153,9 +177,10 @@ class ChosenCalls(Reader):
             place, opening = min(places)
             if count := len(self._held[:place].rstrip()):
                 yield from self._content(count)
-            if found := self._block(opening, is_last):
+            elif found := self._block(opening, is_last):
                 yield from self._give(found)
             elif is_last:
+                self._failures += 1
                 yield from self._content(self._held.index(opening) + len(opening))
             else:
                 return
@@ -191,6 +216,5 @@ class ForcedCalls(Reader):
                 self._head, self._is_inside, arguments = "", True, ""
             else:
                 self._head = head
-            self.has_calls = not self._is_inside and (self.has_calls or bool(arguments))
         if arguments:
             yield Part("arguments", arguments)

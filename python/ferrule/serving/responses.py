@@ -12,7 +12,7 @@ from ferrule.serving import conversation
 from ferrule.serving.answers import Delta
 from ferrule.serving.errors import Refusal
 from ferrule.serving.models import Served
-from ferrule.serving.parts import Part
+from ferrule.serving.parts import Part, joined
 from ferrule.serving.replies import Reply, identifier
 from ferrule.serving.response_fields import Body, form_of, messages_of
 
@@ -107,7 +107,7 @@ class Response(Reply):
             "top_p": request.top_p,
             "store": False,
         }
-        self._output, self._scores = list[dict[str, Any]](), list[dict[str, Any]]()
+        self._output = list[dict[str, Any]]()
         self._item: _Item | None = None
 
     def _state(self, name: str, status: str, **fields: Any) -> Event:
@@ -125,7 +125,7 @@ class Response(Reply):
             self._item = _Item(part, len(self._output))
             yield from self._item.open()
         if part.kind != "call" and part.text:
-            yield self._item.add(part.text, [])
+            yield self._item.add(part.text, conversation.logprobs([part]))
 
     def _end(self, is_cut: bool) -> Iterator[Event]:
         status, usage = "incomplete" if is_cut else "completed", self.run.usage
@@ -145,12 +145,11 @@ class Response(Reply):
     def _read(self, delta: Delta, is_first: bool) -> Iterator[Event]:
         if is_first:
             yield from (self._state("created", "in_progress"), self._state("in_progress", "in_progress"))
-        for kind, parts in itertools.groupby(delta.parts, lambda part: part.kind):
-            for part in parts if kind == "call" else [Part(kind, "".join(part.text for part in parts))]:
+        for kind, group in itertools.groupby(delta.parts, lambda part: part.kind):
+            parts = [*group]
+            scores = [score for part in parts for score in part.scores]
+            for part in parts if kind == "call" else [Part(kind, joined(parts, kind), scores)]:
                 yield from self._add(part)
-        scores = conversation.logprobs([score for score in delta.scores if score.is_content])
-        if scores and self._item and self._item.kind == "content":
-            yield self._item.add("", scores)
         if delta.finish:
             yield from self._end(delta.finish == "length")
 

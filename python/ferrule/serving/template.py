@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import json
 import re
@@ -28,10 +29,21 @@ _PROBE_SCHEMA = {
     "required": ["city", "days"],
 }
 _HELLO: dict[str, Any] = {"role": "user", "content": "Hello"}
+_CALLING: Messages = [
+    {"role": "user", "content": _ID},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": _ID, "type": "function", "function": {"name": _MARK, "arguments": _PROBE}}],
+    },
+]
 
 
-def _tool(name: str) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "description": "-", "parameters": _PROBE_SCHEMA}}
+def _tool(name: str, **more: Any) -> dict[str, Any]:
+    return {
+        "type": "function",
+        "function": {"name": name, "description": "-", "parameters": _PROBE_SCHEMA | more},
+    }
 
 
 def _without(message: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -62,33 +74,48 @@ def _spell_calls(messages: Messages) -> Messages:
     return [_without(message, "tool_calls") | {"content": spelt(message)} for message in messages]
 
 
-def _results_from_user(messages: Messages) -> Messages:
+def _from_user(role: str, start: str, messages: Messages) -> Messages:
+    """Joined with the user's messages beside them, since some templates need the roles to alternate."""
     result: Messages = []
-    for is_tool, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_tool:
-            result.append({"role": "user", "content": "\n".join(f"Result: {m['content']}" for m in group)})
-        else:
-            result += group
+    for _, group in itertools.groupby(messages, lambda message: message["role"] in (role, "user")):
+        own = [*group]
+        text = "\n\n".join(start * (message["role"] == role) + message["content"] for message in own)
+        result += [{"role": "user", "content": text}] if any(m["role"] == role for m in own) else own
     return result
+
+
+def _short_ids(messages: Messages) -> Messages:
+    """Mistral's templates take nine letters and digits."""
+
+    def short(own: dict[str, Any], key: str) -> dict[str, Any]:
+        return own | {key: hashlib.sha256(own[key].encode()).hexdigest()[:9]} if key in own else own
+
+    return [
+        short(m, "tool_call_id")
+        | ({"tool_calls": [short(c, "id") for c in m["tool_calls"]]} if "tool_calls" in m else {})
+        for m in messages
+    ]
 
 
 def _as_parts(messages: Messages) -> Messages:
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
+_system_from_user = functools.partial(_from_user, "system", "")
+_results_from_user = functools.partial(_from_user, "tool", "Result: ")
 # Other ways to say the same, for a template that loses the first. The least change comes first.
 _WAYS: list[tuple[Callable[[Messages], Messages], ...]] = [
     (),
-    (_merge_system,),
-    (_merge_system, _as_parts),
-    (_merge_system, _split_calls),
-    (_merge_system, _spell_calls),
-    (_merge_system, _spell_calls, _results_from_user),
+    *(
+        (system, _short_ids, *rest)
+        for rest in [(), (_as_parts,), (_split_calls,), (_spell_calls,), (_spell_calls, _results_from_user)]
+        for system in (_merge_system, _system_from_user)
+    ),
 ]
 
 
-def _marked(messages: Messages) -> tuple[Messages, list[str]]:
-    """With a mark for each text and call, since a template may rightly trim or escape them."""
+def _marked(messages: Messages, has_tools: bool) -> tuple[Messages, Any, list[str]]:
+    """With a mark for each text, call and list of tools, since a template may trim or escape them."""
     names: list[str] = []
 
     def mark(name: str) -> str:
@@ -103,7 +130,7 @@ def _marked(messages: Messages) -> tuple[Messages, list[str]]:
                 call | {"function": call["function"] | {"name": mark("a tool call")}}
                 for call in own["tool_calls"]
             ]
-    return marked, names
+    return marked, [_tool(mark("the tools"))] if has_tools else None, names
 
 
 class Template:
@@ -113,6 +140,13 @@ class Template:
     def knows(self, word: str) -> bool:
         return any(word in template for template in self.text.templates.values())
 
+    def has_variable(self, name: str) -> bool:
+        return any(name in re.findall(r"\w+", template) for template in self.text.templates.values())
+
+    def _has(self, marker: str) -> bool:
+        """In the template, or as a token."""
+        return self.knows(marker) or self.text.token_of(marker[: marker.find(">") + 1] or marker) is not None
+
     def _probe(self, messages: Messages, **variables: Any) -> str:
         with contextlib.suppress(ValueError):
             return self.text.render(messages, **variables)
@@ -120,6 +154,30 @@ class Template:
 
     def warm(self) -> None:
         self._probe([_HELLO])
+
+    def honours(self, effort: str) -> bool:
+        """A template may take any effort that it does not know for its default."""
+        own, other = (self._probe([_HELLO], reasoning_effort=each) for each in (effort, _MARK))
+        is_named = effort in re.findall(r"\w+", own.lower())
+        return self.has_variable("reasoning_effort") and bool(own) and (own != other or is_named)
+
+    @functools.cached_property
+    def thoughts(self) -> dict[str, str]:
+        """Those that the model may write. Others' markers may be tokens that it must not show."""
+        return {
+            opening: closing
+            for opening, closing in THOUGHTS.items()
+            if opening == "<think>" or self._has(opening)
+        }
+
+    @functools.cached_property
+    def shows_references(self) -> bool:
+        return _MARK in self._probe([_HELLO], tools=[_tool("other", **{"$defs": {_MARK: _PROBE_SCHEMA}})])
+
+    @functools.cached_property
+    def _shows_empty_results(self) -> bool:
+        result = {"role": "tool", "content": "", "tool_call_id": _ID, "name": _MARK}
+        return self._probe([*_CALLING, result]) != self._probe(_CALLING)
 
     @functools.cached_property
     def _tools_in_system(self) -> bool:
@@ -137,12 +195,7 @@ class Template:
     @functools.cached_property
     def _written_call(self) -> str:
         """A call as the template writes it, with all that follows. Empty if it writes none."""
-        call = {"id": _ID, "type": "function", "function": {"name": _MARK, "arguments": _PROBE}}
-        messages: Messages = [
-            {"role": "user", "content": _ID},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
-        text = self._probe(messages, tools=[_tool("other")], add_generation_prompt=False).partition(_ID)[2]
+        text = self._probe(_CALLING, tools=[_tool("other")], add_generation_prompt=False).partition(_ID)[2]
         return text if _MARK in text else ""
 
     @functools.cached_property
@@ -150,7 +203,7 @@ class Template:
         """That of the model's own calls, if calls.py can read them."""
         text, wanted = self._written_call, [(_MARK, json.dumps(_PROBE))]
         if not text:
-            return next((opening for opening in calls.BLOCKS if opening and self.knows(opening)), None)
+            return next((opening for opening in calls.BLOCKS if opening and self._has(opening)), None)
         starts = [(text.rfind(each, 0, text.index(_MARK)), each) for each in calls.BLOCKS if each]
         starts = sorted((place + len(each), each) for place, each in starts if place >= 0)
         starts += [(found.start(), calls.BARE) for found in re.finditer(r"[\[{]", text[: text.index(_MARK)])]
@@ -182,10 +235,12 @@ class Template:
                 m | {"content": f"{m['name']}: {m['content']}"} if "name" in m and m["role"] != "tool" else m
                 for m in messages
             ]
-        (marked, names), errors = _marked(messages), []
+        if not self._shows_empty_results:
+            messages = [m | {"content": m["content"] or '""'} if m["role"] == "tool" else m for m in messages]
+        (marked, marked_tools, names), errors = _marked(messages, bool(tools)), []
         for way in _WAYS:
             try:
-                text = self._render(marked, way, tools, variables)
+                text = self._render(marked, way, marked_tools, variables)
                 kept = {*map(int, re.findall(rf"{_MARK}(\d+)x", text))}
                 if lost := [name for number, name in enumerate(names) if number not in kept]:
                     raise ValueError(f"the model's chat template drops {lost[0]}")
@@ -201,3 +256,8 @@ def open_thought(prompt: str) -> str | None:
         (closing for opening, closing in THOUGHTS.items() if closing and prompt.rstrip().endswith(opening)),
         None,
     )
+
+
+def has_closed_thought(prompt: str) -> bool:
+    """As when thinking is switched off."""
+    return prompt.rstrip().endswith(tuple(filter(None, THOUGHTS.values())))

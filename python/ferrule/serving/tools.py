@@ -7,23 +7,25 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from ferrule.serving import calls, parts
+from ferrule.serving import calls, parts, schemas
 from ferrule.serving.errors import Refusal
 from ferrule.serving.fields import Fields
 from ferrule.serving.generator import Generator
 from ferrule.serving.grammar import json_rule, literal
+from ferrule.serving.template import has_closed_thought, open_thought
 
 MOST_TOOLS, MOST_FORCED_CALLS = 128, 16
 Name = Annotated[str, Field(pattern=f"^{calls.NAME}$", max_length=128)]
+_Schema = Annotated[dict[str, Any], AfterValidator(schemas.checked)]
 _NO_ARGUMENTS: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class Function(Fields):
     name: Name
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: _Schema | None = None
     strict: bool = False
 
     @property
@@ -36,9 +38,10 @@ class Function(Fields):
         is_plain = is_plain and all(key in given["properties"] for key in given.get("required", ()))
         return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **given}
 
-    def shown(self) -> dict[str, Any]:
+    def shown(self, with_references: bool = True) -> dict[str, Any]:
         """Templates take the parts that a request may leave out for granted."""
         parameters = self.parameters or {"type": "object", "properties": {}}
+        parameters = parameters if with_references else schemas.inlined(parameters)
         own = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": own}
 
@@ -46,7 +49,7 @@ class Function(Fields):
 class Schema(Fields):
     harmless = ("name", "strict")  # every schema is obeyed
     description: str | None = None
-    content: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    content: _Schema = Field(default={"type": "object"}, alias="schema")
 
 
 @dataclasses.dataclass
@@ -94,6 +97,9 @@ class Form:
     def instructions(self, generator: Generator) -> list[str]:
         """What the template cannot tell the model."""
         said = [self.schema.description] if self.schema and self.schema.description else []
+        if self.schema and "content" in self.schema.model_fields_set and self.mode != "required":
+            shown = json.dumps(self.schema.content, ensure_ascii=False)
+            said.append(f"Answer in JSON that obeys this schema, with the keys in its order:\n{shown}")
         if self.functions and not generator.template.takes_tools:
             listed = json.dumps(
                 [function.shown()["function"] for function in self.functions], ensure_ascii=False
@@ -103,50 +109,57 @@ class Form:
 
     def _call_rules(self) -> list[str]:
         heads = [literal(f'{{"name": {literal(function.name)}, "arguments": ') for function in self.functions]
-        schemas = [
+        arguments = [
             f.arguments if f.strict or self.mode == "required" else {"type": "object"} for f in self.functions
         ]
         rules = ["call: " + " | ".join(f'{head} arguments_{n} "}}"' for n, head in enumerate(heads))]
-        rules += [f"arguments_{n}: {json_rule(schema)}" for n, schema in enumerate(schemas)]
+        rules += [f"arguments_{n}: {json_rule(schema)}" for n, schema in enumerate(arguments)]
         more = "" if self.is_single else f'(", " call){{0,{MOST_FORCED_CALLS - 1}}}'
-        return [*rules, f'calls: "[" call {more} "]"']
+        return [*rules, f'listed: call {more} "]"', 'calls: "[" listed']
 
-    def _chosen_rules(self, generator: Generator) -> list[str]:
+    def _chosen_rules(self, generator: Generator, thoughts: Mapping[str, str]) -> list[str]:
         """Text, and calls in JSON within the model's own markers."""
         opening, marker = generator.template.opening or calls.BARE, generator.grammars.marker
+        # A thought must not pass for text, in which a marker begins a call.
+        others = "".join(f" & ~(/\\s*/ {literal(own)} /(?s:.*)/)" for own in thoughts)
         if opening == calls.BARE:
-            return [r"answer: call | /\s*[^{\[\s](?s:.*)/"]
-        closing = marker(calls.BLOCKS[opening]) if calls.BLOCKS[opening] else ""
-        block = (
-            f"block: SPACE? (call | calls) SPACE? {closing}" if closing else "block: SPACE? (call | calls)"
-        )
+            return ["answer: call | TEXT", r"TEXT: /\s*[^{\[\s](?s:.*)/" + others]
+        closing = f"SPACE? {marker(calls.BLOCKS[opening])}" if calls.BLOCKS[opening] else ""
+        block = f"block: SPACE? {'listed' if opening.endswith('[') else '(call | calls)'} {closing}"
         more = "" if self.is_single else f"(SPACE? {marker(opening)} block)*"
         if self.schema:
             return [f"answer: content | {marker(opening)} block {more}", block]
-        return [f"answer: /(?s:.*)/ | text block {more}", block, generator.grammars.through("text", opening)]
+        text = generator.grammars.through("text", opening, "TEXT")
+        return [f"answer: TEXT | text block {more}", block, text, f"TEXT: /(?s:.*)/{others}"]
 
-    def grammar(self, generator: Generator, closing: str | None) -> str | None:
-        """`closing` ends the reasoning that the prompt has opened."""
+    def grammar(self, generator: Generator, prompt: str) -> str | None:
+        template, grammars = generator.template, generator.grammars
+        # The reasoning that may come first. The prompt may have opened it already.
+        thoughts = {key: own for key, own in template.thoughts.items() if template.knows(key)}
+        if (closing := open_thought(prompt)) or has_closed_thought(prompt):
+            thoughts = {}
         if self.mode == "required":
             rules = [f"answer: {'call' if self.is_single else 'call | calls'}", *self._call_rules()]
         elif self.is_strict:
-            rules = [*self._chosen_rules(generator), *self._call_rules()]
+            rules = [*self._chosen_rules(generator, thoughts), *self._call_rules()]
         elif self.schema:
             rules = ["answer: content"]
         else:
             return None
-        rules += (
-            [f"content: {json_rule(self.schema.content)}"] if self.schema and self.mode != "required" else []
-        )
-        rules += [generator.grammars.through("thought", closing)] if closing else []
-        first = "thought SPACE?" if closing else '" "?' if generator.vocabulary.drops_first_space else ""
-        return "\n".join([f"start: {first} answer", r"SPACE: /[ \n]{1,2}/", *rules])
+        if self.schema and self.mode != "required":
+            rules.append(f"content: {json_rule(self.schema.content)}")
+        starts = [] if closing else ["answer"]
+        for n, (opening, own) in enumerate(({"": closing} if closing else thoughts).items()):
+            rules += [grammars.through(f"thought_{n}", own)] if own else []
+            starts.append(f"{grammars.marker(opening)} {f'thought_{n}' if own else ''} SPACE? answer")
+        first = '" "?' if generator.vocabulary.drops_first_space and not closing else ""
+        return "\n".join([f"start: {first} ({' | '.join(starts)})", r"SPACE: /[ \n]{1,2}/", *rules])
 
-    def new_reader(self, generator: Generator, closing: str | None) -> parts.Reader:
+    def new_reader(self, generator: Generator, prompt: str) -> parts.Reader:
         rest = parts.ForcedCalls() if self.mode == "required" else parts.Reader()
         if self.mode == "auto":
             own = generator.template.opening or calls.BARE
             blocks: Mapping[str, str] = {own: calls.BLOCKS[own]} if self.is_strict else calls.BLOCKS
-            schemas = {function.name: function.parameters or {} for function in self.functions}
-            rest = parts.ChosenCalls(schemas, blocks, self.is_single)
-        return parts.Thoughts(rest, closing)
+            arguments = {function.name: function.parameters or {} for function in self.functions}
+            rest = parts.ChosenCalls(arguments, blocks, self.is_single, are_first=bool(self.schema))
+        return parts.Thoughts(rest, generator.template.thoughts, open_thought(prompt))
