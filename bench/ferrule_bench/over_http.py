@@ -197,7 +197,7 @@ class _Head(torch.nn.Module):
     def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
         result = self.model(input_ids, attention_mask, token_type_ids)[0]
         if result.ndim == 2:
-            return result[:, 0].sigmoid()
+            return result[:, 0]
         return torch.nn.functional.normalize((result * attention_mask[..., None]).sum(1))
 
 
