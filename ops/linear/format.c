@@ -1,5 +1,7 @@
 #include "format.h"
 
+#include "wide_levels.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -25,8 +27,8 @@ static void read_float(const weight_format *f, const char *span, int64_t output,
 }
 
 static void read_int8(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
-    (void)f;
-    const float scale = fr_load_float(span + SCALES_OFFSET, output, FR_BFLOAT16);
+    const float scale =
+        fr_load_float(span + SCALES_OFFSET, output, f->dtype == FR_INT8 ? FR_BFLOAT16 : FR_FLOAT16);
     for (int64_t k = 0; k < count; k++) {
         const int level = ((const uint8_t *)span)[k % QUADS * QUAD_BYTES + 4 * output + k / QUADS];
         to[k] = (float)(level - LEVEL_BIAS) * scale;
@@ -60,6 +62,18 @@ static void read_affine(const weight_format *f, const char *span, int64_t output
     }
 }
 
+static void read_wide(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
+    _Alignas(64) char expanded[WIDE_SPAN_BYTES];
+    f->kernels.expand(span, count, expanded);
+    const char *own = expanded + 4 * output;
+    for (int64_t k = 0; k < count; k++) {
+        const float level = own[TERMS_BYTES + k / 4 * QUAD_BYTES + k % 4];
+        const char *terms = own + k / GROUP * 2 * QUAD_BYTES;
+        to[k] = f->bits == 6 ? float_at(own + 2 * k / GROUP * QUAD_BYTES) * (level - SIX_BIAS)
+                             : float_at(terms) * level + float_at(terms + QUAD_BYTES);
+    }
+}
+
 #define FLOATS(text, kind, width)                                                                            \
     {                                                                                                        \
         .name = (text), .dtype = (kind), .bits = 8 * (width), .padding = 1, .read = read_float, .kernels = { \
@@ -83,6 +97,38 @@ static void read_affine(const weight_format *f, const char *span, int64_t output
             .multiply = multiply_affine                                                                      \
         }                                                                                                    \
     }
+#define INT8_GROUPS(text, kind)                                                                              \
+    {                                                                                                        \
+        .name = (text), .dtype = (kind), .header_bytes = 2 * PANEL, .bits = 8, .padding = GROUP,             \
+        .read = read_int8, .kernels = {                                                                      \
+            .span_inputs = GROUP,                                                                            \
+            .span_bytes = GROUP_BYTES,                                                                       \
+            .span_words = INTEGER_WORDS,                                                                     \
+            .tile_rows = TILE_ROWS,                                                                          \
+            .write_spans = write_int16_groups,                                                               \
+            .multiply = multiply_layout_1                                                                    \
+        }                                                                                                    \
+    }
+#define WIDE(type, text, kind, header_words, terms)                                                          \
+    {.name = (text),                                                                                         \
+     .dtype = FR_UINT8,                                                                                      \
+     .header_bytes = (header_words)*QUAD_BYTES,                                                              \
+     .bits = 4 + (kind),                                                                                     \
+     .padding = GROUP,                                                                                       \
+     .read = read_wide,                                                                                      \
+     .read_terms = (terms),                                                                                  \
+     .kernels = {.span_inputs = ROTATED_SPAN,                                                                \
+                 .span_bytes = ((header_words) + ROTATED_GROUPS * (4 + (kind))) * QUAD_BYTES,                \
+                 .span_words = ROTATED_GROUPS * ((kind) == SIX ? HALVES_WORDS : AFFINE_WORDS),               \
+                 .tile_rows = TILE_ROWS,                                                                     \
+                 .write_spans = (kind) == SIX ? write_byte_halves : write_byte_groups,                       \
+                 .multiply = (kind) == SIX    ? multiply_int6                                                \
+                             : (kind) == FIVE ? multiply_int5                                                \
+                                              : multiply_fp4,                                                \
+                 .expand = FR_TIERED(expand_##type),                                                         \
+                 .multiply_expanded = (kind) == SIX ? multiply_wide_halves : multiply_wide_bytes,            \
+                 .expand_from = WIDE_DIRECT_ROWS + 1,                                                        \
+                 .expanded_bytes = WIDE_SPAN_BYTES}},
 #define ROTATED_INPUTS                                                                                       \
     .span_inputs = ROTATED_SPAN, .span_words = ROTATED_WORDS, .tile_rows = TILE_ROWS,                        \
     .write_spans = write_rotated
@@ -91,18 +137,7 @@ static const weight_format formats[] = {
     FLOATS("float32", FR_FLOAT32, 4),
     FLOATS("bfloat16", FR_BFLOAT16, 2),
     FLOATS("float16", FR_FLOAT16, 2),
-    {.name = "int8",
-     .dtype = FR_INT8,
-     .header_bytes = 2 * PANEL,
-     .bits = 8,
-     .padding = GROUP,
-     .read = read_int8,
-     .kernels = {.span_inputs = GROUP,
-                 .span_bytes = GROUP_BYTES,
-                 .span_words = INTEGER_WORDS,
-                 .tile_rows = TILE_ROWS,
-                 .write_spans = write_int16_groups,
-                 .multiply = multiply_layout_1}},
+    INT8_GROUPS("int8", FR_INT8),
     {.name = "rotated_int8_v1",
      .dtype = FR_UINT8,
      .rotated = true,
@@ -133,7 +168,8 @@ static const weight_format formats[] = {
     AFFINE("affine_int4_g128_v1", 4, 2, .quantize = quantize_affine),
     AFFINE("gguf_int4_0_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_0_terms),
     AFFINE("gguf_int4_k_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_k_terms),
-};
+    INT8_GROUPS("gguf_int8_0_v1", FR_UINT8),
+    WIDE_FORMATS(WIDE)};
 enum { FORMATS = sizeof formats / sizeof *formats };
 
 const weight_format *format_of_dtype(fr_dtype dtype) {

@@ -74,9 +74,9 @@ void write_floats(const float *inputs, int64_t count, int64_t span_inputs, int32
 }
 
 /* Gives the levels' sums, lane by lane. */
-FR_INLINE fr_vi write_group_bytes(rounding r, const float *inputs, int32_t *words) {
+FR_INLINE fr_vi write_bytes(rounding r, const float *inputs, int count, int32_t *words) {
     fr_vi sums = {0};
-    EACH (v, GROUP / FR_LANES) {
+    EACH (v, count / FR_LANES) {
         const fr_vi levels = levels_of(r, fr_vload(inputs + v * FR_LANES));
         fr_vstore_i8((int8_t *)words + v * FR_LANES, levels);
         sums += levels;
@@ -100,7 +100,7 @@ static void write_rotated_span(const float *inputs, int64_t count, int32_t *word
     const rounding r = rounding_of(sizes, poison, INT8_MAX);
     fr_vi sums[ROTATED_GROUPS > FR_LANES ? ROTATED_GROUPS : FR_LANES] = {{0}};
     EACH (g, ROTATED_GROUPS)
-        if (g * GROUP < count) sums[g] = write_group_bytes(r, rotated + g * GROUP, words + g * QUADS);
+        if (g * GROUP < count) sums[g] = write_bytes(r, rotated + g * GROUP, GROUP, words + g * QUADS);
     float total = 0;
     FR_UNROLL
     for (int g = 0; g < ROTATED_GROUPS; g += FR_LANES) {
@@ -124,9 +124,26 @@ void write_byte_groups(const float *inputs, int64_t count, int64_t span_inputs, 
         for (int64_t first = span; first < fr_min(span + span_inputs, count);
              first += GROUP, group += AFFINE_WORDS) {
             const rounding r = rounding_of_group(inputs + first, INT8_MAX);
-            const float sum = fr_vsum(fr_vfrom_int(write_group_bytes(r, inputs + first, group))) * r.scale;
+            const float sum = fr_vsum(fr_vfrom_int(write_bytes(r, inputs + first, GROUP, group))) * r.scale;
             memcpy(group + AFFINE_SCALE_WORD, &r.scale, sizeof r.scale);
             memcpy(group + AFFINE_SUM_WORD, &sum, sizeof sum);
+        }
+    }
+}
+
+void write_byte_halves(const float *inputs, int64_t count, int64_t span_inputs, int32_t *words,
+                       int64_t step) {
+    for (int64_t span = 0; span < count; span += span_inputs, words += step) {
+        int32_t *group = words;
+        for (int64_t first = span; first < fr_min(span + span_inputs, count);
+             first += GROUP, group += HALVES_WORDS) {
+            const rounding r = rounding_of_group(inputs + first, INT8_MAX);
+            memcpy(group + AFFINE_SCALE_WORD, &r.scale, sizeof r.scale);
+            EACH (half, 2) {
+                const fr_vi sums =
+                    write_bytes(r, inputs + first + half * GROUP / 2, GROUP / 2, group + half * QUADS / 2);
+                group[HALF_BIAS_WORD + half] = -SIX_BIAS * (int32_t)fr_vsum(fr_vfrom_int(sums));
+            }
         }
     }
 }

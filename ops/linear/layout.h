@@ -21,6 +21,14 @@
  * - gguf_int4_0_v1, gguf_int4_k_v1: affine too, with spans of 256, padded to 32, and a header of four words.
  * The first's is [group][output] in float16, and a value is that times (level - 8). The second's is two
  * float16 for each output in the same way, and then three words of 6-bit codes, as in GGUF's Q4_K.
+ * - gguf_int5_0_v1, gguf_int5_k_v1: the same, but the first's bias is 16. With 5 or 6 bits, each group's four
+ *   words are followed by one or two. Their bytes j hold the high bits of inputs j, 4 + j and so on, from the
+ *   low bits up.
+ * - gguf_int5_1_v1: the header is [group][scale, minimum][output] in float16.
+ * - gguf_int6_k_v1: four words of int8 codes, one for each 16 inputs, then a float16 for each output, and 32
+ *   zeros. A value is their product times (level - 32).
+ * - gguf_mxfp4_v1: two words of codes, one for each group. A value is 2^(code - 127) times the level as E2M1.
+ * - gguf_int8_0_v1: the groups of layout 1's int8, with float16 scales and no spare rows.
  *
  * A rotated format holds the weight's rows after division by the input scales and `rotate`. */
 #ifndef FERRULE_LINEAR_LAYOUT_H
@@ -43,6 +51,8 @@ enum {
     ROTATED_SPAN = 256,
     ROTATED_GROUPS = ROTATED_SPAN / GROUP,
     NIBBLE_BIAS = 8,
+    FP4_BIAS = 12,
+    SIX_BIAS = 32,
     NIBBLE_GROUP_BYTES = GROUP * PANEL / 2,
     MULTIPLIER_BITS = 5,
     MULTIPLIER_BIAS = 15,

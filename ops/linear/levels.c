@@ -1,11 +1,9 @@
-/* Lays out weights that others rounded to 4 bits. No value changes. */
+/* Lays out weights that others rounded. No value changes. */
 #include "ferrule.h"
 
 #include "format.h"
 
 #include <string.h>
-
-enum { Q4_0_BYTES = 18, Q4_K_BYTES = 144, Q4_K_LEVELS = 16 };
 
 typedef struct job {
     const void *arguments;
@@ -15,6 +13,16 @@ typedef struct job {
     /* Writes the span's header for an output, and gives its levels, a byte each. */
     void (*read)(const struct job *j, int64_t output, int64_t first, char *header, uint8_t *levels);
 } job;
+
+/* A group has as many words as a level has bits. */
+FR_INLINE uint32_t word_of(const uint32_t *quads, int bits, int64_t index) {
+    if (bits == 8) return quads[index];
+    if (index < 4) return (quads[2 * index] & 0x0F0F0F0F) | (quads[2 * index + 1] & 0x0F0F0F0F) << 4;
+    const int high = bits - 4, count = high == 1 ? 8 : 4;
+    uint32_t word = 0;
+    for (int q = 0; q < count; q++) word |= (quads[(index - 4) * count + q] >> 4 & 0x03030303) << q * high;
+    return word;
+}
 
 static void pack_panels(void *data, int64_t begin, int64_t end, int worker) {
     (void)worker;
@@ -26,9 +34,10 @@ static void pack_panels(void *data, int64_t begin, int64_t end, int worker) {
             char *span = panel_of(j->out, output / PANEL) + first / k->span_inputs * k->span_bytes;
             uint32_t quads[ROTATED_SPAN / 4] = {0};
             j->read(j, output, first, span, (uint8_t *)quads);
-            for (int64_t q = 0; 8 * q < fr_min(k->span_inputs, j->inputs - first); q++)
-                memcpy(span + j->f->header_bytes + q * QUAD_BYTES + 4 * (output % PANEL),
-                       &(uint32_t){quads[2 * q] | quads[2 * q + 1] << 4}, 4);
+            char *word = span + (j->f->bits == 8 ? 0 : j->f->header_bytes) + 4 * (output % PANEL);
+            for (int64_t g = 0; g * GROUP < fr_min(k->span_inputs, j->inputs - first); g++)
+                for (int64_t w = 0; w < j->f->bits; w++, word += QUAD_BYTES)
+                    memcpy(word, &(uint32_t){word_of(quads + g * QUADS, (int)j->f->bits, w)}, 4);
         }
     }
 }
@@ -58,27 +67,59 @@ FR_INLINE void split_bytes(const uint8_t *restrict bytes, int count, uint8_t *re
     for (int i = 0; i < count; i++) levels[i] = bytes[i] & 15, levels[count + i] = bytes[i] >> 4;
 }
 
-static void read_q4_0(const job *j, int64_t output, int64_t first, char *header, uint8_t *levels) {
+static const uint8_t *block_of(const job *j, int64_t output, int64_t input) {
     const ferrule_pack_blocks_args *a = j->arguments;
-    const uint8_t *block = fr_at(&a->blocks, (output * a->G + first / GROUP) * Q4_0_BYTES);
-    for (int64_t g = 0; g < fr_min(ROTATED_GROUPS, a->G - first / GROUP); g++, block += Q4_0_BYTES) {
-        memcpy(header + 2 * (g * PANEL + output % PANEL), block, 2);
-        split_bytes(block + 2, GROUP / 2, levels + g * GROUP);
+    return fr_at(&a->blocks, (output * a->G + input / a->Width) * a->Bytes);
+}
+
+FR_INLINE void put(char *header, int64_t row, int64_t output, const uint8_t *bytes, int64_t size) {
+    memcpy(header + size * (row * PANEL + output % PANEL), bytes, (size_t)size);
+}
+
+/* Q4_0, Q5_0, Q5_1 and MXFP4: a header, with 5 bits a word of the high ones, and then the low ones. */
+static void read_groups(const job *j, int64_t output, int64_t first, char *header, uint8_t *levels) {
+    const int64_t bytes = j->f->header_bytes / PANEL / ROTATED_GROUPS, high = j->f->bits == 5 ? 4 : 0;
+    for (int64_t g = 0; g < fr_min(ROTATED_GROUPS, (j->inputs - first) / GROUP); g++, levels += GROUP) {
+        const uint8_t *block = block_of(j, output, first + g * GROUP);
+        if (bytes == 1) header[g / 4 * QUAD_BYTES + 4 * (output % PANEL) + g % 4] = (char)block[0];
+        for (int64_t i = 0; i < bytes / 2; i++) put(header, g * bytes / 2 + i, output, block + 2 * i, 2);
+        split_bytes(block + bytes + high, GROUP / 2, levels);
+        for (int64_t k = 0; k < 8 * high; k++) levels[k] |= (block[bytes + k / 8] >> k % 8 & 1) << 4;
     }
 }
 
-static void read_q4_k(const job *j, int64_t output, int64_t first, char *header, uint8_t *levels) {
-    const ferrule_pack_blocks_args *a = j->arguments;
-    const uint8_t *block = fr_at(&a->blocks, (output * a->G + first / ROTATED_SPAN) * Q4_K_BYTES);
-    for (int64_t i = 0; i < 2; i++) memcpy(header + 2 * (i * PANEL + output % PANEL), block + 2 * i, 2);
-    for (int64_t i = 1; i < 4; i++) memcpy(header + i * QUAD_BYTES + 4 * (output % PANEL), block + 4 * i, 4);
-    for (int64_t i = 0; i < 4; i++)
-        split_bytes(block + Q4_K_LEVELS + i * GROUP, GROUP, levels + 2 * i * GROUP);
+/* Q4_K and Q5_K: 16 bytes of header, with 5 bits a bit of each of 32 bytes for each group, then the low ones.
+ */
+static void read_k(const job *j, int64_t output, int64_t first, char *header, uint8_t *levels) {
+    const uint8_t *block = block_of(j, output, first), *high = block + 16;
+    const int64_t count = j->f->bits == 5 ? GROUP : 0;
+    for (int64_t i = 0; i < 2; i++) put(header, i, output, block + 2 * i, 2);
+    for (int64_t i = 1; i < 4; i++) put(header, i, output, block + 4 * i, 4);
+    for (int64_t i = 0; i < 4; i++) split_bytes(high + count + i * GROUP, GROUP, levels + 2 * i * GROUP);
+    for (int g = 0; g < ROTATED_GROUPS; g++)
+        for (int64_t k = 0; k < count; k++) levels[g * GROUP + k] |= (high[k] >> g & 1) << 4;
+}
+
+/* 128 bytes of low bits, 64 of high ones, 16 codes and a factor. */
+static void read_q6_k(const job *j, int64_t output, int64_t first, char *header, uint8_t *levels) {
+    const uint8_t *block = block_of(j, output, first);
+    for (int64_t i = 0; i < 4; i++) put(header, i, output, block + 192 + 4 * i, 4);
+    put(header + 4 * QUAD_BYTES, 0, output, block + 208, 2);
+    for (int64_t i = 0; i < 2; i++) split_bytes(block + 64 * i, 64, levels + 128 * i);
+    for (int g = 0; g < ROTATED_GROUPS; g++)
+        for (int64_t k = 0; k < GROUP; k++)
+            levels[g * GROUP + k] |= (block[128 + g / 4 * GROUP + k] >> g % 4 * 2 & 3) << 4;
+}
+
+static void read_q8_0(const job *j, int64_t output, int64_t first, char *span, uint8_t *levels) {
+    const uint8_t *block = block_of(j, output, first);
+    put(span + SCALES_OFFSET, 0, output, block, 2);
+    for (int64_t k = 0; k < GROUP; k++) levels[k % QUADS * 4 + k / QUADS] = block[2 + k] ^ LEVEL_BIAS;
 }
 
 fr_status pack_blocks_cpu(fr_context *ctx, const ferrule_pack_blocks_args *a) {
-    const bool is_q4_0 = a->blocks.sizes[2] == Q4_0_BYTES;
-    return pack(ctx, a->format_text,
-                (job){a, NULL, &a->out, a->N, a->G * (is_q4_0 ? GROUP : ROTATED_SPAN),
-                      is_q4_0 ? read_q4_0 : read_q4_k});
+    job j = {a, NULL, &a->out, a->N, a->G * a->Width, a->Width == GROUP ? read_groups : read_k};
+    if (strcmp(a->format_text, "gguf_int6_k_v1") == 0) j.read = read_q6_k;
+    if (strcmp(a->format_text, "gguf_int8_0_v1") == 0) j.read = read_q8_0;
+    return pack(ctx, a->format_text, j);
 }

@@ -12,12 +12,18 @@ _FORMATS = {
     "affine_int4_g128_v1": (128, 2, 32, 4),
     "gguf_int4_0_v1": (256, 4, 32, 4),
     "gguf_int4_k_v1": (256, 4, 32, 4),
+    "gguf_int5_0_v1": (256, 4, 32, 5),
+    "gguf_int5_1_v1": (256, 8, 32, 5),
+    "gguf_int5_k_v1": (256, 4, 32, 5),
+    "gguf_int6_k_v1": (256, 5, 32, 6),
+    "gguf_mxfp4_v1": (256, 2, 32, 4),
 }
+_Q8_0 = "gguf_int8_0_v1"  # whose groups are not whole words
 _TINY, _SCALE_MASK = 2.0**-100, -1024
 
 
 def _rotate(x: Tensor, format: str) -> Tensor:
-    x = functional.pad(x, (0, -x.shape[-1] % _FORMATS[format][2]))
+    x = functional.pad(x, (0, -x.shape[-1] % (32 if format == _Q8_0 else _FORMATS[format][2])))
     if not format.startswith("rotated"):
         return x
     x = x / 8
@@ -29,10 +35,32 @@ def _rotate(x: Tensor, format: str) -> Tensor:
 
 def _words(levels: Tensor, bits: int) -> Tensor:
     levels = levels.int()
-    if bits == 4:
-        low, high = levels.unflatten(1, (levels.shape[1] // 8, 2, 4)).unbind(2)
-        levels = (low | high << 4).flatten(1)
+    if bits < 8:
+        quads = levels.unflatten(1, (levels.shape[1] // 32, 8, 4))
+        words = [quads[:, :, ::2] & 15 | (quads[:, :, 1::2] & 15) << 4]
+        if high := bits - 4:
+            shifts = torch.arange(0, 8, high, device=levels.device)[:, None]
+            words.append(((quads >> 4).unflatten(2, (high, 8 // high)) << shifts).sum(3))
+        levels = torch.cat(words, 2).flatten(1)
     return levels.to(torch.uint8).contiguous().view(torch.int32)
+
+
+def _fields(packed: Tensor, bits: int, dim: int) -> Tensor:
+    """Those of each byte, from the low bits up, in a new dimension."""
+    return torch.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1)
+
+
+def _levels(words: Tensor, bits: int) -> Tensor:
+    """As `_words` took them."""
+    if bits == 8:
+        return _bytes(words).flatten(1)
+    groups = _bytes(words).unflatten(1, (words.shape[1] // bits, bits))
+    low = _fields(groups[:, :, :4], 4, 3).flatten(1)
+    return low if bits == 4 else low | _fields(groups[:, :, 4:], bits - 4, 3).flatten(1) << 4
 
 
 def _panels(words: list[Tensor], like: Tensor) -> Tensor:
@@ -114,34 +142,73 @@ def _halves_of(words: Tensor) -> Tensor:
     return halves.view(panels, 2 * count, 16).mT.reshape(len(words), 2 * count).float()
 
 
+def _as_words(own: Tensor) -> Tensor:
+    return own.reshape(-1).clone().view(torch.int32).view(len(own), own.shape[1] // 4)
+
+
+def _gguf_span(blocks: Tensor, format: str) -> tuple[list[Tensor], Tensor]:
+    """The header's words and the levels."""
+    _, words, _, bits = _FORMATS[format]
+    first = blocks[:, 0]
+    if format == "gguf_int6_k_v1":
+        low, high = first[:, :128].unflatten(1, (2, 64)), first[:, 128:192].unflatten(1, (2, 32))
+        header = [_as_words(first[:, 192:208]), _halves_as_words(functional.pad(first[:, 208:], (0, 2)))]
+        return header, _fields(low, 4, 2).flatten(1) | _fields(high, 2, 2).flatten(1) << 4
+    if format.endswith("k_v1"):
+        low, high = _fields(first[:, -128:].unflatten(1, (4, 32)), 4, 2), _fields(first[:, 16:48], 1, 1)
+        header = [_halves_as_words(first[:, :4]), _as_words(first[:, 4:16])]
+    else:
+        low, high = _fields(blocks[..., -16:], 4, 2), _fields(blocks[..., -20:-16], 1, 3)
+        terms = blocks[..., : words // 2].flatten(1)
+        terms = functional.pad(terms, (0, 4 * words - terms.shape[1]))
+        header = [_as_words(terms) if format == "gguf_mxfp4_v1" else _halves_as_words(terms)]
+    return header, low.flatten(1) | high.flatten(1) << 4 if bits == 5 else low.flatten(1)
+
+
 def pack_blocks(blocks: Tensor, format: str) -> Tensor:
+    blocks = torch.cat([blocks[..., :2], blocks[..., 2:] ^ 128], 2) if format == _Q8_0 else blocks
     blocks, words = functional.pad(blocks, (0, 0, 0, 0, 0, -len(blocks) % 16)), []
-    for own in blocks.split(8 if format == "gguf_int4_0_v1" else 1, 1) if blocks.shape[1] else ():
-        if format == "gguf_int4_0_v1":
-            scales, pairs = own[..., :2].flatten(1), own[..., 2:]
-            words.append(_halves_as_words(functional.pad(scales, (0, 16 - scales.shape[1]))))
-        else:
-            codes, pairs = (
-                own[:, 0, 4:16].reshape(-1).clone().view(torch.int32),
-                own[:, 0, 16:].unflatten(1, (4, 32)),
-            )
-            words += [_halves_as_words(own[:, 0, :4]), codes.view(len(own), 3)]
-        words.append(_words(torch.cat([pairs & 15, pairs >> 4], 2).flatten(1), 4))
+    if format == _Q8_0:
+        panels, count = blocks.unflatten(0, (len(blocks) // 16, 16)).transpose(1, 2), blocks.shape[1]
+        levels = panels[..., 2:].unflatten(3, (4, 8)).permute(0, 1, 4, 2, 3)
+        return torch.cat([levels.flatten(2), panels[..., :2].flatten(2)], 2).view(len(panels), 34 * count, 16)
+    for own in blocks.split(1 if format.endswith("k_v1") else 8, 1) if blocks.shape[1] else ():
+        header, levels = _gguf_span(own, format)
+        words += [*header, _words(levels, _FORMATS[format][3])]
     return _panels(words, blocks)
 
 
 def _gguf_values(header: Tensor, levels: Tensor, format: str) -> Tensor:
-    groups = torch.arange(levels.shape[1], device=levels.device) // 32
-    if format == "gguf_int4_0_v1":
-        return _halves_of(header)[:, groups] * (levels - 8)
+    inputs = torch.arange(levels.shape[1], device=levels.device)
+    groups = inputs // 32
+    if format.endswith("0_v1"):
+        return _halves_of(header)[:, groups] * (levels - (1 << _FORMATS[format][3] - 1))
+    if format == "gguf_int5_1_v1":
+        return _halves_of(header)[:, 2 * groups] * levels + _halves_of(header)[:, 2 * groups + 1]
+    if format == "gguf_int6_k_v1":
+        codes = (_bytes(header).flatten(1)[:, inputs // 16] ^ 128) - 128
+        return _halves_of(header[:, 4:])[:, :1] * codes * (levels - 32)
+    if format == "gguf_mxfp4_v1":
+        values = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], device=levels.device)
+        return (_bytes(header).flatten(1)[:, groups] - 128.0).exp2() * values[levels]
     own, high = header[:, 1:3, None] >> groups % 4 * 8, header[:, 3:] >> groups % 4 * 8
     codes = (own & 63).where(groups < 4, torch.stack([high, high >> 4], 1) & 15 | own >> 2 & 48)
     scales, minimums = (_halves_of(header[:, :1])[..., None] * codes).unbind(1)
     return scales * levels - minimums
 
 
+def _q8_0_rows(packed: Tensor) -> Tensor:
+    panels, count = len(packed), packed.shape[1] // 34
+    groups = packed.reshape(panels, count, 34 * 16)
+    scales = groups[..., 512:].reshape(-1).clone().view(torch.float16).view(panels, count, 16, 1)
+    levels = groups[..., :512].unflatten(2, (8, 16, 4)).permute(0, 1, 3, 4, 2).flatten(3)
+    return ((levels - 128.0) * scales.float()).transpose(1, 2).reshape(16 * panels, 32 * count)
+
+
 def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
     """Still rotated, scaled and padded."""
+    if format == _Q8_0:
+        return _q8_0_rows(packed)[:outputs]
     span, header, _, bits = _FORMATS[format]
     panels, count = len(packed), packed.shape[1] // 4
     words = (
@@ -149,10 +216,7 @@ def _stored_rows(packed: Tensor, outputs: int, format: str) -> Tensor:
     )
     values = [packed.new_empty(len(words), 0, dtype=torch.float32)]
     for own in words.split(header + span * bits // 32, 1) if count else ():
-        shifts = [0, 8, 16, 24] + [4, 12, 20, 28] * (bits == 4)
-        levels = (own[:, header:, None] >> torch.tensor(shifts, device=own.device) & (1 << bits) - 1).flatten(
-            1
-        )
+        levels = _levels(own[:, header:], bits)
         first, last = own[:, :1].view(torch.float32), own[:, header - 1 : header]
         if format == "rotated_int8_v1":
             values.append((levels - 128) * first)
@@ -189,7 +253,7 @@ def quantized_linear(
         return _rotate(x.to(dtype) if input_scales is None else x.to(dtype) * input_scales.to(dtype), format)
 
     rows = prepared(torch.promote_types(x.dtype, torch.float32))
-    if rows.numel():
+    if rows.numel() and format != _Q8_0:
         rows = rows + (_rounded_to_8_bits(prepared(torch.float32), format) - rows).detach()
     y = rows @ _stored_rows(weight, out_features, format).to(rows.dtype).T
     return (y if bias is None else y + bias).to(x.dtype)
@@ -212,8 +276,8 @@ def quantized_embedding(
 
 
 def describe_format(format: str, inputs: int) -> tuple[int, int, int]:
-    if format == "int8":
-        return 8, 32, 34 * -(-inputs // 32) + -inputs % 32
+    if format in ("int8", _Q8_0):
+        return 8, 32, 34 * -(-inputs // 32) + -inputs % 32 * (format == "int8")
     if format not in _FORMATS:
         return {"float32": 32, "bfloat16": 16, "float16": 16}[format], 16, inputs
     span, header_words, multiple, bits = _FORMATS[format]

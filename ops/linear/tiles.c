@@ -106,7 +106,9 @@ FR_INLINE void multiply_integers(int rows, int panels, fetch how, const tile *t,
         float *totals = (float *)fr_opaque(stored);
         EACH (v, panels * PANEL_VECTORS) {
             const uint16_t *scales = (const uint16_t *)(weights[v / PANEL_VECTORS] + offset + SCALES_OFFSET);
-            const fr_vf scale = fr_vload_bf16(scales + v % PANEL_VECTORS * FR_LANES);
+            const fr_vf scale = t->dtype == FR_INT8
+                                    ? fr_vload_bf16(scales + v % PANEL_VECTORS * FR_LANES)
+                                    : fr_vload_as(scales, v % PANEL_VECTORS * FR_LANES, FR_FLOAT16);
             EACH (r, rows)
                 add_scaled(sum_at(totals, r, v), sums[r][v], words + r * INTEGER_WORDS + SCALE_WORD, scale);
         }
@@ -126,7 +128,7 @@ FR_INLINE void multiply_shape(int kind, int rows, int panels, fetch how, const t
 }
 
 void multiply_layout_1(const tile *t) {
-    if (t->dtype == FR_INT8)
+    if (t->dtype == FR_INT8 || t->dtype == FR_UINT8) /* the second is gguf_int8_0_v1 */
         multiply_kind(FR_INT8, t);
     else
         WITH_FLOAT(t->dtype, multiply_kind, t);

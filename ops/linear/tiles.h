@@ -7,7 +7,8 @@
  * - for layout 1's int8, 32 integers of 16 bits, their scale, and what undoes the weights' bias;
  * - for a rotated format, 256 bytes, what undoes the bias of each 4-bit group, their scale, and what undoes
  * the bias of 8-bit levels. No pair of neighbours adds up to more than 128, so its products fit 16 bits;
- * - for an affine format, for each group 32 bytes, their scale and their scaled sum. */
+ * - for an affine format, for each group 32 bytes, their scale and their scaled sum;
+ * - for 6 bits, for each group 32 bytes, their scale, and what undoes the bias of each half. */
 #ifndef FERRULE_LINEAR_TILES_H
 #define FERRULE_LINEAR_TILES_H
 
@@ -25,6 +26,7 @@ enum {
     ROTATED_WORDS = GROUP_BIAS_WORD + 16
 };
 enum { AFFINE_SCALE_WORD = QUADS, AFFINE_SUM_WORD, AFFINE_WORDS };
+enum { HALF_BIAS_WORD = AFFINE_SCALE_WORD + 1, HALVES_WORDS = HALF_BIAS_WORD + 2 };
 
 enum {
     INT8_SPAN_BYTES = QUAD_BYTES + ROTATED_SPAN * PANEL,
@@ -43,9 +45,20 @@ enum {
     SUMS_PITCH = TILE_PANELS * PANEL
 };
 
-/* From the header of an affine span, for each group a word of float32 scales and one of minimums. */
+/* From the header of an affine span, for each group a word of float32 scales and one of minimums. With 6 bits
+ * they are the scales of its halves. */
 typedef void term_reader(const char *header, char *terms);
 enum { TERMS_BYTES = ROTATED_GROUPS * 2 * QUAD_BYTES, CODED_HEADER_WORDS = 4 };
+
+/* GGUF's type, our name for it, its kind of levels, its header's words, and their reader. */
+#define WIDE_FORMATS(X)                                                                                      \
+    X(q5_0, "gguf_int5_0_v1", FIVE, 4, read_q5_0_terms)                                                      \
+    X(q5_1, "gguf_int5_1_v1", FIVE, 8, read_q5_1_terms)                                                      \
+    X(q5_k, "gguf_int5_k_v1", FIVE, 4, read_q4_k_terms)                                                      \
+    X(q6_k, "gguf_int6_k_v1", SIX, 5, read_q6_k_terms)                                                       \
+    X(mxfp4, "gguf_mxfp4_v1", FP4, 2, read_mxfp4_terms)
+/* Expanded, a span is its terms and then a byte for each level. */
+enum { WIDE_DIRECT_ROWS = 4, WIDE_SPAN_BYTES = TERMS_BYTES + ROTATED_SPAN * PANEL };
 
 typedef struct tile {
     fr_dtype dtype;
@@ -71,15 +84,23 @@ typedef void tile_function(const tile *t);
 #define write_int16_groups FR_TIERED(write_int16_groups)
 #define write_rotated FR_TIERED(write_rotated)
 #define write_byte_groups FR_TIERED(write_byte_groups)
-span_writer write_floats, write_int16_groups, write_rotated, write_byte_groups;
+#define write_byte_halves FR_TIERED(write_byte_halves)
+span_writer write_floats, write_int16_groups, write_rotated, write_byte_groups, write_byte_halves;
 
 #define expand_to_int8 FR_TIERED(expand_to_int8)
 #define expand_to_bytes FR_TIERED(expand_to_bytes)
 expander expand_to_int8, expand_to_bytes;
+#define DECLARE_EXPANDER(type, ...) expander FR_TIERED(expand_##type);
+WIDE_FORMATS(DECLARE_EXPANDER)
 
 #define read_q4_0_terms FR_TIERED(read_q4_0_terms)
 #define read_q4_k_terms FR_TIERED(read_q4_k_terms)
-term_reader read_q4_0_terms, read_q4_k_terms;
+#define read_q5_0_terms FR_TIERED(read_q5_0_terms)
+#define read_q5_1_terms FR_TIERED(read_q5_1_terms)
+#define read_q6_k_terms FR_TIERED(read_q6_k_terms)
+#define read_mxfp4_terms FR_TIERED(read_mxfp4_terms)
+term_reader read_q4_0_terms, read_q4_k_terms, read_q5_0_terms, read_q5_1_terms, read_q6_k_terms,
+    read_mxfp4_terms;
 
 #define multiply_layout_1 FR_TIERED(multiply_layout_1)
 #define multiply_int8 FR_TIERED(multiply_int8)
@@ -87,6 +108,13 @@ term_reader read_q4_0_terms, read_q4_k_terms;
 #define multiply_int4_bytes FR_TIERED(multiply_int4_bytes)
 #define multiply_affine FR_TIERED(multiply_affine)
 tile_function multiply_layout_1, multiply_int8, multiply_int4, multiply_int4_bytes, multiply_affine;
+
+#define multiply_fp4 FR_TIERED(multiply_fp4)
+#define multiply_int5 FR_TIERED(multiply_int5)
+#define multiply_int6 FR_TIERED(multiply_int6)
+#define multiply_wide_bytes FR_TIERED(multiply_wide_bytes)
+#define multiply_wide_halves FR_TIERED(multiply_wide_halves)
+tile_function multiply_fp4, multiply_int5, multiply_int6, multiply_wide_bytes, multiply_wide_halves;
 
 /* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the
  * instructions, and `stand_in_features` for the processor's. */

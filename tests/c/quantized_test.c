@@ -105,21 +105,43 @@ static void test_format(trial *t) {
     }
 }
 
-/* Each block's float16 factors are 2^-7, and its other bytes random. */
+/* The first weight of a block whose factors are 2^-7, in those units. */
+static int first_weight(int64_t size, const uint8_t *b) {
+    static const int fp4[] = {0, 1, 2, 3, 4, 6, 8, 12};
+    switch (size) {
+    case 17: return b[1] & 8 ? -fp4[b[1] & 7] : fp4[b[1] & 7];
+    case 18: return (b[2] & 15) - 8;
+    case 22: return (b[6] & 15) + (b[2] & 1) * 16 - 16;
+    case 24: return (b[8] & 15) + (b[4] & 1) * 16 + 1;
+    case 34: return (int8_t)b[2];
+    case 144: return (b[4] & 63) * (b[16] & 15) - (b[8] & 63);
+    case 176: return (b[4] & 63) * ((b[48] & 15) + (b[16] & 1) * 16) - (b[8] & 63);
+    default: return (int8_t)b[192] * ((b[0] & 15) + (b[128] & 3) * 16 - 32);
+    }
+}
+
+/* Each block's factors are 2^-7, and its other bytes random. */
 static void test_blocks(trial *t) {
-    if (t->seed >= 16) return;
-    const bool is_q4_0 = t->seed % 2;
-    const char *format = is_q4_0 ? "gguf_int4_0_v1" : "gguf_int4_k_v1";
-    const int64_t groups = is_q4_0 ? PICK(1, 8, 11) : PICK(1, 2), inputs = groups * (is_q4_0 ? 32 : 256),
-                  size = is_q4_0 ? 18 : 144, rows = PICK(1, 3, 13), outputs = PICK(5, 33);
+    static const struct {
+        const char *format;
+        int64_t size, factors, factor_bytes;
+    } types[] = {{"gguf_mxfp4_v1", 17, 0, 1},   {"gguf_int4_0_v1", 18, 0, 2},   {"gguf_int5_0_v1", 22, 0, 2},
+                 {"gguf_int5_1_v1", 24, 0, 4},  {"gguf_int8_0_v1", 34, 0, 2},   {"gguf_int4_k_v1", 144, 0, 4},
+                 {"gguf_int5_k_v1", 176, 0, 4}, {"gguf_int6_k_v1", 210, 208, 2}};
+    if (t->seed >= 40) return;
+    const char *format = types[t->seed % 8].format;
+    const int64_t size = types[t->seed % 8].size, groups = size < 128 ? PICK(1, 8, 11) : PICK(1, 2),
+                  inputs = groups * (size < 128 ? 32 : 256), rows = PICK(1, 3, 13), outputs = PICK(5, 33);
     const array *x = allocate(t, FR_FLOAT32, FR_INTS(rows, inputs), 0),
                 *blocks = allocate(t, FR_UINT8, FR_INTS(outputs, groups, size), 0);
     int64_t ids[33];
     for (int64_t row = 0; row < rows; row++) fill_inputs(row_of(x, row), inputs, false);
     for (int64_t n = 0; n < outputs; n++) ids[n] = n;
-    for (int64_t i = 0; i < outputs * groups * size; i++)
+    for (int64_t i = 0; i < outputs * groups * size; i++) {
+        const int64_t place = i % size - types[t->seed % 8].factors, factor = size == 17 ? 121 : i % 2 * 0x20;
         ((uint8_t *)blocks->t.data)[i] =
-            (uint8_t)(i % size < (is_q4_0 ? 2 : 4) ? i % 2 * 0x20 : random_below(256));
+            (uint8_t)(place >= 0 && place < types[t->seed % 8].factor_bytes ? factor : random_below(256));
+    }
     fr_tensor packed, held, got;
     if (!RAN(t, pack_blocks, &blocks->t, format, &packed) ||
         !RAN(t, quantized_embedding, integers(t, ids, outputs, false), &packed, outputs, inputs, format, NULL,
@@ -127,9 +149,7 @@ static void test_blocks(trial *t) {
         !RAN(t, quantized_linear, &x->t, &packed, outputs, format, NULL, NULL, &got))
         return;
     for (int64_t i = 0, n = 0; i < rows * outputs; i++, n = i % outputs) {
-        const uint8_t *block = fr_at(&blocks->t, n * groups * size);
-        const int first =
-            is_q4_0 ? (block[2] & 15) - 8 : (block[4] & 63) * (block[16] & 15) - (block[8] & 63);
+        const int first = first_weight(size, fr_at(&blocks->t, n * groups * size));
         double sum = 0;
         for (int64_t k = 0; k < inputs; k++)
             sum += row_of(x, i / outputs)[k] * element(&held, n * inputs + k);

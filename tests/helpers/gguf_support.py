@@ -36,6 +36,25 @@ CONFIGS = {
     "gemma2": lambda: hf.Gemma2Config(**SIZES, **_GEMMA),
     "gemma3": lambda: hf.Gemma3TextConfig(**SIZES | {"num_hidden_layers": 6}, **_GEMMA),
     "phi3": lambda: hf.Phi3Config(**SIZES),
+    "phi3 with longrope": lambda: hf.Phi3Config(
+        **SIZES,
+        original_max_position_embeddings=64,
+        rope_parameters={
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1 + n / 16 for n in range(24)],
+            "long_factor": [1.0 + n for n in range(24)],
+        },
+    ),
+    "qwen2 with yarn": lambda: hf.Qwen2Config(
+        **SIZES,
+        rope_parameters={
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 8192,
+            "beta_fast": 8.0,
+        },
+    ),
 }
 
 
@@ -70,6 +89,18 @@ def _metadata(writer, config):
         writer.add_expert_count(3), writer.add_expert_used_count(config.num_experts_per_tok)
     if writer.arch == "qwen3moe":
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+        writer.add_expert_shared_feed_forward_length(0)  # as Qwen3-Coder has
+    rope = config.rope_parameters
+    if rope.get("rope_type") in ("longrope", "yarn"):
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if rope.get("rope_type") == "longrope":
+        writer.add_rope_dimension_count(48), writer.add_rope_scaling_attn_factors(2**0.5)
+    if rope.get("rope_type") == "yarn":
+        (
+            writer.add_rope_scaling_type(gguf.RopeScalingType.YARN),
+            writer.add_rope_scaling_factor(rope["factor"]),
+        )
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
     return width
 
 
@@ -91,6 +122,9 @@ def tensors(model, architecture, width):
             names.get_name(name, (".weight", ".bias")),
             weight + (architecture.startswith("gemma") and "norm" in name),
         )
+    for length in ("short", "long"):
+        if factors := model.config.rope_parameters.get(f"{length}_factor"):
+            yield f"rope_factors_{length}.weight", torch.tensor(factors)
     if model.config.rope_parameters.get("rope_type") == "llama3":
         yield (
             "rope_freqs.weight",
@@ -98,8 +132,8 @@ def tensors(model, architecture, width):
         )
 
 
-def write_gguf(path, name, model, kind="F32", change=lambda writer: None):
-    writer = gguf.GGUFWriter(path, name.split()[0])
+def write_gguf(path, name, model, kind="F32", change=lambda writer: None, **options):
+    writer = gguf.GGUFWriter(path, name.split()[0], **options)
     for key, weight in tensors(model, writer.arch, _metadata(writer, model.config)):
         own = gguf.GGMLQuantizationType[kind if weight.ndim > 1 and "gate_inp" not in key else "F32"]
         writer.add_tensor(key, gguf.quantize(weight.contiguous().numpy(), own), raw_dtype=own)

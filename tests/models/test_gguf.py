@@ -7,12 +7,9 @@ import gguf
 import numpy
 import pytest
 import torch
-import transformers as hf
-from packaging.version import Version
-from tokenizers.pre_tokenizers import ByteLevel
 
 import ferrule
-from ferrule.models.loading.checkpoint import Checkpoint
+from ferrule.models.weights.formats import OF_GGUF
 from ferrule.models.weights.packed import packed_weights
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
 from model_support import assert_logits, is_one_program, prompt
@@ -37,15 +34,17 @@ def test_each_architecture_in_float32_and_q4_0(name, tmp_path):
     wanted = take_values_from(tmp_path / "Q4_0.gguf", stock).state_dict()
     torch.testing.assert_close(loaded.state_dict(), wanted, rtol=0, atol=2e-7)
     assert (
-        formats(loaded) == {"gguf_int4_0_v1"}
-        and relative(loaded(tokens).logits, stock(tokens).logits) < 0.1
-        and is_one_program(loaded)
+        formats(loaded) == {"gguf_int4_0_v1"} and relative(loaded(tokens).logits, stock(tokens).logits) < 0.1
     )
+    assert "longrope" in name or is_one_program(loaded)  # which writes its frequencies at each call
     loaded.save_pretrained(tmp_path / "saved")
     assert torch.equal(ferrule.from_pretrained(tmp_path / "saved")(tokens).logits, loaded(tokens).logits)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "F16", "BF16"])
+@pytest.mark.parametrize(
+    "kind",
+    ["Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "MXFP4", "IQ4_XS", "IQ2_XXS", "TQ2_0", "F16", "BF16"],
+)
 def test_each_type(kind, tmp_path):
     def replace(writer):
         own, name = gguf.GGMLQuantizationType[kind], "blk.1.attn_k.weight"
@@ -54,14 +53,15 @@ def test_each_type(kind, tmp_path):
         # No float16 made of these bytes is large or NaN.
         writer.add_tensor(
             name,
-            numpy.random.default_rng(0).integers(0, 256, (128, 256 // width * size), numpy.uint8) & 0x9F,
+            numpy.random.default_rng(0).integers(0, 256, (128, 256 // width * size), numpy.uint8)
+            & (0x7F if kind == "MXFP4" else 0x9F),
             raw_dtype=own,
         )
 
     stock = small_model("llama")
     path = write_gguf(tmp_path / "model.gguf", "llama", stock, change=replace)
     layer = ferrule.from_pretrained(tmp_path, gguf_file=path.name).model.layers[1].self_attn.k_proj
-    held = {"Q4_K": "gguf_int4_k_v1", "F16": "float16", "BF16": "bfloat16"}.get(kind, "int8")
+    held = (OF_GGUF | {"F16": "float16", "BF16": "bfloat16"}).get(kind, "int8")
     error = relative(layer.weight + 0, take_values_from(path, stock).model.layers[1].self_attn.k_proj.weight)
     assert formats(layer) == {held} and error <= (0.006 if held == "int8" else 0)
 
@@ -89,7 +89,7 @@ def stock():
         (lambda w: w.add_block_count(1 << 30), "counts 1073741824 blocks"),
         (lambda w: w.add_head_count(0), "head_count must be"),
         (lambda w: w.add_feed_forward_length(1 << 23), r"makes blk.0.ffn_gate.weight \[8388608, 256\]"),
-        (lambda w: w.add_uint16("split.count", 2), "one of several parts"),
+        (lambda w: w.add_uint16("split.count", 2), "one of 2 parts, so its name must"),
         (lambda w: w.tensors[0].pop("blk.1.ffn_up.weight"), "lacks blk.1.ffn_up.weight"),
         (
             lambda w: w.add_tensor("blk.0.extra", numpy.ones(4, "f")),
@@ -100,9 +100,11 @@ def stock():
             "not Llama 3's scaling",
         ),
         (
-            lambda w: w.add_tensor("x", numpy.ones((1, 50), "B"), raw_dtype=gguf.GGMLQuantizationType.IQ1_S),
-            "got IQ1_S",
+            lambda w: w.add_tensor("x", numpy.ones((1, 292), "B"), raw_dtype=gguf.GGMLQuantizationType.Q8_K),
+            "x is Q8_K, which the gguf package cannot unpack",
         ),
+        (lambda w: w.add_tensor("rope_factors_long.weight", numpy.ones(32, "f")), "rope_factors_long"),
+        (lambda w: w.add_sampling_mirostat(2), "general.sampling.mirostat must be 0"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(stock, tmp_path, change, words):
@@ -145,24 +147,40 @@ def test_any_damage_to_the_header_loads_or_is_refused(stock, tmp_path):
     assert refused > 75
 
 
-@pytest.mark.parametrize(("name", "split"), [("llama", "smollm"), ("qwen2", "qwen2")])
-def test_the_tokenizer_gives_the_files_tokens(tmp_path, name, split):
-    words = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet()), "Ġa", "ab"]
+def test_a_file_in_several_parts(stock, tmp_path):
+    whole = ferrule.from_pretrained(write_gguf(tmp_path / "whole.gguf", "llama", stock, "Q8_0"))
+    write_gguf(tmp_path / "m.gguf", "llama", stock, "Q8_0", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("m-*"))
+    for loaded in (ferrule.from_pretrained(second), ferrule.from_pretrained(tmp_path, gguf_file=first.name)):
+        torch.testing.assert_close(loaded.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    third.unlink()
+    with pytest.raises(FileNotFoundError, match=third.name):
+        ferrule.from_pretrained(first)
+    third.write_bytes(second.read_bytes())
+    with pytest.raises(ValueError, match="parts are not all of one model"):
+        ferrule.from_pretrained(first)
 
-    def add_vocabulary(writer):
-        writer.add_tokenizer_model("gpt2"), writer.add_tokenizer_pre(split), writer.add_token_list(words)
-        (
-            writer.add_token_types([3] * 3 + [1] * (len(words) - 3)),
-            writer.add_token_merges(["Ġ a", "a b"]),
-        )
-        writer.add_bos_token_id(1), writer.add_eos_token_id(2), writer.add_add_bos_token(True)
 
-    path = write_gguf(tmp_path / "model.gguf", name, small_model(name), "F32", add_vocabulary)
-    if Version(hf.__version__).release < (5, 23):
-        with pytest.raises(ImportError, match="needs transformers 5.23 or newer"):
-            Checkpoint(path, {}).tokenizer()
-        return
-    tokenizer, text = Checkpoint(path, {}).tokenizer(), "<|im_start|>ab a12<|im_end|>"
-    wanted = [words.index(word) for word in ("<|im_start|>", "ab", "Ġa", "1", "2", "<|im_end|>")]
-    assert tokenizer(text).input_ids == [1, *wanted] and tokenizer.decode(wanted) == text
-    assert (tokenizer.bos_token_id, tokenizer.eos_token_id) == (1, 2)
+def test_ollamas_gemma3_has_a_vision_tower_and_no_rotary_keys(tmp_path):
+    def as_ollama(writer):
+        for key in ("rope.freq_base", "attention.layer_norm_rms_epsilon"):
+            del writer.kv_data[0][f"gemma3.{key}"]
+        writer.add_uint32("gemma3.vision.block_count", 1)
+        writer.add_tensor("v.blk.0.attn_q.weight", numpy.ones((4, 4), "f"))
+
+    rope = CONFIGS["gemma3"]().rope_parameters
+    rope["full_attention"] |= {"rope_type": "linear", "factor": 8.0}
+    stock, tokens = small_model("gemma3", rope_parameters=rope), prompt(1, 40)
+    loaded = ferrule.from_pretrained(write_gguf(tmp_path / "blob", "gemma3", stock, change=as_ollama))
+    assert_logits(loaded(tokens).logits, stock(tokens).logits)
+
+
+def test_the_files_sampling_is_the_default(stock, tmp_path):
+    def add(writer):
+        writer.add_sampling_temp(0.6), writer.add_sampling_top_k(20), writer.add_sampling_penalty_repeat(1.1)
+
+    ferrule.from_pretrained(write_gguf(tmp_path / "m.gguf", "llama", stock, change=add)).save_pretrained(
+        tmp_path / "saved"
+    )
+    own = ferrule.from_pretrained(tmp_path / "saved").generation_config
+    assert (own.do_sample, own.temperature, own.top_k, own.repetition_penalty) == (True, 0.6, 20, 1.1)

@@ -1,6 +1,8 @@
 """The named formats, against float64 arithmetic that knows nothing of the kernels."""
 
 import hashlib
+import runpy
+from pathlib import Path
 
 import gguf
 import pytest
@@ -10,7 +12,9 @@ from hypothesis import strategies as st
 
 import ferrule
 from ferrule import ops
+from ferrule.models.weights.formats import OF_GGUF
 
+REFERENCES = runpy.run_path(str(Path(__file__).parents[2] / "ops/linear/quantized.py"))
 INT8, INT4, G32, G128 = FORMATS = (
     "rotated_int8_v1",
     "rotated_int4_v1",
@@ -216,16 +220,19 @@ def test_bad_arguments_are_named():
             call()
 
 
-@pytest.mark.parametrize(
-    ("kind", "format", "groups"), [("Q4_0", "gguf_int4_0_v1", 19), ("Q4_K", "gguf_int4_k_v1", 3)]
-)
-@pytest.mark.parametrize("rows", [1, 5, 40])
-def test_gguf_blocks_are_held_unchanged(tier, kind, format, groups, rows):
+@pytest.mark.parametrize(("kind", "format"), OF_GGUF.items())
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 40])
+def test_gguf_blocks_are_held_unchanged(tier, kind, format, rows):
+    factors = {"Q4_K": slice(4), "Q5_K": slice(4), "Q5_1": slice(4), "Q6_K": slice(208, 210)}.get(
+        kind, slice(2)
+    )
     kind = gguf.GGMLQuantizationType[kind]
     width, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = torch.randint(256, (70, groups, size), dtype=torch.uint8)
-    factors = 1 + (width > 32)
-    blocks[..., : 2 * factors] = torch.randn(70, groups, factors).half().view(torch.uint8)
+    blocks = torch.randint(256, (70, 3 if width > 32 else 23, size), dtype=torch.uint8)
+    if kind.name == "MXFP4":
+        blocks[..., 0].random_(120, 130)[0, :4] = torch.arange(4)
+    else:
+        blocks[..., factors] = torch.randn(blocks[..., factors][..., ::2].shape).half().view(torch.uint8)
     wanted, packed = (
         torch.from_numpy(gguf.dequantize(blocks.flatten(1).numpy(), kind)),
         ops.pack_blocks(blocks, format),
@@ -236,4 +243,27 @@ def test_gguf_blocks_are_held_unchanged(tier, kind, format, groups, rows):
     )
     x = torch.randint(-127, 128, (rows, wanted.shape[1])).float()
     x[:, ::32] = 127
-    assert relative(ops.quantized_linear(x, packed, 70, format), x.double() @ wanted.double().T) < 1e-6
+    got = ops.quantized_linear(x, packed, 70, format)
+    assert relative(got, x.double() @ wanted.double().T) < 1e-6
+    assert torch.equal(got[-1], ops.quantized_linear(x[-1], packed, 70, format))
+    assert torch.equal(REFERENCES["pack_blocks"](blocks, format), packed)
+    assert relative(REFERENCES["quantized_linear"](x, packed, 70, format), got.double()) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("kind", "digest"),
+    [
+        ("Q4_0", "a8c03858896b"),
+        ("Q4_K", "c1091d068d2c"),
+        ("Q5_0", "b4c0c88996ac"),
+        ("Q5_1", "7acbddae8a3a"),
+        ("Q5_K", "ec10672daa31"),
+        ("Q6_K", "4c2feb64383e"),
+        ("Q8_0", "b366608b7f5a"),
+        ("MXFP4", "df5ef0f63106"),
+    ],
+)
+def test_the_layouts_of_gguf_blocks_never_change(kind, digest):
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    blocks = (torch.arange(17 * 9 * size) ** 2 % 251).to(torch.uint8).view(17, 9, size)
+    assert hashlib.sha256(ops.pack_blocks(blocks, OF_GGUF[kind]).numpy()).hexdigest()[:12] == digest

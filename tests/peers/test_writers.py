@@ -12,6 +12,7 @@ import torch
 from compressed_tensors import quantization
 
 import ferrule
+from ferrule.models.weights.formats import OF_GGUF
 from ferrule.models.weights.packed import packed_weights
 from ferrule_bench import llama_cpp_peer
 from gguf_support import CONFIGS, small_model, take_values_from, write_gguf
@@ -124,5 +125,5 @@ def test_each_type_that_llama_cpps_quantiser_writes(tmp_path, name, kind):
     loaded, exact = ferrule.from_pretrained(path), take_values_from(path, stock)(tokens).logits[0]
     errors = [(logits - exact).norm(dim=1).median() for logits in (loaded(tokens).logits[0], theirs)]
     assert errors[0] < 1.5 * errors[1]
-    kept = {"Q4_0": {"gguf_int4_0_v1"}, "Q4_K_M": {"gguf_int4_k_v1"}}.get(kind, set())
+    kept = {format for name, format in OF_GGUF.items() if kind.startswith(name)}
     assert kept <= {weight.format for _, weight in packed_weights(loaded)}

@@ -14,6 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.hub import cached_file
 
 if TYPE_CHECKING:
@@ -50,7 +51,10 @@ class Checkpoint:
         if gguf_file or path.is_file():
             from ferrule.models.loading import gguf_model
 
-            self.gguf = gguf_model.GgufModel(Path(self.file(gguf_file, True) or "") if gguf_file else path)
+            def find(name: str) -> Path:
+                return Path(self.file(name, True) or "") if gguf_file else path.with_name(name)
+
+            self.gguf = gguf_model.GgufModel(gguf_file or path.name, find)
         elif path.is_dir() and not self.file("config.json"):
             hints = [f"; name a file such as {file.name}" for file in sorted(path.glob("*.gguf"))]
             hints += ["; it is an adapter, so name its base model"] * (path / "adapter_config.json").exists()
@@ -88,14 +92,18 @@ class Checkpoint:
     def generation_config(self, config: Any) -> Any:
         if not self.gguf and self.file("generation_config.json"):
             return transformers.GenerationConfig.from_pretrained(self.name, **self.hub)
-        return transformers.GenerationConfig.from_model_config(config)
+        result = transformers.GenerationConfig.from_model_config(config)
+        if self.gguf:
+            result.update(**self.gguf.generation, _from_model_config=False)
+        return result
 
     def tokenizer(self) -> Any:
         if self.gguf:
             return self.gguf.tokenizer()
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-            self.name, trust_remote_code=self.trusts_code, **self.hub
-        )
+        # For some architectures AutoTokenizer would put its own split in place of the one that was saved.
+        is_generic = get_tokenizer_config(self.name, **self.hub).get("tokenizer_class") == "TokenizersBackend"
+        kind: Any = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
+        tokenizer = kind.from_pretrained(self.name, trust_remote_code=self.trusts_code, **self.hub)
         if (
             len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
         ):  # with no files, some load and know no word

@@ -6,7 +6,9 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +17,7 @@ import torch
 from torch import Tensor
 
 _VERSIONS = (2, 3)
-_MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS, _MOST_TEXT, _MOST_RANK, _MOST_KEPT_ITEMS = (
-    1 << 14,
-    1 << 17,
-    1 << 22,
-    1 << 26,
-    4,
-    1 << 10,
-)
+_MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS, _MOST_TEXT, _MOST_RANK = 1 << 14, 1 << 17, 1 << 22, 1 << 26, 4
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _TEXT, _ARRAY = 8, 9
 
@@ -31,12 +26,6 @@ class Entry(NamedTuple):
     type: Any  # a GGMLQuantizationType
     shape: tuple[int, ...]
     blocks: Tensor  # uint8 [*shape[:-1], blocks, bytes], mapped
-
-
-class Array(NamedTuple):
-    """One that is too long to keep."""
-
-    length: int
 
 
 class _Reader:
@@ -72,11 +61,10 @@ class _Reader:
         if kind != _ARRAY or (kind := self.number("I")) not in (*_NUMBERS, _TEXT):
             raise ValueError(f"it is damaged or too new: byte {self.at} has a value of type {kind}")
         count = self.count("items", _MOST_ITEMS)
-        if count <= _MOST_KEPT_ITEMS and kind != _TEXT:
-            return [self.value(kind) for _ in range(count)]
-        for _ in range(count if kind == _TEXT else 1):
-            self.skip(self.number("Q") if kind == _TEXT else count * struct.calcsize(_NUMBERS[kind]))
-        return Array(count)
+        if kind == _TEXT:
+            return [self.text() for _ in range(count)]
+        code = f"<{count}{_NUMBERS[kind]}"
+        return [*struct.unpack_from(code, self.data, self.skip(struct.calcsize(code)))]
 
 
 def _entry(name: str, shape: tuple[int, ...], number: int, data: Tensor, offset: int) -> Entry:
@@ -94,8 +82,7 @@ def _entry(name: str, shape: tuple[int, ...], number: int, data: Tensor, offset:
     return Entry(kind, shape, data[offset:end].view(*shape[:-1], -1, size))
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
-    """The metadata and the tensors."""
+def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     with path.open("rb") as file:
         start = file.read(4)
     if start != b"GGUF":
@@ -141,4 +128,19 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     for (begin, size, name), (following, _, other) in itertools.pairwise(places):
         if not 0 <= following - begin - size < alignment:
             raise ValueError(f"it is damaged: {other} does not start where {name} ends")
+    return metadata, entries
+
+
+def read(name: str, find: Callable[[str], Path]) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """The metadata and the tensors of a file, or of all the parts of which it is one."""
+    metadata, entries = _read_part(find(name))
+    if (count := metadata.get("split.count", 1)) in (0, 1):
+        return metadata, entries
+    if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)) or int(found[2]) != count:
+        raise ValueError(f"it is one of {count!s:.20} parts, so its name must end like -00001-of-00002.gguf")
+    parts = [_read_part(find(f"{found[1]}-{n:05}-of-{found[2]}.gguf")) for n in range(1, count + 1)]
+    metadata, entries = parts[0][0], {name: entry for _, own in parts for name, entry in own.items()}
+    counts = [sum(len(own) for _, own in parts), *(own.get("split.tensors.count") for own, _ in parts)]
+    if any(own != len(entries) for own in counts):
+        raise ValueError("its parts are not all of one model")
     return metadata, entries

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from packaging.version import Version
 from torch import Tensor
 
 if importlib.util.find_spec("gguf") is None:
@@ -22,12 +21,12 @@ import gguf
 
 from ferrule._torch.builtin import ops
 from ferrule.models.loading import gguf_file
-from ferrule.models.loading.gguf_config import make_config
+from ferrule.models.loading.gguf_config import make_config, sampling_of
+from ferrule.models.loading.gguf_tokenizer import Vocabulary
 from ferrule.models.weights.deferred import Stored, deferred
 from ferrule.models.weights.formats import OF_GGUF, PANEL, of_dtype
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_WIDENED = ("Q4_1", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K")
 _WEIGHTS_AT_ONCE = 1 << 20
 
 
@@ -69,18 +68,28 @@ class _Matrix:
 
 
 class GgufModel:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, name: str, find: Callable[[str], Path]) -> None:
+        """`find` gives the path of a file by its name."""
+        self.path = find(name)
         with self._naming_the_file():
-            self.metadata, self.entries = gguf_file.read(path)
+            self.metadata, entries = gguf_file.read(name, find)
+            # Ollama keeps a vision tower in the same file.
+            self.entries = {key: own for key, own in entries.items() if not key.startswith(("v.", "mm."))}
             self._check()
-            factors, table = self.entries.pop("rope_freqs.weight", None), self.entries["token_embd.weight"]
-            self.config = make_config(
-                self.metadata,
-                table.shape[0],
-                "output.weight" not in self.entries,
-                factors and _values(factors.blocks, factors.type).float(),
-            )
+            size = self.entries["token_embd.weight"].shape[0]
+            ropes = {key: self.entries.pop(key) for key in entries if key.startswith("rope_")}
+            factors = {key: _values(own.blocks, own.type).float() for key, own in ropes.items()}
+            self.vocabulary = vocabulary = Vocabulary(self.metadata, size)
+            ends = vocabulary.ends
+            given = {
+                "vocab_size": size,
+                "tie_word_embeddings": "output.weight" not in self.entries,
+                "bos_token_id": vocabulary.named("bos"),
+                "pad_token_id": vocabulary.named("padding"),
+                "eos_token_id": ends if ends[1:] else next(iter(ends), None),
+            }
+            self.config = make_config(self.metadata, given, factors)
+            self.generation = sampling_of(self.metadata) | {"suppress_tokens": vocabulary.suppressed or None}
         kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         self.config.architectures = [kind.__name__]
         self.architecture = self.metadata["general.architecture"]
@@ -91,33 +100,29 @@ class GgufModel:
         self.is_quantized = any(entry.type.name not in _FLOATS for entry in self.entries.values())
 
     @contextlib.contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _naming_the_file(self, part: str = "") -> Iterator[None]:
         try:
             yield
         except (ValueError, StrictDataclassError) as error:
-            raise ValueError(f"{self.path} cannot be loaded, since {error}") from None
+            raise ValueError(f"{part}{self.path} cannot be loaded, since {error}") from None
 
     def _check(self) -> None:
-        if self.metadata.get("split.count", 1) not in (0, 1):
-            raise ValueError("it is one of several parts; join them with llama-gguf-split --merge")
         if "token_embd.weight" not in self.entries:
             raise ValueError("it is not a language model: it has no token_embd.weight")
         layers = self.metadata.get(f"{self.metadata.get('general.architecture')}.block_count")
         if type(layers) is int and layers > len(self.entries):
             raise ValueError(f"it is damaged: it counts {layers} blocks, but has {len(self.entries)} tensors")
-        for name, entry in self.entries.items():
-            if entry.type.name not in (known := (*_FLOATS, *OF_GGUF, *_WIDENED)):
-                raise ValueError(f"{name} must be one of {', '.join(known)}, got {entry.type.name}")
+        for kind, name in {entry.type: name for name, entry in self.entries.items()}.items():
+            try:
+                _values(torch.zeros(1, 1, gguf.GGML_QUANT_SIZES[kind][1], dtype=torch.uint8), kind)
+            except NotImplementedError:
+                raise ValueError(f"{name} is {kind.name}, which the gguf package cannot unpack") from None
 
     def tokenizer(self) -> Any:
-        if "tokenizer.ggml.tokens" not in self.metadata:
+        if not self.vocabulary.tokens:
             raise ValueError(f"{self.path} has no tokenizer")
-        if Version(transformers.__version__).release < (5, 23):  # it ignores add_bos_token
-            raise ImportError(
-                f"a GGUF file's tokenizer needs transformers 5.23 or newer, but this is "
-                f"{transformers.__version__}"
-            )
-        return transformers.AutoTokenizer.from_pretrained(self.path.parent, gguf_file=self.path.name)
+        with self._naming_the_file("the tokenizer of "):
+            return self.vocabulary.tokenizer()
 
     def _tensor(self, name: str, shape: torch.Size, unused: set[str]) -> Tensor:
         if name not in self.entries:
