@@ -1,6 +1,6 @@
-/* Rewrites spans of 4 to 6 bits in the form that a tier multiplies fastest. No value changes. */
+/* Rewrites spans of 4-bit formats in the form that a tier multiplies fastest. No value changes. */
+#include "nibbles.h"
 #include "tiles.h"
-#include "wide_levels.h"
 
 /* multiplier * (level - 8) + 128 fits a byte, so the two bytes of a half borrow nothing in the end. */
 FR_INLINE fr_vi biased_products(fr_vi levels, fr_vi factors) {
@@ -32,23 +32,3 @@ FR_INLINE void expand(bool to_int8, const char *from, int64_t inputs, char *to) 
 
 void expand_to_int8(const char *spans, int64_t inputs, char *to) { expand(true, spans, inputs, to); }
 void expand_to_bytes(const char *spans, int64_t inputs, char *to) { expand(false, spans, inputs, to); }
-
-FR_INLINE void expand_wide(int kind, term_reader *read_terms, int64_t header_words, const char *from,
-                           int64_t inputs, char *to) {
-    for (int64_t g = 0; g * GROUP < inputs; g++) {
-        if (g % ROTATED_GROUPS == 0) {
-            read_terms(from, to);
-            from += header_words * QUAD_BYTES, to += TERMS_BYTES;
-        }
-        for (int64_t lane = 0; lane < QUAD_BYTES; lane += (int64_t)sizeof(fr_vi))
-            EACH (quad, QUADS)
-                fr_vstore_int(to + quad * QUAD_BYTES + lane, wide_levels(kind, from + lane, quad));
-        from += group_words(kind) * QUAD_BYTES, to += QUADS * QUAD_BYTES;
-    }
-}
-
-#define EXPANDER(type, text, kind, header_words, terms)                                                      \
-    void FR_TIERED(expand_##type)(const char *spans, int64_t inputs, char *to) {                             \
-        expand_wide(kind, terms, header_words, spans, inputs, to);                                           \
-    }
-WIDE_FORMATS(EXPANDER)

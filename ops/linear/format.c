@@ -1,7 +1,5 @@
 #include "format.h"
 
-#include "wide_levels.h"
-
 #include <stdio.h>
 #include <string.h>
 
@@ -62,14 +60,22 @@ static void read_affine(const weight_format *f, const char *span, int64_t output
     }
 }
 
+static int wide_level_at(const weight_format *f, const char *span, int64_t output, int64_t input) {
+    const uint8_t *group = (const uint8_t *)span + f->header_bytes + input / GROUP * f->bits * QUAD_BYTES +
+                           4 * output + input % 4;
+    const int64_t quad = input % GROUP / 4, place = quad * (f->bits - 4);
+    const int low = group[quad / 2 * QUAD_BYTES] >> quad % 2 * 4 & 15;
+    if (f->bits == 4) return (const int[]){FP4_LEVELS}[low];
+    return (low | group[(4 + place / 8) * QUAD_BYTES] >> place % 8 << 4) & ((1 << f->bits) - 1);
+}
+
 static void read_wide(const weight_format *f, const char *span, int64_t output, int64_t count, float *to) {
-    _Alignas(64) char expanded[WIDE_SPAN_BYTES];
-    f->kernels.expand(span, count, expanded);
-    const char *own = expanded + 4 * output;
+    char decoded[TERMS_BYTES];
+    f->read_terms(span, decoded);
     for (int64_t k = 0; k < count; k++) {
-        const float level = own[TERMS_BYTES + k / 4 * QUAD_BYTES + k % 4];
-        const char *terms = own + k / GROUP * 2 * QUAD_BYTES;
-        to[k] = f->bits == 6 ? float_at(own + 2 * k / GROUP * QUAD_BYTES) * (level - SIX_BIAS)
+        const float level = (float)wide_level_at(f, span, output, k);
+        const char *terms = decoded + k / GROUP * 2 * QUAD_BYTES + 4 * output;
+        to[k] = f->bits == 6 ? float_at(terms + 2 * k / GROUP % 2 * QUAD_BYTES) * (level - SIX_BIAS)
                              : float_at(terms) * level + float_at(terms + QUAD_BYTES);
     }
 }
@@ -109,26 +115,18 @@ static void read_wide(const weight_format *f, const char *span, int64_t output, 
             .multiply = multiply_layout_1                                                                    \
         }                                                                                                    \
     }
-#define WIDE(type, text, kind, header_words, terms)                                                          \
-    {.name = (text),                                                                                         \
-     .dtype = FR_UINT8,                                                                                      \
-     .header_bytes = (header_words)*QUAD_BYTES,                                                              \
-     .bits = 4 + (kind),                                                                                     \
-     .padding = GROUP,                                                                                       \
-     .read = read_wide,                                                                                      \
-     .read_terms = (terms),                                                                                  \
-     .kernels = {.span_inputs = ROTATED_SPAN,                                                                \
-                 .span_bytes = ((header_words) + ROTATED_GROUPS * (4 + (kind))) * QUAD_BYTES,                \
-                 .span_words = ROTATED_GROUPS * ((kind) == SIX ? HALVES_WORDS : AFFINE_WORDS),               \
-                 .tile_rows = TILE_ROWS,                                                                     \
-                 .write_spans = (kind) == SIX ? write_byte_halves : write_byte_groups,                       \
-                 .multiply = (kind) == SIX    ? multiply_int6                                                \
-                             : (kind) == FIVE ? multiply_int5                                                \
-                                              : multiply_fp4,                                                \
-                 .expand = FR_TIERED(expand_##type),                                                         \
-                 .multiply_expanded = (kind) == SIX ? multiply_wide_halves : multiply_wide_bytes,            \
-                 .expand_from = WIDE_DIRECT_ROWS + 1,                                                        \
-                 .expanded_bytes = WIDE_SPAN_BYTES}},
+#define WIDE(text, level_bits, header_words, terms, function)                                                \
+    {                                                                                                        \
+        .name = (text), .dtype = FR_UINT8, .header_bytes = (header_words)*QUAD_BYTES, .bits = (level_bits),  \
+        .padding = GROUP, .read = read_wide, .read_terms = (terms), .kernels = {                             \
+            .span_inputs = ROTATED_SPAN,                                                                     \
+            .span_bytes = ((header_words) + ROTATED_GROUPS * (level_bits)) * QUAD_BYTES,                     \
+            .span_words = ROTATED_GROUPS * ((level_bits) == 6 ? HALVES_WORDS : AFFINE_WORDS),                \
+            .tile_rows = TILE_ROWS,                                                                          \
+            .write_spans = (level_bits) == 6 ? write_byte_halves : write_byte_groups,                        \
+            .multiply = (function)                                                                           \
+        }                                                                                                    \
+    }
 #define ROTATED_INPUTS                                                                                       \
     .span_inputs = ROTATED_SPAN, .span_words = ROTATED_WORDS, .tile_rows = TILE_ROWS,                        \
     .write_spans = write_rotated
@@ -169,7 +167,12 @@ static const weight_format formats[] = {
     AFFINE("gguf_int4_0_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_0_terms),
     AFFINE("gguf_int4_k_v1", ROTATED_GROUPS, CODED_HEADER_WORDS, .read_terms = read_q4_k_terms),
     INT8_GROUPS("gguf_int8_0_v1", FR_UINT8),
-    WIDE_FORMATS(WIDE)};
+    WIDE("gguf_int5_0_v1", 5, 4, read_q5_0_terms, multiply_int5),
+    WIDE("gguf_int5_1_v1", 5, 8, read_q5_1_terms, multiply_int5),
+    WIDE("gguf_int5_k_v1", 5, 4, read_q4_k_terms, multiply_int5),
+    WIDE("gguf_int6_k_v1", 6, 5, read_q6_k_terms, multiply_int6),
+    WIDE("gguf_mxfp4_v1", 4, 2, read_mxfp4_terms, multiply_fp4),
+};
 enum { FORMATS = sizeof formats / sizeof *formats };
 
 const weight_format *format_of_dtype(fr_dtype dtype) {

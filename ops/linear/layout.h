@@ -60,6 +60,9 @@ enum {
     INT4_SCALE_MASK = -(1 << MULTIPLIER_BITS * (ROTATED_GROUPS - MULTIPLIERS_IN_FIRST_WORD))
 };
 
+/* Twice each E2M1 number, plus FP4_BIAS. */
+#define FP4_LEVELS 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0
+
 /* Where in the header a group's multiplier is. */
 static inline int64_t multiplier_offset(int64_t group) {
     return group < MULTIPLIERS_IN_FIRST_WORD ? 0 : QUAD_BYTES;

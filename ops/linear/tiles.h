@@ -50,16 +50,6 @@ enum {
 typedef void term_reader(const char *header, char *terms);
 enum { TERMS_BYTES = ROTATED_GROUPS * 2 * QUAD_BYTES, CODED_HEADER_WORDS = 4 };
 
-/* GGUF's type, our name for it, its kind of levels, its header's words, and their reader. */
-#define WIDE_FORMATS(X)                                                                                      \
-    X(q5_0, "gguf_int5_0_v1", FIVE, 4, read_q5_0_terms)                                                      \
-    X(q5_1, "gguf_int5_1_v1", FIVE, 8, read_q5_1_terms)                                                      \
-    X(q5_k, "gguf_int5_k_v1", FIVE, 4, read_q4_k_terms)                                                      \
-    X(q6_k, "gguf_int6_k_v1", SIX, 5, read_q6_k_terms)                                                       \
-    X(mxfp4, "gguf_mxfp4_v1", FP4, 2, read_mxfp4_terms)
-/* Expanded, a span is its terms and then a byte for each level. */
-enum { WIDE_DIRECT_ROWS = 4, WIDE_SPAN_BYTES = TERMS_BYTES + ROTATED_SPAN * PANEL };
-
 typedef struct tile {
     fr_dtype dtype;
     int64_t rows, panels, inputs, span_inputs, span_bytes;
@@ -90,8 +80,6 @@ span_writer write_floats, write_int16_groups, write_rotated, write_byte_groups, 
 #define expand_to_int8 FR_TIERED(expand_to_int8)
 #define expand_to_bytes FR_TIERED(expand_to_bytes)
 expander expand_to_int8, expand_to_bytes;
-#define DECLARE_EXPANDER(type, ...) expander FR_TIERED(expand_##type);
-WIDE_FORMATS(DECLARE_EXPANDER)
 
 #define read_q4_0_terms FR_TIERED(read_q4_0_terms)
 #define read_q4_k_terms FR_TIERED(read_q4_k_terms)
@@ -112,9 +100,7 @@ tile_function multiply_layout_1, multiply_int8, multiply_int4, multiply_int4_byt
 #define multiply_fp4 FR_TIERED(multiply_fp4)
 #define multiply_int5 FR_TIERED(multiply_int5)
 #define multiply_int6 FR_TIERED(multiply_int6)
-#define multiply_wide_bytes FR_TIERED(multiply_wide_bytes)
-#define multiply_wide_halves FR_TIERED(multiply_wide_halves)
-tile_function multiply_fp4, multiply_int5, multiply_int6, multiply_wide_bytes, multiply_wide_halves;
+tile_function multiply_fp4, multiply_int5, multiply_int6;
 
 /* Each of these belongs to one build. FR_STAND_INS is for test builds: plain C stands in for the
  * instructions, and `stand_in_features` for the processor's. */

@@ -31,6 +31,7 @@ endfunction()
 
 add_kernel_test(attention builtin_ops wide_ops)
 add_kernel_test(layers builtin_ops wide_ops)
+add_kernel_test(recurrent builtin_ops wide_ops)
 add_kernel_test(linear builtin_ops wide_ops)
 add_kernel_test(operators builtin_ops wide_ops)
 add_kernel_test(primitives builtin_ops wide_ops)

@@ -131,7 +131,7 @@ static void test_blocks(trial *t) {
     if (t->seed >= 40) return;
     const char *format = types[t->seed % 8].format;
     const int64_t size = types[t->seed % 8].size, groups = size < 128 ? PICK(1, 8, 11) : PICK(1, 2),
-                  inputs = groups * (size < 128 ? 32 : 256), rows = PICK(1, 3, 13), outputs = PICK(5, 33);
+                  inputs = groups * (size < 128 ? 32 : 256), rows = PICK(1, 3, 13, 25), outputs = PICK(5, 33);
     const array *x = allocate(t, FR_FLOAT32, FR_INTS(rows, inputs), 0),
                 *blocks = allocate(t, FR_UINT8, FR_INTS(outputs, groups, size), 0);
     int64_t ids[33];

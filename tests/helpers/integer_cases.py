@@ -8,6 +8,12 @@ def odd(y):
     return y | 1
 
 
+def with_columns(x, y, part):
+    x, y = (own[:, :1].repeat(1, 8) * torch.arange(8, dtype=own.dtype) for own in (x, y))
+    x[:, part] = y[:, part]
+    return x
+
+
 def rows(x):
     return torch.arange(x.shape[0])
 
@@ -71,6 +77,10 @@ CASES = {
         functional.pad(x, (1, 2), value=3),
         torch.cat([x, y > 0]),
     ),
+    "splits": lambda x, y: [part + 1 for part in x.tensor_split([1, 50], 1)],
+    "steps": lambda x, y: [
+        with_columns(x, y, slice(*part)) for part in [(0, None, 2), (1, 50, 3), (-1, None, 2), (8, 9, 2)]
+    ],
     "a row each": lambda x, y: x[rows(x), indices(y[:, 0], x.shape[1]) - x.shape[1]],
     "rows": lambda x, y: (
         x[indices(y, x.shape[0])],

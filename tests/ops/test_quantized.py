@@ -221,7 +221,7 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize(("kind", "format"), OF_GGUF.items())
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 40])
+@pytest.mark.parametrize("rows", [1, 2, 5, 17, 40])
 def test_gguf_blocks_are_held_unchanged(tier, kind, format, rows):
     factors = {"Q4_K": slice(4), "Q5_K": slice(4), "Q5_1": slice(4), "Q6_K": slice(208, 210)}.get(
         kind, slice(2)

@@ -149,13 +149,30 @@ class Graph:
             elif method == "permute":
                 value = self.permute(value, [detail[0].index(d) for d in range(len(outer.dims))])
             else:
-                require(method == "narrow" and detail[2] == 1)
-                dim, start, end = detail[0], detail[1], detail[1] + part.dims[detail[0]]
+                require(method == "narrow")
+                value = value if detail[2] == 1 else self._interleaved(outer, value, *detail)
+                dim, start = detail[:2]
+                end = start + (part if detail[2] == 1 else value).dims[dim]
                 spans = [self.sizes.dims(span) for span in ((0, start), (end, outer.dims[dim] - end))]
                 before, after = ([self._piece(outer, dim, *span)] * (span[1] != 0) for span in spans)
                 value = self.cat([*before, value, *after], dim, whole.dtype)
             part = outer
         return value
+
+    def _interleaved(self, outer: Node, value: Node, dim: int, start: Size, step: int) -> Node:
+        """The run of `outer` from `start` on, with `value` at every `step`."""
+        count = self.sizes.fix(value.dims[dim]) - 1
+        if count <= 0:
+            return value
+
+        def shaped(x: Node, *sizes: int) -> Node:
+            return self.reshape(x, (*outer.dims[:dim], *sizes, *outer.dims[dim + 1 :]))
+
+        old = self.narrow(
+            shaped(self.narrow(outer, dim, start, count * step), count, step), dim + 1, 1, step - 1
+        )
+        runs = self.cat([shaped(self.narrow(value, dim, 0, count), count, 1), old], dim + 1, outer.dtype)
+        return self.cat([shaped(runs, count * step), self.narrow(value, dim, count, 1)], dim, outer.dtype)
 
     def _piece(self, x: Node, dim: int, start: Size, length: Size) -> Node:
         """`narrow`, for what will not be written."""

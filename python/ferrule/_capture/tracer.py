@@ -132,8 +132,9 @@ class Tracer:
             self.notes.clear()
 
     @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        before, _local.tracer, self.is_paused = (_local.tracer, self.is_paused), None, True
+    def unrecorded(self, is_observed: bool = False) -> Iterator[None]:
+        """The guard watches what observed code reads."""
+        before, _local.tracer, self.is_paused = (_local.tracer, self.is_paused), None, not is_observed
         try:
             with private.without_torch_function():
                 yield

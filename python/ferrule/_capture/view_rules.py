@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -218,6 +219,13 @@ def _split(g: Graph, dtype: Any, x: Node, *args: Any, **named: Any) -> list[Node
         start = start + length
     require(g.sizes.equal(start, x.dims[dim]))
     return parts
+
+
+@rule("tensor_split")
+def _tensor_split(g: Graph, dtype: Any, x: Node, indices: Any, dim: int = 0) -> list[Node]:
+    require(isinstance(indices, list | tuple))
+    bounds = itertools.pairwise([None, *indices, None])
+    return [_slice(g, x, g.axis(x, dim), slice(*pair)) for pair in bounds]
 
 
 @rule("chunk")

@@ -585,7 +585,8 @@ def pure_functions() -> list[Any]:
 
 def setting_functions() -> list[Callable[[], Any]]:
     native: Any = torch._C
-    return [native._get_tracing_state, _jit_tracing, transforms_active, native._get_mkldnn_enabled]
+    own = native._get_tracing_state, native._get_mkldnn_enabled, native._get_deterministic_algorithms
+    return [*own, _jit_tracing, transforms_active]
 
 
 def override_tests() -> list[Any]:

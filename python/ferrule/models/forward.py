@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 from ferrule._capture import facts, objects, traced_int, tracer, understood
 from ferrule._capture.captured import Captured
-from ferrule.models.caches import paging
+from ferrule.models import recurrences
+from ferrule.models.caches import paging, recurrent
 from ferrule.models.caches.room import Room
 from ferrule.models.method import Method
 
@@ -41,7 +42,14 @@ class CapturedForward(Method):
             self.before(module, args, kwargs)
         if tracer.current():
             return type(module).forward(module, *args, **kwargs)
-        return self.captured(module, functools.partial(type(module).forward, module), args, kwargs)
+        function = functools.partial(type(module).forward, module)
+        if layers := recurrent.layers_in([*args, *kwargs.values()]):
+            result, changes = self.captured(
+                module, functools.partial(recurrent.on_copies, function), args, kwargs
+            )
+            recurrent.apply(layers, changes)
+            return result
+        return self.captured(module, function, args, kwargs)
 
 
 def _has_code(module: nn.Module) -> bool:
@@ -50,6 +58,7 @@ def _has_code(module: nn.Module) -> bool:
 
 def install(model: nn.Module, left_out: Collection[nn.Module]) -> None:
     """On the whole, on each model in it, and on each repeated block and its larger parts."""
+    recurrences.install(model)
     blocks = [
         block
         for m in model.modules()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import (
     CacheLayerMixin,
     DynamicCache,
@@ -23,9 +24,11 @@ from ferrule._capture.nodes import Abandon, Unfit
 from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
+from ferrule.models.caches import recurrent
 from ferrule.models.caches.room import PLAIN, Room, Storage
 
 _LEAST_SPARE_ROWS = 256
+_EMPTY_LAYER = getattr(cache_utils, "DummyLayer", None)
 # What this release of transformers calls a model's cache.
 KEYWORD = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
@@ -372,6 +375,9 @@ def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
     ]
     for layer in layers:
         kind = type(layer)
+        if recurrent.is_recurrent(layer) or kind is _EMPTY_LAYER:
+            key.append(recurrent.key_of(layer, arguments))
+            continue
         if kind is not PreallocatedLayer and kind is not SlidingLayer:
             raise Unfit(f"its cache has a {kind.__name__}")
         if layer.assigned and private.needs_grad(layer.assigned, {}):

@@ -1,0 +1,100 @@
+tiered_sources: [causal_conv.c, delta_rule.c, scan.c]
+ops:
+  - func: >-
+      causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, Tensor? state=None, bool silu=False)
+      -> (Tensor y, Tensor final_state)
+    doc: |
+      The short convolution of Mamba and other hybrids: each channel of a token becomes a weighted sum of that
+      channel in the last W tokens. The arithmetic is float32, rounded once.
+
+      state: the W tokens before the first, or else zeros. final_state has the last W, so a sequence may come in pieces.
+      silu: apply SiLU to the sums.
+    types: &types
+      T: [float32, bfloat16, float16]
+    tensors:
+      x: T[B, L, C] dense_last
+      weight: T[C, W] contiguous
+      bias: T[C] contiguous
+      state: T[B, C, W] contiguous
+      y: T[B, L, C]
+      final_state: T[B, C, W]
+    require:
+      - 1 <= W <= 16
+    dispatch: {CPU: causal_conv1d_cpu}
+    backward:
+      x, weight, bias, state: reference
+    reference: reference.py:causal_conv1d
+    special_values: [nan, zeros]
+    samples:
+      - {B: 1, L: 128, C: 6144, W: 4}
+      - {B: 2, L: 2, C: 70, W: 3}
+
+  - func: >-
+      gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor gate, Tensor beta, Tensor? state=None,
+      bool normalize=False) -> (Tensor y, Tensor final_state)
+    doc: |
+      The recurrence of Gated DeltaNet and Kimi Delta Attention. For each token and head, in float32:
+      `S *= exp(gate)`, then `S += outer(key, beta * (value - key @ S))`, and `y = query @ S / sqrt(K)`.
+
+      A sequence gives the same bits whole, in pieces, and in any batch. Neighbouring heads may share a query and a key.
+
+      gate: one for the head, or one for each row of S.
+      state: S before the first token, or else zeros.
+      normalize: first divide query and key each by `sqrt(sum(x * x) + 1e-6)`.
+    types: *types
+    tensors:
+      query, key: T[B, L, Hk, K] dense_last
+      value: T[B, L, H, V] dense_last
+      gate: float32[B, L, H, G] dense_last
+      beta: float32[B, L, H]
+      state: float32[B, H, K, V] dense_last
+      y: T[B, L, H, V]
+      final_state: float32[B, H, K, V]
+    require:
+      - 1 <= K <= 1024
+      - Hk > 0 and H % Hk == 0
+      - G in (1, K)
+    dispatch: {CPU: gated_delta_rule_cpu}
+    backward:
+      query, key, value, gate, beta, state: reference
+    reference: reference.py:gated_delta_rule
+    ranges: {L: [0, 9], key: [-0.2, 0.2], gate: [-2, 0], beta: [0, 1]}
+    special_values: [zeros]
+    samples:
+      - {B: 1, L: 16, Hk: 8, H: 16, K: 128, V: 128, G: 1}
+      - {B: 2, L: 3, Hk: 2, H: 2, K: 21, V: 70, G: 21}
+
+  - func: >-
+      selective_scan(Tensor x, Tensor step, Tensor rate, Tensor to_state, Tensor from_state, Tensor? state=None)
+      -> (Tensor y, Tensor final_state)
+    doc: |
+      The recurrence of Mamba and Mamba 2, whose papers call the middle four arguments delta, A, B and C. For each token
+      and channel, in float32: `S = exp(step * rate) * S + step * x * to_state`, and `y = S @ from_state`.
+
+      A sequence gives the same bits whole, in pieces, and in any batch. Neighbouring channels make one of H heads, and
+      neighbouring heads one of G groups. In Mamba each channel is a head.
+
+      rate: one for the head, as in Mamba 2, or one for each element of S.
+      state: S before the first token, or else zeros.
+    types: *types
+    tensors:
+      x: T[B, L, C] dense_last
+      step: float32[B, L, H] dense_last
+      rate: float32[H, R] contiguous
+      to_state, from_state: T[B, L, G, N] dense_last
+      state: float32[B, C, N] contiguous
+      y: float32[B, L, C]
+      final_state: float32[B, C, N]
+    require:
+      - 1 <= N <= 1024
+      - G > 0 and H > 0 and H % G == 0 and C % H == 0
+      - R in (1, N)
+    dispatch: {CPU: selective_scan_cpu}
+    backward:
+      x, step, rate, to_state, from_state, state: reference
+    reference: reference.py:selective_scan
+    ranges: {L: [0, 9], step: [0, 1], rate: [-2, 0]}
+    special_values: [zeros]
+    samples:
+      - {B: 1, L: 16, C: 3072, H: 48, G: 1, N: 128, R: 1}
+      - {B: 2, L: 3, C: 140, H: 140, G: 2, N: 19, R: 19}

@@ -1,0 +1,55 @@
+"""The recurrent operators in plain PyTorch, a token at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def causal_conv1d(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, state: Tensor | None = None, silu: bool = False
+) -> tuple[Tensor, Tensor]:
+    (batch, length, channels), width = x.shape, weight.shape[1]
+    tokens = torch.cat([x.new_zeros(batch, channels, width) if state is None else state, x.mT], 2)
+    y = (_wide(tokens).unfold(2, width, 1)[:, :, 1:] * _wide(weight)[:, None]).sum(3).mT
+    y = y if bias is None else y + bias
+    return (functional.silu(y) if silu else y).to(x.dtype).contiguous(), tokens[..., length:].contiguous()
+
+
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    normalize: bool = False,
+) -> tuple[Tensor, Tensor]:
+    batch, length, heads, width = value.shape
+    q, k = (_wide(x).repeat_interleave(heads // key.shape[2], 2)[..., None] for x in (query, key))
+    if normalize:
+        q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    s, rows = q.new_zeros(batch, heads, key.shape[3], width), [_wide(value[:, :0])]
+    s = s if state is None else s + state
+    for t in range(length):
+        s = s * gate[:, t, :, :, None].exp()
+        s = s + k[:, t] * (beta[:, t, :, None] * (value[:, t] - (k[:, t] * s).sum(2)))[:, :, None]
+        rows.append((q[:, t] * s).sum(2)[:, None] * key.shape[3] ** -0.5)
+    return torch.cat(rows, 1).to(value.dtype), s
+
+
+def selective_scan(
+    x: Tensor, step: Tensor, rate: Tensor, to_state: Tensor, from_state: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    (batch, length, channels), heads, (groups, size) = x.shape, len(rate), to_state.shape[2:]
+    step, rate = step.repeat_interleave(channels // heads, 2), rate.repeat_interleave(channels // heads, 0)
+    s, rows = step.new_zeros(batch, channels, size), [step[:, :0]]
+    s = s if state is None else s + state
+    for t in range(length):
+        b, c = (own[:, t].repeat_interleave(channels // groups, 1) for own in (to_state, from_state))
+        s = (step[:, t, :, None] * rate).exp() * s + (step[:, t] * x[:, t])[..., None] * b
+        rows.append((s * c).sum(2)[:, None])
+    return torch.cat(rows, 1), s

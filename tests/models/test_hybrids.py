@@ -1,0 +1,117 @@
+"""Models with recurrent layers, against stock. Their states decay slowly, so that a wrong one shows."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers as hf
+
+import ferrule
+from architectures import small_model
+from model_support import is_one_program, newest_transformers
+
+pytestmark = [newest_transformers, pytest.mark.filterwarnings("error:Ferrule")]
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
+# Options for the config, and the operators that a step must call.
+HYBRIDS = {
+    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"]}, {"causal_conv1d"}),
+    "qwen3_5_text": (
+        {"linear_num_key_heads": 2, "rope_parameters": ROPE},
+        {"causal_conv1d", "gated_delta_rule"},
+    ),
+    "kimi_linear": ({"linear_head_dim": 16, "linear_num_heads": 4}, {"causal_conv1d", "gated_delta_rule"}),
+    "granitemoehybrid": (
+        {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mamba_n_groups": 2},
+        {"causal_conv1d", "selective_scan"},
+    ),
+    "jamba": ({}, {"causal_conv1d", "selective_scan"}),
+}
+
+
+def pair(name, dtype=torch.float32):
+    stock = small_model(f"causal-{name}", **HYBRIDS[name][0])
+    for key, parameter in stock.named_parameters():
+        if key.endswith("A_log"):
+            parameter.uniform_(-4, -1)
+        elif "conv" in key and parameter.ndim == 3:
+            parameter.normal_(0, 0.5)
+    stock.to(dtype)
+    return stock, ferrule.accelerate(copy.deepcopy(stock), exclude=["dt_proj"] * (name == "jamba"))
+
+
+def in_pieces(model, tokens, lengths, cache=None):
+    cache = cache or hf.DynamicCache(config=model.config)
+    return torch.cat([model(piece, cache=cache).logits for piece in tokens.split(lengths, 1)], 1), cache
+
+
+def states(cache):
+    return [
+        [
+            getattr(layer, name, None)
+            for name in ("conv_states", "recurrent_states", "cumulative_length_linear")
+        ]
+        for layer in cache.layers
+    ]
+
+
+def assert_near(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_step_is_one_program_and_leaves_stocks_states(name):
+    stock, fast = pair(name)
+    for batch, lengths in [(2, [5, 1, 1, 7, 1]), (3, [70, 1, 9, 1]), (2, [2, 1])]:
+        tokens = torch.randint(3, 100, (batch, sum(lengths)))
+        (got, cache), (wanted, stock_cache) = (in_pieces(model, tokens, lengths) for model in (fast, stock))
+        assert_near([got, states(cache)], [wanted, states(stock_cache)])
+    for length, own in [(1, cache), (3, cache), (3, hf.DynamicCache(config=fast.config))]:
+        with ferrule.profile() as profile:
+            fast(tokens[:, :length], cache=own)
+        assert is_one_program(fast)
+        assert {f"ferrule::{op}" for op in HYBRIDS[name][1]} <= {row.op for row in profile.rows}
+
+
+def test_beams_padding_and_a_cache_that_is_copied_or_reset():
+    stock, fast = pair("qwen3_5_text")
+    tokens, mask = torch.randint(3, 100, (2, 9)), (torch.arange(9) >= torch.tensor([[0], [4]])).long()
+    options = {"attention_mask": mask, "num_beams": 3, "max_new_tokens": 6, "pad_token_id": 0}
+    assert torch.equal(fast.generate(tokens, **options), stock.generate(tokens, **options))
+    wanted, (_, cache) = stock(tokens).logits, in_pieces(fast, tokens[:, :7], [6, 1])
+    with pytest.raises(IndexError):
+        fast(tokens[:, :1] + 1000, cache=cache)
+    for own in (copy.deepcopy(cache), cache):
+        assert_near(in_pieces(fast, tokens[:, 7:], 1, own)[0], wanted[:, 7:])
+    cache.reset()
+    assert_near(in_pieces(fast, tokens, [8, 1], cache)[0], wanted)
+
+
+def test_a_patch_is_obeyed_before_or_after_the_trace(monkeypatch):
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as home
+
+    (stock, fast), tokens = pair("qwen3_5_text"), torch.randint(3, 100, (2, 9))
+    before, rule = fast(tokens).logits, home.torch_chunk_gated_delta_rule
+    monkeypatch.setattr(home, "l2norm", lambda x, dim, eps: x / 4)
+    assert_near(fast(tokens).logits, wanted := stock(tokens).logits)
+    assert (wanted - before).abs().max() > 0.01
+    monkeypatch.undo()
+
+    @functools.wraps(rule)
+    def clamped(query, key, value, **options):
+        return rule(query, key, value if value.shape[1] < 10 else -value, **options)
+
+    monkeypatch.setattr(home, "torch_chunk_gated_delta_rule", clamped)
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    for own in (tokens, tokens.repeat(1, 2)):
+        assert_near(fast(own).logits, stock(own).logits)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid"])
+def test_bfloat16_is_as_near_float32_as_stocks(name):
+    (stock, fast), tokens = pair(name, torch.bfloat16), torch.randint(3, 100, (2, 20))
+    exact = copy.deepcopy(stock).float()(tokens).logits
+    ours, theirs = (
+        (in_pieces(m, tokens, [17, 1, 1, 1])[0] - exact).norm(dim=2).median() for m in (fast, stock)
+    )
+    assert ours < 1.5 * theirs and is_one_program(fast)
