@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers as hf
 import ferrule
 from architectures import small_model
 from model_support import is_one_program, newest_transformers
+from support import python
 
 pytestmark = [newest_transformers, pytest.mark.filterwarnings("error:Ferrule")]
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
@@ -115,3 +117,16 @@ def test_bfloat16_is_as_near_float32_as_stocks(name):
         (in_pieces(m, tokens, [17, 1, 1, 1])[0] - exact).norm(dim=2).median() for m in (fast, stock)
     )
     assert ours < 1.5 * theirs and is_one_program(fast)
+
+
+@pytest.mark.slow
+def test_pickles_open_here_and_in_a_new_process(tmp_path):
+    (stock, fast), tokens = pair("lfm2"), torch.randint(3, 100, (2, 9))
+    for model in (stock, fast):
+        assert_near(pickle.loads(pickle.dumps(model))(tokens).logits, stock(tokens).logits)
+    (tmp_path / "model").write_bytes(pickle.dumps(fast))
+    program = """import ferrule, pickle, torch
+model = pickle.load(open("model", "rb"))
+model(torch.ones(1, 3).long(), use_cache=False)
+print(ferrule.describe(model, listing=True))"""
+    assert "causal_conv1d" in python(program, cwd=tmp_path).stdout

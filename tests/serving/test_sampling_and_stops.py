@@ -216,6 +216,7 @@ def test_stops_and_log_probabilities_are_for_content_alone(client):
     scores = chat(client, text, stop="\n", logprobs=True).choices[0].logprobs.content
     assert bytes(byte for score in scores for byte in score.bytes).decode() == "Yes 世."
     assert said(client, "x.y.z.", stop=".", extra_body={"min_tokens": 3})[0] == "x.y"
+    assert said(client, "xyzXYq", stop="XY", extra_body={"min_tokens": 4})[0] == "xyz"
     assert said(client, "x<|start|>y", stop="")[0] == "xy"
 
 

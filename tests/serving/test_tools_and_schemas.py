@@ -207,6 +207,11 @@ def test_an_escaped_key_does_not_escape_its_schema(client):
     assert "\\u" not in said(client, '{"\\u00e9": "x"}', **options)[0]
 
 
+def test_a_value_keeps_its_escapes(client):
+    text, schema = '{"é": "\\u00e9\\ud83d\\ude42"}', {"properties": {"é": {"type": "string"}}}
+    assert said(client, text, response_format=schema_format(schema))[0] == text
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 

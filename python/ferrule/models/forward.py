@@ -29,6 +29,7 @@ class CapturedForward(Method):
 
     def __init__(self, module: nn.Module) -> None:
         self.model, self.__name__, self.captured = module, "forward", Captured()
+        recurrences.install(type(module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.model
@@ -58,7 +59,6 @@ def _has_code(module: nn.Module) -> bool:
 
 def install(model: nn.Module, left_out: Collection[nn.Module]) -> None:
     """On the whole, on each model in it, and on each repeated block and its larger parts."""
-    recurrences.install(model)
     blocks = [
         block
         for m in model.modules()

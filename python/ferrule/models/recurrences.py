@@ -212,16 +212,27 @@ def _replaced(ours: Callable[..., Any], original: Callable[..., Any]) -> Callabl
 
 def _is_stock(function: Any) -> bool:
     """Neither a user's patch, which may differ only on other values, nor ours already."""
-    if isinstance(function, nn.Module):  # as the kernels package makes of each
-        return type(function).__module__.startswith("transformers.") and "forward" not in vars(function)
-    inner = getattr(function, "__wrapped__", None)
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith("transformers.") and (inner is None or _is_stock(inner))
+    inner, home = (
+        getattr(function, "__wrapped__", None),
+        getattr(function, "__globals__", {}).get("__name__", ""),
+    )
+    return home.startswith(("transformers.", "kernels.")) and (inner is None or _is_stock(inner))
 
 
-def install(model: nn.Module) -> None:
-    homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
-    for names in (vars(sys.modules[home]) for home in homes if home.startswith("transformers.models.")):
-        names |= {
-            name: _replaced(ours, names[name]) for name, ours in _OURS.items() if _is_stock(names.get(name))
-        }
+def _as_method(function: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def install(kind: type) -> None:
+    """In the modules of transformers that define the class."""
+    for home in (
+        base.__module__ for base in kind.__mro__ if base.__module__.startswith("transformers.models.")
+    ):
+        names = vars(sys.modules[home])
+        for name, ours in _OURS.items():
+            own: Any = type(names.get(name))
+            if _is_stock(names.get(name)):
+                names[name] = _replaced(ours, names[name])
+            elif issubclass(own, nn.Module) and own.__module__ == home and _is_stock(own.forward):
+                # The kernels package gives each function a class, which a pickle finds by this name.
+                own.forward = _replaced(functools.partial(_as_method, ours), own.forward)

@@ -141,7 +141,7 @@ class _Answer:
         found = [place for stop in stops if (place := self._held.find(stop)) >= 0]
         if found and self.prompt.has_schema:
             raise Refusal("a stop sequence has cut the answer, so it cannot obey its schema", "stop")
-        self._give(min(found, default=len(self._held) - held_back(self._held, stops)))
+        self._give(min(found, default=len(self._held) - held_back(self._held, self._stops)))
         return bool(found)
 
     def _add_text(self, text: str, finish: str | None = None) -> None:

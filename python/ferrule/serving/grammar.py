@@ -19,19 +19,13 @@ from ferrule.serving.vocabulary import Vocabulary
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text
 # Unbounded white space would let a model fill its answer with it.
 _JSON = {"whitespace_pattern": r"[\x20\x0A\x09]{1,24}", "lenient": False, "coerce_one_of": False}
+# A model that has begun an escape would otherwise have to end it as another character.
+_JSON |= {"json_allow_general_unicode_escapes": True}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    # A key that is written with \u would pass for one that the schema does not list.
-    escapes = {} if _has_plain_keys(schema) else {"json_allowed_escapes": 'nrbtf\\"'}
-    return f"%json {json.dumps(enforceable(schema) | {'x-guidance': _JSON | escapes})}"
-
-
-def _has_plain_keys(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(key.isascii() and _has_plain_keys(own) for key, own in value.items())
-    return not isinstance(value, list) or all(map(_has_plain_keys, value))
+    return f"%json {json.dumps(enforceable(schema) | {'x-guidance': _JSON})}"
 
 
 def literal(text: str) -> str:

@@ -48,6 +48,10 @@ def enforceable(schema: Any) -> Any:
     ):
         raise ValueError("this server cannot honour the schema: a repeated key would count for minProperties")
     kept = {key: value for key, value in schema.items() if key != "format" or value in _FORMATS}
+    listed = schema.get("properties")
+    # Written with \u, such a key would pass for one that is not listed.
+    if isinstance(listed, dict) and not "".join(listed).isascii() and "patternProperties" not in schema:
+        kept.setdefault("additionalProperties", False)
     return _mapped(enforceable, kept)
 
 
