@@ -29,8 +29,9 @@ FR_EXPORT void *fr_torch_register(fr_context *ctx, int slot, const char *ns, con
 FR_EXPORT void fr_torch_unregister(void *registration);
 
 /* The schema that a slot serves if `op` has a Scalar or a Generator: each is the words of its struct, as an
- * `int[]`. It is "" for any other operator, and belongs to the context. NULL on failure. */
-FR_EXPORT const char *fr_torch_carrier_schema(fr_context *ctx, const fr_op *op);
+ * `int[]`. It is "" for any other operator, unless `is_needed`, and belongs to the context. NULL on failure.
+ */
+FR_EXPORT const char *fr_torch_carrier_schema(fr_context *ctx, const fr_op *op, bool is_needed);
 
 FR_END_C
 
@@ -151,7 +152,7 @@ inline bool is_defined(const std::string &name) {
 
 inline void define(fr_context *ctx, const fr_op *op) {
     const std::string ns(op->name, strcspn(op->name, ":")), carriers = "_ferrule__" + ns;
-    const char *carrier = fr_torch_carrier_schema(ctx, op);
+    const char *carrier = fr_torch_carrier_schema(ctx, op, false);
     TORCH_CHECK(carrier, fr_error(ctx));
     bool writes = false;
     for (int i = 0; i < op->argument_count; i++) writes |= (op->arguments[i].flags & FR_PARAM_WRITTEN) != 0;

@@ -11,8 +11,8 @@ def arange(count: int, start: int = 0, step: int = 1) -> Tensor:
 def combine_integers(a: Tensor, b: Tensor, function: str, dtype: torch.dtype) -> Tensor:
     a, b = a.long(), b.long()
     if function == "index":
-        torch._assert_async(((a >= -b) & (a < b)).all(), "a must be an index among b items")
-        return torch.where(a < 0, a + b, a).to(dtype)
+        one = a.new_ones(1)[((a < -b) | (a >= b)).long()]  # which raises for a bad index, in a graph too
+        return (torch.where(a < 0, a + b, a) * one).to(dtype)
     if function == "trunc_divide":
         return torch.div(a, b, rounding_mode="trunc").to(dtype)
     return getattr(torch, function)(a, b).to(dtype)

@@ -15,12 +15,12 @@ from ferrule._torch.definition import Definition
 _Words = ctypes.c_int64 * (ctypes.sizeof(abi.Scalar) // 8)
 
 
-def schema_for(definition: Definition) -> str:
+def schema_for(definition: Definition, is_needed: bool = False) -> str:
     """That of the private operator, or "" if none is needed."""
-    if not definition.has_contract:
+    if not (definition.has_contract or is_needed):
         return ""
     with bridge.context() as ctx:
-        schema = bridge.lib.fr_torch_carrier_schema(ctx, ctypes.byref(definition.native))
+        schema = bridge.lib.fr_torch_carrier_schema(ctx, ctypes.byref(definition.native), is_needed)
         ctx.check(schema is None)
     return schema.decode()
 
@@ -44,7 +44,7 @@ class Carrier:
     def __init__(self, namespace: str, definition: Definition, slot: int) -> None:
         name = definition.name.partition("::")[2]
         self.library = private.lasting_library(namespace, "FRAGMENT")
-        self.library.define(schema_for(definition))
+        self.library.define(schema_for(definition, is_needed=True))
         self.op = private.defined_operator(f"{namespace}::{name}")
         with bridge.context() as ctx:
             names = (text.encode() for text in (namespace, name, abi.BACKENDS[-1]))
