@@ -180,7 +180,7 @@ UP = "model.layers.0.mlp.up_proj"
         ("gptq", {"meta": {"quantizer": ["gptqmodel:99.0.0"]}}, None, "has a zero point of 0"),
         ("awq", {}, lambda t: t.update({f"{UP}.weight": torch.ones(2)}), "has both"),
         ("awq", {"version": "gemv"}, None, "version must be 'gemm', got gemv"),
-        ("compressed", {"format": "float-quantized"}, None, "format must be 'pack-quantized'"),
+        ("compressed", {"format": "int-quantized"}, None, "format must be 'pack-quantized'"),
         (
             "compressed",
             {"config_groups": {"0": GROUP | {"input_activations": {"num_bits": 8}}}},

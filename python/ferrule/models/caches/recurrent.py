@@ -1,4 +1,4 @@
-"""A cache's recurrent layers, under a trace. Their states are a call's arguments, and the new ones its results.
+"""A cache's recurrent layers under a trace: their states are arguments, and the new ones results.
 
 So a call that fails, or that must start again, leaves them as they were."""
 

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from ferrule.models import saving
 from ferrule.models.conversion import accelerate
 from ferrule.models.generation.drafts import check_draft
-from ferrule.models.loading import fit, four_bit, own_format
+from ferrule.models.loading import fit, four_bit, fp8, own_format
 from ferrule.models.loading.checkpoint import Checkpoint, quantization_of
 from ferrule.models.settings import Settings, check_settings
 from ferrule.models.weights.deferred import Deferred, deferred, is_rounded, values_of
@@ -63,6 +63,8 @@ def _check_floats(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
 def _tensors(checkpoint: Checkpoint, kind: Any, config: Any, foreign: Any) -> dict[str, Tensor]:
     if not (checkpoint.gguf or foreign):
         return checkpoint.tensors(config)
+    if foreign and fp8.is_named_by(foreign):
+        return fp8.as_weights(checkpoint.name, checkpoint.tensors(config), foreign)
     with torch.device("meta"):
         skeleton = kind(config)
     if checkpoint.gguf:
@@ -131,7 +133,7 @@ def from_pretrained(
     """Load a checkpoint as an accelerated model of its own architecture.
 
     name_or_path: a name on the Hugging Face hub, a folder, or a .gguf file. It may hold float weights,
-        Ferrule's, or those of GPTQ, AWQ or compressed-tensors.
+        Ferrule's, or those of GPTQ, AWQ, compressed-tensors or FP8.
     weights, kv_cache: as for `accelerate`. Under None or "int4", weights in 4 bits keep their values.
     options: the other options of `accelerate`, and those of transformers' `from_pretrained`, such as dtype,
         revision or gguf_file.

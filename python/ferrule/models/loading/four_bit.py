@@ -154,7 +154,7 @@ def _compressed(layer: _Layer) -> _Matrix:
     )
 
 
-def _require(config: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
+def require(config: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
     for key, choices in allowed.items():
         value = config.get(key)
         if (value.lower() if isinstance(value, str) else value or None) not in choices:
@@ -164,23 +164,21 @@ def _require(config: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
 
 def _check(config: dict[str, Any]) -> tuple[str, Callable[[_Layer], _Matrix]]:
     """Gives the tensor that marks a layer, and its reader."""
-    _require(config, quant_method=("gptq", "awq", "compressed-tensors"))
+    require(config, quant_method=("gptq", "awq", "compressed-tensors"))
     if config["quant_method"].lower() == "gptq":
         versions = None, "gptq", "gptq_v2"
-        _require(config, bits=(4,), checkpoint_format=versions, format=versions, pack_dtype=(None, "int32"))
-        _require(config, rotation=(None,), adapter=(None,), is_marlin_format=(None,))
+        require(config, bits=(4,), checkpoint_format=versions, format=versions, pack_dtype=(None, "int32"))
+        require(config, rotation=(None,), adapter=(None,), is_marlin_format=(None,))
         return "qweight", _gptq
     if config["quant_method"].lower() == "awq":
-        _require(config, bits=(None, 4), w_bit=(None, 4), version=(None, "gemm"), format=(None, "gemm"))
+        require(config, bits=(None, 4), w_bit=(None, 4), version=(None, "gemm"), format=(None, "gemm"))
         return "qweight", _awq
-    _require(config, format=("pack-quantized",), kv_cache_scheme=(None,), transform_config=(None,))
-    _require(config.get("sparsity_config") or {}, format=(None, "dense"))
+    require(config, format=("pack-quantized",), kv_cache_scheme=(None,), transform_config=(None,))
+    require(config.get("sparsity_config") or {}, format=(None, "dense"))
     groups = (config.get("config_groups") or {}).values()
     for group in groups:
-        _require(
-            group, input_activations=(None,), output_activations=(None,), format=(None, "pack-quantized")
-        )
-        _require(
+        require(group, input_activations=(None,), output_activations=(None,), format=(None, "pack-quantized"))
+        require(
             group.get("weights") or {}, num_bits=(4,), type=(None, "int"), strategy=(None, "group", "channel")
         )
         config["group_size"] = group["weights"].get("group_size")
