@@ -123,4 +123,4 @@ gpu:
 clients:
 	$(MAKE) install VENV=$(BUILD)/clients-venv
 	$(BUILD)/clients-venv/bin/python -m pip install --quiet accelerate langchain-openai "lm_eval[api]"
-	$(BUILD)/clients-venv/bin/python -m pytest tests/clients/test_clients.py
+	FERRULE_TEST_CHECKPOINTS=1 $(BUILD)/clients-venv/bin/python -m pytest tests/clients/test_clients.py

@@ -23,7 +23,8 @@ def _private_caches(tmp_path_factory):
         tmp_path_factory.mktemp("ferrule-cache")
     )
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor-cache"))
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    if not os.environ.get("FERRULE_TEST_CHECKPOINTS"):
+        os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)

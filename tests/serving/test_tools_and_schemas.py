@@ -140,6 +140,8 @@ def test_a_forced_call_that_is_cut_or_comes_after_reasoning(client):
         ("hermes", "So: <tool_call>\n", "\n</tool_call>"),
         ("mistral", "[TOOL_CALLS]", ""),
         ("phi", "functools[", "]"),
+        ("hermes", "<|tool_call|>[", "]"),
+        ("mistral", "<tool_call>[", "]"),
         ("llama", "", ""),
     ],
 )

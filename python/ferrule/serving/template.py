@@ -216,6 +216,17 @@ class Template:
                 return opening
         return None
 
+    @functools.cached_property
+    def blocks(self) -> dict[str, str]:
+        """Those in which JSON is a call. A model may write another marker than its template does."""
+        if not self.opening:
+            return {calls.BARE: ""}
+        return {
+            key: closing
+            for key, closing in calls.BLOCKS.items()
+            if key == self.opening or key.endswith((">", "]"))
+        }
+
     @property
     def has_unknown_calls(self) -> bool:
         return bool(self._written_call) and self.opening is None

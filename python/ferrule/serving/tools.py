@@ -119,18 +119,21 @@ class Form:
 
     def _chosen_rules(self, generator: Generator, thoughts: Mapping[str, str]) -> list[str]:
         """Text, and calls in JSON within the model's own markers."""
-        opening, marker = generator.template.opening or calls.BARE, generator.grammars.marker
+        blocks, marker = generator.template.blocks, generator.grammars.marker
         # A thought must not pass for text, in which a marker begins a call.
         others = "".join(f" & ~(/\\s*/ {literal(own)} /(?s:.*)/)" for own in thoughts)
-        if opening == calls.BARE:
+        if calls.BARE in blocks:
             return ["answer: call | TEXT", r"TEXT: /\s*[^{\[\s](?s:.*)/" + others]
-        closing = f"SPACE? {marker(calls.BLOCKS[opening])}" if calls.BLOCKS[opening] else ""
-        block = f"block: SPACE? {'listed' if opening.endswith('[') else '(call | calls)'} {closing}"
-        more = "" if self.is_single else f"(SPACE? {marker(opening)} block)*"
-        if self.schema:
-            return [f"answer: content | {marker(opening)} block {more}", block]
-        text = generator.grammars.through("text", opening, "TEXT")
-        return [f"answer: TEXT | text block {more}", block, text, f"TEXT: /(?s:.*)/{others}"]
+        answers, rules = ["content" if self.schema else "TEXT"], [f"TEXT: /(?s:.*)/{others}"]
+        for n, (opening, closing) in enumerate(blocks.items()):
+            rest = "" if self.is_single else f"(SPACE? {marker(opening)} block_{n})?"
+            rest = f"(SPACE? {marker(closing)} {rest})?" if closing else rest
+            rules.append(
+                f"block_{n}: SPACE? {'listed' if opening.endswith('[') else '(call | calls)'} {rest}"
+            )
+            rules.append(generator.grammars.through(f"text_{n}", opening, "TEXT"))
+            answers.append(f"{marker(opening) if self.schema else f'text_{n}'} block_{n}")
+        return [f"answer: {' | '.join(answers)}", *rules]
 
     def grammar(self, generator: Generator, prompt: str) -> str | None:
         template, grammars = generator.template, generator.grammars
@@ -158,8 +161,7 @@ class Form:
     def new_reader(self, generator: Generator, prompt: str) -> parts.Reader:
         rest = parts.ForcedCalls() if self.mode == "required" else parts.Reader()
         if self.mode == "auto":
-            own = generator.template.opening or calls.BARE
-            blocks: Mapping[str, str] = {own: calls.BLOCKS[own]} if self.is_strict else calls.BLOCKS
+            blocks = generator.template.blocks if self.is_strict else calls.BLOCKS
             arguments = {function.name: function.parameters or {} for function in self.functions}
             rest = parts.ChosenCalls(arguments, blocks, self.is_single, are_first=bool(self.schema))
         return parts.Thoughts(rest, generator.template.thoughts, open_thought(prompt))
