@@ -90,12 +90,14 @@ ship: $(VENV)/.tools
 versions:
 	tools/versions $(BUILD)/versions $(RELEASES)
 
-# The seeded property tests, over more seeds than `make test` has time for.
+# The seeded property tests and the checker, over more cases than CI has time for.
 SEEDS ?= 0:1000
 .PHONY: properties
 properties: install
 	FERRULE_TEST_SEEDS=$(SEEDS) OMP_NUM_THREADS=1 python -m pytest --numprocesses $(JOBS) \
 	    tests/capture/test_random_modules.py tests/capture/test_random_settings.py tests/models/test_random_sequences.py
+	ferrule check builtin
+	for name in mamba cross_entropy nms adamw; do ferrule check examples/$$name || exit; done
 
 # Every architecture in transformers that can be built small, accelerated against stock.
 .PHONY: sweep

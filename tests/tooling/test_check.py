@@ -93,7 +93,8 @@ def test_the_reproducer_reproduces(report):
 
 @pytest.mark.slow
 def test_the_built_in_library_passes():
-    assert cli("check", "builtin", "--cases=24").stdout.endswith(" passed, 0 failed\n")
+    """`make properties` tries more cases."""
+    assert cli("check", "builtin", "--cases=8").stdout.endswith(" passed, 0 failed\n")
 
 
 def test_draws_cover_dtypes_empty_and_strided_inputs():

@@ -15,7 +15,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mamba", "cross_entropy", "nms", "adamw"])
 def test_it_passes_the_check_and_can_be_timed(name):
-    assert cli("check", EXAMPLES / name).stdout.endswith(" passed, 0 failed\n")
+    assert cli("check", EXAMPLES / name, "--cases=12").stdout.endswith(" passed, 0 failed\n")
     table = cli("bench", EXAMPLES / name, "--quick", TORCHDYNAMO_DISABLE="1").stdout
     assert "compiled us" in table and "was not timed" not in table and "disagrees" not in table
 
