@@ -57,7 +57,7 @@ def _openvino(path: Path, x: Any) -> Callable[[], Any]:
     return lambda: request.infer([x])[0]
 
 
-def _peers(stock: _Hidden, x: Tensor) -> dict[str, Callable[[], Any]]:
+def peers_of(stock: torch.nn.Module, x: Tensor) -> dict[str, Callable[[], Any]]:
     """Each is given a graph of exactly these sizes."""
     peers = {}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -74,7 +74,7 @@ def _peers(stock: _Hidden, x: Tensor) -> dict[str, Callable[[], Any]]:
     return peers
 
 
-def _medians(calls: dict[str, Callable[[], Any]], turns: int) -> dict[str, float]:
+def medians(calls: dict[str, Callable[[], Any]], turns: int) -> dict[str, float]:
     counts = {name: max(1, int(0.1 / min(seconds(call) for _ in range(3)))) for name, call in calls.items()}
     return take_turns(
         {name: functools.partial(seconds, call, counts[name]) for name, call in calls.items()}, turns
@@ -89,10 +89,10 @@ def forward(turns: int, quick: bool) -> list[dict[str, Any]]:
         x = torch.randint(1000, shape) if len(shape) == 2 else torch.randn(shape)
         models = {"Ferrule": _Hidden(ferrule.accelerate(copy.deepcopy(stock.model))), "transformers": stock}
         calls: dict[str, Any] = {key: functools.partial(model, x) for key, model in models.items()}
-        calls |= _peers(stock, x)
+        calls |= peers_of(stock, x)
         for call in calls.values():
             torch.testing.assert_close(torch.as_tensor(call()), stock(x), rtol=0, atol=1e-3)
-        times, work = _medians(calls, turns), f"{name}, {' x '.join(map(str, shape))}"
+        times, work = medians(calls, turns), f"{name}, {' x '.join(map(str, shape))}"
         peer = min((times[key] for key in names[2:] if key in times), default=None)
         rows.append({"work": work} | times)
         cells = [f"{times[key] * 1e3:.2f}" if key in times else "-" for key in names]
@@ -134,7 +134,7 @@ def in_int8(turns: int, quick: bool) -> list[dict[str, Any]] | str:
             calls["ONNX Runtime"] = _onnx_runtime_int8(stock, x)
         except ImportError as error:
             print(f"ONNX Runtime is left out: {error}")
-        wanted, times = stock(x).mean(1), _medians(calls, turns)
+        wanted, times = stock(x).mean(1), medians(calls, turns)
         cosines = {
             name: float(torch.cosine_similarity(torch.as_tensor(call()).mean(1), wanted).min())
             for name, call in calls.items()
@@ -170,7 +170,7 @@ def end_to_end(turns: int) -> list[dict[str, Any]]:
             for key, model in models.items()
         }
         torch.testing.assert_close(*(call() for call in calls.values()))
-        rows.append({"work": name} | _medians(calls, turns))
+        rows.append({"work": name} | medians(calls, turns))
     print_table(
         ["seconds for 48 new tokens", "Ferrule", "transformers", "over transformers (target 2x)"],
         [

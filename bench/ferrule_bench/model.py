@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule_bench import decoders, encoders, engine, exported, llamas, model_costs
+from ferrule_bench import decoders, encoders, engine, exported, images, llamas, model_costs
 from ferrule_bench.generating import decode_speed, filled_cache, take_turns
 from ferrule_bench.llamas import PRECISIONS, SHAPES, config_of
 from ferrule_bench.timing import Request, print_table
@@ -63,6 +63,7 @@ def run(request: Request) -> dict[str, Any]:
         "decoders": lambda: decoders.decode(turns, request.quick),
         "encoders": lambda: encoders.forward(turns, request.quick),
         "encoders-int8": lambda: encoders.in_int8(turns, request.quick),
+        "images": lambda: images.forward(turns, request.quick),
         "seq2seq": lambda: encoders.end_to_end(turns),
         "start": lambda: decoders.start(config_of("135M")),
         "exported": lambda: exported.decoder(turns),

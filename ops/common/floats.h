@@ -10,6 +10,10 @@
      : (dtype) == FR_BFLOAT16 ? function(FR_BFLOAT16, __VA_ARGS__)                                           \
                               : function(FR_FLOAT16, __VA_ARGS__))
 
+#define EACH(i, count)                                                                                       \
+    FR_UNROLL                                                                                                \
+    for (int i = 0; i < (count); i++) /* NOLINT(bugprone-macro-parentheses) */
+
 enum { PAIR = 2 * FR_LANES };
 
 /* A pair of vectors holds PAIR elements. For bfloat16 they are the even ones and then the odd ones, which

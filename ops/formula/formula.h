@@ -48,6 +48,12 @@ typedef struct bytecode {
 /* `name` is the argument's, for messages. The formula may use x0 and on, `inputs` of them. */
 fr_status parse_formula(fr_context *ctx, const char *name, const char *text, int64_t inputs, bytecode *f);
 
+/* The same for one that is applied to a part of a row at a time. */
+static inline fr_status parse_epilogue(fr_context *ctx, const char *text, int64_t inputs, bytecode *f) {
+    FR_TRY(parse_formula(ctx, "epilogue", text, inputs, f));
+    return f->reads_rows ? fr_fail(ctx, "epilogue must not look along the row, got \"%.200s\"", text) : FR_OK;
+}
+
 static inline bool is_first_input(const bytecode *f) {
     return f->code[f->result].operation == OP_INPUT && f->code[f->result].operands[0] == 0;
 }

@@ -17,18 +17,19 @@ static column column_of(const projection *p, int64_t panel) {
     return c;
 }
 
-static fr_vf bias_at(column c, int64_t lane) {
-    const fr_tensor *bias = c.matrix->bias;
-    return fr_present(bias) ? load_within(bias->data, c.first + lane, bias->dtype, c.matrix->outputs)
-                            : fr_vsplat(0);
-}
-
 void add_panel(const projection *p, int64_t panel, block *b) {
     const column c = column_of(p, panel), up = {c.matrix + 1, c.first, c.place};
-    for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES)
-        b->vectors[b->vector_count++] =
-            (outputs){bias_at(c, lane), p->gated ? bias_at(up, lane) : fr_vsplat(0), b->panels * PANEL + lane,
-                      c.place + lane, c.matrix->outputs - c.first - lane};
+    for (int64_t lane = 0; lane < fr_min(PANEL, c.matrix->outputs - c.first); lane += FR_LANES) {
+        const int64_t first = p->origin + c.first + lane, place = p->origin + c.place + lane,
+                      count = c.matrix->outputs - c.first - lane;
+        b->vectors[b->vector_count++] = (outputs){load_or(c.matrix->bias, first, count, 0),
+                                                  load_or(p->gated ? up.matrix->bias : NULL, first, count, 0),
+                                                  load_or(p->affine.scale, place, count, 1),
+                                                  load_or(p->affine.shift, place, count, -0.0f),
+                                                  b->panels * PANEL + lane,
+                                                  c.place + lane,
+                                                  count};
+    }
     b->weights[b->panels++] = panel_of(c.matrix->packed, c.first / PANEL);
     if (p->gated) b->weights[b->panels++] = panel_of(up.matrix->packed, c.first / PANEL);
 }
@@ -37,15 +38,18 @@ FR_INLINE void write_sums(bool whole, fr_dtype dtype, const pass *s, const block
                           const tile *t) {
     const int64_t pitch = s->p->pitch, end = (first_row + t->rows) * pitch;
     const rows residual = s->residual, out = s->out;
-    const bool gated = s->p->gated;
+    const affine *own = &s->p->affine;
+    const bool gated = s->p->gated, scales = own->scale || own->shift, clamps = own->clamps;
+    const fr_vf low = fr_vsplat(own->low), high = fr_vsplat(own->high);
     for (const outputs *o = b->vectors; o < b->vectors + b->vector_count; o++) {
         const float *sums = t->sums + o->sum;
         const int64_t count = whole ? FR_LANES : o->count;
         for (int64_t at = first_row * pitch + o->place; at < end; at += pitch, sums += SUMS_PITCH) {
             fr_vf v = fr_vload(sums) + o->bias;
             if (gated) v = v / (1 + fr_vexp(-v)) * (fr_vload(sums + PANEL) + o->up_bias);
+            if (scales) v = v * o->scale + o->shift;
             if (residual.data) v += fr_vload_some(residual.data, at, whole ? dtype : residual.dtype, count);
-            fr_vstore_some(out.data, at, dtype, count, v);
+            fr_vstore_some(out.data, at, dtype, count, clamps ? clamped(v, low, high) : v);
         }
     }
 }
@@ -57,7 +61,7 @@ static lines gather_columns(const block *b, const fr_tensor *from, int64_t first
     for (int64_t row = 0; row < count; row++)
         for (int64_t i = 0; i < b->vector_count; i++)
             fr_vstore(to + row * width + i * FR_LANES,
-                      fr_vload_some(from->data, (first + row) * pitch + b->vectors[i].place, from->dtype,
+                      fr_vload_some(from->data, first + row * pitch + b->vectors[i].place, from->dtype,
                                     b->vectors[i].count));
     return (lines){to, count > 1 ? width : 0, false};
 }
@@ -77,10 +81,10 @@ static void run_epilogue(const pass *s, const block *b, int64_t first_row, const
         *next++ = (lines){work, width, false};
     }
     for (int64_t i = 0; i < p->epilogue.vectors.size; i++, work += size)
-        *next++ = gather_columns(b, &p->epilogue.vectors.data[i], 0, 0, 1, work);
+        *next++ = gather_columns(b, &p->epilogue.vectors.data[i], p->origin, 0, 1, work);
     for (int64_t i = 0; i < p->epilogue.matrices.size; i++, work += size)
-        *next++ = gather_columns(b, &p->epilogue.matrices.data[i], s->first_row + first_row, p->outputs,
-                                 t->rows, work);
+        *next++ = gather_columns(b, &p->epilogue.matrices.data[i],
+                                 p->origin + (s->first_row + first_row) * p->pitch, p->pitch, t->rows, work);
     const lines result = run_formula(p->epilogue.formula, inputs, t->rows, width, work, NULL, 0);
     for (int64_t i = 0; i < b->vector_count; i++) {
         const float *from = result.data + (result.uniform ? 0 : i * FR_LANES);

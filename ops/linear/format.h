@@ -3,6 +3,7 @@
 #define FERRULE_LINEAR_FORMAT_H
 
 #include "../common/tuning.h"
+#include "feedback.h"
 #include "tiles.h"
 
 #include <ferrule/kernel.h>
@@ -18,7 +19,7 @@
 
 /* Writes a span for FR_LANES outputs, whose finite values lie across the lanes. `poison` is 0 or NaN for each
  * output. Nothing is fused, so every tier gives the same bytes. */
-typedef void quantizer(const fr_vf *values, int64_t inputs, fr_vf poison, char *span);
+typedef void quantizer(const fr_vf *values, int64_t inputs, fr_vf poison, feedback *f, char *span);
 quantizer quantize_int8, quantize_int4, quantize_affine;
 
 typedef struct kernels {

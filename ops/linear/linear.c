@@ -38,18 +38,16 @@ static bool is_silu_of_first(const bytecode *f, int at) {
     return f->code[at].operation == OP_SILU && is_input(f, f->code[at].operands[0], 0);
 }
 
-/* Whether it is x0 + x1, or if gated silu(x0) * x1, in either order. */
-static bool is_commonest(const bytecode *f, bool gated) {
+/* Whether it is silu(x0) * x1, in either order. */
+static bool is_swiglu(const bytecode *f) {
     const instruction *last = &f->code[f->result];
-    if (last->operation != (gated ? OP_MUL : OP_ADD)) return false;
-    const int swapped = is_input(f, last->operands[0], 1), first = last->operands[swapped];
-    return is_input(f, last->operands[!swapped], 1) &&
-           (gated ? is_silu_of_first(f, first) : is_input(f, first, 0));
+    if (last->operation != OP_MUL) return false;
+    const int swapped = is_input(f, last->operands[0], 1);
+    return is_input(f, last->operands[!swapped], 1) && is_silu_of_first(f, last->operands[swapped]);
 }
 
 typedef struct planned {
     projection p;
-    bool adds; /* the first residual, with no formula */
     bytecode before, after;
 } planned;
 
@@ -60,9 +58,7 @@ fr_status plan_project(fr_context *ctx, ferrule_project_args *a) {
     bytecode *before = &plan->before, *after = &plan->after;
     const int64_t extras = a->output_vectors.size + a->residuals.size;
     FR_TRY(parse_formula(ctx, "prologue", a->prologue, 1 + a->input_vectors.size, before));
-    FR_TRY(parse_formula(ctx, "epilogue", a->epilogue, 1 + a->gated + extras, after));
-    if (after->reads_rows)
-        return fr_fail(ctx, "epilogue must not look along the row, got \"%.200s\"", a->epilogue);
+    FR_TRY(parse_epilogue(ctx, a->epilogue, 1 + a->gated + extras, after));
     if (before->rotates && a->K % 2)
         return fr_fail(ctx, "prologue rotates, so x must have an even width, got %lld", (long long)a->K);
     projection *p = &plan->p;
@@ -79,9 +75,9 @@ fr_status plan_project(fr_context *ctx, ferrule_project_args *a) {
     matrix *last = p->matrices;
     if (fr_present(&a->second)) *++last = (matrix){&a->second, &a->second_bias, a->second_features};
     if (fr_present(&a->third)) *++last = (matrix){&a->third, &a->third_bias, a->third_features};
-    plan->adds = !a->gated && a->output_vectors.size == 0 && is_commonest(after, false);
-    /* These are applied as the sums are stored. */
-    if (a->gated ? is_commonest(after, true) : plan->adds || is_first_input(after))
+    if (!a->gated)
+        plan_affine(p);
+    else if (is_swiglu(after)) /* which is applied as the sums are stored */
         p->epilogue.formula = NULL;
     plan_rounding(p, a->T, a->dtype);
     plan_projection(ctx, p, fr_product(a->ellipsis));
@@ -93,8 +89,7 @@ fr_status project_cpu(fr_context *ctx, const ferrule_project_args *a) {
     projection p = plan->p;
     p.input_scales = a->input_scales.data;
     FR_TRY(start_projection(ctx, &p));
-    run_projection(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x),
-                   plan->adds ? rows_of(a->residuals.data) : (rows){0}, rows_of(&a->out));
+    run_projection(ctx, &p, fr_product(a->ellipsis), rows_of(&a->x), residual_of(&p), rows_of(&a->out));
     return FR_OK;
 }
 

@@ -8,6 +8,15 @@
 #define write_inputs FR_TIERED(write_inputs)
 #define add_panel FR_TIERED(add_panel)
 #define write_outputs FR_TIERED(write_outputs)
+#define gather_window FR_TIERED(gather_window)
+#define last_of_window FR_TIERED(last_of_window)
+#define prefetch_images FR_TIERED(prefetch_images)
+
+/* Bytes that the tiles of a pass fetch between them. */
+typedef struct stream {
+    const char *first;
+    int64_t at, bytes, lines_for_each_tile;
+} stream;
 
 /* Up to MOST_ROWS rows. */
 typedef struct pass {
@@ -20,11 +29,12 @@ typedef struct pass {
     bool expands;
     bool whole; /* the outputs are whole vectors, of the residual's dtype */
     int64_t row_items, column_items;
+    stream *next; /* the images of the next pass; may be NULL */
 } pass;
 
 /* One vector of a block's outputs. */
 typedef struct outputs {
-    fr_vf bias, up_bias;
+    fr_vf bias, up_bias, scale, shift;
     int64_t sum, place, count; /* where it is among a row's sums and in the result; its outputs in use */
 } outputs;
 
@@ -50,5 +60,12 @@ void write_inputs(void *data, int64_t begin, int64_t end, int worker);
 /* Adds a panel, and if gated its partner. */
 void add_panel(const projection *p, int64_t panel, block *b);
 void write_outputs(const pass *s, const block *b, int64_t first_row, const tile *t);
+
+/* The row of a pixel of the result: in `line`, or where it lies. */
+rows gather_window(const pass *s, int64_t pixel, float *line);
+const char *last_of_window(const pass *s, int64_t pixel);
+
+/* A share of the next pass's inputs, and the block's outputs in these rows. */
+void prefetch_images(const pass *s, const block *b, int64_t first_row, int64_t count);
 
 #endif

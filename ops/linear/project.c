@@ -66,6 +66,7 @@ static void multiply_block(const pass *s, int64_t begin, int64_t end, const bloc
             t.rows = fr_min(s->tile_rows, s->count - first_row);
             t.words = words_of(s, span, first_row);
             t.sums = sums + (s->chunk_spans < s->spans ? (index - begin) * s->tile_rows * SUMS_PITCH : 0);
+            if (p->windows) prefetch_images(s, b, first_row, is_last ? t.rows : 0);
             if (s->expands)
                 multiply_expanded(k, t, expanded);
             else
@@ -135,7 +136,7 @@ static pass pass_of(const job *all, int64_t index, int workers) {
     const projection *p = all->p;
     const int64_t row = index * all->pass_rows;
     pass s = {.p = p,
-              .x = rows_after(all->x, row * p->inputs),
+              .x = p->windows ? all->x : rows_after(all->x, row * p->inputs),
               .residual = rows_after(all->residual, row * p->pitch),
               .out = rows_after(all->out, row * p->pitch),
               .words = p->words,
@@ -145,11 +146,22 @@ static pass pass_of(const job *all, int64_t index, int workers) {
     return s;
 }
 
+static stream images_after(const job *all, const pass *s) {
+    const int64_t end = s->first_row + s->count;
+    const char *first = last_of_window(s, end - 1);
+    const int64_t bytes = last_of_window(s, fr_min(end + all->pass_rows, all->count) - 1) - first,
+                  tiles = s->tiles * fr_ceil_div(s->p->panels, TILE_PANELS) *
+                          fr_ceil_div(s->spans, s->chunk_spans);
+    return (stream){first, 0, bytes, bytes / 64 / tiles + 1};
+}
+
 static void run_passes_alone(void *all, int64_t begin, int64_t end, int worker) {
     for (int64_t index = begin; index < end; index++) {
         pass s = pass_of(all, index, 1);
         s.words += worker * s.p->pass_words;
         write_inputs(&s, 0, s.tiles, worker);
+        stream next;
+        if (s.p->windows && index + 1 < end) next = images_after(all, &s), s.next = &next;
         run_item(&s, 0, 1, worker);
     }
 }
@@ -162,6 +174,8 @@ void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x,
     job all = {p, x, residual, out, count, even};
     if (p->workers == 1)
         run_passes_alone(&all, 0, passes, 0);
+    else if (p->by_rows && p->windows) /* a worker then finds much of the last layer in its own cache */
+        parallel_among(ctx, passes, p->workers, run_passes_alone, &all);
     else if (p->by_rows)
         fr_parallel_queue(ctx, passes, p->workers, run_passes_alone, &all);
     for (int64_t index = 0; !p->by_rows && index < passes; index++) {

@@ -2,7 +2,8 @@
 #ifndef FERRULE_LINEAR_PROJECTION_H
 #define FERRULE_LINEAR_PROJECTION_H
 
-#include "../formula/formula.h"
+#include "../common/windows.h"
+#include "../formula/affine.h"
 #include "format.h"
 
 #define plan_projection FR_TIERED(plan_projection)
@@ -45,12 +46,16 @@ typedef struct projection {
     bool rounds_to_bfloat16;     /* x is bfloat16, and what the prologue makes of it may be too */
     const fr_tensor *norm;       /* may be NULL or absent */
     float eps;
+    const windows *windows;  /* if not NULL, x is images, and each row is one of these */
+    int64_t window_channels; /* those of its group */
     stage prologue, epilogue;
+    affine affine;                  /* in place of the epilogue's formula */
     matrix matrices[MOST_MATRICES]; /* of one format; their outputs lie end to end */
     bool gated;   /* or else there are two, which the epilogue combines; by default as silu(first) * second */
     bool of_many; /* as in a decoder: other weights will push these out of the cache */
     bool serial;  /* it runs within a task, and must not fork */
-    int64_t pitch; /* of the result's rows, if that is not their width */
+    int64_t pitch;  /* of the result's rows, if that is not their width */
+    int64_t origin; /* of its outputs, in the bias and in the epilogue's tensors */
 
     /* From plan_projection. */
     int64_t outputs, panels, bytes;
@@ -77,6 +82,15 @@ fr_status start_projection(fr_context *ctx, projection *p);
 
 /* The residual's data may be NULL. */
 void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x, rows residual, rows out);
+
+static inline void plan_affine(projection *p) {
+    if (find_affine(p->epilogue.formula, p->epilogue.vectors, p->epilogue.matrices, &p->affine))
+        p->epilogue.formula = NULL;
+}
+
+static inline rows residual_of(const projection *p) {
+    return p->affine.residual ? rows_of(p->affine.residual) : (rows){0};
+}
 
 static inline void plan_rounding(projection *p, fr_dtype x, fr_dtype out) {
     p->rounds_to_bfloat16 =

@@ -38,28 +38,41 @@ static void run_prologue(const projection *p, const void *x, fr_dtype dtype, flo
     memset(line + p->inputs, 0, FR_LANES * sizeof(float));
 }
 
+/* The row as floats, with the zeros after it that its words need. */
+static const float *prepare_row(const pass *s, int64_t row, float *line) {
+    const projection *p = s->p;
+    const rows x =
+        p->windows ? gather_window(s, s->first_row + row, line) : rows_after(s->x, row * p->inputs);
+    if (p->prologue.formula)
+        run_prologue(p, x.data, x.dtype, line);
+    else if (p->norm && fr_present(p->norm))
+        normalize_row(x.data, x.dtype, p->norm, p->eps, line, FR_FLOAT32);
+    else if (x.dtype == FR_FLOAT32 && !p->input_scales &&
+             !(p->inputs & (fr_min(p->kernels.span_inputs, ROTATION) - 1)))
+        return x.data;
+    else if (x.data != line)
+        widen_row(x.data, x.dtype, p->inputs, line);
+    for (int64_t k = 0; p->input_scales && k < p->inputs; k += FR_LANES)
+        fr_vstore(line + k,
+                  fr_vload(line + k) * fr_vload_some(p->input_scales, k, FR_FLOAT32, p->inputs - k));
+    return line;
+}
+
 void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     const pass *s = data;
     const projection *p = s->p;
     const int64_t width = p->kernels.span_words, inputs = p->kernels.span_inputs;
     float *line = p->lines + worker * p->lines_size;
     memset(line + p->inputs, 0, ROTATION * sizeof(float));
-    for (int64_t row = begin * s->tile_rows; row < fr_min(end * s->tile_rows, s->count); row++) {
-        const void *x = (const char *)s->x.data + row * p->inputs * fr_dtype_size(s->x.dtype);
-        if (p->prologue.formula)
-            run_prologue(p, x, s->x.dtype, line);
-        else if (p->norm && fr_present(p->norm))
-            normalize_row(x, s->x.dtype, p->norm, p->eps, line, FR_FLOAT32);
-        else
-            widen_row(x, s->x.dtype, p->inputs, line);
-        for (int64_t k = 0; p->input_scales && k < p->inputs; k += FR_LANES)
-            fr_vstore(line + k,
-                      fr_vload(line + k) * fr_vload_some(p->input_scales, k, FR_FLOAT32, p->inputs - k));
-        const int64_t first_row = row - row % s->tile_rows,
-                      step = fr_min(s->tile_rows, s->count - first_row) * width;
-        for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
-            p->kernels.write_spans(line + first * inputs,
-                                   fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
-                                   words_of(s, first, first_row) + (row - first_row) * width, step);
+    for (int64_t first_row = begin * s->tile_rows; first_row < end * s->tile_rows;
+         first_row += s->tile_rows) {
+        const int64_t count = fr_min(s->tile_rows, s->count - first_row);
+        for (int64_t row = 0; row < count; row++) {
+            const float *floats = prepare_row(s, first_row + row, line);
+            for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
+                p->kernels.write_spans(floats + first * inputs,
+                                       fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
+                                       words_of(s, first, first_row) + row * width, count * width);
+        }
     }
 }

@@ -6,6 +6,8 @@
 
 #include <string.h>
 
+enum { LARGEST_TYPICAL = 1024 /* past which the gains would lose their digits */ };
+
 FR_INLINE fr_vi nearest_within(fr_vf v, float least, float most) {
     return fr_vround(fr_vmin(fr_vmax(v, fr_vsplat(least)), fr_vsplat(most)));
 }
@@ -28,13 +30,22 @@ static void store_nibbles(const fr_vi levels[GROUP], char *to) {
     }
 }
 
-void quantize_int8(const fr_vf *values, int64_t inputs, fr_vf poison, char *span) {
+void quantize_int8(const fr_vf *values, int64_t inputs, fr_vf poison, feedback *f, char *span) {
     const fr_vf scale = largest_size(values, inputs) / INT8_MAX, inverse = 1 / scale;
     fr_vstore_int(span, poisoned(scale, poison));
-    for (int64_t quad = 0; quad < inputs / 4; quad++) {
-        fr_vu bytes = {0};
-        EACH (j, 4) bytes |= (fr_vu)(fr_vround(values[4 * quad + j] * inverse) + LEVEL_BIAS) << 8 * j;
-        fr_vstore_int(span + (1 + quad) * QUAD_BYTES, (fr_vi)bytes);
+    for (int64_t first = 0; first < inputs; first += GROUP) {
+        fr_vf own[GROUP];
+        steer_group(f, values + first, own);
+        for (int quad = 0; quad < QUADS; quad++) {
+            fr_vu bytes = {0};
+            EACH (j, 4) {
+                const fr_vi level = nearest_within(own[4 * quad + j] * inverse, -INT8_MAX, INT8_MAX);
+                bytes |= (fr_vu)(level + LEVEL_BIAS) << 8 * j;
+                own[4 * quad + j] = fr_vfrom_int(level) * scale;
+            }
+            fr_vstore_int(span + (1 + first / 4 + quad) * QUAD_BYTES, (fr_vi)bytes);
+        }
+        note_group(f, values + first, own);
     }
 }
 
@@ -57,18 +68,22 @@ static fr_vi best_multiplier(const fr_vf units[GROUP]) {
     return best;
 }
 
-void quantize_int4(const fr_vf *values, int64_t inputs, fr_vf poison, char *span) {
+void quantize_int4(const fr_vf *values, int64_t inputs, fr_vf poison, feedback *f, char *span) {
     const fr_vf scale = (fr_vf)((fr_vi)(largest_size(values, inputs) / LEVEL_BIAS) & INT4_SCALE_MASK),
                 inverse = 1 / scale;
     fr_vi header[2] = {{0}, poisoned(scale, poison)};
     for (int64_t g = 0; g < inputs / GROUP; g++) {
         fr_vf units[GROUP];
-        for (int k = 0; k < GROUP; k++) units[k] = values[g * GROUP + k] * inverse;
+        steer_group(f, values + g * GROUP, units);
+        for (int k = 0; k < GROUP; k++) units[k] *= inverse;
         const fr_vi multiplier = best_multiplier(units);
         const fr_vf step = 1 / fr_vfrom_int(multiplier);
         fr_vi levels[GROUP];
-        for (int k = 0; k < GROUP; k++)
+        for (int k = 0; k < GROUP; k++) {
             levels[k] = nearest_within(units[k] * step, -NIBBLE_BIAS, NIBBLE_BIAS - 1) + NIBBLE_BIAS;
+            units[k] = fr_vfrom_int((levels[k] - NIBBLE_BIAS) * multiplier) * scale;
+        }
+        note_group(f, values + g * GROUP, units);
         store_nibbles(levels, span + 2 * QUAD_BYTES + g * NIBBLE_GROUP_BYTES);
         header[multiplier_offset(g) / QUAD_BYTES] |= (multiplier + MULTIPLIER_BIAS) << multiplier_shift(g);
     }
@@ -76,7 +91,8 @@ void quantize_int4(const fr_vf *values, int64_t inputs, fr_vf poison, char *span
     fr_vstore_int(span + QUAD_BYTES, header[1]);
 }
 
-void quantize_affine(const fr_vf *values, int64_t inputs, fr_vf poison, char *span) {
+void quantize_affine(const fr_vf *values, int64_t inputs, fr_vf poison, feedback *f, char *span) {
+    (void)f;
     fr_vf low = values[0], high = values[0];
     for (int64_t k = 1; k < inputs; k++) low = fr_vmin(low, values[k]), high = fr_vmax(high, values[k]);
     const fr_vf scale = fr_vmax(high / 15 - low / 15, fr_vsplat(0x1p-100f));
@@ -93,6 +109,7 @@ void quantize_affine(const fr_vf *values, int64_t inputs, fr_vf poison, char *sp
 typedef struct job {
     const void *arguments;
     const weight_format *f;
+    feedback feedback;
 } job;
 
 /* Inputs first.. of an output, as the format holds them, and zeros past the edges of the weight. */
@@ -116,6 +133,9 @@ static void quantize_panels(void *data, int64_t begin, int64_t end, int worker) 
     const ferrule_quantize_weight_args *a = j->arguments;
     const kernels *k = &j->f->kernels;
     for (int64_t output = begin * PANEL; output < end * PANEL; output += FR_LANES) {
+        fr_vf misses[MOST_TYPICAL_ROWS];
+        feedback own = j->feedback;
+        own.misses = memset(misses, 0, (size_t)own.rows * sizeof *misses);
         for (int64_t first = 0; first < a->K; first += k->span_inputs) {
             const int64_t count = fr_min(fr_round_up(a->K - first, j->f->padding), k->span_inputs);
             float rows[FR_LANES][ROTATED_SPAN];
@@ -127,15 +147,40 @@ static void quantize_panels(void *data, int64_t begin, int64_t end, int worker) 
             }
             for (int64_t i = 0; i < count; i++) poison += values[i] * 0.0f;
             for (int64_t i = 0; i < count; i++) values[i] = (fr_vf)((fr_vi)values[i] & (poison == 0));
-            j->f->quantize(values, count, poison,
+            j->f->quantize(values, count, poison, &own,
                            panel_of(&a->out, output / PANEL) + first / k->span_inputs * k->span_bytes +
                                4 * (output % PANEL));
         }
     }
 }
 
-fr_status quantize_weight_cpu(fr_context *ctx, const ferrule_quantize_weight_args *a) {
-    job j = {a, find_format(ctx, a->format_text, FR_UINT8)};
+/* The typical rows as the format's inputs are: scaled and rotated. */
+static fr_status start_feedback(fr_context *ctx, const ferrule_quantize_with_feedback_args *a, feedback *f) {
+    const int64_t padded = fr_round_up(a->K, ROTATION);
+    const float *typical = a->typical.data, *scales = a->input_scales.data;
+    float *inputs = fr_scratch(ctx, padded, 2 * a->R * (int64_t)sizeof(float));
+    if (!inputs) return FR_ERROR;
+    for (int64_t row = 0; row < a->R; row++)
+        for (int64_t first = 0; first < padded; first += ROTATION) {
+            float own[ROTATION] = {0};
+            for (int64_t k = first; k < fr_min(first + ROTATION, a->K); k++) {
+                own[k - first] = typical[row * a->K + k] * (scales ? scales[k] : 1);
+                if (!(__builtin_fabsf(own[k - first]) <= LARGEST_TYPICAL))
+                    return fr_fail(ctx,
+                                   "typical, once scaled, must be at most %d in size, got %g at [%lld, %lld]",
+                                   LARGEST_TYPICAL, own[k - first], (long long)row, (long long)k);
+            }
+            rotate_in_place(own, ROTATION);
+            for (int64_t k = 0; k < ROTATION; k += GROUP)
+                memcpy(inputs + (first + k) * a->R + row * GROUP, own + k, GROUP * sizeof *own);
+        }
+    *f = (feedback){a->R, inputs, inputs + padded * a->R, NULL};
+    return find_gains(ctx, inputs, a->R, padded / GROUP, inputs + padded * a->R);
+}
+
+static fr_status quantize(fr_context *ctx, const ferrule_quantize_weight_args *a,
+                          const ferrule_quantize_with_feedback_args *more) {
+    job j = {a, find_format(ctx, a->format_text, FR_UINT8), {0}};
     if (!j.f) return FR_ERROR;
     FR_TRY(check_packed(ctx, "the result", &a->out, j.f, a->K));
     const float *scales = a->input_scales.data;
@@ -143,6 +188,23 @@ fr_status quantize_weight_cpu(fr_context *ctx, const ferrule_quantize_weight_arg
         if (!(scales[k] > 0 && scales[k] < __builtin_inff()))
             return fr_fail(ctx, "input_scales must be positive and finite, got %g at %lld", scales[k],
                            (long long)k);
+    if (a->K > 0 && more && more->R > 0) FR_TRY(start_feedback(ctx, more, &j.feedback));
     if (a->K > 0) fr_parallel_for(ctx, a->out.sizes[0], 1024 / a->K, quantize_panels, &j);
     return FR_OK;
+}
+
+fr_status quantize_weight_cpu(fr_context *ctx, const ferrule_quantize_weight_args *a) {
+    return quantize(ctx, a, NULL);
+}
+
+fr_status quantize_with_feedback_cpu(fr_context *ctx, const ferrule_quantize_with_feedback_args *a) {
+    return quantize(ctx,
+                    &(ferrule_quantize_weight_args){.weight = a->weight,
+                                                    .format_text = a->format_text,
+                                                    .input_scales = a->input_scales,
+                                                    .out = a->out,
+                                                    .T = a->T,
+                                                    .N = a->N,
+                                                    .K = a->K},
+                    a);
 }

@@ -72,7 +72,7 @@ def _panels(words: list[Tensor], like: Tensor) -> Tensor:
 
 
 def _int4(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels, the scale, and the header's multipliers in place."""
+    """The levels, the scale and the multipliers."""
     scale = ((largest / 128).view(torch.int32) & _SCALE_MASK).view(torch.float32)
     units = (values * (1 / scale)).unflatten(1, (-1, 32))
     choices = torch.tensor([m for m in range(-15, 17) if m], dtype=torch.float32, device=values.device)
@@ -81,24 +81,55 @@ def _int4(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         level = unit * (1 / choices)
         errors += (level - level.clamp(-8, 7).round()).square()
     best = choices[(errors * choices.square()).argmin(-1)]
-    codes = functional.pad(best.int() + 15, (0, 12 - best.shape[1])).unflatten(1, (2, 6))
-    header = (codes << 5 * torch.arange(6, device=values.device)).sum(2).int()
-    return (units * (1 / best[..., None])).clamp(-8, 7).round().flatten(1) + 8, scale, header
+    return (units * (1 / best[..., None])).clamp(-8, 7).round().flatten(1) + 8, scale, best
 
 
-def _span(values: Tensor, format: str) -> list[Tensor]:
+def _int8(values: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+    scale = largest / torch.full_like(largest, 127)
+    return (values * (1 / scale)).clamp(-127, 127).round(), scale
+
+
+class _Feedback:
+    def __init__(self, inputs: Tensor, outputs: int) -> None:
+        self.inputs, self.misses = inputs, inputs.new_zeros(len(inputs), outputs, 1)
+
+    def steer(self, values: Tensor, largest: Tensor, format: str) -> Tensor:
+        """The next group, as it is before it is rounded."""
+        rest, steered = self.inputs.double(), values
+        gains = torch.linalg.solve(
+            rest @ rest.T + torch.eye(len(rest), device=rest.device), rest[:, :32]
+        ).float()
+        for miss, gain in zip(self.misses, gains, strict=True):
+            steered = steered - miss * gain
+        steered = steered.where(steered.isfinite(), values)
+        if format == "rotated_int8_v1":
+            rounded = torch.mul(*_int8(steered, largest))
+        else:
+            levels, scale, multiplier = _int4(steered, largest)
+            rounded = (levels - 8) * multiplier * scale
+        for error, column in zip((rounded - values).split(1, 1), self.inputs.T, strict=False):
+            self.misses += error * column[:, None, None]
+        self.inputs = self.inputs[:, 32:]
+        return steered
+
+
+def _span(values: Tensor, format: str, feedback: _Feedback | None) -> list[Tensor]:
     finite = values.isfinite().all(1, keepdim=True)
     values = values.where(finite, 0)
     largest = values.abs().amax(1, keepdim=True).clamp(min=_TINY)
+    if feedback:
+        values = torch.cat([feedback.steer(group, largest, format) for group in values.split(32, 1)], 1)
 
     def poisoned(scale: Tensor) -> Tensor:
         return scale.view(torch.int32).where(finite, 0x7FC00000)
 
     if format == "rotated_int8_v1":
-        scale = largest / torch.full_like(largest, 127)
-        return [poisoned(scale), _words((values * (1 / scale)).round() + 128, 8)]
+        levels, scale = _int8(values, largest)
+        return [poisoned(scale), _words(levels + 128, 8)]
     if format == "rotated_int4_v1":
-        levels, scale, header = _int4(values, largest)
+        levels, scale, multipliers = _int4(values, largest)
+        codes = functional.pad(multipliers.int() + 15, (0, 12 - multipliers.shape[1])).unflatten(1, (2, 6))
+        header = (codes << 5 * torch.arange(6, device=values.device)).sum(2).int()
         return [header[:, :1], header[:, 1:] | poisoned(scale), _words(levels, 4)]
     low, high, steps = (
         values.amin(1, keepdim=True),
@@ -113,11 +144,24 @@ def _span(values: Tensor, format: str) -> list[Tensor]:
     ]
 
 
-def quantize_weight(weight: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
+def _quantize(weight: Tensor, format: str, input_scales: Tensor | None, feedback: _Feedback | None) -> Tensor:
     rows = weight.float() if input_scales is None else weight.float() / input_scales.float()
     rows = _rotate(functional.pad(rows, (0, 0, 0, -len(rows) % 16)), format)
     spans = rows.split(_FORMATS[format][0], 1) if rows.shape[1] else ()
-    return _panels([words for span in spans for words in _span(span, format)], rows)
+    return _panels([words for span in spans for words in _span(span, format, feedback)], rows)
+
+
+def quantize_weight(weight: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
+    return _quantize(weight, format, input_scales, None)
+
+
+def quantize_with_feedback(
+    weight: Tensor, format: str, typical: Tensor, input_scales: Tensor | None = None
+) -> Tensor:
+    inputs = _rotate(
+        typical.float() if input_scales is None else typical.float() * input_scales.float(), format
+    )
+    return _quantize(weight, format, input_scales, _Feedback(inputs, len(weight) + -len(weight) % 16))
 
 
 def pack_levels(levels: Tensor, scales: Tensor, minimums: Tensor, format: str) -> Tensor:

@@ -126,9 +126,6 @@ expander expand_to_pairs;
 tile_function multiply_pairs, multiply_pairs_amx, multiply_int8_amx;
 #endif
 
-#define EACH(i, count)                                                                                       \
-    FR_UNROLL                                                                                                \
-    for (int i = 0; i < (count); i++) /* NOLINT(bugprone-macro-parentheses) */
 #define EACH_SUM                                                                                             \
     EACH (r, rows)                                                                                           \
         EACH (v, panels * PANEL_VECTORS)

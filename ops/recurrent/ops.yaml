@@ -1,4 +1,4 @@
-tiered_sources: [causal_conv.c, delta_rule.c, scan.c]
+tiered_sources: [causal_conv.c, delta_rule.c, scan.c, cells.c]
 ops:
   - func: >-
       causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, Tensor? state=None, bool silu=False)
@@ -98,3 +98,46 @@ ops:
     samples:
       - {B: 1, L: 16, C: 3072, H: 48, G: 1, N: 128, R: 1}
       - {B: 2, L: 3, C: 140, H: 140, G: 2, N: 19, R: 19}
+
+  - func: >-
+      lstm(Tensor products, Tensor weight, Tensor hidden, Tensor cell, Tensor? bias=None, bool reverse=False)
+      -> (Tensor y, Tensor final_cell)
+    doc: |
+      One layer and direction of nn.LSTM. y is the hidden state after each token. Between tokens, the states stay in float32.
+
+      products: `linear(x, weight_ih, bias_ih)`.
+      weight: `pack_weight(weight_hh)`. The bias is bias_hh.
+      reverse: the last token comes first.
+    types: *types
+    tensors:
+      hidden, cell, final_cell: T[B, H]
+      products: float32[L, B, 4 * H]
+      weight: T[cdiv(4 * H, 16), H, 16]
+      bias: T[4 * H]
+      y: T[L, B, H]
+    dispatch: {CPU: lstm_cpu}
+    backward:
+      products, hidden, cell, bias: reference
+    reference: reference.py:lstm
+    ranges: &cells {L: [0, 9], H: [0, 40], weight: [-0.3, 0.3]}
+    special_values: [zeros]
+    samples:
+      - {L: 16, B: 2, H: 70}
+
+  - func: gru(Tensor products, Tensor weight, Tensor hidden, Tensor? bias=None, bool reverse=False) -> Tensor
+    doc: The same as `lstm`, for nn.GRU.
+    types: *types
+    tensors:
+      hidden: T[B, H]
+      products: float32[L, B, 3 * H]
+      weight: T[cdiv(3 * H, 16), H, 16]
+      bias: T[3 * H]
+      return: T[L, B, H]
+    dispatch: {CPU: gru_cpu}
+    backward:
+      products, hidden, bias: reference
+    reference: reference.py:gru
+    ranges: *cells
+    special_values: [zeros]
+    samples:
+      - {L: 16, B: 2, H: 70}

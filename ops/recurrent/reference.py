@@ -53,3 +53,38 @@ def selective_scan(
         s = (step[:, t, :, None] * rate).exp() * s + (step[:, t] * x[:, t])[..., None] * b
         rows.append((s * c).sum(2)[:, None])
     return torch.cat(rows, 1), s
+
+
+def _hidden_products(hidden: Tensor, weight: Tensor, bias: Tensor | None, gates: int) -> Tensor:
+    products = hidden @ weight.transpose(0, 1).flatten(1)[:, :gates].to(hidden.dtype)
+    return products if bias is None else products + bias
+
+
+def lstm(
+    products: Tensor,
+    weight: Tensor,
+    hidden: Tensor,
+    cell: Tensor,
+    bias: Tensor | None = None,
+    reverse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    h, c, rows = _wide(hidden), _wide(cell), [_wide(hidden)[None][:0]]
+    for given in products.flip(0) if reverse else products:
+        i, f, g, o = (given + _hidden_products(h, weight, bias, given.shape[1])).tensor_split(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        rows.append((h := o.sigmoid() * c.tanh())[None])
+    return torch.cat(rows[::-1] if reverse else rows).to(hidden.dtype), c.to(cell.dtype, copy=True)
+
+
+def gru(
+    products: Tensor, weight: Tensor, hidden: Tensor, bias: Tensor | None = None, reverse: bool = False
+) -> Tensor:
+    h, rows = _wide(hidden), [_wide(hidden)[None][:0]]
+    for given in products.flip(0) if reverse else products:
+        x, own = (
+            given.tensor_split(3, 1),
+            _hidden_products(h, weight, bias, given.shape[1]).tensor_split(3, 1),
+        )
+        candidate = (x[2] + (x[0] + own[0]).sigmoid() * own[2]).tanh()
+        rows.append((h := candidate + (x[1] + own[1]).sigmoid() * (h - candidate))[None])
+    return torch.cat(rows[::-1] if reverse else rows).to(hidden.dtype)

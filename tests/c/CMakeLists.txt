@@ -30,6 +30,7 @@ function(add_kernel_test name library wide_library)
 endfunction()
 
 add_kernel_test(attention builtin_ops wide_ops)
+add_kernel_test(convolution builtin_ops wide_ops)
 add_kernel_test(layers builtin_ops wide_ops)
 add_kernel_test(recurrent builtin_ops wide_ops)
 add_kernel_test(linear builtin_ops wide_ops)

@@ -75,7 +75,11 @@ static void test_format(trial *t) {
     for (int64_t n = 0; n < s.outputs; n++) ids[n] = n;
     for (int64_t n = 0; n < s.outputs; n += 3) fill_extreme_weights(row_of(w, n), s.inputs, rotated);
     fr_tensor packed, held, got, alone;
-    if (!RAN(t, quantize_weight, &w->t, format, NULL, &packed) ||
+    const array *typical = floats(t, FR_FLOAT32, FR_INTS(2, s.inputs));
+    for (int64_t k = 0; k < 2 * s.inputs; k++)
+        row_of(typical, k % 2)[k / 2] /= 64; /* so that the bounds below hold */
+    if (!(rotated && t->seed & 4 ? RAN(t, quantize_with_feedback, &w->t, format, &typical->t, NULL, &packed)
+                                 : RAN(t, quantize_weight, &w->t, format, NULL, &packed)) ||
         !RAN(t, quantized_embedding, integers(t, ids, s.outputs, false), &packed, s.outputs, s.inputs, format,
              NULL, NULL, &held) ||
         !RAN(t, quantized_linear, &TENSOR(row_of(x, s.rows - 1), FR_FLOAT32, s.inputs), &packed, s.outputs,

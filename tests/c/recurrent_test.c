@@ -102,7 +102,41 @@ static void test_scan(trial *t) {
     }
 }
 
+static double logistic(double x) { return 1 / (1 + exp(-x)); }
+
+static void test_cells(trial *t) {
+    const fr_dtype dtype = float_dtype(t->seed % 3);
+    const int64_t gates = PICK(3, 4), width = 1 + t->seed % MOST_ROWS, length = PICK(1, 2),
+                  reverse = PICK(0, 1);
+    const array *products = floats(t, FR_FLOAT32, FR_INTS(length, 1, gates * width)),
+                *weight = floats(t, dtype, FR_INTS(gates * width, width)),
+                *bias = floats(t, dtype, FR_INTS(gates * width)),
+                *hidden = floats(t, dtype, FR_INTS(1, width)), *cell = floats(t, dtype, FR_INTS(1, width));
+    fr_tensor packed, y, last;
+    if (!RAN(t, pack_weight, &weight->t, NULL, &packed)) return;
+    if (gates == 4 ? !RAN(t, lstm, &products->t, &packed, &hidden->t, &cell->t, &bias->t, reverse, &y, &last)
+                   : !RAN(t, gru, &products->t, &packed, &hidden->t, &bias->t, reverse, &y))
+        return;
+    double h[3][MOST_ROWS], c[MOST_ROWS];
+    for (int64_t d = 0; d < width; d++) h[0][d] = was(hidden, 0, d), c[d] = was(cell, 0, d);
+    for (int64_t step = 0; step < length; step++)
+        for (int64_t d = 0, token = reverse ? length - 1 - step : step; d < width; d++) {
+            double x[4] = {0}, own[4] = {0};
+            for (int64_t g = 0; g < gates; g++) {
+                x[g] = was(products, token, g * width + d), own[g] = was(bias, 0, g * width + d);
+                for (int64_t k = 0; k < width; k++) own[g] += h[step][k] * was(weight, g * width + d, k);
+            }
+            const double first = logistic(x[0] + own[0]), second = logistic(x[1] + own[1]);
+            c[d] = second * c[d] + first * tanh(x[2] + own[2]);
+            h[step + 1][d] = gates == 4 ? logistic(x[3] + own[3]) * tanh(c[d])
+                                        : (1 - second) * tanh(x[2] + first * own[2]) + second * h[step][d];
+            compare(t, dtype, token, d, element(&y, token * width + d), h[step + 1][d], 8.0 * (double)width);
+            if (gates == 4 && step == length - 1)
+                compare(t, dtype, 0, d, element(&last, d), c[d], 8.0 * (double)width);
+        }
+}
+
 int main(int count, char **words) {
-    void (*const tests[])(trial *) = {test_convolution, test_delta_rule, test_scan};
+    void (*const tests[])(trial *) = {test_convolution, test_delta_rule, test_scan, test_cells};
     return run_trials(tests, COUNT(tests), CASES, count > 1 ? words[1] : NULL);
 }

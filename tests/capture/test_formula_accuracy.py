@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 import ferrule
 from ferrule._capture import formula_rules, index_rules, reduction_rules
 from ferrule._capture.rules import RULES
+from ferrule._torch import private
 from integer_cases import CASES
 from model_support import is_one_program
 from numerics import FLOATS
@@ -79,13 +80,16 @@ def gelu_tanh(x):
 OF_ONE = named(
     "neg abs sqrt rsqrt exp expm1 log log1p sin cos tanh erf floor sigmoid relu silu square reciprocal "
     "leaky_relu elu logsigmoid mish softplus zeros_like ones_like ceil sign isnan isinf isfinite "
-    "logical_not tril triu"
+    "logical_not tril triu hardtanh relu6 hardsigmoid hardswish"
 ) | {
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
     "leaky_relu_steep": lambda x: functional.leaky_relu(x, -3),
     "elu_alpha": lambda x: functional.elu(x, -0.5),
     "softplus_beta": lambda x: functional.softplus(x, -0.25, 2),
+    "prelu": lambda x: functional.prelu(x, x.new_full([1], 0.25)),
+    "glu": lambda x: functional.glu(x[..., 1:]),
+    "batch_norm": lambda x: functional.batch_norm(x, x.new_zeros(WIDTH), x.new_full([WIDTH], 3)),
     "rsub": lambda x: 1 - x,
     "rdiv": lambda x: 3 / x,
     "rpow": lambda x: 2**x,
@@ -143,6 +147,10 @@ OF_ROWS = {
     "var_biased": (lambda x: x.var(-1, False, True), None),
     "var_corrected": (lambda x: x.var(-1, correction=WIDTH - 0.5), None),
     "norm": (lambda x: x.norm(dim=-1), None),
+    "std": (lambda x: x.std(-1), None),
+    "vector_norm": (lambda x: torch.linalg.vector_norm(x, dim=-1), None),
+    "weight_norm": (lambda x: getattr(torch, private.WEIGHT_NORM)(x, x.new_full([len(x), 1], 3), 0), None),
+    "logsumexp": (lambda x: x.logsumexp(-1), lambda x, result: 1),
     "norm_1": (lambda x: x.norm(1, -1), None),
     "normalize": (functional.normalize, None),
     "softmax": (lambda x: x.softmax(-1), None),

@@ -344,7 +344,7 @@ def test_a_call_that_gave_its_operand_at_other_sizes():
         assert_agree(stock, fast, torch.randn(rows, 3))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.RNNCell])
 def test_recurrent_layers_run_beside_a_program(kind):
     stock, fast = both(
         Function(lambda self, x: self.head(self.cell(x)[0]), cell=kind(3, 4), head=nn.Linear(4, 2))

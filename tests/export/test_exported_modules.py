@@ -178,7 +178,7 @@ def count_calls(self, x):
         (lambda self, x: x * x.max().item(), "only PyTorch can run its item, at HERE"),
         (lambda self, x: x.numpy().sum() + x, "it calls numpy, at HERE"),
         (lambda self, x: x.add_(1), "it writes an argument, a parameter or a buffer, at HERE"),
-        (lambda self, x: self.conv(x[None]), "only PyTorch can run its conv1d, at HERE"),
+        (lambda self, x: self.conv(x[None, ..., None, None]), "only PyTorch can run its conv3d, at HERE"),
         (lambda self, x: x + torch.rand(3), "it draws random numbers"),
         (lambda self, x: 3, "it gives no tensor"),
         (lambda self, x: (x, slice(2)), "its result has a slice"),
@@ -189,7 +189,7 @@ def test_what_cannot_be_exported_is_refused_and_writes_nothing(function, words, 
     words = words.replace("HERE", f"{__file__}:{function.__code__.co_firstlineno}")
     with raises(f"export: Function cannot be exported, since {words}", ValueError):
         ferrule.export(
-            Function(function, calls=0, conv=nn.Conv1d(2, 2, 1)), tmp_path / "model", [torch.ones(2, 3)]
+            Function(function, calls=0, conv=nn.Conv3d(2, 2, 1)), tmp_path / "model", [torch.ones(2, 3)]
         )
     assert not [*tmp_path.iterdir()]
 
@@ -217,7 +217,7 @@ def test_a_failed_export_leaves_the_earlier_one_and_a_loaded_model_outlives_its_
     first, second, x = mlp().eval(), mlp().eval(), torch.randn(2, 70)
     model = exported(first, tmp_path, x)
     with raises("cannot be exported", ValueError):
-        ferrule.export(nn.Conv1d(2, 2, 1), tmp_path, [x])
+        ferrule.export(nn.RNN(70, 2), tmp_path, [x])
     assert_like(ferrule.load_model(tmp_path)(x.numpy()), first(x).detach())
     assert_like(exported(second, tmp_path, x)(x.numpy()), second(x).detach())
     result = model(x.numpy())

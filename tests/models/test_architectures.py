@@ -17,8 +17,8 @@ from ferrule.models.summary import latest_calls
 from model_support import newest_transformers
 
 ONE_PROGRAM = """causal-gemma3_text causal-phi3 causal-gpt_neox causal-granitemoe causal-deepseek_v3 causal-gpt_oss
-causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5"""
-SPREAD = f"{ONE_PROGRAM} image-vit causal-minimax causal-mamba"
+causal-cohere2 masked-bert masked-modernbert seq2seq-bart seq2seq-t5 image-vit image-mobilenet_v2"""
+SPREAD = f"{ONE_PROGRAM} causal-minimax causal-mamba"
 EXPORTED = "causal-gemma3_text causal-granitemoe causal-opt masked-modernbert masked-rembert seq2seq-t5"
 EVERYTHING = bool(os.environ.get("FERRULE_TEST_SWEEP"))
 
@@ -67,7 +67,6 @@ def test_stocks_logits(name, request, record_property):
         (pytest.skip if EVERYTHING else pytest.fail)(f"cannot be built small: {reason}")
     record_property("architecture", (name, "; ".join(sorted(found))))
     assert not found or name not in ONE_PROGRAM.split(), found
-    assert "conv2d" in found or name != "image-vit"
 
 
 def stock_calls(name, stock):

@@ -97,16 +97,22 @@ def test_whisper(options):
 
     fast = assert_like_stock(stock, run)
     fast.generate(sound, language="en", max_new_tokens=4)
-    assert (
-        is_one_program(fast)
-        and is_one_program(fast.model.encoder)
-        and "attention  replaced" in ferrule.describe(fast)
-    )
+    assert is_one_program(fast) and is_one_program(fast.model.encoder)
+    assert "attention  replaced" in ferrule.describe(fast)
 
 
-def test_vit():
-    stock, pixels = (
-        hf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
-        torch.randn(1, 3, 224, 224),
-    )
-    assert is_one_program(assert_like_stock(stock, lambda model: model(pixels).logits))
+@pytest.mark.parametrize(
+    ("name", "kind", "shape"),
+    [
+        ("google/vit-base-patch16-224", hf.AutoModelForImageClassification, (1, 3, 224, 224)),
+        ("microsoft/resnet-50", hf.AutoModelForImageClassification, (2, 3, 224, 190)),
+        ("facebook/detr-resnet-50", hf.AutoModelForObjectDetection, (1, 3, 250, 333)),
+        ("facebook/wav2vec2-base-960h", hf.AutoModelForCTC, (1, 30000)),
+    ],
+)
+def test_images_and_sound(name, kind, shape):
+    if "detr" in name:
+        pytest.importorskip("timm")
+    stock, x = kind.from_pretrained(name), torch.randn(shape)
+    fast = assert_like_stock(stock, lambda model: model(x).logits)
+    assert is_one_program(fast), ferrule.describe(fast)

@@ -298,3 +298,13 @@ def test_a_nearby_state_keeps_the_users_calibration():
     stock[0].weight *= 1.3
     fast.load_state_dict(stock.state_dict())
     assert torch.equal(fast[0].input_scales, scales) and relative(fast(x), stock(x)) < 0.08
+
+
+def test_int4_loses_least_in_the_directions_that_calibration_showed():
+    stock, directions = torch.nn.Linear(512, 64).requires_grad_(False), torch.randn(8, 512)
+    fast = ferrule.accelerate(
+        torch.nn.Sequential(copy.deepcopy(stock)), "int4", calibration=torch.randn(300, 8) @ directions
+    )
+    errors = fast[0].weight - stock.weight
+    assert fast[0].format == "rotated_int4_v1"
+    assert (errors @ directions.T).norm() < 0.5 * (errors @ torch.randn(512, 8)).norm()

@@ -136,10 +136,12 @@ def test_scaled_embeddings_and_experts_become_int8(name):
 
 
 def test_weights_that_cannot_be_packed_are_told():
-    model = torch.nn.Sequential(torch.nn.Conv1d(8, 8, 3, bias=False), torch.nn.Linear(8, 8, bias=False))
+    model = torch.nn.Sequential(
+        torch.nn.ConvTranspose1d(8, 8, 3, bias=False), torch.nn.Linear(8, 8, bias=False)
+    )
     with pytest.warns(match="75% of the weights could not be made int8"):
         ferrule.accelerate(model, "int8")
-    assert "1 Conv1d, with 75.0% of the parameters" in ferrule.describe(model)
+    assert "1 ConvTranspose1d, with 75.0% of the parameters" in ferrule.describe(model)
 
 
 def test_the_gradient_of_the_inputs_through_experts():

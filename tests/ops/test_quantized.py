@@ -267,3 +267,24 @@ def test_the_layouts_of_gguf_blocks_never_change(kind, digest):
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
     blocks = (torch.arange(17 * 9 * size) ** 2 % 251).to(torch.uint8).view(17, 9, size)
     assert hashlib.sha256(ops.pack_blocks(blocks, OF_GGUF[kind]).numpy()).hexdigest()[:12] == digest
+
+
+@pytest.mark.parametrize("format", ["rotated_int4_v1", "rotated_int8_v1"])
+def test_feedback_cancels_the_errors_in_typical_directions(tier, format):
+    weight, scales, directions = torch.randn(40, 700), torch.rand(700) + 0.5, torch.randn(6, 700)
+    plain = ops.quantize_weight(weight, format, scales)
+    assert torch.equal(ops.quantize_with_feedback(weight, format, directions[:0], scales), plain)
+    assert torch.equal(ops.quantize_with_feedback(weight, format, directions * 0, scales), plain)
+    steered = ops.quantize_with_feedback(weight, format, directions, scales)
+    before, after = (
+        ops.quantized_embedding(torch.arange(40), packed, 40, 700, format, scales) - weight
+        for packed in (plain, steered)
+    )
+    assert (after @ directions.T).norm() < 0.4 * (before @ directions.T).norm()
+    assert after.norm() < 1.1 * before.norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 2000.0])
+def test_typical_rows_that_are_too_large_are_refused(value):
+    with pytest.raises(RuntimeError, match="typical, once scaled, must be at most 1024"):
+        ops.quantize_with_feedback(torch.ones(2, 3), "rotated_int4_v1", torch.tensor([[0, value, 0]]))

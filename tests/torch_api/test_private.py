@@ -230,6 +230,16 @@ def test_the_parts_of_a_module():
             assert private.every_module_is_hooked()
 
 
+def test_convolutions_and_weight_norm():
+    layer, x = torch.nn.Conv1d(1, 1, 1), torch.ones(1, 3)
+    assert torch.equal(private.convolution_method(layer)(layer, x, layer.weight, layer.bias), layer(x))
+    setattr(layer, private.CONVOLUTION_METHOD, max)
+    assert private.convolution_method(layer) is max
+    assert getattr(torch, private.WEIGHT_NORM)(
+        torch.tensor([[3.0, 4.0]]), torch.tensor([[5.0]]), 0
+    ).tolist() == [[3, 4]]
+
+
 def test_a_parents_conversion_is_intercepted():
     module, seen = torch.nn.Sequential(torch.nn.Linear(1, 1)), []
     private.intercept_conversions(module[0], lambda convert: seen.append(convert(torch.ones(1)).dtype))

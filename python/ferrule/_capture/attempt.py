@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ferrule._capture.arguments import Arguments, Count
 from ferrule._capture.guard import Guard
-from ferrule._capture.nodes import Abandon, Unfit, map_leaves
+from ferrule._capture.nodes import Abandon, Unfit, leaves, map_leaves
 from ferrule._capture.observer import Observer
 from ferrule._capture.record import ARGUMENTS, Record, Trace
 from ferrule._capture.recorder import Recorder
 from ferrule._capture.results import Results, pin_layouts
 from ferrule._capture.template import Contents
 from ferrule._capture.traced_int import settle, traced
+from ferrule._capture.tracer import PLAIN
 
 
 class Attempt:
@@ -73,10 +75,25 @@ class Attempt:
         finally:
             settle(self.trace.sizes)
 
+    def _clear_useless_caches(self) -> None:
+        """No later call can find what a library has kept under a tensor that this call made."""
+
+        def is_useless(key: Any) -> bool:
+            rest = [x for x in leaves(key) if not (isinstance(x, PLAIN) or type(x) is object)]
+            places = [self.trace.known_place(x) if isinstance(x, Tensor) else None for x in rest]
+            return bool(places) and all(place and not place.memory.source for place in places)
+
+        for cache in self.guard.caches:
+            if any(
+                is_useless(key) for table in gc.get_referents(cache) if type(table) is dict for key in table
+            ):
+                cache.cache_clear()
+
     def check(self) -> None:
         """Raises Unfit unless replaying the trace would do all that the call did."""
         before, after = self.arguments, Arguments(*self.given)
         guard, made = self.guard, [t for t in self.contents.tensors if id(t) not in before.places]
+        self._clear_useless_caches()
         self.trace.finish(self.contents.tensors, guard.tensors.union(guard.cached))
         if not guard.holds():
             raise Unfit(f"it changes {guard.facts.difference()}")

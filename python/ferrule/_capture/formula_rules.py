@@ -279,6 +279,37 @@ def _clamp(f: Terms, input: Node, min: Any = None, max: Any = None) -> Node:
     return f.last("minimum", input if min is None else f.maximum(input, min), max)
 
 
+@formula_rule("hardtanh")
+def _hardtanh(f: Terms, input: Node, min_val: Any = -1.0, max_val: Any = 1.0) -> Node:
+    require(f.dtype in FLOATS)
+    return _clamp(f, input, min_val, max_val)
+
+
+formula_rule("relu6")(lambda f, x: _hardtanh(f, x, 0, 6))
+formula_rule("hardsigmoid")(lambda f, x: f.last("div", f.minimum(f.maximum(f.add(x, 3), 0), 6), 6))
+formula_rule("hardswish")(lambda f, x: f.last("div", f.mul(x, f.minimum(f.maximum(f.add(x, 3), 0), 6)), 6))
+
+
+@formula_rule("prelu")
+def _prelu(f: Terms, input: Node, weight: Node) -> Node:
+    slopes = f.g.reshape(weight, (-1, *[1] * (len(input.dims) - 2)))
+    require(
+        len(input.dims) > 1
+        and (f.g.sizes.equal(slopes.dims[0], 1) or f.g.sizes.equal(slopes.dims[0], input.dims[1]))
+    )
+    return f.last("where", f.gt(input, 0), input, f.mul(input, slopes))
+
+
+@formula_rule("glu", functional)
+def _glu(f: Terms, input: Node, dim: int = -1) -> Node:
+    half = f.g.sizes.fix(input.dims[dim]) // 2
+    return f.last(
+        "mul",
+        narrow(f.g, f.dtype, input, dim, 0, half),
+        f.sigmoid(narrow(f.g, f.dtype, input, dim, half, half)),
+    )
+
+
 @formula_rule("softplus")
 def _softplus(f: Terms, x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     scaled = f.mul(x, beta)

@@ -1,4 +1,4 @@
-"""Joins formulas into larger ones, and those to the projections beside them. None of it changes a meaning."""
+"""Joins formulas into larger ones, and those to the products beside them. None of it changes a meaning."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class Formula:
     nodes: list[Node]  # the result comes first
     width: Size | None = None  # of the rows that it looks along
     most_inputs: int = 0
+    convolution: Node | None = None  # the one whose epilogue it may become
 
     @property
     def root(self) -> Node:
@@ -121,6 +122,42 @@ class Projection:
     input_vectors: Sequence[Node] = ()
 
 
+@dataclasses.dataclass(eq=False)
+class Convolution:
+    call: Node
+    product: Node  # its result, with channels first
+    epilogue: Formula
+    vectors: Sequence[Node]
+    residuals: Sequence[Node]
+
+
+def channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def channels_first(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
+
+
+def _convolution_under(product: Node) -> list[Node]:
+    """The views, the result and the call, if it is a plain convolution's result with channels first."""
+    rank = len(product.dims)
+    if product.kind != "view" or rank not in (3, 4) or product.detail != ("permute", channels_first(rank)):
+        return []
+    chain = [product, last := product.operands[0]]
+    if rank == 3 and last.kind == "view" and last.detail == ("reshape",):
+        chain.append(last.operands[0])
+    result = chain[-1]
+    if result.kind != "result" or (result.dims[0], result.dims[-1]) != (last.dims[0], last.dims[-1]):
+        return []
+    op, values = result.operands[0].detail
+    if op is builtin("convolution"):
+        is_plain = values[8:11] == ["x0", [], []]
+    else:
+        is_plain = op is builtin("depthwise_convolution") and values[7:9] == ["x0", []]
+    return [*chain, result.operands[0]] if is_plain else []
+
+
 class Linear(NamedTuple):
     x: Node
     weight: Node
@@ -157,15 +194,18 @@ def layer_of(product: Node) -> Linear:
     return layer
 
 
-def _are_vectors(nodes: Sequence[Node], width: Size) -> bool:
+def _are_vectors(nodes: Sequence[Node], width: Size, ones: int = 0) -> bool:
+    """`ones` dimensions follow the one that has the width."""
     return len({node.dtype for node in nodes}) <= 1 and all(
-        node.dtype in FLOATS and node.dims[-1:] == (width,) and all(size == 1 for size in node.dims[:-1])
+        node.dtype in FLOATS
+        and node.dims[-1 - ones :] == (width, *[1] * ones)
+        and all(size == 1 for size in node.dims[: -1 - ones])
         for node in nodes
     )
 
 
 class Fusion:
-    """`formulas` and `projections` are by the node at which each runs. They make the nodes in `absorbed`."""
+    """Its formulas and products are by the node at which each runs. They make the nodes in `absorbed`."""
 
     def __init__(self, nodes: Sequence[Node], exported: Collection[Node]) -> None:
         self.users: dict[Node, list[Node | None]] = collections.defaultdict(
@@ -178,9 +218,11 @@ class Fusion:
         self.own = set(nodes)
         self.formulas: dict[Node, Formula] = {}
         self.projections: dict[Node, Projection] = {}
+        self.convolutions: dict[Node, Convolution] = {}
         self.absorbed: set[Node] = set()
         self.formula_of: dict[Node | None, Formula] = {}
         self._join_formulas(nodes)
+        self._join_convolutions()
         self._join_epilogues()
         self._join_siblings(nodes)
         self._join_prologues()
@@ -189,16 +231,51 @@ class Fusion:
         formulas = {self.formula_of.get(user) for user in self.users[node]}
         return formulas.pop() if len(formulas) == 1 else None
 
+    def _convolutions_of(self, nodes: Sequence[Node]) -> dict[Node, Node]:
+        """For each formula, the latest convolution that it is made from, if only formulas lie between."""
+        found: dict[Node, tuple[int, Node]] = {}
+        for index, node in enumerate(nodes):
+            chain = _convolution_under(node)
+            if chain and self.own.issuperset(chain) and all(len(self.users[x]) == 1 for x in chain[1:]):
+                found[node] = index, node
+            elif node.kind == "formula" and found:
+                own = [x for x in node.operands if type(x) is Node and x in found]
+                if own := [x for x in own if all(user and user.kind == "formula" for user in self.users[x])]:
+                    found[node] = max(map(found.__getitem__, own))
+        return {node: product for node, (_, product) in found.items()}
+
     def _join_formulas(self, nodes: Sequence[Node]) -> None:
+        convolutions = self._convolutions_of(nodes)
         for node in reversed(nodes):
             if node.kind == "formula":
-                formula = self._only_user(node)
-                if formula and formula.take(node):
+                formula, own = self._only_user(node), convolutions.get(node)
+                # What follows another convolution is that one's epilogue.
+                if formula and own in (None, formula.convolution) and formula.take(node):
                     self.absorbed.add(node)
                 else:
-                    formula = self.formulas[node] = Formula([])
+                    formula = self.formulas[node] = Formula([], convolution=own)
                     formula.take(node)
                 self.formula_of[node] = formula
+
+    def _join_convolutions(self) -> None:
+        for root, formula in list(self.formulas.items()):
+            product = formula.convolution
+            if not product or self._only_user(product) is not formula or product.dims != root.dims:
+                continue
+            chain, others = _convolution_under(product), [x for x in formula.inputs() if x is not product]
+            vectors = [x for x in others if _are_vectors([x], root.dims[1], len(root.dims) - 2)]
+            residuals = [x for x in others if x not in vectors]
+            if (
+                formula.width is None
+                and root.dtype == product.dtype
+                and all(len({x.dtype for x in some}) <= 1 for some in (vectors, residuals))
+                and all(x.dims == root.dims and x.dtype in FLOATS for x in residuals)
+                and (not residuals or chain[-1].detail[0] is builtin("convolution"))
+            ):
+                self.convolutions[root] = Convolution(
+                    chain[-1], product, self.formulas.pop(root), vectors, residuals
+                )
+                self.absorbed.update(chain)
 
     def _products_in(self, formula: Formula) -> tuple[list[Node], list[Node]]:
         """One product that only this formula uses, or two that gate each other; and their whole results."""

@@ -22,6 +22,7 @@ class Graph:
         self.sizes = Sizes()
         self.nodes: list[Node] = []
         self.folded: set[Node] = set()  # the weights that are constants of the call's own
+        self.parts: dict[Node, tuple[Node, ...]] = {}  # of complex numbers
         self._scalars: dict[Any, Node] = {}
 
     def add(

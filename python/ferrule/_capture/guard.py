@@ -40,7 +40,8 @@ class Guard:
         self.tensors: set[int] = set()
         self.modules = 0
         self.names: set[str] = set()
-        self.cached: dict[int, Tensor] = {}  # what the libraries' caches hold
+        self.caches: list[Any] = []  # the libraries' cached functions
+        self.cached: dict[int, Tensor] = {}  # what they hold
         self.unobserved: set[int] = set()  # and the code that fills those
         self.functions: dict[int, list[types.FunctionType]] = {}  # whose code each is, or is nested in
         self.lazy_dicts: set[int] = set()

@@ -62,6 +62,10 @@ class Layout(NamedTuple):
         strides = (*self.strides[:dim], self.strides[dim] * step, *self.strides[dim + 1 :])
         return Layout(self.buffer, self.dtype, dims, strides, self.offset + start * self.strides[dim])
 
+    def unfold(self, dims: Dims, dim: int, step: int) -> Layout:
+        strides = (*self.narrow(dims, dim, 0, step).strides, self.strides[dim])
+        return Layout(self.buffer, self.dtype, dims, strides, self.offset)
+
     def reshape(self, dims: Dims) -> Layout | None:
         """None if it takes a copy."""
         runs: list[

@@ -7,7 +7,16 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ferrule._capture.fusion import PANEL, Formula, Fusion, Projection, layer_of
+from ferrule._capture.fusion import (
+    PANEL,
+    Convolution,
+    Formula,
+    Fusion,
+    Projection,
+    channels_first,
+    channels_last,
+    layer_of,
+)
 from ferrule._capture.layout import Buffer, Layout, dense_strides
 from ferrule._capture.nodes import Node, map_leaves
 from ferrule._capture.sizes import Polynomial, Size, Sizes
@@ -29,6 +38,14 @@ class Check(NamedTuple):
     text: str
 
 
+def _permuted(x: Layout, order: Sequence[int]) -> Layout:
+    return x.permute(tuple(x.dims[d] for d in order), order)
+
+
+def _has_channels_last(x: Layout) -> bool:
+    return len(x.dims) in (3, 4) and x.strides[1] == 1 != x.strides[-1] and x.dims[1] != 1
+
+
 class Lowering:
     """`inputs` are the nodes that each run is given, and `weights` those that the program holds."""
 
@@ -43,6 +60,8 @@ class Lowering:
         for node in nodes:
             if node in self.fusion.projections:
                 self._project(node, self.fusion.projections[node])
+            elif node in self.fusion.convolutions:
+                self._convolve(node, self.fusion.convolutions[node])
             elif node not in self.fusion.absorbed and not self._awaits_its_place(node):
                 self._lower(node)
         self.results = [self._export(node) for node in exported]
@@ -135,7 +154,27 @@ class Lowering:
     def _evaluate(self, formula: Formula, place: Layout) -> None:
         inputs, place = formula.inputs(), place if place.dims else self._reshape(place, [1])
         width = None if formula.width in (None, place.dims[-1]) else formula.width
-        self._step(builtin("evaluate_"), [place, [*map(self.layout, inputs)], formula.text(inputs), width])
+        layouts = [*map(self.layout, inputs)]
+        if formula.width is None and _has_channels_last(place):  # a formula goes along the last dimension
+            order = channels_last(len(place.dims))
+            place, *layouts = (_permuted(x.expand(place.dims), order) for x in (place, *layouts))
+        self._step(builtin("evaluate_"), [place, layouts, formula.text(inputs), width])
+
+    def _follows_channels_last(self, node: Node) -> bool:
+        """Whether it has them so, or is made from something of its size that has."""
+        if node in self.layouts or node not in self.fusion.own:
+            return node in self.layouts and _has_channels_last(self.layouts[node])
+        if formula := self.fusion.formulas.get(node):
+            inputs = [x for x in formula.inputs() if x.dims == node.dims and formula.width is None]
+        else:
+            inputs = [*node.operands] if node.kind == "cat" else []
+        return any(map(self._follows_channels_last, inputs))
+
+    def _new_place(self, node: Node) -> Layout:
+        if not self._follows_channels_last(node):
+            return Layout.of_new("intermediate", node.dtype, node.dims)
+        dims = tuple(node.dims[d] for d in channels_last(len(node.dims)))
+        return _permuted(Layout.of_new("intermediate", node.dtype, dims), channels_first(len(dims)))
 
     def _simplified(self, value: Any) -> Any:
         return self.sizes.simplify(value) if type(value) is Polynomial else value
@@ -160,7 +199,7 @@ class Lowering:
         elif node.kind == "result":
             self.layouts[node] = self.written[node.operands[0], node.detail]
         else:
-            place = Layout.of_new("intermediate", node.dtype, node.dims)
+            place = self._new_place(node)
             self._write(node, place)
             self.layouts[node] = place
 
@@ -174,7 +213,8 @@ class Lowering:
             and self.layouts[node].is_whole()
         )
 
-    def _call(self, call: Node) -> None:
+    def _call(self, call: Node, **changes: Any) -> None:
+        """`changes` are arguments that are lowered already."""
         op, values = call.detail
         arguments = []
         for index, (param, value) in enumerate(zip(op.definition.signature.arguments, values, strict=True)):
@@ -186,7 +226,9 @@ class Lowering:
                     else self._simplified(item)
                 )
 
-            if param.written and call.is_effect:
+            if param.name in changes:
+                arguments.append(changes[param.name])
+            elif param.written and call.is_effect:
                 arguments.append(self.layout(value))
             elif param.written and value is not None:
                 x = self.layout(value)
@@ -203,6 +245,21 @@ class Lowering:
         self.written |= {(call, index): place for index, place in enumerate(places)}
         self._step(op, arguments, places)
 
+    def _vectors(self, nodes: Sequence[Node], width: Size) -> list[Layout]:
+        return [self._laid_out(self._reshape(self.layout(x), [width])) for x in nodes]
+
+    def _convolve(self, node: Node, c: Convolution) -> None:
+        rank = len(node.dims)
+        dims = tuple(node.dims[d] for d in channels_last(rank))
+        residuals = [self._laid_out(_permuted(self.layout(x), channels_last(rank))) for x in c.residuals]
+        self._call(
+            c.call,
+            epilogue=c.epilogue.text([c.product, *c.vectors, *c.residuals]),
+            vectors=self._vectors(c.vectors, node.dims[1]),
+            residuals=[self._reshape(x, self.sizes.dims(c.call.forms[0][0])) for x in residuals],
+        )
+        self.layouts[node] = _permuted(self._reshape(self.written[c.call, 0], dims), channels_first(rank))
+
     def _matrix(self, product: Node) -> list[Any]:
         """The weight, width and bias of a linear layer's result, or of a half of one."""
         layer = layer_of(product)
@@ -214,9 +271,6 @@ class Lowering:
         return [weight, width, bias]
 
     def _project(self, node: Node, p: Projection) -> None:
-        def vectors(nodes: Sequence[Node]) -> list[Layout]:
-            return [self._laid_out(self._reshape(self.layout(x), x.dims[-1:])) for x in nodes]
-
         first = layer_of(p.products[0])
         widths = [self.sizes.example(product.dims[-1]) for product in p.products]
         matrices = [part for product in p.products for part in self._matrix(product)] + [None, 0, None] * (
@@ -230,9 +284,9 @@ class Lowering:
             *matrices,
             bool(p.epilogue) and len(widths) == 2,
             p.prologue.text([p.x, *p.input_vectors]) if p.prologue else "x0",
-            vectors(p.input_vectors),
+            self._vectors(p.input_vectors, p.x.dims[-1]),
             p.epilogue.text([*p.products, *p.output_vectors, *p.residuals]) if p.epilogue else "x0",
-            vectors(p.output_vectors),
+            self._vectors(p.output_vectors, node.dims[-1]),
             [self._laid_out(self.layout(x)) for x in p.residuals],
             node.dtype,
             first.format,

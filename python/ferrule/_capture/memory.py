@@ -7,6 +7,7 @@ arguments' strides and on which sizes are 1. Where any of that shows, it becomes
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -66,20 +67,34 @@ def dim_order(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(range(len(shape)), key=lambda d: (-strides[d], shape[d] == 1)))
 
 
+def has_channels_last(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """As PyTorch's convolutions judge it, by the strides of sizes of 1 too."""
+    least = 1
+    for dim in (1, *range(len(sizes) - 1, 1, -1), 0) if len(sizes) in (4, 5) else ():
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * sizes[dim]
+    return len(sizes) in (4, 5)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """With one channel or pixel, a contiguous tensor may also be channels-last, as convolutions notice."""
-    return tensor.is_contiguous() and (tensor.ndim < 4 or tensor.stride(1) >= tensor.stride(2))
+    return tensor.is_contiguous() and (
+        tensor.ndim < 4
+        or (tensor.stride(1) >= tensor.stride(2) and not has_channels_last(tensor.shape, tensor.stride()))
+    )
 
 
 def layout_of(tensor: Tensor) -> Any:
     """What decides the order of a result's dimensions, and whether a reshape copies. None if contiguous."""
-    if _is_plain(tensor):
+    if tensor.ndim < 4 and tensor.is_contiguous():
         return None
-    pairs = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
-    is_channels_last = tensor.ndim >= 4 and tensor.stride(1) < tensor.stride(2)
-    return is_channels_last, [
-        (a == 0, a == 1, [(a > b, a == b * size) for size, b in pairs]) for _, a in pairs
-    ]
+    pairs = [*zip(tensor.shape, tensor.stride(), strict=True)]
+    if tensor.ndim < 4:  # in an image, the stride of a size of 1 counts too
+        pairs = [(size, stride) for size, stride in pairs if size != 1]
+    if all(a == b * size for (_, a), (size, b) in itertools.pairwise([*pairs, (1, 1)])):
+        return None
+    return [(a == 0, a == 1, [(a > b, a == b * size, a > b * size) for size, b in pairs]) for _, a in pairs]
 
 
 def new_place(tensor: Tensor, node: Node, needs: Needs, source: Node | None = None) -> Place:

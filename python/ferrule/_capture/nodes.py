@@ -34,6 +34,14 @@ class OnlyDims(Unsupported):
         self.dims = dims
 
 
+class InParts(OnlyDims):
+    """The result is complex, and these are its real and imaginary parts."""
+
+    def __init__(self, *parts: Node) -> None:
+        super().__init__(parts[0].dims)
+        self.parts = parts
+
+
 class Call(NamedTuple):
     """Nodes and sizes stand for the tensors and integers in its arguments."""
 

@@ -59,6 +59,7 @@ class _Guard(Protocol):
     tensors: set[int]
     unobserved: set[int]
     cached: dict[int, Tensor]
+    caches: list[Any]
 
     def add(self, fact: Fact) -> Any: ...
     def number(self, value: Any) -> int: ...
@@ -355,6 +356,7 @@ class Walker:
         if type(inner) is not types.FunctionType or not understood.is_librarys(understood.home_of(inner)):
             return [Part(Unfit(f"it uses the cache of {getattr(inner, '__name__', 'a function')}"))]
         self.add(Fact(function, understood.home_of(inner), inner.__qualname__))
+        self.guard.caches.append(function)
         self.guard.unobserved.add(id(inner.__code__))
         self.guard.cached.update((id(v), v) for v in leaves(gc.get_referents(function)) if type(v) is Tensor)
         return []

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ferrule._capture import formula_rules, index_rules, integers, reduction_rules, step_rules  # noqa: F401  (they fill RULES)
+from ferrule._capture import complex_rules, integers, layer_rules, reduction_rules  # noqa: F401  (they fill RULES)
 from ferrule._capture.memory import (
     EVERYTHING,
     MAY_COPY,
@@ -29,6 +29,7 @@ from ferrule._capture.memory import (
 from ferrule._capture.nodes import (
     Abandon,
     Call,
+    InParts,
     Node,
     OnlyDims,
     Unfit,
@@ -40,7 +41,7 @@ from ferrule._capture.nodes import (
 from ferrule._capture.record import STATE
 from ferrule._capture.rules import RULES
 from ferrule._capture.sizes import Dims, Polynomial, product
-from ferrule._capture.stand_ins import PORTABLE, on_a_copy, on_copies
+from ferrule._capture.stand_ins import PORTABLE, count_of_tensors, on_a_copy, on_copies
 from ferrule._capture.traced_int import traced
 from ferrule._capture.tracer import Tracer, examples, storages_of
 from ferrule._capture.writes import uncounted_writes
@@ -271,7 +272,7 @@ class Recorder(Tracer, TorchFunctionMode):
                 self.allocated.add(node)
             self._write(args[0], node, name in _RESHAPE_IN_PLACE)
         elif made:
-            if not (isinstance(result, Tensor) or all(isinstance(item, Tensor) for item in result)):
+            if not (isinstance(result, Tensor) or all(isinstance(item, Tensor) for item in _given(result))):
                 raise Unfit(f"{name} gives more than tensors")
             first = len(self.graph.nodes)
             found = self._values(call, nodes, result, call.function)
@@ -363,7 +364,7 @@ class Recorder(Tracer, TorchFunctionMode):
             with contextlib.suppress(Unsupported):
                 base.node, base.writes = self.graph.overwrite(base.node, before, value), memory.writes
 
-    def _by_rule(self, call: Call, results: Sequence[Tensor]) -> list[Node] | Dims | None:
+    def _by_rule(self, call: Call, results: Sequence[Tensor]) -> list[Node] | OnlyDims | None:
         """The results' nodes, or only the sizes of one."""
         rule = RULES.get(call.function)
         # A contract describes its results with empty tensors on the meta device.
@@ -372,7 +373,7 @@ class Recorder(Tracer, TorchFunctionMode):
         try:
             found = rule(self.graph, results[0].dtype if results else None, *call.args, **call.kwargs)
         except OnlyDims as known:
-            return known.dims if len(results) == 1 and self._fits(known.dims, results[0]) else None
+            return known if len(results) == 1 and self._fits(known.dims, results[0]) else None
         except (
             Unsupported,
             TypeError,
@@ -422,15 +423,15 @@ class Recorder(Tracer, TorchFunctionMode):
                 found[0].call = call
             elif not is_single:
                 self._attach(call, found, first)
-        elif is_single:
-            found = [
-                self._guessed(call, call, results[0])
-                if found is None
-                else self._torch_node(call, found, results[0].dtype)
-            ]
-        else:
-            found = self._items(call, results)
-        return found
+            return found
+        if not is_single:
+            return self._items(call, results)
+        if found is None:
+            return [self._guessed(call, call, results[0])]
+        node = self._torch_node(call, found.dims, results[0].dtype)
+        if isinstance(found, InParts):
+            self.graph.parts[node] = found.parts
+        return [node]
 
     def _attach(self, call: Call, nodes: Sequence[Node], first: int) -> None:
         """Says how PyTorch would make the several results of one call, whose nodes start at `first`."""
@@ -442,7 +443,7 @@ class Recorder(Tracer, TorchFunctionMode):
 
     def _items(self, call: Call, results: Sequence[Tensor]) -> list[Node]:
         whole = self._torch_node(call, (), None)
-        count = self._torch_node(Call(len, (whole,), {}), (), None, "check")
+        count = self._torch_node(Call(count_of_tensors, (whole,), {}), (), None, "check")
         count.detail, count.is_effect = repr(len(results)), True
         return [self._guessed(Call(operator.getitem, (whole, i), {}), call, t) for i, t in enumerate(results)]
 
@@ -525,6 +526,11 @@ class Recorder(Tracer, TorchFunctionMode):
                 self.remember(tensor, node)
         for tensor, node in zip(changed, nodes[len(results) :], strict=True):
             self._write(tensor, node)
+
+
+def _given(results: Sequence[Any]) -> Sequence[Any]:
+    """Attention's last result is None if it was not asked for."""
+    return results[:-1] if results[-1] is None else results
 
 
 def _is_foreign(function: Any) -> bool:

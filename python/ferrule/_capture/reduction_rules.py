@@ -17,6 +17,7 @@ from ferrule._capture.rules import rule
 from ferrule._capture.sizes import product
 from ferrule._capture.step_rules import topk
 from ferrule._capture.view_rules import cast, listed
+from ferrule._torch import private
 
 
 def _over_rows(g: Graph, x: Node, dim: Any, function: Callable[[Node], Node], keepdim: bool = True) -> Node:
@@ -114,18 +115,33 @@ def _cumsum(g: Graph, result_dtype: Any, /, input: Node, dim: int, dtype: Any = 
     return cast(g, result_dtype, sums)
 
 
-@formula_rule("var")
-def _var(
-    f: Terms, x: Node, dim: Any, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+def _variance(
+    is_root: bool,
+    f: Terms,
+    x: Node,
+    dim: Any,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
 ) -> Node:
     def variance(rows: Node) -> Node:
-        count = f.g.sizes.fix(rows.dims[-1])
+        count, centred = f.g.sizes.fix(rows.dims[-1]), f.centre(rows)
         require(count > correction)  # or PyTorch warns
-        return f.last("mul", f.mean_square(f.centre(rows)), count / (count - correction))
+        if not is_root:
+            return f.last("mul", f.mean_square(centred), count / (count - correction))
+        unit = f.maximum(f.amax(f.abs(centred)), 1e-37)  # since the variance itself may be out of range
+        return f.last(
+            "mul", unit, f.sqrt(f.mul(f.mean_square(f.div(centred, unit)), count / (count - correction)))
+        )
 
     correction = unbiased if correction is None else correction
     require(type(dim) is not bool and type(correction) in (bool, int, float) and correction >= 0)
     return _along(f.g, x, dim, variance, keepdim)
+
+
+formula_rule("var")(functools.partial(_variance, False))
+formula_rule("std")(functools.partial(_variance, True))
 
 
 @formula_rule("norm", torch, torch.Tensor)
@@ -136,6 +152,30 @@ def _norm(
     if p == 1:
         return _along(f.g, input, dim, lambda rows: f.last("sum", f.abs(rows)), keepdim)
     return _along(f.g, input, dim, lambda rows: f.last("sqrt", f.sum(f.mul(rows, rows))), keepdim)
+
+
+@formula_rule("vector_norm", torch.linalg)
+def _vector_norm(
+    f: Terms, x: Node, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Node:
+    return _norm(f, x, ord, dim, keepdim, dtype)
+
+
+@formula_rule(private.WEIGHT_NORM, torch)
+def _weight_norm(f: Terms, v: Node, g: Node, dim: int = 0) -> Node:
+    """A weight as `g` times the direction of `v`. A `dim` of -1 stands for none."""
+    others = [d for d in range(len(v.dims)) if d != dim]
+    require(dim >= -1 and others)
+    return f.last("mul", v, f.div(g, _norm(Terms(f.g, torch.float32), v, 2, others, True)))
+
+
+@formula_rule("logsumexp")
+def _logsumexp(f: Terms, input: Node, dim: Any, keepdim: bool = False) -> Node:
+    def of_rows(rows: Node) -> Node:
+        shift = f.where(f.eq(f.abs(largest := f.amax(rows)), torch.inf), 0, largest)
+        return f.last("add", f.log(f.sum(f.exp(f.sub(rows, shift)))), shift)
+
+    return _along(f.g, input, dim, of_rows, keepdim)
 
 
 @formula_rule("normalize", functional)

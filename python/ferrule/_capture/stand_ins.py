@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,11 @@ def on_copies(op: Operator, *values: Any) -> list[Tensor]:
     ]
     results = signature.unpack(op.call_public(*(value for _, value in pairs)))
     return [*results, *(value for p, value in pairs if p.written and value is not None)]
+
+
+@storable
+def count_of_tensors(results: Sequence[Any]) -> int:
+    return sum(result is not None for result in results)
 
 
 # A program may lay a tensor out otherwise than PyTorch did.

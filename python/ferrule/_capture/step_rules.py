@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import string
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ RULES[builtin("update_cache").public] = _update_cache
 
 
 @rule("matmul mm bmm __matmul__")
-def _matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> Node:
+def matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> Node:
     """PyTorch does not round a product before its scale or its bias, which may cancel most of it."""
     require(len(a.dims) > 1 and len(b.dims) > 1 and g.sizes.equal(a.dims[-1], b.dims[-2]))
     batch = g.broadcast(a.dims[:-2], b.dims[:-2])
@@ -62,7 +63,7 @@ def _matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> N
 @rule("linear", (functional,))
 def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None = None) -> Node:
     require(len(weight.dims) == 2)
-    result = _matmul(g, dtype, input, g.swap(weight, 0, 1), rounds=bias is None)
+    result = matmul(g, dtype, input, g.swap(weight, 0, 1), rounds=bias is None)
     return result if bias is None else g.formula("add", [result, bias], dtype)
 
 
@@ -70,7 +71,7 @@ def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None =
 def _addmm(
     g: Graph, dtype: Any, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
 ) -> Node:
-    terms = [(_matmul(g, dtype, batch1, batch2, rounds=False), alpha), (input, beta)]
+    terms = [(matmul(g, dtype, batch1, batch2, rounds=False), alpha), (input, beta)]
     scaled = [x if factor == 1 else g.formula("mul", [x, factor], torch.float32) for x, factor in terms]
     return g.formula("add" if beta != 0 else "cast", scaled[: 1 + (beta != 0)], dtype)
 
@@ -86,6 +87,10 @@ def _einsum(g: Graph, dtype: Any, equation: str, *operands: Any) -> Node:
     """Of two operands, with a letter for each dimension, as a batch of matrix products."""
     given, wanted = equation.replace(" ", "").split("->")
     (a, b), (left, right) = operands[0] if len(operands) == 1 else operands, given.split(",")
+    if "..." in given:  # which must stand for as many dimensions in each
+        count = len(a.dims) - len(left) + 3 if "..." in left else len(b.dims) - len(right) + 3
+        unused = "".join([c for c in string.ascii_letters if c not in equation][:count])
+        left, right, wanted = (own.replace("...", unused) for own in (left, right, wanted))
     require((left + right).isalpha() and len({*left}) == len(a.dims) and len({*right}) == len(b.dims))
     require(len(left) == len(a.dims) and len(right) == len(b.dims) and {*left} ^ {*right} <= {*wanted})
     sizes = dict(zip(right, b.dims, strict=True))
@@ -98,7 +103,7 @@ def _einsum(g: Graph, dtype: Any, equation: str, *operands: Any) -> Node:
         return g.reshape(x, [product(sizes[c] for c in group) for group in groups])
 
     require(a.dtype == b.dtype == dtype and dtype in FLOATS)
-    result = _matmul(
+    result = matmul(
         g, dtype, matrices(a, left, batch, rows, inner), matrices(b, right, batch, inner, columns)
     )
     order = batch + rows + columns

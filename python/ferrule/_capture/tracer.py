@@ -22,7 +22,7 @@ from ferrule._capture.traced_int import TracedInt, traced
 from ferrule._torch import private
 from ferrule._torch.operator import Operator
 
-_PLAIN = (
+PLAIN = (
     bool,
     int,
     float,
@@ -61,6 +61,13 @@ def stride(tensor: Tensor, dim: int) -> int:
     """For a choice that changes no value, since a program lays its tensors out anew."""
     with unrecorded():
         return tensor.stride(dim)
+
+
+def follow_layout(result: Tensor, operand: Tensor) -> None:
+    """Says that a new tensor is contiguous whenever the operand's strides fall."""
+    trace = current()
+    if trace and (own := trace.known_place(result)) and (other := trace.known_place(operand)):
+        own.needs = other.needs if own.is_dense else EVERYTHING
 
 
 def source_line() -> str:
@@ -194,7 +201,7 @@ class Tracer:
             return self.node_of(value)
         if type(value) is TracedInt:
             return self.sizes.simplify(value.polynomial) if value.sizes is self.sizes else int(value)
-        if not isinstance(value, _PLAIN) and not any(value is kind for kind in (bool, int, float)):
+        if not isinstance(value, PLAIN) and not any(value is kind for kind in (bool, int, float)):
             raise Unfit(f"it passes a {type(value).__name__} to PyTorch")
         return value
 

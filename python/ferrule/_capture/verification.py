@@ -174,6 +174,8 @@ class _Step:
         return any(self._follows_inputs(x, depth - 1) for x in called_with(node))
 
     def _is_drawn(self, node: Node) -> bool:
+        if node.kind == "cat" and node.call and node in self.inputs:  # a convolution reads past its zeros
+            return not any(self._follows_inputs(x, _DEEPEST) for x in called_with(node))
         if node in self.inputs or node.kind in GIVEN:
             return True
         is_kept = node in self.stored or (node.kind == "torch" and node.dtype is not None)

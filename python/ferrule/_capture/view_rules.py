@@ -27,7 +27,7 @@ def _same(g: Graph, dtype: Any, x: Node, **options: Any) -> Node:
     return x
 
 
-@rule("dropout", (torch.nn.functional,))
+@rule("dropout dropout1d dropout2d dropout3d", (torch.nn.functional,))
 def _dropout(
     g: Graph, dtype: Any, x: Node, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Node:
@@ -79,6 +79,13 @@ def _permute(g: Graph, dtype: Any, x: Node, *order: Any, dims: Any = None) -> No
 @rule("transpose swapaxes swapdims")
 def _transpose(g: Graph, dtype: Any, x: Node, dim0: int, dim1: int) -> Node:
     return g.swap(x, dim0, dim1)
+
+
+@rule("movedim moveaxis")
+def _move(g: Graph, dtype: Any, x: Node, source: int, destination: int) -> Node:
+    order = list(range(len(x.dims)))
+    order.insert(g.axis(x, destination), order.pop(g.axis(x, source)))
+    return g.permute(x, order)
 
 
 @rule("t")
@@ -149,6 +156,14 @@ def narrow(g: Graph, dtype: Any, x: Node, dim: int, start: Size, length: Size) -
         and g.sizes.at_least(x.dims[dim], start + length)
     )
     return g.narrow(x, dim, start, length)
+
+
+@rule("unfold", (Tensor,))
+def _unfold(g: Graph, dtype: Any, x: Node, dimension: int, size: Size, step: Size) -> Node:
+    dim, size, step = g.axis(x, dimension), g.sizes.fix(size), g.sizes.fix(step)
+    require(g.sizes.at_least(x.dims[dim], size))
+    count = g.sizes.apply("floordiv", x.dims[dim] - size, step) + 1
+    return g.view(x, (*x.dims[:dim], count, *x.dims[dim + 1 :], size), "unfold", dim, step)
 
 
 @rule("select")
@@ -249,18 +264,34 @@ def _stack(g: Graph, dtype: Any, tensors: list[Node], dim: int = 0) -> Node:
     return g.cat([unsqueeze(g, dtype, x, dim) for x in tensors], dim, dtype)
 
 
+def _border(g: Graph, x: Node, dim: int, length: Size, is_after: bool, mode: str, value: Any) -> list[Node]:
+    size, dims = x.dims[dim], (*x.dims[:dim], length, *x.dims[dim + 1 :])
+    if length == 0:
+        return []
+    if mode == "constant":
+        return [filled(g, x.dtype, dims, value or 0)]
+    require(g.sizes.at_least(size, {"replicate": 1, "circular": length, "reflect": length + 1}[mode]))
+    if mode == "replicate":
+        return [g.expand(g.narrow(x, dim, size - 1 if is_after else 0, 1), dims)]
+    if mode == "circular":
+        return [g.narrow(x, dim, 0 if is_after else size - length, length)]
+    return [
+        RULES[torch.flip](g, x.dtype, g.narrow(x, dim, size - 1 - length if is_after else 1, length), dim)
+    ]
+
+
 @rule("pad", (torch.nn.functional,))
-def _pad(g: Graph, dtype: Any, x: Node, pad: Any, mode: str = "constant", value: Any = None) -> Node:
-    require(mode == "constant" and all(is_size(n) and g.sizes.at_least(n, 0) for n in pad))
+def padded(g: Graph, dtype: Any, input: Node, pad: Any, mode: str = "constant", value: Any = None) -> Node:
+    require(all(map(is_size, pad)) and dtype in (*FLOATS, *INTEGERS, torch.bool))
+    x = input
     for back in range(len(pad) // 2):
-        dim = len(x.dims) - 1 - back
-
-        def filler(length: Size, x: Node = x, dim: int = dim) -> list[Node]:
-            dims = (*x.dims[:dim], length, *x.dims[dim + 1 :])
-            return [filled(g, dtype, dims, value or 0)] if length != 0 else []
-
-        require(dtype in (*FLOATS, *INTEGERS, torch.bool))
-        x = g.cat([*filler(pad[2 * back]), x, *filler(pad[2 * back + 1])], dim, dtype)
+        dim, sides = len(x.dims) - 1 - back, pad[2 * back : 2 * back + 2]
+        cuts = [0 if g.sizes.at_least(n, 0) else -n for n in sides]
+        if cuts != [0, 0]:
+            require(mode == "constant")
+            x = narrow(g, dtype, x, dim, cuts[0], x.dims[dim] - cuts[0] - cuts[1])
+        before, after = (_border(g, x, dim, sides[i] + cuts[i], i > 0, mode, value) for i in range(2))
+        x = g.cat([*before, x, *after], dim, dtype)
     return x
 
 

@@ -681,3 +681,11 @@ def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
 def is_compiled(module: torch.nn.Module) -> bool:
     """By its own `compile` method."""
     return module._compiled_call_impl is not None
+
+
+WEIGHT_NORM, CONVOLUTION_METHOD = "_weight_norm", "_conv_forward"
+
+
+def convolution_method(layer: Any) -> Any:
+    """The function behind a convolution's `forward`, which people replace to change its padding."""
+    return vars(layer).get("_conv_forward") or type(layer)._conv_forward

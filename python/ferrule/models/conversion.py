@@ -28,7 +28,7 @@ from ferrule.models.private import HAS_BATCHING
 from ferrule.models.reloading import outermost_models
 from ferrule.models.settings import DTYPES, Settings, check_settings
 from ferrule.models.summary import describe, module_of, unpacked_share
-from ferrule.models.weights import experts, layers
+from ferrule.models.weights import convolutions, experts, layers
 from ferrule.models.weights.calibration import Calibration
 from ferrule.models.weights.convert import MOST_UNPACKED, pack_model
 from ferrule.models.weights.deferred import is_rounded
@@ -245,7 +245,7 @@ def _convert_model(
     served = list(filter(attention.can_serve, new))
     free = [module for module in model.modules() if module not in kept]
     weights = layers.packable_layers(free, _token_tables(model) if altered else [])
-    weights += experts.packable_experts(free)
+    weights += experts.packable_experts(free) + convolutions.packable_convolutions(free)
     weights = [weight for weight in weights if not any(owner in excluded for owner, _ in weight.owners)]
     is_loaded = _is_own_checkpoint(model)
     if is_loaded:  # what was saved as floats had been left so

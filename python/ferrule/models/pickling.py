@@ -20,7 +20,7 @@ from ferrule.models.forward import CapturedForward
 from ferrule.models.loading import own_format
 from ferrule.models.method import Method, replaces
 from ferrule.models.settings import Settings
-from ferrule.models.weights import experts, layers, packed
+from ferrule.models.weights import convolutions, experts, layers, packed
 
 # Pickles hold the names in these tables, the roles of `conversion`, and the fields of the classes. To
 # change one, raise the version, and have `_rebuild` convert the earlier ones.
@@ -28,6 +28,8 @@ VERSION = 1
 _LAYERS: dict[str, type] = {
     "linear": layers.PackedLinear,
     "conv1d": layers.PackedConv1D,
+    "convolution 1d": convolutions.PackedConv1d,
+    "convolution 2d": convolutions.PackedConv2d,
     "embedding": layers.PackedEmbedding,
     "experts": experts.PackedExperts,
     "summed": parallel._Summed,
@@ -98,7 +100,9 @@ def take_apart(module: nn.Module, weights: Mapping[str, Mapping[str, Any]]) -> t
         for field in ("packed", "input_scales", "input_order"):
             for buffer in {field, f"{field}_{name}"} & {*private.module_tables(stock)[2]}:
                 delattr(stock, buffer)
-        for field in ("facts",) if "facts" in state else ("outputs", "inputs", "dtype", "format"):
+        for field in (
+            ("facts",) if "facts" in state else ("outputs", "inputs", "dtype", "format", "packed_kernel")
+        ):
             state.pop(field, None)
     own = {name: dict(fields) for name, fields in weights.items()}
     return stock, Parts(_name_of(type(module)), own, forward, dict(state.pop("ferrule_roles", {})))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -65,7 +66,7 @@ def _state(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 "format": None if w.format in formats.DTYPES else w.format,
                 "shape": [w.outputs, w.inputs],
                 "transposed": w.transposed,
-            }
+            } | ({"kernel": list(w.kernel)} if w.kernel else {})
             parts = {
                 part: t
                 for part, t in zip(PARTS, (w.data, w.input_scales, w.input_order), strict=True)
@@ -216,6 +217,11 @@ def _mapped(name: str, facts: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
     first.rows(torch.zeros(0, dtype=torch.long))  # checks the format and the sizes
     if order is not None and not torch.equal(order.sort().values, torch.arange(inputs)):
         raise ValueError("its input_order is not a permutation")
+    if kernel := tuple(facts.get("kernel", ())):
+        if order is not None or data.ndim != 3 or min(kernel) < 1 or inputs % math.prod(kernel):
+            raise ValueError(f"its kernel, {list(kernel)}, does not fit its weight of {inputs} inputs")
+        whole = whole._replace(kernel=kernel)
+        return deferred(whole.shape, torch.float32, whole.unpack, lambda *_: Stored(data, format, scales))
     matrices = deferred(whole.shape, torch.float32, whole.unpack, functools.partial(_part, whole))
     return matrices.mT if facts["transposed"] else matrices
 

@@ -21,7 +21,9 @@ from ferrule.models.weights.heap import Trimmer
 from ferrule.models.weights.packed import Packable
 from ferrule.models.weights.rounding import SAMPLE_ROWS, each_matrix
 
-_PASSAGE, _ARBITRARY_TOKENS, _PARTS = 512, 128, 4
+_PASSAGE, _ARBITRARY_TOKENS, _PARTS, _WINDOWS = 512, 128, 4, 512
+# The damping is how much an error counts in directions that calibration did not show.
+_SKETCH_ROWS, _DAMPING, _LARGEST_TYPICAL = 128, 3, 1000
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -36,6 +38,28 @@ class Inputs:
     rows: Tensor | None = None  # an even sample of the finite ones; not kept for experts
     draws: Tensor | None = None  # a random number for each of those: the rows with the least are kept
 
+    sketch: Tensor | None = None  # sums of the rows with random signs, which keep their main directions
+    lengths: list[Tensor] = dataclasses.field(default_factory=list)  # the rows', squared
+
+    def add_to_sketch(self, rows: Tensor, generator: torch.Generator) -> None:
+        lengths = ops.matmul((rows := rows.float()).square(), torch.ones_like(rows[0])[:, None])[:, 0]
+        rows, first = rows[lengths.isfinite()], sum(map(len, self.lengths))
+        self.lengths.append(lengths[lengths.isfinite()])
+        signs = torch.randint(2, (len(rows), 1), generator=generator, dtype=torch.float32) * 2 - 1
+        self.sketch = rows.new_zeros(_SKETCH_ROWS, rows.shape[1]) if self.sketch is None else self.sketch
+        self.sketch.index_add_(0, (first + torch.arange(len(rows))) % _SKETCH_ROWS, rows * signs)
+
+    def typical(self, scales: Tensor | None) -> Tensor | None:
+        """For `quantize_with_feedback`. Long rows keep their weight, as a first token's must."""
+        if self.sketch is None or not len(lengths := torch.cat(self.lengths)):
+            return None
+        scales = torch.ones(()) if scales is None else scales
+        variance = _DAMPING * lengths.median() * (self.squares[0].double() * scales.square()).mean()
+        typical = (self.sketch.double() / variance.sqrt()).nan_to_num(0, 0, 0)
+        return (
+            typical / ((typical * scales).abs().amax(1, keepdim=True) / _LARGEST_TYPICAL).clamp(min=1)
+        ).float()
+
     def sample(self, rows: Tensor, generator: torch.Generator) -> None:
         rows = rows[rows.isfinite().all(1)]
         draws = torch.rand(len(rows), generator=generator, dtype=torch.float32)
@@ -49,19 +73,53 @@ class Inputs:
 class _Observer(TorchFunctionMode):
     """It also makes the products, which PyTorch is slow at in 16 bits, and leaves out those of `heads`."""
 
-    def __init__(self, weights: Sequence[Packable], heads: Collection[Packable]) -> None:
+    def __init__(self, weights: Sequence[Packable], heads: Collection[Packable], sketches: bool) -> None:
         super().__init__()
+        self.sketches = sketches
         self.seen: dict[Packable, Inputs] = {}
         self.heads, self.generator, self.trimmer = heads, torch.Generator().manual_seed(0), Trimmer()
+        self.signs = torch.Generator().manual_seed(0)
         self.latest: tuple[Tensor, Packable] | None = None
         self.places = {
             place_of(matrix): (weight, index, len(stack))
             for weight in weights
+            if not weight.kernel
             for stack in [each_matrix(weight.matrices())]
             for index, matrix in enumerate(stack)
         }
+        self.kernels = {id(weight.parameter()): weight for weight in weights if weight.kernel}
+
+    def _note(
+        self, weight: Packable, first_user: Packable, rows: Tensor, index: int = 0, count: int = 1
+    ) -> None:
+        if weight not in self.seen:
+            self.seen[weight] = Inputs(torch.zeros(count, rows.shape[1], dtype=torch.float32), first_user)
+        self.seen[weight].squares[index] += _summed_squares(rows)
+        if len(weight.shape) == 2:
+            self.seen[weight].sample(rows, self.generator)
+            if (self.sketches or weight.kernel) and self.seen[weight].first_user is weight:
+                self.seen[weight].add_to_sketch(rows, self.signs)
+
+    def _note_windows(self, weight: Packable, x: Tensor) -> None:
+        """Some of them, wrapped around the edges."""
+        layer: Any = weight.module
+        x = x if x.ndim == len(weight.kernel) + 2 else x[None]
+        places = [torch.randint(len(x), (_WINDOWS, *[1] * len(weight.kernel)), generator=self.generator)]
+        for axis, taps in enumerate(weight.kernel):
+            size = x.shape[2 + axis]
+            first = torch.randint(size, places[0].shape, generator=self.generator)
+            steps = torch.arange(taps).view(-1, *[1] * (len(weight.kernel) - 1 - axis)) * layer.dilation[axis]
+            places.append((first + steps) % size)
+        self._note(weight, weight, x.movedim(1, -1)[tuple(places)].flatten(1))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (torch.conv1d, torch.conv2d)
+            and args[1:]
+            and id(args[1]) in self.kernels
+            and args[0].numel()
+        ):
+            self._note_windows(self.kernels[id(args[1])], args[0])
         operands = None if kwargs else _operands(func, args)
         place = operands and self.places.get(place_of(operands[1]))
         if not (operands and place and operands[0].numel()):
@@ -70,11 +128,7 @@ class _Observer(TorchFunctionMode):
         rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], len(matrix))
         if not (self.latest and self.latest[0] is x and count == 1):
             self.latest = x, weight
-        if weight not in self.seen:
-            self.seen[weight] = Inputs(torch.zeros(count, rows.shape[1], dtype=torch.float32), self.latest[1])
-        self.seen[weight].squares[index] += _summed_squares(rows)
-        if weight.parameter().ndim == 2:
-            self.seen[weight].sample(rows, self.generator)
+        self._note(weight, self.latest[1], rows, index, count)
         if weight in self.heads:
             return x.new_zeros(()).expand(shape)
         self.trimmer.has_read(matrix.numel())
@@ -111,7 +165,7 @@ def _operands(func: Any, args: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor | 
 def inferring(model: nn.Module, weights: Sequence[Packable] = ()) -> Iterator[None]:
     """Experts run one at a time, so that each shows its own inputs."""
     modes = [(module, module.training) for module in model.modules()]
-    configs: list[Any] = [weight.module.config for weight in weights if weight.matrices().ndim == 3]
+    configs: list[Any] = [weight.module.config for weight in weights if len(weight.shape) == 3]
     earlier = [private.experts_of(config) for config in configs]
     try:
         for module, _ in modes:
@@ -195,7 +249,7 @@ class Calibration:
         self, model: nn.Module, parts: Sequence[Any], weights: Sequence[Packable], heads: Collection[Packable]
     ) -> dict[Packable, Inputs]:
         """`parts` are the transformers models in it. Nothing in the model is changed."""
-        observer = _Observer(weights, heads if list(parts) == [model] else ())
+        observer = _Observer(weights, heads if list(parts) == [model] else (), self.needs_text)
         readers = [part for part in parts if part.main_input_name == "input_ids"]
         with inferring(model, weights), observer:
             if self.batches is None:

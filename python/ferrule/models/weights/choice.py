@@ -16,9 +16,11 @@ from ferrule.models.weights.formats import DTYPES, INT4, INT8, PANEL, depth, of_
 from ferrule.models.weights.packed import Packable
 from ferrule.models.weights.rounding import Evidence
 
+_LEAST_WINDOW, _LEAST_CHANNELS = 128, 16
+
 
 def _bytes(weight: Packable, format: str) -> int:
-    *_, count, outputs, inputs = 1, *weight.matrices().shape
+    *_, count, outputs, inputs = 1, *weight.shape
     return count * (-(-outputs // PANEL) * PANEL * depth(format, inputs) + 4 * inputs)
 
 
@@ -42,21 +44,43 @@ def _four_bit_formats(weights: Sequence[Packable], heads: Collection[Packable]) 
     return formats
 
 
+def _keeps_its_dtype(weight: Packable, settings: Settings) -> bool:
+    """A convolution with few channels takes raw pixels or sound, whose faint detail the whole model rests on.
+    With a small window, rounding its inputs would take longer than it saves."""
+    return bool(weight.kernel) and (
+        weight.parameter().shape[1] < _LEAST_CHANNELS
+        or (bool(settings.bits) and weight.shape[1] < _LEAST_WINDOW)
+    )
+
+
 def choose_formats(
     weights: Sequence[Packable], settings: Settings, heads: Collection[Packable]
 ) -> dict[Packable, str]:
-    if settings.bits:
-        return _four_bit_formats(weights, heads) if settings.bits == 4 else dict.fromkeys(weights, INT8)
-    return {weight: settings.weights or of_dtype(weight.parameter().dtype) for weight in weights}
+    usual = INT8 if settings.bits else settings.weights
+    formats = {
+        weight: usual
+        if usual and not _keeps_its_dtype(weight, settings)
+        else of_dtype(weight.parameter().dtype)
+        for weight in weights
+    }
+    # A convolution's weight meets many pixels, so 4 bits would lose much and save no time.
+    narrow = [weight for weight in weights if settings.bits == 4 and not weight.kernel]
+    return formats | _four_bit_formats(narrow, heads)
 
 
 def _recorded_offsets(model: nn.Module) -> dict[nn.Module, Tensor]:
-    """Of each linear layer that a batch norm follows."""
+    """Of each linear layer or convolution that a batch norm follows."""
     offsets: dict[nn.Module, Tensor] = {}
     for layer, norm in itertools.pairwise(model.modules()):
-        if isinstance(layer, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d) and isinstance(
+            norm, nn.BatchNorm1d | nn.BatchNorm2d
+        ):
             mean, variance = norm.running_mean, norm.running_var
-            if mean is not None and variance is not None and len(mean) == layer.out_features:
+            if (
+                mean is not None
+                and variance is not None
+                and len(mean) == (layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels)
+            ):
                 bias = 0 if layer.bias is None else layer.bias.detach()
                 offsets[layer] = (mean.float() - bias) / (variance.float() + norm.eps).sqrt()
     return offsets
@@ -64,7 +88,7 @@ def _recorded_offsets(model: nn.Module) -> dict[nn.Module, Tensor]:
 
 def _bias_of(weight: Packable) -> Tensor | None:
     biases = (getattr(module, "bias", None) for module, _ in weight.owners)
-    outputs = weight.matrices().shape[:-1]
+    outputs = tuple(weight.shape[:-1])
     return next((b.detach() for b in biases if isinstance(b, Tensor) and b.shape == outputs), None)
 
 
@@ -81,15 +105,19 @@ def quantize(
         groups[seen[weight].first_user if weight in seen else weight].append(weight)
     offsets = _recorded_offsets(model)
     normalized = {m for part in model.modules() if isinstance(part, PreTrainedModel) for m in part.modules()}
-    for group in groups.values():
+    for first, group in groups.items():
         squares, scales = seen[group[0]].squares if group[0] in seen else None, None
         # A head's large columns meet its large inputs, so balancing it blindly does harm.
         is_blind_head = group[0] in heads and squares is None
         if any(formats[weight] not in DTYPES for weight in group) and not is_blind_head:
             scales = rounding.input_scales([weight.matrices() for weight in group], squares)
+        typical = seen[first].typical(scales) if first in seen else None
         for weight in group:
             rows = seen.pop(weight).rows if weight in seen else None
-            may_be_raw = weight.module not in normalized
+            may_be_raw = weight.module not in normalized or bool(weight.kernel)
             evidence = Evidence(squares, rows, _bias_of(weight), offsets.get(weight.module), may_be_raw)
+            # Feedback adds to the error of each weight alone, which is all that a lookup sees.
+            if not any(isinstance(module, nn.Embedding) for module, _ in weight.owners):
+                evidence = evidence._replace(typical=typical)
             weight.replace(rounding.round_matrices(weight.matrices(), formats[weight], scales, evidence))
             yield weight

@@ -70,8 +70,8 @@ def _pack_each(
     calibration: Calibration,
     sharding: Sharding | None,
 ) -> Iterator[Packable]:
-    rounded = [weight for weight in weights if is_rounded(weight.matrices())]
-    rest = [weight for weight in weights if not is_rounded(weight.matrices())]
+    rounded = [weight for weight in weights if is_rounded(weight.parameter())]
+    rest = [weight for weight in weights if not is_rounded(weight.parameter())]
     for weight in rounded:
         weight.keep()
         yield weight
@@ -97,9 +97,9 @@ def pack_model(
         sharding.cut()
     aliased = aliased_parameters(model)
     weights = _without_aliased(model, weights, aliased)
-    counts, trimmer = {weight: weight.matrices().numel() for weight in weights}, heap.Trimmer()
-    is_slow = settings.bits or any(isinstance(weight.matrices(), Deferred) for weight in weights)
-    rounds = settings.bits and not all(is_rounded(weight.matrices()) for weight in weights)
+    counts, trimmer = {weight: weight.parameter().numel() for weight in weights}, heap.Trimmer()
+    is_slow = settings.bits or any(isinstance(weight.parameter(), Deferred) for weight in weights)
+    rounds = settings.bits and not all(is_rounded(weight.parameter()) for weight in weights)
     bar = {
         "desc": f"Rounding to int{settings.bits}" if rounds else "Packing",
         "unit": "",
@@ -119,7 +119,8 @@ def round_again(model: nn.Module, parts: Sequence[Any], loaded: dict[Slot, tuple
     slots: dict[Packable, Slot] = {}
     for slot in loaded:
         owners = [(module, name) for module, name in slot.owners.items() if module.is_packed(name)]
-        slots[Packable([(m, type(m)) for m, _ in owners], owners[0][1], slot.weight.transposed)] = slot
+        layers, old = [(m, type(m)) for m, _ in owners], slot.weight
+        slots[Packable(layers, owners[0][1], old.transposed, old.kernel)] = slot
     formats = {weight: loaded[slot][1] for weight, slot in slots.items()}
     packed = {weight: weight.parameter() for weight in slots}
 

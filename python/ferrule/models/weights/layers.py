@@ -120,15 +120,19 @@ def _can_pack(module: nn.Module, name: str, weight: Tensor) -> bool:
     )
 
 
-def packable_layers(modules: Iterable[nn.Module], tokens: Collection[nn.Module]) -> list[Packable]:
-    """A tied weight is packed once, or not at all. An embedding that no linear layer shares gains nothing
-    from packing but a smaller dtype, so of those only `tokens` is packed."""
+def owners_of_parameters(modules: Iterable[nn.Module]) -> list[list[tuple[nn.Module, str]]]:
     owners: dict[int, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
     for module in modules:
         for name, parameter in module.named_parameters(recurse=False):
             owners[id(parameter)].append((module, name))
+    return [*owners.values()]
+
+
+def packable_layers(modules: Iterable[nn.Module], tokens: Collection[nn.Module]) -> list[Packable]:
+    """A tied weight is packed once, or not at all. An embedding that no linear layer shares gains nothing
+    from packing but a smaller dtype, so of those only `tokens` is packed."""
     found = []
-    for places in owners.values():
+    for places in owners_of_parameters(modules):
         weight, layers = getattr(*places[0]), [module for module, _ in places]
         transposed = {type(layer) is Conv1D for layer in layers}
         gains = is_rounded(weight) or any(not isinstance(m, nn.Embedding) or m in tokens for m in layers)

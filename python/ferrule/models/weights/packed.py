@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.weights import formats, rounding
-from ferrule.models.weights.deferred import Deferred, Stored, stored_form
+from ferrule.models.weights.deferred import Deferred, Stored, stored_form, values_of
 from ferrule.models.weights.rounding import Evidence
 from ferrule.models.weights.view import WeightView, plain, refuse_write, without_memory
 
@@ -23,6 +25,11 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _MOST_DRIFT = 0.5  # of any column, for new values to keep the old ones' format and input scales
 # By the id of their packed data, so that a copy or a pickle keeps what was tied.
 _parameters: weakref.WeakValueDictionary[int, PackedParameter] = weakref.WeakValueDictionary()
+
+
+def matrices_of(weight: Tensor, transposed: bool, kernel: tuple[int, ...]) -> Tensor:
+    """[outputs, inputs], or a stack of those."""
+    return weight.movedim(1, -1).flatten(1) if kernel else weight.mT if transposed else weight
 
 
 class PackedWeight(NamedTuple):
@@ -36,9 +43,12 @@ class PackedWeight(NamedTuple):
     dtype: torch.dtype  # of the original
     transposed: bool  # the original is [inputs, outputs]
     input_order: Tensor | None = None
+    kernel: tuple[int, ...] = ()  # of a convolution, whose inputs are [*kernel, channels]
 
     @property
     def shape(self) -> torch.Size:
+        if self.kernel:
+            return torch.Size((self.outputs, self.inputs // math.prod(self.kernel), *self.kernel))
         widths = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         return torch.Size((*self.data.shape[:-3], *widths))
 
@@ -55,6 +65,9 @@ class PackedWeight(NamedTuple):
             return torch.stack([self._replace(data=data, input_scales=own).unpack() for data, own in pairs])
         rows = self.rows(torch.arange(self.outputs))
         rows = rows if self.input_order is None else rows[:, self.input_order.argsort()]
+        if self.kernel:
+            kernels = rows.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)
+            return kernels.clone(memory_format=torch.contiguous_format)
         return rows.T.contiguous() if self.transposed else rows
 
     @property
@@ -81,7 +94,11 @@ class Slot:
 
     def values(self) -> Tensor:
         if (values := self.held_values()) is None:
-            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            # To leave inference mode also turns on autograd, which fails below forward mode.
+            outside = (
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+            )
+            with outside, torch.autocast("cpu", enabled=False):
                 values = self.weight.unpack()
             self.unpacked = weakref.ref(values)
         return values
@@ -118,7 +135,7 @@ class Slot:
         values, before = plain(values).detach().to("cpu", old.dtype), old.unpack()
         if torch.equal(values, before):  # rounding them again would add to the error
             return
-        matrices, before = (values.mT, before.mT) if old.transposed else (values, before)
+        matrices, before = (matrices_of(own, old.transposed, old.kernel) for own in (values, before))
         format = old.fresh_format
         keeps_scales = format == formats.of_dtype(old.dtype) or (
             old.format == format and _is_near(matrices, before)
@@ -171,7 +188,7 @@ class PackedModule(nn.Module):
     """Code such as `functional_call` and `prune` puts another tensor in a parameter's place. The module's own
     class then computes with that."""
 
-    packed_parameters: dict[str, PackedParameter]
+    packed_parameters: dict[str, PackedParameter] = {}  # noqa: RUF012  (for a layer that PEFT makes of this class)
 
     def packed_weight(self, name: str) -> PackedWeight:
         raise NotImplementedError
@@ -274,6 +291,7 @@ class Packable:
     owners: Sequence[tuple[nn.Module, type]]  # each with the class that it will get
     name: str
     transposed: bool
+    kernel: tuple[int, ...] = ()
 
     @property
     def module(self) -> nn.Module:
@@ -285,19 +303,29 @@ class Packable:
 
     def matrices(self) -> Tensor:
         weight = self.parameter().detach()
-        return weight.mT if self.transposed else weight
+        weight = values_of(weight).to(weight.dtype) if self.kernel else weight
+        return matrices_of(weight, self.transposed, self.kernel)
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """Of its matrices, which for a convolution are a copy."""
+        own = self.parameter().shape
+        return (own[0], own[1:].numel()) if self.kernel else self.matrices().shape
 
     def keep(self) -> None:
         """For a weight that is rounded already. If no format holds its values, int8 comes nearest."""
-        self.replace(stored_form(self.matrices()) or Stored(rounding.pack(self.matrices(), "int8"), "int8"))
+        stored = stored_form(self.parameter().detach() if self.kernel else self.matrices())
+        self.replace(stored or Stored(rounding.pack(self.matrices(), "int8"), "int8"))
 
     def replace(self, stored: Stored) -> None:
         module = self.module
         if isinstance(module, PackedModule) and self.name in module.packed_parameters:
             module.packed_parameters[self.name].source.replace(stored)
             return
-        (outputs, inputs), dtype = self.matrices().shape[-2:], self.parameter().dtype
-        weight = PackedWeight(*stored[:3], outputs, inputs, dtype, self.transposed, stored.input_order)
+        (outputs, inputs), dtype = self.shape[-2:], self.parameter().dtype
+        weight = PackedWeight(
+            *stored[:3], outputs, inputs, dtype, self.transposed, stored.input_order, self.kernel
+        )
         original = weakref.ref(self.parameter())
         for owner, _ in self.owners:
             private.module_tables(owner)[1][self.name] = None

@@ -34,18 +34,23 @@ class Evidence(NamedTuple):
     # [outputs]: how many times their variation the products lie from 0, where a batch norm has recorded it.
     offsets: Tensor | None = None
     may_be_raw: bool = True  # as a user's features are, each in its own unit
+    typical: Tensor | None = None  # rows for error feedback, for a single matrix
 
 
 def each_matrix(matrices: Tensor) -> list[Tensor]:
     return [matrices[i] for i in range(len(matrices))] if matrices.ndim == 3 else [matrices]
 
 
-def pack(matrices: Tensor, format: str, input_scales: Tensor | None = None) -> Tensor:
+def pack(
+    matrices: Tensor, format: str, input_scales: Tensor | None = None, typical: Tensor | None = None
+) -> Tensor:
     """Of [outputs, inputs], or a stack of those."""
     if matrices.ndim == 2:
-        if format not in DTYPES:
+        if format in DTYPES:
+            return ops.pack_weight(values_of(matrices), DTYPES[format])
+        if typical is None:
             return ops.quantize_weight(values_of(matrices), format, input_scales)
-        return ops.pack_weight(values_of(matrices), DTYPES[format])
+        return ops.quantize_with_feedback(values_of(matrices), format, typical, input_scales)
     each = (
         pack(matrices[i], format, None if input_scales is None else input_scales[i])
         for i in range(len(matrices))
@@ -162,4 +167,4 @@ def round_matrices(matrices: Tensor, format: str, scales: Tensor | None, evidenc
     while format != own and matrices.numel() and not _fits(matrices, format, scales, evidence):
         format = INT8 if format == INT4 else own
     scales = None if format in DTYPES else scales
-    return Stored(pack(matrices, format, scales), format, scales)
+    return Stored(pack(matrices, format, scales, evidence.typical), format, scales)

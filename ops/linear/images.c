@@ -1,0 +1,58 @@
+/* What a projection does for a convolution. It gathers each row from a window. And since images outgrow the
+ * caches while their rows are short, it fetches what the next tiles will read and write. */
+#include "pass.h"
+
+#include <string.h>
+
+static bool is_pointwise(const window_axis *along) {
+    return along->kernel == 1 && along->stride == 1 && along->inputs == along->outputs;
+}
+
+rows gather_window(const pass *s, int64_t pixel, float *line) {
+    const windows *w = s->p->windows;
+    if (is_pointwise(&w->down) && is_pointwise(&w->across)) return rows_after(s->x, pixel * w->channels);
+    const int64_t row = pixel / w->across.outputs, image = row / w->down.outputs, kernel = w->across.kernel,
+                  each = s->p->window_channels, bytes = fr_vwidth(s->x.dtype);
+    const taps down = taps_of(&w->down, row - image * w->down.outputs),
+               across = taps_of(&w->across, pixel - row * w->across.outputs);
+    /* The taps that lie side by side. */
+    const int64_t run = w->across.dilation == 1 && each == w->channels ? across.end - across.first : 1;
+    if (down.end - down.first < w->down.kernel || across.end - across.first < kernel)
+        memset(line, 0, (size_t)s->p->inputs * sizeof *line);
+    for (int64_t i = down.first; i < down.end; i++) {
+        const int64_t start =
+            (image * w->down.inputs + down.start + i * w->down.dilation) * w->across.inputs + across.start;
+        for (int64_t k = across.first; k < across.end; k += run)
+            WITH_FLOAT(s->x.dtype, widen_row_of,
+                       (const char *)s->x.data + (start + k * w->across.dilation) * w->channels * bytes,
+                       run * each, line + (i * kernel + k) * each);
+    }
+    return (rows){line, FR_FLOAT32};
+}
+
+static int64_t last_input(const window_axis *along, int64_t output) {
+    const int64_t last = output * along->stride - along->padding + (along->kernel - 1) * along->dilation;
+    return fr_min(fr_max(last, 0), along->inputs - 1);
+}
+
+const char *last_of_window(const pass *s, int64_t pixel) {
+    const windows *w = s->p->windows;
+    const int64_t row = pixel / w->across.outputs,
+                  own = row / w->down.outputs * w->down.inputs + last_input(&w->down, row % w->down.outputs);
+    return rows_after(s->x, (own * w->across.inputs + last_input(&w->across, pixel % w->across.outputs)) *
+                                w->channels)
+        .data;
+}
+
+void prefetch_images(const pass *s, const block *b, int64_t first_row, int64_t count) {
+    stream *next = s->next;
+    for (int64_t i = 0; next && i < next->lines_for_each_tile && next->at < next->bytes; i++, next->at += 64)
+        __builtin_prefetch(next->first + next->at, 0, 2);
+    for (int64_t row = first_row; row < first_row + count; row++)
+        for (int64_t i = 0; i < b->vector_count; i += PANEL_VECTORS) {
+            const int64_t at = row * s->p->pitch + b->vectors[i].place;
+            __builtin_prefetch((char *)s->out.data + at * fr_vwidth(s->out.dtype), 1);
+            if (s->residual.data)
+                __builtin_prefetch((char *)s->residual.data + at * fr_vwidth(s->residual.dtype));
+        }
+}
