@@ -24,7 +24,7 @@ typedef struct job {
 } job;
 
 FR_INLINE fr_vf combine(reduction how, fr_vf total, fr_vf value, const run *r, int64_t i) {
-    if (how == LARGEST) return fr_vselect((value > total) | ~(value == value), value, total);
+    if (how == LARGEST) return fr_vselect((value > total) | ~(value <= INFINITY), value, total);
     return how == MEAN ? total + value : fr_vfma(value, fr_vsplat(r->weights[i]), total);
 }
 
