@@ -72,7 +72,10 @@ for name, most in (("float", 1e-5), ("int4", 0.03), ("Q4_0.gguf", 0.03)):
 for shared in (False, True):
     with ferrule.profile() as profile:
         ferrule.from_pretrained(folder / "float", "int4", tensor_parallel=shared)
-    for op, whole in (("quantize_weight", "[1024, 512]"), ("matmul", "[128, 1024]")):  # a weight; its inputs
+    for op, whole in (
+        ("quantize_with_feedback", "[1024, 512]"),
+        ("matmul", "[128, 1024]"),
+    ):  # a weight; its inputs
         shapes = " ".join(row.shapes for row in profile.rows if row.op == f"ferrule::{op}")
         assert (whole in shapes) != shared, "only a model that is not shared may read a whole MLP"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.resources
+import statistics
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,8 @@ from ferrule.models.weights.rounding import SAMPLE_ROWS, each_matrix
 
 _PASSAGE, _ARBITRARY_TOKENS, _PARTS, _WINDOWS = 512, 128, 4, 512
 # The damping is how much an error counts in directions that calibration did not show.
-_SKETCH_ROWS, _DAMPING, _LARGEST_TYPICAL = 128, 3, 1000
+_DAMPING, _LARGEST_TYPICAL = 3, 1000
+_SKETCH_ROWS, _LEAST_SKETCH_ROWS, _SKETCH_SIZE = 128, 32, 3 << 17
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -39,26 +41,33 @@ class Inputs:
     draws: Tensor | None = None  # a random number for each of those: the rows with the least are kept
 
     sketch: Tensor | None = None  # sums of the rows with random signs, which keep their main directions
-    lengths: list[Tensor] = dataclasses.field(default_factory=list)  # the rows', squared
+    lengths: list[float] = dataclasses.field(default_factory=list)  # the rows', squared
 
     def add_to_sketch(self, rows: Tensor, generator: torch.Generator) -> None:
-        lengths = ops.matmul((rows := rows.float()).square(), torch.ones_like(rows[0])[:, None])[:, 0]
-        rows, first = rows[lengths.isfinite()], sum(map(len, self.lengths))
-        self.lengths.append(lengths[lengths.isfinite()])
-        signs = torch.randint(2, (len(rows), 1), generator=generator, dtype=torch.float32) * 2 - 1
-        self.sketch = rows.new_zeros(_SKETCH_ROWS, rows.shape[1]) if self.sketch is None else self.sketch
-        self.sketch.index_add_(0, (first + torch.arange(len(rows))) % _SKETCH_ROWS, rows * signs)
+        """Every layer's is held at once, so it has 16 bits, and fewer rows if they are long."""
+        count = min(max(_SKETCH_SIZE // rows.shape[1], _LEAST_SKETCH_ROWS), _SKETCH_ROWS)
+        if self.sketch is None:
+            self.sketch = torch.zeros(count, rows.shape[1], dtype=torch.bfloat16)
+        for part in rows.split(_LEAST_SKETCH_ROWS):
+            lengths = ops.matmul(part.float().square(), torch.ones(part.shape[1], 1, dtype=torch.float32))[
+                :, 0
+            ]
+            part, first = part[lengths.isfinite()].bfloat16(), len(self.lengths)
+            self.lengths += lengths[lengths.isfinite()].tolist()
+            part *= torch.randint(2, (len(part), 1), generator=generator, dtype=part.dtype) * 2 - 1
+            self.sketch[(first + torch.arange(len(part))) % count] += part
 
     def typical(self, scales: Tensor | None) -> Tensor | None:
         """For `quantize_with_feedback`. Long rows keep their weight, as a first token's must."""
-        if self.sketch is None or not len(lengths := torch.cat(self.lengths)):
+        if self.sketch is None or not self.lengths:
             return None
         scales = torch.ones(()) if scales is None else scales
-        variance = _DAMPING * lengths.median() * (self.squares[0].double() * scales.square()).mean()
-        typical = (self.sketch.double() / variance.sqrt()).nan_to_num(0, 0, 0)
-        return (
-            typical / ((typical * scales).abs().amax(1, keepdim=True) / _LARGEST_TYPICAL).clamp(min=1)
-        ).float()
+        variance = (
+            _DAMPING * statistics.median(self.lengths) * (self.squares[0].double() * scales.square()).mean()
+        )
+        typical = self.sketch.float().div_(variance.sqrt()).nan_to_num_(0, 0, 0)
+        largest = torch.stack([(row * scales).abs().max() for row in typical])
+        return typical.div_((largest[:, None] / _LARGEST_TYPICAL).clamp(min=1))
 
     def sample(self, rows: Tensor, generator: torch.Generator) -> None:
         rows = rows[rows.isfinite().all(1)]
