@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from ferrule._capture.formula_rules import Terms, formula_rule
-from ferrule._capture.fusion import PANEL
+from ferrule._capture.fusion import PANEL, channels_first, channels_last
 from ferrule._capture.graph import Graph
 from ferrule._capture.nodes import FLOATS, Node, is_size, require
 from ferrule._capture.rules import RULES, rule
@@ -25,11 +25,22 @@ _MOST_IN_A_WINDOW = 1 << 20
 _MODES = {"nearest-exact": "nearest_exact", "bilinear": "linear", "bicubic": "cubic"}
 
 
-def _pair(value: Any, axes: int, otherwise: int) -> list[Any]:
+def for_two_axes(value: Any, axes: int, otherwise: int) -> list[Any]:
     """One axis is the second of two."""
     values = [*value] if isinstance(value, list | tuple) else [value]
-    require(len(values) in (1, axes) and all(map(is_size, values)))
     return [otherwise] * (2 - axes) + values * (axes // len(values))
+
+
+def same_padding(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Before the image, and after it."""
+    totals = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
+    return [n // 2 for n in totals], [n - n // 2 for n in totals]
+
+
+def _pair(value: Any, axes: int, otherwise: int) -> list[Any]:
+    values = [*value] if isinstance(value, list | tuple) else [value]
+    require(len(values) in (1, axes) and all(map(is_size, values)))
+    return for_two_axes(values, axes, otherwise)
 
 
 def _fixed(g: Graph, value: Any, axes: int, otherwise: int) -> list[int]:
@@ -47,13 +58,13 @@ def _images(g: Graph, x: Node, axes: int) -> Node:
     require(x.dtype in FLOATS and len(x.dims) in (axes + 1, axes + 2))
     require(all(g.sizes.at_least(size, 1) for size in x.dims[-axes - 1 :]))
     x = x if len(x.dims) == axes + 2 else g.reshape(x, (1, *x.dims))
-    x = g.permute(x, [0, *range(2, axes + 2), 1])
+    x = g.permute(x, channels_last(axes + 2))
     return x if axes == 2 else g.reshape(x, (x.dims[0], 1, *x.dims[1:]))
 
 
 def _as_given(g: Graph, y: Node, x: Node, axes: int) -> Node:
     y = y if axes == 2 else g.reshape(y, (y.dims[0], *y.dims[2:]))
-    y = g.permute(y, [0, axes + 1, *range(1, axes + 1)])
+    y = g.permute(y, channels_first(axes + 2))
     return y if len(x.dims) == axes + 2 else g.reshape(y, y.dims[1:])
 
 
@@ -87,7 +98,7 @@ def _is_zeros(x: Node) -> bool:
 
 def _with_own_padding(g: Graph, x: Node, w: _Windows) -> tuple[Node, _Windows]:
     """Zeros that the model joined to the images become the windows' padding."""
-    if x.kind != "view" or x.detail != ("permute", [0, 2, 3, 1]):
+    if x.kind != "view" or x.detail != ("permute", channels_last(4)):
         return x, w
     inner, sides = x.operands[0], ([*w.padding], [*w.end_padding])
     while inner.kind == "cat" and inner.detail > 1:
@@ -143,8 +154,7 @@ def _convolution(
     require(g.sizes.equal(x.dims[3], groups * each) and (bias is None or _has_width(g, bias, channels)))
     kernel, dilation = _fixed(g, weight.dims[2:], axes, 1), _fixed(g, dilation, axes, 1)
     if padding == "same":
-        totals = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
-        sides = [n // 2 for n in totals], [n - n // 2 for n in totals]
+        sides = same_padding(kernel, dilation)
     else:
         sides = (own := _fixed(g, 0 if padding == "valid" else padding, axes, 0)), own
     x, windows = _with_own_padding(g, x, _Windows(kernel, _fixed(g, stride, axes, 1), *sides, dilation))
@@ -302,9 +312,9 @@ def _group_norm(
     require(all(x.dtype in (input.dtype, torch.float32) and len(x.dims) == 1 for x in vectors))
     groups, channels = g.sizes.fix(num_groups), g.sizes.fix(channels)
     require(g.sizes.at_least(product(size) * (channels // groups), 2))  # or PyTorch gives noise, or raises
-    x = g.reshape(g.permute(input, [0, *range(2, rank), 1]), (batch, product(size), channels))
+    x = g.reshape(g.permute(input, channels_last(rank)), (batch, product(size), channels))
     y = g.call("group_norm", x.dims, x.dtype, x, groups, weight, bias, float(eps))
-    return g.permute(g.reshape(y, (batch, *size, channels)), [0, rank - 1, *range(1, rank - 1)])
+    return g.permute(g.reshape(y, (batch, *size, channels)), channels_first(rank))
 
 
 @formula_rule("batch_norm", functional)

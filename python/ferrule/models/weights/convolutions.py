@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ferrule._capture import tracer
+from ferrule._capture.image_rules import for_two_axes, same_padding
 from ferrule._capture.memory import has_channels_last
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
@@ -32,11 +33,6 @@ def _is_plain(layer: Any, kind: Any) -> bool:
 def _has_channels_last(x: Tensor) -> bool:
     with tracer.unrecorded():
         return has_channels_last(x.shape, x.stride())
-
-
-def _pair(value: Any, axes: int, otherwise: int) -> list[int]:
-    values = [*value] if isinstance(value, list | tuple) else [value]
-    return [otherwise] * (2 - axes) + values * (axes // len(values))
 
 
 class _Convolution(Packed):
@@ -65,18 +61,17 @@ class _Convolution(Packed):
             and not (needs_gradients or private.in_dual_level() or torch.is_autocast_enabled("cpu"))
             and input.dtype == self.dtype
             and input.ndim - len(self.packed_kernel) in (1, 2)
-            and not (self.padding == "same" and set(_pair(self.stride, 2, 1)) != {1})
+            and not (self.padding == "same" and set(for_two_axes(self.stride, 2, 1)) != {1})
         )
 
     def _windows(self) -> tuple[list[int], ...]:
         axes = len(self.packed_kernel)
         kernel, stride, dilation = (
-            _pair(own, axes, 1) for own in (self.packed_kernel, self.stride, self.dilation)
+            for_two_axes(own, axes, 1) for own in (self.packed_kernel, self.stride, self.dilation)
         )
         if self.padding == "same":
-            totals = [d * (k - 1) for k, d in zip(kernel, dilation, strict=True)]
-            return kernel, stride, [n // 2 for n in totals], [n - n // 2 for n in totals], dilation
-        padding = _pair(0 if self.padding == "valid" else self.padding, axes, 0)
+            return kernel, stride, *same_padding(kernel, dilation), dilation
+        padding = for_two_axes(0 if self.padding == "valid" else self.padding, axes, 0)
         return kernel, stride, padding, padding, dilation
 
     def forward(self, input: Tensor) -> Tensor:
