@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ferrule.models.loading.gguf_keys import Keys, rope_of, with_llama3_factors, with_unturned_pairs
+from ferrule.models.loading.gguf_keys import Keys, rope_of, share_of, with_llama3_factors, with_unturned_pairs
 
 Fields = dict[str, Any]
 _KV_HEADS, _WIDE, _SHARED = (
@@ -63,7 +63,7 @@ class _Model(Keys):
         self.fields: Fields = {"dtype": torch.float32}
         self.copy(_SIZES)
         self.layers, heads = self.fields["num_hidden_layers"], self.fields["num_attention_heads"]
-        self.width = self.take("attention.key_length", self.fields["hidden_size"] // heads)
+        self.width = self.take("attention.key_length", self.fields["hidden_size"] // heads or ...)
         self.kv_heads = self.each(_KV_HEADS, self.layers, heads)
 
     def set(self, **fields: Any) -> None:
@@ -97,6 +97,13 @@ class _Model(Keys):
         self.set(intermediate_size=self.take(_WIDE))
         return self.attention(*args)
 
+    def turn_a_part(self, rope: Fields) -> None:
+        if (count := self.take("rope.dimension_count", self.width)) > self.width or count % 2:
+            raise ValueError(
+                f"{self.name}.rope.dimension_count must be even and at most {self.width}, got {count}"
+            )
+        rope["partial_rotary_factor"] = share_of(count, self.width)
+
     def biases(self) -> None:
         self.set(attention_bias=self.has("attn_q.bias", "attn_qkv.bias"), mlp_bias=self.has("ffn_up.bias"))
 
@@ -126,7 +133,7 @@ def _qwen(model: _Model) -> str:
 
 def _qwen35(model: _Model) -> str:
     rope, count = model.attention(), model.layers
-    rope["partial_rotary_factor"] = model.take("rope.dimension_count", model.width) / model.width
+    model.turn_a_part(rope)
     *rope["mrope_section"], fourth = model.each("rope.dimension_sections", 4)
     if fourth:
         raise ValueError(f"{model.name}.rope.dimension_sections must end with 0, got {fourth}")
@@ -156,7 +163,7 @@ def _qwen35(model: _Model) -> str:
 
 def _phi3(model: _Model) -> str:
     rope, original = model.dense(), "original_max_position_embeddings"
-    rope["partial_rotary_factor"] = model.take("rope.dimension_count", model.width) / model.width
+    model.turn_a_part(rope)
     model.set(sliding_window=model.take("attention.sliding_window", 0) or None)
     model.fields[original] = rope.get(original, model.fields["max_position_embeddings"])
     return "phi3"
@@ -260,7 +267,10 @@ def _granite(model: _Model) -> str:
     else:
         for key in (*_MAMBA, "ssm.inner_size"):
             model.take(key, 0)
-    if turns and not has_mamba and not (experts and shared):
+    if turns and not has_mamba:
+        if experts and shared:
+            model.set(shared_intermediate_size=shared)
+            return "granitemoeshared"
         return "granitemoe" if experts else "granite"
     if not shared:
         raise ValueError(f"it lacks {model.name}.{_SHARED}, without which transformers has no such model")
@@ -330,6 +340,9 @@ def make_config(
     if name not in _ARCHITECTURES:
         raise ValueError(f"its architecture must be one of {', '.join(_ARCHITECTURES)}, got {name}")
     model = _Model(metadata, name, factors, names)
+    experts, used = (model.left.get(key) for key in ("expert_count", "expert_used_count"))
+    if type(experts) is type(used) is int and 0 < experts < used:
+        raise ValueError(f"it uses {used} of its {experts} experts")
     model.set(**given)
     kind = _ARCHITECTURES[name](model)
     for key, value in {

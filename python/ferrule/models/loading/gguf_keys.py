@@ -82,6 +82,12 @@ def with_llama3_factors(rope: dict[str, Any], factors: Tensor, width: int) -> di
     return rope | _LLAMA3 | {"factor": factor}
 
 
+def share_of(count: int, width: int) -> float:
+    """transformers multiplies it by the width and rounds down, so it must not fall short by a rounding."""
+    share = count / width
+    return share if share * width >= count else math.nextafter(share, 1)
+
+
 def with_unturned_pairs(rope: dict[str, Any], factors: Tensor, width: int) -> dict[str, Any]:
     """llama.cpp stores the pairs that proportional rope leaves alone as frequencies with a huge divisor."""
     turned = int((factors == 1).sum())
@@ -91,10 +97,7 @@ def with_unturned_pairs(rope: dict[str, Any], factors: Tensor, width: int) -> di
         or not (factors[turned:] > 1e20).all()
     ):
         raise ValueError("its rope_freqs are not those of proportional rope")
-    # transformers rounds the product down, so the share must not fall short by a rounding.
-    share = 2 * turned / width
-    share = share if share * width >= 2 * turned else math.nextafter(share, 1)
-    return rope | {"rope_type": "proportional", "partial_rotary_factor": share}
+    return rope | {"rope_type": "proportional", "partial_rotary_factor": share_of(2 * turned, width)}
 
 
 def rope_of(keys: Keys, context: int, factors: dict[str, Tensor]) -> dict[str, Any]:
