@@ -93,3 +93,17 @@ def prepare_softmax_online(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     amax = wide.amax(dim, keepdim=True)
     return amax.to(x.dtype), (wide - amax).exp().sum(dim, keepdim=True).to(x.dtype)
+
+
+def cumulative_max(x: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = x.cummax(-1)
+    return values, indices
+
+
+def search_sorted(rows: Tensor, values: Tensor, right: bool) -> Tensor:
+    return torch.searchsorted(rows.contiguous(), values.contiguous(), right=right)
+
+
+def select_largest(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, indices = x.topk(k)
+    return values, indices

@@ -279,6 +279,45 @@ static void run_cases(void (*test)(void), int count) {
     }
 }
 
+static void test_select_largest(void) {
+    const int64_t rows = 1 + random_below(5), length = 1 + random_below(case_number % 2 ? 20 : 2000);
+    const int64_t k = random_below(1 + (case_number % 3 ? length : length / 64));
+    fr_tensor x = TENSOR(NULL, floats[random_below(3)], rows, length), values, indices;
+    fill(&x);
+    add_specials(&x, random_below(9));
+    bool ran = EXPECT_OK(ctx, ferrule_select_largest_call(ctx, &x, k, &values, &indices));
+    for (int64_t row = 0; ran && k && row < rows; row++) {
+        double last = NAN;
+        for (int64_t i = row * k; i < (row + 1) * k; i++) {
+            const int64_t at = row * length + ((int64_t *)indices.data)[i];
+            CHECK(same(load(&values, i), load(&x, at)) && (isnan(last) || load(&x, at) <= last));
+            last = load(&x, at);
+            store(&x, at, -INFINITY);
+        }
+        for (int64_t i = 0; i < length; i++) CHECK(isnan(last) || load(&x, row * length + i) <= last);
+    }
+    fenced_free(x.data);
+}
+
+/* Running maxima are sorted, so each is found where it first stands, or after its last place. */
+static void test_running_maxima_and_searches(void) {
+    const int64_t rows = 1 + random_below(5), length = 1 + random_below(300), right = case_number % 2;
+    int64_t *given = fenced_new(rows * length * 8, true);
+    for (int64_t i = 0; i < rows * length; i++) given[i] = random_below(9) + i % length / 4;
+    fr_tensor x = TENSOR(given, FR_INT64, rows, length), maxima, indices, places;
+    bool ran = EXPECT_OK(ctx, ferrule_cumulative_max_call(ctx, &x, &maxima, &indices)) &&
+               EXPECT_OK(ctx, ferrule_search_sorted_call(ctx, &maxima, &x, right, &places));
+    for (int64_t at = 0; ran && at < rows * length; at++) {
+        const int64_t first = at - at % length, *sorted = maxima.data;
+        int64_t best = first, before = 0;
+        for (int64_t i = first; i <= at; i++) best = given[i] >= given[best] ? i : best;
+        for (int64_t i = first; i < first + length; i++) before += sorted[i] < given[at] + right;
+        CHECK(sorted[at] == given[best] && ((int64_t *)indices.data)[at] == best - first);
+        CHECK(((int64_t *)places.data)[at] == before);
+    }
+    fenced_free(given);
+}
+
 static void test_tier(const char *name) {
     tier = name;
     ctx = fr_context_new(&fenced_host);
@@ -288,6 +327,8 @@ static void test_tier(const char *name) {
     run_cases(test_fma_rounds_once, 36);
     run_cases(test_softmax, 120);
     run_cases(test_index_put, 90);
+    run_cases(test_select_largest, 90);
+    run_cases(test_running_maxima_and_searches, 30);
     run_cases(test_pooling, 200);
     fr_context_free(ctx);
 }
