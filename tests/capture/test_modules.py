@@ -241,6 +241,7 @@ def repeat_a_list_in_place(self, x):
 
 
 IN_C = [
+    lambda self, x: x @ self.layer.weight.T,
     lambda self, x: (x * 1e8).long() + 1,
     repeat_a_list_in_place,
     lambda self, x: torch.view_as_complex(self.layer(x)[:, 1:3].clone()).abs(),
@@ -287,7 +288,6 @@ IN_PYTORCH = [
     lambda self, x: x * self.layer(x).sum().item(),
     lambda self, x: x[:3] if len(x) % 2 else x[-2:],
     lambda self, x: torch.from_numpy(x.numpy() * 2) + x,
-    lambda self, x: x @ self.layer.weight.T,
     lambda self, x: x.double() / 3,
     lambda self, x: x + torch.rand(6),
     lambda self, x: x * (1 + torch.is_inference_mode_enabled()) + x.is_inference(),

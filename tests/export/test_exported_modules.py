@@ -331,8 +331,6 @@ def test_a_module_in_training_is_exported_as_in_evaluation(is_partly_accelerated
     assert_like(model(x.numpy()), stock.eval()(x).detach())
 
 
-def test_a_weight_that_is_used_outside_its_layer_gets_advice(tmp_path):
+def test_a_weight_that_is_used_outside_its_layer(tmp_path):
     stock, x = Function(lambda self, x: x @ self.own.weight.T, own=nn.Linear(3, 3)), torch.randn(2, 3)
-    with raises("a packed weight outside its layer (name the layer in accelerate's `exclude`)", ValueError):
-        exported(stock, tmp_path, x)
-    assert_like(exported(ferrule.accelerate(stock, exclude="own"), tmp_path, x)(x.numpy()), stock(x))
+    assert_like(exported(stock, tmp_path, x)(x.numpy()), stock(x))

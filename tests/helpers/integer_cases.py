@@ -40,6 +40,12 @@ CASES = {
     "choice": lambda x, y: (torch.where(x > y, x, 7), x.masked_fill(y > 3, 2.9), x.where(y < 0, y)),
     "a tensor of no dimensions": lambda x, y: (x + y.long().sum(), x > y.long().sum() * 100, x.max() - y),
     "sizes": lambda x, y: (x + x.shape[1], x < x.shape[0], x.float() / x.shape[1], x.half() > x.shape[1]),
+    "order": lambda x, y: (*x.long().cummax(1), torch.searchsorted(x.long().cummax(1)[0], y.contiguous())),
+    "rows by index": lambda x, y: (
+        x.long().scatter_add(1, y.long() % 2 * (x.shape[1] - 1), x.long()),
+        x.index_copy(0, torch.tensor([0]), x[-1:]),
+    ),
+    "identity": lambda x, y: (torch.eye(*x.shape, dtype=x.dtype), (x > y)._is_all_true()),
     "tensors of sizes": lambda x, y: (torch.tensor(x.shape[1]), torch.tensor([x.shape[0], 2]) * 1.5),
     "conversions": lambda x, y: (x.int(), x.to(torch.uint8), x.short(), x.long(), ((x % 50) / 3).long()),
     "fills": lambda x, y: (

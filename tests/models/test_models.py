@@ -103,10 +103,12 @@ def test_unusual_arguments(arguments):
     assert is_one_program(fast)
 
 
-def test_with_a_static_cache_the_parts_that_do_not_see_it_are_programs():
+def test_with_an_unknown_cache_the_parts_that_do_not_see_it_are_programs():
     stock, fast = pair()
-    assert_same_generation(stock, fast, prompt(), cache_implementation="static", disable_compile=True)
-    assert "since an argument is a StaticCache" in ferrule.describe(fast)
+    kind, tokens = type("OwnCache", (hf.StaticCache,), {}), prompt()
+    got, wanted = (model(tokens, past_key_values=kind(stock.config, 16)).logits for model in (fast, stock))
+    assert_logits(got, wanted)
+    assert "since an argument is a OwnCache" in ferrule.describe(fast)
     assert "2 x LlamaMLP: 1 program of 2 steps" in ferrule.describe(fast)
 
 

@@ -13,7 +13,7 @@ from ferrule._capture.nodes import Unfit
 from ferrule._torch import private
 
 CONSTANTS = {type(None), bool, int, float, str, torch.dtype, torch.device}
-_MOST_DEPTH = 8
+MOST_DEPTH = 8
 
 # For each type of argument that a call may change: a function that adds its parts and tables to the
 # Arguments, and gives all else that the call could see of it. Its parts must tell the tracer what they do.
@@ -70,7 +70,7 @@ class Arguments:
             self.counts.append(int(value))
             return kind
         is_table = kind is dict or (isinstance(value, dict) and dataclasses.is_dataclass(value))
-        if depth >= _MOST_DEPTH or not (is_table or isinstance(value, tuple | list)):
+        if depth >= MOST_DEPTH or not (is_table or isinstance(value, tuple | list)):
             raise Unfit(f"an argument is a {kind.__name__}")
         if kind is not tuple:
             place = self._container_places.setdefault(id(value), len(self.containers))

@@ -226,6 +226,8 @@ def _arange(g: Graph, result_dtype: Any, /, *limits: Any, **options: Any) -> Nod
     )
     named: dict[str, Any] = {"start": 0, "end": None, "step": 1, **options, **given}
     start, end, step = named["start"], named["end"], named["step"]
+    if type(step) is float and step.is_integer() and result_dtype == torch.int64:
+        step = int(step)
     require(is_size(start) and is_size(end) and type(step) is int and options.get("out") is None)
     distance = end - start if step > 0 else start - end
     require(g.sizes.at_least(distance, 0))
@@ -233,6 +235,14 @@ def _arange(g: Graph, result_dtype: Any, /, *limits: Any, **options: Any) -> Nod
     if result_dtype not in (torch.int64, torch.int32, torch.float32):
         raise OnlyDims((count,))
     return cast(g, result_dtype, integers.arange(g, count, start, step))
+
+
+@rule("eye", (torch,))
+def _eye(g: Graph, result_dtype: Any, /, n: Any, m: Any = None, **options: Any) -> Node:
+    m = n if m is None else m
+    require(is_size(n) and is_size(m) and options.get("out") is None)
+    rows, columns = g.reshape(integers.arange(g, n), (n, 1)), integers.arange(g, m)
+    return cast(g, result_dtype, g.formula("eq", [rows, columns], torch.bool))
 
 
 @rule("tensor as_tensor scalar_tensor", (torch,))

@@ -23,6 +23,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.folded: set[Node] = set()  # the weights that are constants of the call's own
         self.parts: dict[Node, tuple[Node, ...]] = {}  # of complex numbers
+        self.overwritten: dict[Node, set[Node]] = {}  # states, each with the nodes of its write
         self._scalars: dict[Any, Node] = {}
 
     def add(
@@ -69,6 +70,17 @@ class Graph:
         call = result.operands[0]
         result.is_late = call.is_late = any(x.is_late for x in call.operands)
         return result
+
+    def reads_overwritten(self, results: Sequence[Node]) -> bool:
+        """Whether anything needs the old value of a state that a run writes in place."""
+        return bool(self.overwritten) and (
+            not self.overwritten.keys().isdisjoint(results)
+            or any(
+                type(x) is Node and x in self.overwritten and node not in self.overwritten[x]
+                for node in self.nodes
+                for x in leaves((node.operands, node.call and node.call[1:]))
+            )
+        )
 
     def dims(self, x: Node) -> Dims:
         x.dims = self.sizes.dims(x.dims)

@@ -233,9 +233,6 @@ class Guard:
             return
         found = [value for path in line.paths for value in self._global(function, path)]
         found += [value for statement in line.imports for value in self._imported(function, statement)]
-        is_layer = understood.home_of(function).startswith("torch.nn.modules.")
-        if is_layer and not understood.OVERRIDE_TESTS.isdisjoint(map(id, found)):
-            self.refuse("one of PyTorch's layers would take its fast path")
         if is_vetted:  # a library names a compiled type only to test for it
             found = [
                 v

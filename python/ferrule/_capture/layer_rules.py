@@ -18,7 +18,8 @@ from ferrule._capture.image_rules import packed
 from ferrule._capture.nodes import FLOATS, Node, require
 from ferrule._capture.rules import RULES, rule
 from ferrule._capture.step_rules import matmul
-from ferrule._capture.view_rules import unsqueeze
+from ferrule._capture.view_rules import cast, unsqueeze
+from ferrule._torch import private
 from ferrule._torch.registry import builtin
 
 
@@ -99,6 +100,37 @@ def _attention_mask(g: Graph, a: Any, dims: Sequence[Any], dtype: Any) -> Node |
     return g.formula("add", masks, dtype) if masks[1:] else next(iter(masks), None)
 
 
+def _in_heads(g: Graph, x: Node, heads: int) -> Node:
+    return g.swap(g.reshape(x, (*x.dims[:2], heads, g.sizes.fix(x.dims[2]) // heads)), 1, 2)
+
+
+def _joined(g: Graph, y: Node) -> Node:
+    batch, heads, queries, width = y.dims
+    return g.reshape(g.swap(y, 1, 2), (batch, queries, heads * width))
+
+
+def _attend(
+    g: Graph,
+    operands: Sequence[Node],
+    mask: Node | None,
+    need_weights: bool,
+    averages: bool,
+    is_causal: bool = False,
+) -> tuple[Node, list[Node]]:
+    """Of [batch, heads, length, width]. Also gives the weights, if they are needed."""
+    (q, k, v), dtype = operands, operands[0].dtype
+    if not need_weights:
+        return RULES[functional.scaled_dot_product_attention](
+            g, dtype, q, k, v, mask, is_causal=is_causal
+        ), []
+    f = Terms(g, dtype)
+    scores = matmul(
+        g, dtype, f.last("mul", q, g.sizes.fix(q.dims[3]) ** -0.5), g.swap(k, 2, 3), rounds=not mask
+    )
+    shares = RULES[functional.softmax](g, dtype, f.last("add", scores, mask) if mask else scores, -1)
+    return matmul(g, dtype, shares, v), [RULES[torch.mean](g, dtype, shares, 1) if averages else shares]
+
+
 @rule("multi_head_attention_forward", (functional,))
 def _multi_head_attention(g: Graph, dtype: Any, *args: Any, **kwargs: Any) -> list[Node]:
     bound = inspect.signature(functional.multi_head_attention_forward).bind(*args, **kwargs)
@@ -115,23 +147,75 @@ def _multi_head_attention(g: Graph, dtype: Any, *args: Any, **kwargs: Any) -> li
         y = linear(
             g.swap(x, 0, 1), weight, a.in_proj_bias and g.narrow(a.in_proj_bias, 0, index * width, width)
         )
-        return g.swap(g.reshape(y, (*y.dims[:2], heads, width // heads)), 1, 2)
+        return _in_heads(g, y, heads)
 
     separate = a.q_proj_weight, a.k_proj_weight, a.v_proj_weight
     q, k, v = map(projected, range(3), (a.query, a.key, a.value), separate)
     # Only then does PyTorch take the hint in place of the mask.
     is_causal = bool(a.is_causal and not a.key_padding_mask and not a.need_weights)
     mask = None if is_causal else _attention_mask(g, a, (batch, heads, queries, keys), dtype)
-    weights = []
-    if a.need_weights:
-        f = Terms(g, dtype)
-        scores = matmul(
-            g, dtype, f.last("mul", q, (width // heads) ** -0.5), g.swap(k, 2, 3), rounds=not mask
+    y, weights = _attend(g, (q, k, v), mask, a.need_weights, a.average_attn_weights, is_causal)
+    return [g.swap(linear(_joined(g, y), a.out_proj_weight, a.out_proj_bias), 0, 1), *weights]
+
+
+def _native_mask(g: Graph, mask: Node, mask_type: Any, dims: Sequence[Any]) -> Node:
+    """Whatever is not 0 hides a key."""
+    batch, _, queries, keys = dims
+    given, shown = {0: ((queries, keys), (1, 1, queries, keys)), 1: ((batch, keys), (batch, 1, 1, keys))}.get(
+        mask_type, (dims, dims)
+    )
+    require(
+        mask_type in (0, 1, 2) and all(g.sizes.equal(*pair) for pair in zip(mask.dims, given, strict=True))
+    )
+    return g.reshape(cast(g, torch.bool, mask), shown)
+
+
+@rule(private.NATIVE_ATTENTION, (torch,))
+def _native_attention(
+    g: Graph,
+    dtype: Any,
+    query: Node,
+    key: Node,
+    value: Node,
+    width: int,
+    heads: int,
+    in_weight: Node,
+    in_bias: Node,
+    out_weight: Node,
+    out_bias: Node,
+    mask: Node | None = None,
+    need_weights: bool = True,
+    averages: bool = True,
+    mask_type: Any = None,
+) -> list[Node]:
+    require(dtype in FLOATS and query is key is value and g.sizes.equal(query.dims[2], width))
+    (batch, length, _), linear = query.dims, functools.partial(RULES[functional.linear], g, dtype)
+    require(g.sizes.at_least(batch * length, 1))
+    all_three = linear(query, in_weight, in_bias)
+    operands = [_in_heads(g, g.narrow(all_three, 2, index * width, width), heads) for index in range(3)]
+    hidden = mask and _native_mask(g, mask, mask_type, (batch, heads, length, length))
+    y, weights = _attend(g, operands, hidden and _additive(g, hidden, dtype), need_weights, averages)
+    if hidden:  # a query that sees no key gets NaN
+        y = Terms(g, dtype).last("where", RULES[torch.all](g, torch.bool, hidden, -1, True), math.nan, y)
+    return [linear(_joined(g, y), out_weight, out_bias), *weights]
+
+
+@rule(private.NATIVE_ENCODER_LAYER, (torch,))
+def _native_encoder_layer(g: Graph, dtype: Any, x: Node, width: int, heads: int, *rest: Any) -> Node:
+    of_attention, (uses_gelu, norms_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    (mask, mask_type), linear = rest[15:], functools.partial(RULES[functional.linear], g, dtype)
+
+    def attention(x: Node) -> Node:
+        arguments: Any = (x, x, x, width, heads, *of_attention, mask, False, False, mask_type)
+        return _native_attention(g, dtype, *arguments)[0]
+
+    def feed_forward(x: Node) -> Node:
+        return linear(
+            Terms(g, dtype).last("gelu" if uses_gelu else "relu", linear(x, *layers[:2])), *layers[2:]
         )
-        shares = RULES[functional.softmax](g, dtype, f.last("add", scores, mask) if mask else scores, -1)
-        y = matmul(g, dtype, shares, v)
-        weights = [RULES[torch.mean](g, dtype, shares, 1) if a.average_attn_weights else shares]
-    else:
-        y = RULES[functional.scaled_dot_product_attention](g, dtype, q, k, v, mask, is_causal=is_causal)
-    y = linear(g.reshape(g.swap(y, 1, 2), (batch, queries, width)), a.out_proj_weight, a.out_proj_bias)
-    return [g.swap(y, 0, 1), *weights]
+
+    for block, own in ((attention, norms[:2]), (feed_forward, norms[2:])):
+        norm = functools.partial(RULES[functional.layer_norm], g, dtype)
+        x = Terms(g, dtype).last("add", x, block(norm(x, (width,), *own, eps) if norms_first else x))
+        x = x if norms_first else norm(x, (width,), *own, eps)
+    return x

@@ -27,6 +27,7 @@ _READS_ONE = {nn.ModuleDict.__getitem__.__code__: "key", nn.Module.__getattr__._
 _READS_NONE = {
     getattr(nn.ModuleDict, name).__code__ for name in ("__contains__", "__len__", "__iter__", "keys")
 }
+_OVERRIDE_TEST = "has_torch_function"
 _ENTER_INFERENCE = torch.inference_mode.__enter__.__code__
 
 
@@ -46,6 +47,16 @@ def _may_ask_type_of_size(frame: FrameType) -> bool:
     return not {"shape", "size", "numel"}.isdisjoint(line.names) or TracedInt in map(type, values)
 
 
+def _chooses_fast_path(frame: FrameType) -> bool:
+    """PyTorch's attention and encoders leave their fast paths under a mode, for other strides and padding."""
+    if _OVERRIDE_TEST not in frame.f_code.co_names or not str(frame.f_globals.get("__name__")).startswith(
+        "torch.nn.modules."
+    ):
+        return False
+    line = bytecode.lines_of(frame.f_code).get(frame.f_lineno)
+    return line is not None and any(path[-1] == _OVERRIDE_TEST for path in line.paths)
+
+
 class Observer:
     """A frame's trace function says how it is observed. One with none is passed over, with all it calls."""
 
@@ -56,6 +67,7 @@ class Observer:
         self._start: FrameType | None = None
         self._has_stopped = self._has_entered = False
         self._has_mode = True
+        self._hides_mode = False  # for one line
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._start, other, self.trace.on_obstacle = sys._getframe(), sys.gettrace(), self._stop
@@ -70,6 +82,9 @@ class Observer:
         guard, trace, seen = self.guard, self.trace, set[tuple[int, int]]()
 
         def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            if self._hides_mode:
+                self._hides_mode = False
+                trace.__enter__()  # type: ignore[no-untyped-call]
             if not trace.is_paused and not self._has_stopped:
                 observe(frame, event, value)
             if self._has_stopped and self._has_mode and not trace.is_paused and _can_lose_mode(frame):
@@ -87,6 +102,9 @@ class Observer:
                 self._stop(is_forced=True)
             if trace.obstacle:
                 self._stop()
+            elif event == "line" and _chooses_fast_path(frame) and private.has_function_mode() == 1:
+                self._hides_mode = True
+                private.remove_function_mode(trace)
             elif not is_vetted and event == "line" and _may_ask_type_of_size(frame):
                 trace.sizes.is_fixed = True
                 settle(trace.sizes, self._frames())

@@ -15,17 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ferrule._capture import complex_rules, integers, layer_rules, reduction_rules  # noqa: F401  (they fill RULES)
-from ferrule._capture.memory import (
-    EVERYTHING,
-    MAY_COPY,
-    NOTHING,
-    dim_order,
-    needs_of_density,
-    needs_of_result,
-    new_place,
-    view_place,
-)
+from ferrule._capture import complex_rules, index_rules, integers, layer_rules, reduction_rules  # noqa: F401  (they fill RULES)
+from ferrule._capture.memory import EVERYTHING, needs_of_density
 from ferrule._capture.nodes import (
     Abandon,
     Call,
@@ -38,12 +29,13 @@ from ferrule._capture.nodes import (
     map_leaves,
     require,
 )
+from ferrule._capture.placing import place_results, place_write
 from ferrule._capture.record import STATE
 from ferrule._capture.rules import RULES
 from ferrule._capture.sizes import Dims, Polynomial, product
 from ferrule._capture.stand_ins import PORTABLE, count_of_tensors, on_a_copy, on_copies
 from ferrule._capture.traced_int import traced
-from ferrule._capture.tracer import Tracer, examples, storages_of
+from ferrule._capture.tracer import Computed, Tracer, examples, storages_of
 from ferrule._capture.writes import uncounted_writes
 from ferrule._runtime import abi
 from ferrule._torch import private
@@ -185,6 +177,9 @@ class Recorder(Tracer, TorchFunctionMode):
             self.give_up(f"{func} may have an effect of its own")
         if not self.obstacle:
             try:
+                for tensor in given:
+                    if isinstance(tensor, Computed) and not self.known_place(tensor):
+                        self._compute(tensor)
                 call = Call(func, map_leaves(self.symbolic, args), map_leaves(self.symbolic, kwargs))
             except (Unfit, Unsupported) as reason:
                 self.give_up(str(reason) or "a tensor has too many dimensions")
@@ -210,6 +205,26 @@ class Recorder(Tracer, TorchFunctionMode):
         except (Unfit, Unsupported) as reason:
             self.give_up(str(reason) or f"{name} has too many dimensions")
             return result
+
+    @contextlib.contextmanager
+    def _within_a_call(self) -> Iterator[None]:
+        """Records what the recorder itself runs."""
+        on_obstacle, self.on_obstacle = self.on_obstacle, None
+        try:
+            with self:
+                yield
+        finally:
+            self.on_obstacle = on_obstacle
+
+    def _compute(self, tensor: Computed) -> None:
+        if tensor.requires_grad:
+            return
+        with self._within_a_call():
+            values = tensor.compute()
+        if values is not None and not self.obstacle:
+            self.remember(tensor, self.node_of(values))
+            self.computed.add(id(tensor))
+            self.asked[id(tensor), "requires_grad"] = tensor, "requires_grad", False
 
     def _keep_for_errors(self, nodes: Sequence[Node]) -> None:
         """Whether a call raises is then a branch, even if nothing reads its result."""
@@ -267,23 +282,27 @@ class Recorder(Tracer, TorchFunctionMode):
             is_first = args and any(t is args[0] for t in written) and "out" not in kwargs
             if writes_state or not is_first or len({*map(private.storage_of, written)}) > 1:
                 raise Unfit(f"{name} writes an argument that is not its first")
-            (node,) = self._values(call, nodes, args[0], functools.partial(on_a_copy, call.function))
+            (node,) = index_rules.write_state(self.graph, call) or self._values(
+                call, nodes, args[0], functools.partial(on_a_copy, call.function)
+            )
             if node.call and getattr(node.call.function, "func", None) is on_a_copy:
                 self.allocated.add(node)
-            self._write(args[0], node, name in _RESHAPE_IN_PLACE)
+            place_write(self, args[0], node, name in _RESHAPE_IN_PLACE)
         elif made:
             if not (isinstance(result, Tensor) or all(isinstance(item, Tensor) for item in _given(result))):
                 raise Unfit(f"{name} gives more than tensors")
             first = len(self.graph.nodes)
             found = self._values(call, nodes, result, call.function)
-            self._place(name, Call(call.function, args, kwargs), result, found, set(self.graph.nodes[first:]))
+            place_results(
+                self, name, Call(call.function, args, kwargs), result, found, set(self.graph.nodes[first:])
+            )
         elif nodes and not self.folded.issuperset(nodes):
             if not isinstance(result, bool | int | float | list | None) or (
                 not isinstance(result, bool | None) and any(node.is_late for node in nodes)
             ):
                 raise Unfit(f"its code depends on the values of its results, through {name}")
             seen = integers.value_seen(self.graph, name, call)
-            check = self._torch_node(call, (), None, "check")
+            check = self.torch_node(call, (), None, "check")
             check.detail, check.is_effect, check.operands = repr(result), True, seen
         else:
             for size in leaves((call.args, call.kwargs)):
@@ -297,72 +316,6 @@ class Recorder(Tracer, TorchFunctionMode):
         if place and place.memory.source:
             raise Unfit("it changes whether an argument or a weight needs gradients")
         self.leaves.append(weakref.ref(tensor))
-
-    def _place(self, name: str, call: Call, result: Any, nodes: Sequence[Node], new: set[Node]) -> None:
-        """Notes whose memory each result has. `call` has the real arguments."""
-        given = [value for value in leaves(call[1:]) if isinstance(value, Tensor)]
-        operands, storages = [*map(self.place_of, given)], [*map(private.storage_of, given)]
-        unsure = NOTHING
-        if any(value is torch.channels_last or value is torch.channels_last_3d for value in leaves(call[1:])):
-            self.needs |= EVERYTHING
-        if given and (
-            name in MAY_COPY or name in ("to", "type", "float", "half", "bfloat16", "double", "cpu")
-        ):
-            has_format = any(type(value) is torch.memory_format for value in leaves(call[1:]))
-            unsure = (
-                EVERYTHING if has_format else needs_of_density(operands[0]) if name in MAY_COPY else NOTHING
-            )
-            operands[0].memory.needs |= unsure
-        view = None
-        for index, (tensor, node) in enumerate(zip(tensors(result), nodes, strict=True)):
-            place, storage = self.known_place(tensor), private.storage_of(tensor)
-            if (
-                place and node.kind == "torch" and node in new
-            ):  # which may not give its operand at other sizes
-                check = self._torch_node(Call(operator.is_, (node, place.node), {}), (), None, "check")
-                check.detail, check.is_effect, node = repr(True), True, place.node
-            elif place is None and storage in storages:
-                parent = operands[storages.index(storage)]
-                if len({p.memory for p, s in zip(operands, storages, strict=True) if s == storage}) > 1:
-                    raise Unfit(f"{name} is given two tensors that share memory")
-                view = view or Call(
-                    call.function, *map_leaves(functools.partial(self._in_view, result), call[1:])
-                )
-                place = view_place(tensor, node, name, parent, (view, None if tensor is result else index))
-            elif place is None:
-                # With a size of 1, a tensor may only seem contiguous.
-                is_plain = node.kind in ("formula", "cat") or not new or node.kind == "weight"
-                is_plain |= not any(type(n) is Polynomial and self.sizes.example(n) == 1 for n in node.dims)
-                needs = needs_of_result(name, operands, is_plain and name != "scaled_dot_product_attention")
-                place = new_place(tensor, node, needs)
-                place.memory.needs = unsure
-                if node in new and node.call and name not in MAY_COPY and not unsure:
-                    self.allocated.add(node)
-            self.remember(tensor, node, place)
-
-    def _in_view(self, result: Any, value: Any) -> Any:
-        is_parent = isinstance(value, Tensor) and private.storage_of(value) in storages_of(tensors(result))
-        return self.place_of(value) if is_parent else self.symbolic(value)
-
-    def _write(self, tensor: Tensor, value: Node, is_reshaped: bool = False) -> None:
-        """If it is a plain view, its base gets a new value too. Any other alias can no longer be read."""
-        place = self.place_of(tensor)
-        memory, before = place.memory, place.node
-        base = memory.base
-        self.needs |= memory.needs
-        is_current = base.writes == memory.writes
-        memory.writes += 1
-        self.remember(tensor, value)
-        if is_reshaped:
-            memory.is_reshaped, place.needs, place.is_dense, place.order = (
-                True,
-                EVERYTHING,
-                False,
-                dim_order(tensor),
-            )
-        elif base is not place and is_current and not memory.is_reshaped:
-            with contextlib.suppress(Unsupported):
-                base.node, base.writes = self.graph.overwrite(base.node, before, value), memory.writes
 
     def _by_rule(self, call: Call, results: Sequence[Tensor]) -> list[Node] | OnlyDims | None:
         """The results' nodes, or only the sizes of one."""
@@ -402,7 +355,7 @@ class Recorder(Tracer, TorchFunctionMode):
         fixed = {size for size in given if type(size) is int} - varying
         stage = STATE + 1 + len(self.graph.nodes)
         dims = tuple(n if n in fixed or not varying else self.sizes.symbol(n, stage) for n in result.shape)
-        node = self._torch_node(call, dims, result.dtype)
+        node = self.torch_node(call, dims, result.dtype)
         node.is_effect, self.guessed[node] = dims != result.shape, dims  # others may need its symbols
         return node
 
@@ -428,22 +381,22 @@ class Recorder(Tracer, TorchFunctionMode):
             return self._items(call, results)
         if found is None:
             return [self._guessed(call, call, results[0])]
-        node = self._torch_node(call, found.dims, results[0].dtype)
+        node = self.torch_node(call, found.dims, results[0].dtype)
         if isinstance(found, InParts):
             self.graph.parts[node] = found.parts
         return [node]
 
     def _attach(self, call: Call, nodes: Sequence[Node], first: int) -> None:
         """Says how PyTorch would make the several results of one call, whose nodes start at `first`."""
-        new, whole = set(self.graph.nodes[first:]), self._torch_node(call, (), None)
+        new, whole = set(self.graph.nodes[first:]), self.torch_node(call, (), None)
         self.graph.nodes.insert(first, self.graph.nodes.pop())
         for index, node in enumerate(nodes):
             if node in new:
                 node.call = Call(operator.getitem, (whole, index), {})
 
     def _items(self, call: Call, results: Sequence[Tensor]) -> list[Node]:
-        whole = self._torch_node(call, (), None)
-        count = self._torch_node(Call(count_of_tensors, (whole,), {}), (), None, "check")
+        whole = self.torch_node(call, (), None)
+        count = self.torch_node(Call(count_of_tensors, (whole,), {}), (), None, "check")
         count.detail, count.is_effect = repr(len(results)), True
         return [self._guessed(Call(operator.getitem, (whole, i), {}), call, t) for i, t in enumerate(results)]
 
@@ -470,12 +423,8 @@ class Recorder(Tracer, TorchFunctionMode):
         if not results:
             return []
         assert definition.describe
-        on_obstacle, self.on_obstacle = self.on_obstacle, None
-        try:
-            with self:
-                described = definition.describe(torch.device("meta"), *values)
-        finally:
-            self.on_obstacle = on_obstacle
+        with self._within_a_call():
+            described = definition.describe(torch.device("meta"), *values)
         if self.obstacle:
             self.obstacle = None
             raise Unsupported
@@ -525,7 +474,7 @@ class Recorder(Tracer, TorchFunctionMode):
                     raise Unfit(f"{op.name} gives a view")
                 self.remember(tensor, node)
         for tensor, node in zip(changed, nodes[len(results) :], strict=True):
-            self._write(tensor, node)
+            place_write(self, tensor, node)
 
 
 def _given(results: Sequence[Any]) -> Sequence[Any]:

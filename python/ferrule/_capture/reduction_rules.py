@@ -18,6 +18,7 @@ from ferrule._capture.sizes import product
 from ferrule._capture.step_rules import topk
 from ferrule._capture.view_rules import cast, listed
 from ferrule._torch import private
+from ferrule._torch.registry import builtin
 
 
 def _over_rows(g: Graph, x: Node, dim: Any, function: Callable[[Node], Node], keepdim: bool = True) -> Node:
@@ -77,6 +78,9 @@ for _name in ("sum", "mean", "amax", "amin", "any", "all"):
     formula_rule(_name)(functools.partial(_reduce, _name))
 
 
+formula_rule(private.ALL_TRUE, torch, torch.Tensor)(functools.partial(_reduce, "all"))
+
+
 def _place_of(name: str, g: Graph, dtype: Any, input: Node, dim: Any = None, keepdim: bool = False) -> Node:
     """Of the first largest element, or the first least."""
 
@@ -113,6 +117,26 @@ def _cumsum(g: Graph, result_dtype: Any, /, input: Node, dim: int, dtype: Any = 
     x = cast(g, wide, cast(g, result_dtype, input))
     sums = _over_rows(g, x, dim, lambda rows: g.light("cumulative_sum", rows.dims, wide, rows))
     return cast(g, result_dtype, sums)
+
+
+@rule("cummax")
+def _cummax(g: Graph, dtype: Any, input: Node, dim: int) -> list[Node]:
+    require(input.dtype == torch.int64)
+    rows = g.swap(input, dim, -1)
+    results = g.step(builtin("cumulative_max"), [rows], [(rows.dims, torch.int64)] * 2)[1]
+    return [g.swap(result, dim, -1) for result in results]
+
+
+@rule("searchsorted", (torch,))
+def _searchsorted(
+    g: Graph, dtype: Any, sorted_sequence: Node, input: Node, *, out_int32: bool = False, right: bool = False
+) -> Node:
+    require(sorted_sequence.dtype in INTEGERS and input.dtype in INTEGERS)
+    rows, values = (cast(g, torch.int64, x) for x in (sorted_sequence, input))
+    values = values if len(rows.dims) > 1 else g.reshape(values, (product(values.dims),))
+    require(all(map(g.sizes.equal, rows.dims[:-1], values.dims[:-1])))
+    places = g.light("search_sorted", values.dims, torch.int64, rows, values, right)
+    return cast(g, dtype, g.reshape(places, input.dims))
 
 
 def _variance(

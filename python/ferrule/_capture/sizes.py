@@ -174,6 +174,8 @@ class Sizes:
             return a if (self.example(a) <= self.example(b)) == (function == "min") else b
         if not (self.at_least(a, 0) and self.at_least(b, int(function == "floordiv"))):
             return FUNCTIONS[function](self.fix(a), self.fix(b))
+        if function == "floordiv" and a == b * (times := self.example(a) // self.example(b)):
+            return times
         return self.function(function, a, b)
 
     def function(self, function: str, a: Size, b: Size) -> Size:

@@ -51,7 +51,14 @@ def _view_as_complex(input: Tensor) -> Tensor:
     return torch.view_as_complex(input.clone(memory_format=torch.contiguous_format))
 
 
+@storable
+def _searchsorted(*args: Any, **options: Any) -> Tensor:
+    """It warns of strides."""
+    return torch.searchsorted(*(x.contiguous() if isinstance(x, Tensor) else x for x in args), **options)
+
+
 PORTABLE: dict[Any, Any] = {
+    torch.searchsorted: _searchsorted,
     torch.view_as_complex: _view_as_complex,
     torch.ops.aten.view: _view,
     torch.ops.aten.view.default: _view,

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from ferrule._capture.graph import Graph
-from ferrule._capture.nodes import FLOATS, Node, OnlyDims, require
+from ferrule._capture.nodes import FLOATS, Node, OnlyDims, is_size, require
 from ferrule._capture.rules import RULES, rule
 from ferrule._capture.sizes import product
 from ferrule._capture.view_rules import unsqueeze
@@ -45,6 +45,17 @@ for _name in ("linear", "quantized_linear"):
 RULES[builtin("update_cache").public] = _update_cache
 
 
+def _packed_behind(g: Graph, x: Node, is_transposed: bool) -> Node | None:
+    """The packed weight in x's own dtype, if x is all of its rows."""
+    while x.kind == "view" and len(x.dims) == 2 and x.detail[0] == "permute":
+        x, is_transposed = x.operands[0], not is_transposed
+    if is_transposed or x.kind != "result" or x.operands[0].detail[0] is not builtin("embedding"):
+        return None
+    ids, packed, outputs, *_ = x.operands[0].detail[1]
+    is_whole = ids in g.folded and ids.dims == (outputs,) and ids.detail.tolist() == [*range(outputs)]
+    return packed if is_whole and packed.dtype == x.dtype else None
+
+
 @rule("matmul mm bmm __matmul__")
 def matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> Node:
     """PyTorch does not round a product before its scale or its bias, which may cancel most of it."""
@@ -54,6 +65,11 @@ def matmul(g: Graph, dtype: Any, a: Node, b: Node, *, rounds: bool = True) -> No
     if not a.dtype == b.dtype == dtype or dtype not in FLOATS:
         raise OnlyDims(dims)
     name, dtype = ("matmul", dtype) if rounds or dtype == torch.float32 else ("float32_matmul", torch.float32)
+    if name == "matmul" and (packed := _packed_behind(g, b, True)):
+        return _packed_linear("linear", g, dtype, a, packed, g.sizes.fix(dims[-1]))
+    if name == "matmul" and (packed := _packed_behind(g, a, False)):
+        columns = _packed_linear("linear", g, dtype, g.swap(b, -1, -2), packed, g.sizes.fix(dims[-2]))
+        return g.swap(columns, -1, -2)
     if len(b.dims) == 2:
         rows = g.reshape(a, (product(a.dims[:-1]), a.dims[-1]))
         return g.reshape(g.call(name, (rows.dims[0], dims[-1]), dtype, rows, b), dims)
@@ -84,8 +100,11 @@ def _outer(g: Graph, dtype: Any, input: Node, vec2: Node) -> Node:
 
 @rule("einsum")
 def _einsum(g: Graph, dtype: Any, equation: str, *operands: Any) -> Node:
-    """Of two operands, with a letter for each dimension, as a batch of matrix products."""
+    """With a letter for each dimension. Of two operands, it is a batch of matrix products."""
     given, wanted = equation.replace(" ", "").split("->")
+    if len(operands) == 1 and type(operands[0]) is Node:
+        require(given.isalpha() and sorted(given) == sorted(wanted))
+        return g.permute(operands[0], [*map(given.index, wanted)])
     (a, b), (left, right) = operands[0] if len(operands) == 1 else operands, given.split(",")
     if "..." in given:  # which must stand for as many dimensions in each
         count = len(a.dims) - len(left) + 3 if "..." in left else len(b.dims) - len(right) + 3
@@ -120,9 +139,9 @@ def _embedding(
 
 @rule("topk")
 def topk(
-    g: Graph, dtype: Any, input: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    g: Graph, dtype: Any, input: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Node]:
-    require(type(k) is int and k <= _MOST_CHOSEN and largest and input.dtype in FLOATS)
+    require(is_size(k) and largest and input.dtype in FLOATS)
     rows = g.swap(input, dim, -1)
     # Scores of positions and clamped ones often tie, unlike a router's, and PyTorch orders ties its own way.
     is_flat = input.root().kind == "formula" and input.root().detail in (
@@ -131,9 +150,12 @@ def topk(
         "minimum",
         "floor",
     )
-    require(k == 1 or (type(g.dims(rows)[-1]) is int and not is_flat))
-    dims = (*rows.dims[:-1], k)
-    results = g.step(builtin("top_k"), [rows, k], [(dims, input.dtype), (dims, torch.int64)])[1]
+    is_routing = (
+        type(k) is int and k <= _MOST_CHOSEN and (k == 1 or (type(g.dims(rows)[-1]) is int and not is_flat))
+    )
+    require(is_routing or sorted)
+    dims, op = (*rows.dims[:-1], k), builtin("top_k" if is_routing else "select_largest")
+    results = g.step(op, [rows, k], [(dims, input.dtype), (dims, torch.int64)])[1]
     return [g.swap(result, dim, -1) for result in results]
 
 

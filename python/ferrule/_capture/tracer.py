@@ -38,6 +38,16 @@ PLAIN = (
 _local = threading.local()
 
 
+class Computed(Tensor):
+    """A tensor that cannot be written, and whose values come from others. Its views have its `source`."""
+
+    source: Any
+
+    def compute(self) -> Tensor | None:
+        """Its values, from tensors that the guard watches. None if a program cannot make them."""
+        return None
+
+
 def current() -> Tracer | None:
     return None if torch.compiler.is_compiling() else getattr(_local, "tracer", None)
 
@@ -119,6 +129,7 @@ class Tracer:
         self.weights: dict[Node, Place] = {}
         self.asked: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.leaves: list[weakref.ref[Tensor]] = []  # those of its own tensors that need gradients
+        self.computed: set[int] = set()
         self.allocated: set[Node] = set()
         self.folded = self.graph.folded
         self.first_dims: dict[Node, Dims] = {}
@@ -201,6 +212,8 @@ class Tracer:
             return self.node_of(value)
         if type(value) is TracedInt:
             return self.sizes.simplify(value.polynomial) if value.sizes is self.sizes else int(value)
+        if isinstance(value, float) and type(value).__module__ == "numpy":
+            return float(value)
         if not isinstance(value, PLAIN) and not any(value is kind for kind in (bool, int, float)):
             raise Unfit(f"it passes a {type(value).__name__} to PyTorch")
         return value
@@ -210,8 +223,11 @@ class Tracer:
 
     def finish(self, results: Sequence[Tensor], held: Collection[int]) -> None:
         """Raises Unfit unless the record is all that the call did. `held` are the guard's tensors."""
-        for tensor in results:
-            self.place_of(tensor)
+        returned = [self.place_of(tensor).node for tensor in results]
+        if any(isinstance(tensor, Computed) for tensor in results):
+            self.give_up("it returns a packed weight")
+        if self.graph.reads_overwritten(returned):
+            self.give_up("it reads what its cache held before a write")
         own = {id(leaf()) for leaf in self.leaves}
         if any(
             id(tensor) in own
@@ -229,6 +245,7 @@ class Tracer:
         if self.obstacle:
             raise Unfit(self.obstacle)
         kept = {id(tensor) for result in results for tensor in (result, private.view_base(result))}
+        kept |= self.computed
 
         def has_escaped() -> bool:
             alive = (p.node for key, p in self.places.items() if key not in kept and p.tensor() is not None)
@@ -272,6 +289,13 @@ class Tracer:
         self.reads.append(Access(index, function, recorded, bound))
         return [traced(self.sizes, b) if type(v) is int else v[0] for v, b in zip(values, bound, strict=True)]  # type: ignore[arg-type]
 
+    def is_written_in_place(self, state: Tensor, copy: Tensor) -> bool:
+        """Whether a run gives the state all that the call has written in its copy."""
+        old, new = self.known_place(state), self.known_place(copy)
+        if self.obstacle or not (old and new) or new.writes != new.memory.writes:
+            return False
+        return new.node in self.graph.overwritten.get(old.node, ())
+
     def commit(self, part: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """This call is made once a run has succeeded, so that one which fails leaves the state as it was."""
         self.commits.append(Access(self._part(part), function, map_leaves(self.symbolic, arguments)))
@@ -283,7 +307,7 @@ class Tracer:
         with self.unrecorded():
             result = function(*examples(args))
             try:
-                node = self._torch_node(
+                node = self.torch_node(
                     Call(function, map_leaves(self.symbolic, args), {}),
                     map_leaves(self.symbolic, tuple(dims)),
                     result.dtype,
@@ -296,7 +320,7 @@ class Tracer:
                 self.give_up(str(reason))
         return result
 
-    def _torch_node(self, call: Call, dims: Dims, dtype: Any, kind: str = "torch") -> Node:
+    def torch_node(self, call: Call, dims: Dims, dtype: Any, kind: str = "torch") -> Node:
         node = self.graph.add(kind, dims, dtype)
         node.call, node.line = call, source_line()
         node.is_late = any(

@@ -90,8 +90,6 @@ SETTINGS: dict[int, Callable[[], Any]] = {
 }
 # Obstacles in users' code. A library's result does not depend on them, and its warning is given by the trace.
 FOR_LIBRARIES = {id(function) for function in (id, hash, warnings.warn, *private.override_tests())}
-# But PyTorch's attention and encoders leave their fast paths under a mode, for other strides and padding.
-OVERRIDE_TESTS = {*map(id, private.override_tests())}
 # Through these, code gets at objects that nothing holds, or at files.
 FORBIDDEN_NAMES = {"__subclasses__", "tb_frame", "gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
 
@@ -178,6 +176,7 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
     for code in _codes(
         torch.overrides.handle_torch_function,
         torch.nn.Module.__init__,
+        private.mode_lister(),  # no program runs under one
         inspect.unwrap(sdpa_kernel),
         *(
             vars(kind)[name]

@@ -63,6 +63,12 @@ def unsqueeze(g: Graph, dtype: Any, x: Node, dim: int) -> Node:
     return g.reshape(x, (*x.dims[:dim], 1, *x.dims[dim:]))
 
 
+for _rank in (1, 2):
+    rule(f"atleast_{_rank}d", (torch,))(
+        lambda g, dtype, x, /, *, _rank=_rank: g.reshape(x, (*[1] * (_rank - len(x.dims)), *x.dims))
+    )
+
+
 @rule("squeeze")
 def squeeze(g: Graph, dtype: Any, x: Node, dim: Any = None) -> Node:
     chosen = range(len(x.dims)) if dim is None else [g.axis(x, d) for d in listed((dim,))]

@@ -589,6 +589,11 @@ def setting_functions() -> list[Callable[[], Any]]:
     return [*own, _jit_tracing, transforms_active]
 
 
+def mode_lister() -> Any:
+    """The function that gives the dispatch modes which are on."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack
+
+
 def override_tests() -> list[Any]:
     """They are true under any function mode."""
     return [_overrides, torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic]
@@ -684,6 +689,9 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 WEIGHT_NORM, CONVOLUTION_METHOD = "_weight_norm", "_conv_forward"
+ALL_TRUE = "_is_all_true"
+# What PyTorch's attention and encoder layers call on their fast paths.
+NATIVE_ATTENTION, NATIVE_ENCODER_LAYER = "_native_multi_head_attention", "_transformer_encoder_layer_fwd"
 
 
 def convolution_method(layer: Any) -> Any:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ferrule._capture import facts, objects, traced_int, tracer, understood
 from ferrule._capture.captured import Captured
 from ferrule.models import recurrences
-from ferrule.models.caches import paging, recurrent
+from ferrule.models.caches import paging, states
 from ferrule.models.caches.room import Room
 from ferrule.models.method import Method
 
@@ -44,11 +44,11 @@ class CapturedForward(Method):
         if tracer.current():
             return type(module).forward(module, *args, **kwargs)
         function = functools.partial(type(module).forward, module)
-        if layers := recurrent.layers_in([*args, *kwargs.values()]):
-            result, changes = self.captured(
-                module, functools.partial(recurrent.on_copies, function), args, kwargs
+        if states.holders_in((*args, *kwargs.values())):
+            result, *changes = self.captured(
+                module, functools.partial(states.on_copies, function), args, kwargs
             )
-            recurrent.apply(layers, changes)
+            states.apply(*changes)
             return result
         return self.captured(module, function, args, kwargs)
 

@@ -47,6 +47,7 @@ _VALUES: dict[str, type] = {
     "cache": preallocated.PreallocatedCache,
     "cache layer": preallocated.PreallocatedLayer,
     "sliding cache layer": preallocated.SlidingLayer,
+    **preallocated.WITH_STATES,
     "cache rows": Room,
     "cache storage": Storage,
     "quantization config": own_format.FerruleConfig,

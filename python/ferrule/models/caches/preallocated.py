@@ -15,6 +15,7 @@ from transformers.cache_utils import (
     DynamicLayer,
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
+    StaticCache,
 )
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
@@ -24,7 +25,7 @@ from ferrule._capture.nodes import Abandon, Unfit
 from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
-from ferrule.models.caches import recurrent
+from ferrule.models.caches import states
 from ferrule.models.caches.room import PLAIN, Room, Storage
 
 _LEAST_SPARE_ROWS = 256
@@ -54,7 +55,7 @@ class PreallocatedLayer(DynamicLayer):
     length = 0  # rows in use
     dropped = 0  # positions before the first row
     storage, balances, key_offsets = PLAIN
-    model_dtype = torch.float32
+    model_dtype, device = torch.float32, torch.device("cpu")
     assigned: tuple[Tensor | None, ...] | None = None
     may_be_shared = False  # the next write must ask the room
     copies: tuple[Tensor, ...] | None = None  # of int8 rows, as `keys` and `values` gave them
@@ -193,7 +194,6 @@ class PreallocatedLayer(DynamicLayer):
                 new.write(half, rows[:, :, skipped:].detach(), 0)
         self.room, self.assigned, self.model_dtype = new, None, dtype
         self.length, self.dropped = self.length - skipped, self.dropped + skipped
-        self.device = new.keys.device
         return new
 
     def update(
@@ -270,7 +270,7 @@ class PreallocatedLayer(DynamicLayer):
         self._refuse_trace()
         self.take_edits()
         if not self.room or len(beam_idx) != self.room.batch:
-            return super().reorder_cache(beam_idx)
+            return DynamicLayer.reorder_cache(self, beam_idx)
         self.may_be_shared = True
         room = self.reserve(self.room.batch, 0, self.room.heads, self.room.widths, self.model_dtype)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
@@ -299,10 +299,41 @@ class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
         return 0 if self.record_past else self.length - self.visible_rows(self.length)
 
 
+class _AlsoRecurrent(PreallocatedLayer):
+    """Transformers' layers of both kinds name each base's method, so ours would be passed over."""
+
+    def reset(self: Any) -> None:
+        cache_utils.LinearAttentionLayer.reset(self)
+        super().reset()
+
+    def crop(self: Any, tokens_to_remove: int) -> None:
+        cache_utils.LinearAttentionLayer.crop(self, tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reorder_cache(self: Any, beam_idx: Any) -> None:
+        cache_utils.LinearAttentionLayer.reorder_cache(self, beam_idx)
+        super().reorder_cache(beam_idx)
+
+
 _ADOPTED: dict[type, type[PreallocatedLayer]] = {
     DynamicLayer: PreallocatedLayer,
     DynamicSlidingWindowLayer: SlidingLayer,
 }
+_OF_ROWS = """room length dropped storage balances key_offsets model_dtype assigned may_be_shared copies
+is_initialized cumulative_length _sliding_window_tensor"""
+WITH_STATES: dict[str, type] = {}  # the layers that have both rows and states, by their stock classes' names
+# Our classes, before and after the stock one among the bases.
+_BASES: list[tuple[str, list[type], list[type]]] = [
+    ("LinearAttentionAndFullAttentionLayer", [_AlsoRecurrent], []),
+    ("LinearAttentionAndSlidingWindowAttentionLayer", [_AlsoRecurrent, SlidingLayer], []),
+    ("DynamicCompressedLayer", [], [PreallocatedLayer]),
+    ("DynamicSlidingWindowCompressedLayer", [], [SlidingLayer]),
+]
+for _name, _before, _after in _BASES:
+    if _stock := getattr(cache_utils, _name, None):
+        _kind = type(_name, (*_before, _stock, *_after), {"__module__": __name__})
+        _ADOPTED[_stock] = WITH_STATES[_name] = _kind
+        states.HOLDERS[_kind] = frozenset(_OF_ROWS.split())
 
 
 def _adopt_layer(layer: Any, storage: Storage) -> None:
@@ -342,6 +373,7 @@ def adopt(
                 f"kv_cache={dtype} needs a DynamicCache with no offloading, got {type(cache).__name__}"
             )
         return
+    _know_cache(type(cache))
     if cache.layer_class_to_replicate is DynamicLayer:
         cache.layers += [DynamicLayer() for _ in range(len(cache.layers), layers)]
     usual = Storage(dtype)
@@ -364,7 +396,7 @@ class PreallocatedCache(DynamicCache):
         adopt(self, None, 0)
 
 
-def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
+def _cache_key(cache: Any, arguments: Arguments) -> Hashable:
     layers: list[Any] = cache.layers
     arguments.holders += [vars(cache), layers]
     arguments.parts += layers
@@ -375,10 +407,14 @@ def _cache_key(cache: DynamicCache, arguments: Arguments) -> Hashable:
     ]
     for layer in layers:
         kind = type(layer)
-        if recurrent.is_recurrent(layer) or kind is _EMPTY_LAYER:
-            key.append(recurrent.key_of(layer, arguments))
+        if kind is _EMPTY_LAYER:
+            key.append(arguments.add(vars(layer)))
             continue
-        if kind is not PreallocatedLayer and kind is not SlidingLayer:
+        if kind in states.HOLDERS:
+            key.append(states.key_of(layer, arguments))
+            if not isinstance(layer, PreallocatedLayer):
+                continue
+        elif kind is not PreallocatedLayer and kind is not SlidingLayer:
             raise Unfit(f"its cache has a {kind.__name__}")
         if layer.assigned and private.needs_grad(layer.assigned, {}):
             raise Unfit("it needs gradients")
@@ -394,6 +430,15 @@ def _two_caches_key(cache: EncoderDecoderCache, arguments: Arguments) -> Hashabl
     return arguments.add({name: value for name, value in vars(cache).items() if name != "is_updated"})
 
 
-STATEFUL.update(
-    {DynamicCache: _cache_key, PreallocatedCache: _cache_key, EncoderDecoderCache: _two_caches_key}
-)
+def _know_cache(kind: type) -> None:
+    """A model of transformers may have a class of its own, with more states."""
+    if (
+        kind not in STATEFUL
+        and issubclass(kind, DynamicCache)
+        and kind.__module__.startswith("transformers.models.")
+    ):
+        STATEFUL[kind], states.HOLDERS[kind] = _cache_key, frozenset({"layers"})
+
+
+STATEFUL.update(dict.fromkeys((DynamicCache, PreallocatedCache, StaticCache), _cache_key))
+STATEFUL[EncoderDecoderCache] = _two_caches_key

@@ -170,7 +170,10 @@ class PackedParameter(WeightView, nn.Parameter):
     """It has the original's shape and no memory. A read unpacks it, and a write raises."""
 
     source: Slot
-    described_as = "a packed weight outside its layer (name the layer in accelerate's `exclude`)"
+    described_as = "a packed weight that needs gradients"
+
+    def compute(self) -> Tensor:
+        return self.source.weight.unpack()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return packed_parameter(copy.deepcopy(self.source.weight, memo))

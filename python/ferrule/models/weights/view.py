@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from ferrule._capture.tracer import Computed
 from ferrule._torch import private
 
 aten = torch.ops.aten
@@ -49,11 +50,12 @@ def plain(value: Any) -> Any:
     return each_tensor(lambda tensor: tensor.read() if isinstance(tensor, WeightView) else tensor, value)
 
 
-class WeightView(Tensor):
+class WeightView(Computed):
     """Part or all of a packed weight. A write is packed at once if it `is_writable`, and else refused."""
 
     source: Source
     is_writable = False
+    described_as = "a view of a packed weight that it has kept"
     # The source's values and this view of them. Without these it has no memory, and each use unpacks.
     unpacked: tuple[Tensor, Tensor] | None = None
 
