@@ -65,7 +65,7 @@ docs: install
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
 	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
-	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft compressed-tensors
+	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft compressed-tensors ctranslate2 sentencepiece
 	$(BUILD)/peers/bin/python -m pip install --quiet --no-deps --no-build-isolation auto-gptq==0.7.1 autoawq==0.2.9
 	$(BUILD)/peers/bin/python -m pytest tests/peers
 	$(BUILD)/peers/bin/ferrule bench overhead

@@ -89,7 +89,7 @@ def _peers(stock: Any, precision: str, cache: str, folder: Path) -> Iterator[tup
 
 def _divergence(contender: Any, passages: list[Tensor], wanted: list[Tensor]) -> float:
     each = [
-        (exact.exp() * (exact - contender.logits(tokens).log_softmax(1))).sum(1)
+        (exact.exp() * (exact - contender.logits(tokens).float().log_softmax(1))).sum(1)
         for tokens, exact in zip(passages, wanted, strict=True)
     ]
     return float(torch.cat(each).mean())
@@ -117,6 +117,9 @@ def _measure(
         row = {"model": shape, "precision": precision, "name": name, "bytes": contender.bytes}
         rows.setdefault(name, row | {"KL": divergence if stock.name_or_path else None})
     first = next(iter(rows.values()))
+    if precision == "int8" and stock.name_or_path:  # `from_pretrained` keeps a checkpoint's bfloat16
+        usual = Generating(ferrule.from_pretrained(stock.name_or_path, precision))
+        first["KL in its own dtype"] = _divergence(usual, passages, wanted)
 
     def record(work: str, speed: Callable[[Any], float], limit: Callable[[Any], float]) -> None:
         speeds = {key: functools.partial(speed, contender) for key, contender in contenders.items()}
@@ -158,6 +161,8 @@ def _summary(ours: dict[str, Any], *others: dict[str, Any]) -> list[str]:
         cells.append(f"{ratio}{ours[work] / ours[f'{work}, limit']:.0%}")
     compares = peers and ours["KL"] is not None and ours["precision"] != "float32"
     quality = f"{ours['KL'] / peers[0]['KL']:.2f} of {peers[0]['name']}" if compares else "-"
+    if compares and (usual := ours.get("KL in its own dtype")):
+        quality += f"; {usual / peers[0]['KL']:.2f} in its own dtype (0.8)"
     return [ours["model"], ours["precision"], *cells, quality]
 
 

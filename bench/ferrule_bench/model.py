@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import ferrule
-from ferrule_bench import decoders, encoders, engine, exported, images, llamas, model_costs
+from ferrule_bench import decoders, encoders, engine, exported, hybrids, images, llamas, model_costs, speech
 from ferrule_bench.generating import decode_speed, filled_cache, take_turns
 from ferrule_bench.llamas import PRECISIONS, SHAPES, config_of
 from ferrule_bench.timing import Request, print_table
@@ -61,6 +61,8 @@ def run(request: Request) -> dict[str, Any]:
     others: dict[str, Callable[[], Any]] = {
         **{part: functools.partial(suite.run, part) for part in ("decode", "drafts", "crowded")},
         "decoders": lambda: decoders.decode(turns, request.quick),
+        "hybrids": lambda: hybrids.compare(turns, request.quick),
+        "speech": lambda: speech.transcribe(turns),
         "encoders": lambda: encoders.forward(turns, request.quick),
         "encoders-int8": lambda: encoders.in_int8(turns, request.quick),
         "images": lambda: images.forward(turns, request.quick),

@@ -19,12 +19,14 @@ typedef struct fr_batch {
     const int64_t *tokens, *positions, *sequences, *adapters; /* for each row */
     const int64_t *wanted;                                    /* the rows whose logits are needed */
     const int64_t *tables, *prompt_lengths, *slots;           /* for each sequence */
+    /* The state that each sequence starts from, and where that after each row is kept. -1 for none. No target
+     * is a source, so a step that fails may be made again. */
+    const int64_t *sources, *targets;
     float *logits; /* the step sets it to [wanted_count, vocabulary], which the engine may write */
 } fr_batch;
 
-/* The batch as the arguments of a traced step, which have no strides. Only a model with adapters takes the
- * last. */
-enum { FR_BATCH_ARGUMENTS = 7 };
+/* The batch as the arguments of a traced step, which have no strides. All models take the first six. */
+enum { FR_BATCH_ARGUMENTS = 9 };
 static inline void fr_batch_arguments(const fr_batch *b, fr_named_tensor arguments[], int64_t sizes[][2]) {
     const struct {
         const char *name;
@@ -36,6 +38,8 @@ static inline void fr_batch_arguments(const fr_batch *b, fr_named_tensor argumen
                                  {"wanted", b->wanted, b->wanted_count, 0},
                                  {"tables", b->tables, b->sequence_count, b->table_width},
                                  {"prompt_lengths", b->prompt_lengths, b->sequence_count, 0},
+                                 {"sources", b->sources, b->sequence_count, 0},
+                                 {"targets", b->targets, b->rows, 0},
                                  {"adapters", b->adapters, b->rows, 0}};
     for (int i = 0; i < FR_BATCH_ARGUMENTS; i++) {
         const fr_tensor t = {(void *)all[i].data, FR_INT64, all[i].width ? 2 : 1, sizes[i], NULL,
@@ -54,9 +58,12 @@ typedef struct fr_decoder {
     /* A position's keys and values lie in the page tables[sequence][position / page_size]. 0 for no pages. */
     int64_t page_size, page_count;
     int64_t window; /* if no layer attends more than this many positions, and else 0 */
-    /* How many sequences can hold state outside the pages, such as a recurrent layer's. Position 0 resets a
-     * slot, and a step that fails must leave it. Such a model shares no prefix and takes no drafts. A step
-     * gives one of its sequences a part of the prompt, always cut at the same places, or one later token. */
+    /* For a model with recurrent layers, how many states it can hold beside its pages. A running request
+     * needs two. The rest serve drafts and prefixes. */
+    int64_t states;
+    /* For a model with no pages, how many sequences it can hold by itself. Position 0 resets a slot, and a
+     * step that fails must leave it. Such a model shares no prefix and takes no drafts. A step gives one of
+     * its sequences a part of the prompt, always cut at the same places, or one later token. */
     int64_t slots;
 } fr_decoder;
 
@@ -127,6 +134,8 @@ typedef struct fr_request {
     /* Pages that the caller owns, to use in place of the engine's. They hold the first `held` tokens. */
     fr_ints pages;
     int64_t held;
+    int64_t
+        state; /* if the model has states, that after them. It is the caller's too: at least decoder.states */
     int64_t answered; /* how many of the prompt's last tokens an earlier request generated */
 } fr_request;
 
@@ -150,6 +159,7 @@ typedef struct fr_output {
     const fr_token *tokens; /* [count, 1 + alternatives] */
     int64_t count;
     int64_t shared; /* tokens of the prompt that were not computed again */
+    int64_t state;  /* once it has stopped or run out of tokens, the model's before its last token, or -1 */
     fr_finish finish;
     const char *error; /* if it failed */
 } fr_output;

@@ -1,7 +1,7 @@
 /* A convolution is a projection whose rows are windows, and each group is one of its own. */
 #include "ferrule.h"
 
-#include "../linear/projection.h"
+#include "winograd.h"
 
 typedef struct planned {
     projection p;
@@ -43,10 +43,13 @@ fr_status convolution_cpu(fr_context *ctx, const ferrule_convolution_args *a) {
     const planned *plan = a->planned;
     projection p = plan->p;
     fr_tensor group = plan->group;
-    p.matrices->packed = &group;
+    group.data = a->weight.data, p.matrices->packed = &group;
     p.input_scales = a->input_scales.data;
     FR_TRY(start_projection(ctx, &p));
-    for (int64_t g = 0; g < a->groups; g++, p.origin += p.outputs) {
+    bool is_done = false;
+    if (a->B > 0 && suits_winograd(&p, a->T))
+        FR_TRY(run_winograd(ctx, &p, a->B, a->x.data, residual_of(&p), rows_of(&a->out), &is_done));
+    for (int64_t g = 0; !is_done && g < a->groups; g++, p.origin += p.outputs) {
         group.data = panel_of(&a->weight, g * p.panels);
         run_projection(ctx, &p, pixels_of(&a->out), rows_after(rows_of(&a->x), g * a->Each),
                        rows_after(residual_of(&p), p.origin), rows_after(rows_of(&a->out), p.origin));

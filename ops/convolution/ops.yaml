@@ -1,4 +1,4 @@
-tiered_sources: [convolution.c, depthwise.c, overlap_add.c, resample.c, group_norm.c]
+tiered_sources: [convolution.c, winograd.c, depthwise.c, overlap_add.c, resample.c, group_norm.c]
 ops:
   - func: >-
       convolution(Tensor x, Tensor weight, int out_channels, int[2] kernel_size, int[2] stride, SymInt[2] padding,
@@ -6,7 +6,8 @@ ops:
       int groups=1, str? format=None, Tensor? input_scales=None, ScalarType? dtype=None) -> Tensor
     doc: |
       conv2d of images whose channels lie last, and then a formula. It is `project` of each window, with its
-      formats and its rounding. An image of height 1 gives conv1d.
+      formats and its rounding. An image of height 1 gives conv1d. A 3 x 3 kernel in float32, over a multiple
+      of 16 channels from 32 on, takes Winograd's F(2x2, 3x3), whose error follows the largest values of a window.
 
       weight: `pack_weight` or `quantize_weight` of `w.movedim(1, -1).flatten(1)`, for each group, end to end.
       padding: the zeros above and to the left. Those below and to the right are end_padding.

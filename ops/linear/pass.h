@@ -52,6 +52,10 @@ static inline int32_t *words_of(const pass *s, int64_t first_span, int64_t first
     return s->words + (first_span * s->count + first_row * spans) * s->p->kernels.span_words;
 }
 
+static inline bool is_whole(const projection *p, rows residual, rows out) {
+    return (!residual.data || residual.dtype == out.dtype) && p->outputs == (p->panels >> p->gated) * PANEL;
+}
+
 fr_status start_stages(fr_context *ctx, projection *p);
 
 /* A task over the tiles of a pass. */

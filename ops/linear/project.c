@@ -104,8 +104,7 @@ static void plan_pass(pass *s, int64_t workers) {
     s->tile_rows = even_part(s->count, k->tile_rows);
     s->tiles = fr_ceil_div(s->count, s->tile_rows);
     s->spans = fr_ceil_div(p->inputs, k->span_inputs);
-    s->whole = (!s->residual.data || s->residual.dtype == s->out.dtype) &&
-               p->outputs == (p->panels >> p->gated) * PANEL;
+    s->whole = is_whole(p, s->residual, s->out);
     s->expands = k->expand && s->count >= k->expand_from;
     s->is_streamed =
         !s->expands && s->tiles == 1 && (p->format->quantize || s->count <= p->tuning->streamed_rows);

@@ -1,6 +1,7 @@
 /* A column of the state meets no other, so a strip of them stays in the cache through every token. */
 #include "ferrule.h"
 
+#include "pieces.h"
 #include "strips.h"
 
 #include <math.h>
@@ -10,6 +11,7 @@ typedef ferrule_gated_delta_rule_args arguments;
 
 typedef struct job {
     const arguments *a;
+    chains chains;
     int64_t padded, room; /* K, and a worker's floats */
     float *work;
 } job;
@@ -62,31 +64,32 @@ FR_INLINE void pass(bool ends, bool begins, int64_t rows, token now, token next,
     }
 }
 
-static void run_strip(const job *j, int64_t batch, int64_t head, int64_t first, float *work) {
+static void run_strip(const job *j, const piece *p, int64_t head, int64_t first, float *work) {
     const arguments *a = j->a;
-    const int64_t count = fr_min(STRIP, a->V - first), rows = a->K;
-    strip *state = (strip *)work, delta = {{0}}, result, recalled;
+    const int64_t count = fr_min(STRIP, a->V - first), rows = a->K, batch = p->batch;
+    strip *state = (strip *)work, delta = {{0}}, result, recalled = {{0}};
     token tokens[2];
     for (int64_t i = 0; i < 2; i++) {
         float *own = work + (STRIP + 3 * i) * j->padded;
         tokens[i] = (token){own, own + j->padded, own + 2 * j->padded};
     }
-    if (fr_present(&a->state))
+    if (p->source >= 0)
         for (int64_t k = 0; k < rows; k++)
-            load_strip((float *)row_at(&a->state, batch, head, k) + first, FR_FLOAT32, count, state[k]);
-    else
+            load_strip((float *)row_at(&a->state, p->source, head, k) + first, FR_FLOAT32, count, state[k]);
+    else if (p->source == NO_STATE)
         memset(state, 0, (size_t)rows * sizeof *state);
-    if (a->L > 0) {
-        read_token(j, batch, 0, head, tokens[0]);
-        pass(false, true, rows, tokens[1], tokens[0], delta, state, result, recalled);
+    if (p->begin < p->end) {
+        const token next = tokens[p->begin % 2];
+        read_token(j, batch, p->begin, head, next);
+        pass(false, true, rows, next, next, delta, state, result, recalled);
     }
     const int64_t offset = first * fr_dtype_size(a->T);
-    for (int64_t t = 0; t < a->L; t++) {
+    for (int64_t t = p->begin; t < p->end; t++) {
         const token now = tokens[t % 2], next = tokens[1 - t % 2];
         const float beta = *(const float *)row_at(&a->beta, batch, t, head);
         load_strip((char *)row_at(&a->value, batch, t, head) + offset, a->T, count, delta);
         EACH_VECTOR delta[v] = (delta[v] - recalled[v]) * beta;
-        if (t + 1 < a->L) {
+        if (t + 1 < p->end) {
             read_token(j, batch, t + 1, head, next);
             pass(true, true, rows, now, next, delta, state, result, recalled);
         } else {
@@ -94,23 +97,44 @@ static void run_strip(const job *j, int64_t batch, int64_t head, int64_t first, 
         }
         store_strip(result, count, (char *)row_at(&a->y, batch, t, head) + offset, a->T);
     }
-    for (int64_t k = 0; k < rows; k++)
-        store_strip(state[k], count, (float *)row_at(&a->final_state, batch, head, k) + first, FR_FLOAT32);
+    for (int64_t k = 0; p->target >= 0 && k < rows; k++)
+        store_strip(state[k], count, (float *)row_at(&a->final_state, p->target, head, k) + first,
+                    FR_FLOAT32);
 }
 
 static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
     const job *j = data;
     const int64_t strips = fr_ceil_div(j->a->V, STRIP), heads = j->a->H;
     for (int64_t i = begin; i < end; i++)
-        run_strip(j, i / strips / heads, i / strips % heads, i % strips * STRIP, j->work + worker * j->room);
+        EACH_PIECE (p, j->chains, i / strips / heads)
+            run_strip(j, p, i / strips % heads, i % strips * STRIP, j->work + worker * j->room);
+}
+
+static fr_status run(fr_context *ctx, const arguments *a, chains all) {
+    const int64_t padded = fr_round_up(a->K, FR_LANES);
+    job j = {a, all, padded, (STRIP + 6) * padded, NULL};
+    if (!all.pieces || !(j.work = fr_scratch(ctx, fr_threads(ctx) * j.room, sizeof(float)))) return FR_ERROR;
+    fr_parallel_for(ctx, all.count * a->H * fr_ceil_div(a->V, STRIP), grain_of(all.tokens, a->K * STRIP),
+                    run_strips, &j);
+    return FR_OK;
 }
 
 fr_status gated_delta_rule_cpu(fr_context *ctx, const arguments *a) {
-    const int64_t padded = fr_round_up(a->K, FR_LANES);
-    job j = {a, padded, (STRIP + 6) * padded, NULL};
-    j.work = fr_scratch(ctx, fr_threads(ctx) * j.room, sizeof(float));
-    if (!j.work) return FR_ERROR;
-    fr_parallel_for(ctx, a->B * a->H * fr_ceil_div(a->V, STRIP), grain_of(a->L, a->K * STRIP), run_strips,
-                    &j);
-    return FR_OK;
+    return run(ctx, a, whole_sequences(ctx, a->B, a->L, &a->state));
+}
+
+fr_status packed_gated_delta_rule_cpu(fr_context *ctx, const ferrule_packed_gated_delta_rule_args *a) {
+    const arguments own = {IN_POOL(a),
+                           .query = a->query,
+                           .key = a->key,
+                           .value = a->value,
+                           .gate = a->gate,
+                           .beta = a->beta,
+                           .normalize = a->normalize,
+                           .Hk = a->Hk,
+                           .H = a->H,
+                           .K = a->K,
+                           .V = a->V,
+                           .G = a->G};
+    return run(ctx, &own, PACKED_SEQUENCES(ctx, a));
 }

@@ -100,6 +100,93 @@ ops:
       - {B: 2, L: 3, C: 140, H: 140, G: 2, N: 19, R: 19}
 
   - func: >-
+      packed_causal_conv1d(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) states, Tensor sequences, Tensor sources,
+      Tensor targets, bool silu=False) -> Tensor y
+    doc: |
+      `causal_conv1d`, to the same bits, for the tokens of several sequences, whose states lie in a pool. The tokens take
+      effect in their order.
+
+      sequences: each token's. Those of a sequence lie together.
+      sources: for each sequence, its state before its first token here, or -1 for zeros.
+      targets: for each token, where the state after it is written, or -1.
+    types: *types
+    tensors:
+      x: T[1, L, C] dense_last
+      weight: T[C, W] contiguous
+      bias: T[C] contiguous
+      states: T[P, C, W] contiguous nocopy
+      sequences, targets: int64[L]
+      sources: int64[B]
+      y: T[1, L, C]
+    require:
+      - 1 <= W <= 16
+      - &sequences 0 <= sequences < B
+      - &sources -1 <= sources < P
+      - &targets -1 <= targets < P
+    dispatch: {CPU: packed_causal_conv1d_cpu}
+    reference: reference.py:packed_causal_conv1d
+    ranges: {L: [0, 9]}
+    special_values: [nan, zeros]
+    samples:
+      - {B: 3, L: 40, C: 600, W: 4, P: 5}
+
+  - func: >-
+      packed_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor gate, Tensor beta, Tensor(a!) states,
+      Tensor sequences, Tensor sources, Tensor targets, bool normalize=False) -> Tensor y
+    doc: The same as `packed_causal_conv1d`, for `gated_delta_rule`.
+    types: *types
+    tensors:
+      query, key: T[1, L, Hk, K] dense_last
+      value: T[1, L, H, V] dense_last
+      gate: float32[1, L, H, G] dense_last
+      beta: float32[1, L, H]
+      states: float32[P, H, K, V] dense_last nocopy
+      sequences, targets: int64[L]
+      sources: int64[B]
+      y: T[1, L, H, V]
+    require:
+      - 1 <= K <= 1024
+      - Hk > 0 and H % Hk == 0
+      - G in (1, K)
+      - *sequences
+      - *sources
+      - *targets
+    dispatch: {CPU: packed_gated_delta_rule_cpu}
+    reference: reference.py:packed_gated_delta_rule
+    ranges: {L: [0, 9], key: [-0.2, 0.2], gate: [-2, 0], beta: [0, 1]}
+    special_values: [zeros]
+    samples:
+      - {B: 3, L: 9, Hk: 2, H: 4, K: 21, V: 70, G: 1, P: 5}
+
+  - func: >-
+      packed_selective_scan(Tensor x, Tensor step, Tensor rate, Tensor to_state, Tensor from_state, Tensor(a!) states,
+      Tensor sequences, Tensor sources, Tensor targets) -> Tensor y
+    doc: The same as `packed_causal_conv1d`, for `selective_scan`.
+    types: *types
+    tensors:
+      x: T[1, L, C] dense_last
+      step: float32[1, L, H] dense_last
+      rate: float32[H, R] contiguous
+      to_state, from_state: T[1, L, G, N] dense_last
+      states: float32[P, C, N] contiguous nocopy
+      sequences, targets: int64[L]
+      sources: int64[B]
+      y: float32[1, L, C]
+    require:
+      - 1 <= N <= 1024
+      - G > 0 and H > 0 and H % G == 0 and C % H == 0
+      - R in (1, N)
+      - *sequences
+      - *sources
+      - *targets
+    dispatch: {CPU: packed_selective_scan_cpu}
+    reference: reference.py:packed_selective_scan
+    ranges: {L: [0, 9], step: [0, 1], rate: [-2, 0]}
+    special_values: [zeros]
+    samples:
+      - {B: 3, L: 9, C: 140, H: 4, G: 2, N: 19, R: 1, P: 5}
+
+  - func: >-
       lstm(Tensor products, Tensor weight, Tensor hidden, Tensor cell, Tensor? bias=None, bool reverse=False)
       -> (Tensor y, Tensor final_cell)
     doc: |

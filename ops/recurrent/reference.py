@@ -1,5 +1,7 @@
 """The recurrent operators in plain PyTorch, a token at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -53,6 +55,74 @@ def selective_scan(
         s = (step[:, t, :, None] * rate).exp() * s + (step[:, t] * x[:, t])[..., None] * b
         rows.append((s * c).sum(2)[:, None])
     return torch.cat(rows, 1), s
+
+
+def _packed(
+    step: Callable[[slice, Tensor | None], tuple[Tensor, Tensor]],
+    states: Tensor,
+    sequences: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    rows, state = [step(slice(0), None)[0]], None
+    for t, (sequence, target) in enumerate(zip(sequences.tolist(), targets.tolist(), strict=True)):
+        if t == 0 or sequence != sequences[t - 1]:
+            state = None if sources[sequence] < 0 else states[sources[sequence], None]
+        y, state = step(slice(t, t + 1), state)
+        rows.append(y)
+        if target >= 0:
+            states[target] = state[0]
+    return torch.cat(rows, 1)
+
+
+def packed_causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    sequences: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    silu: bool = False,
+) -> Tensor:
+    return _packed(
+        lambda t, s: causal_conv1d(x[:, t], weight, bias, s, silu), states, sequences, sources, targets
+    )
+
+
+def packed_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    sequences: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    normalize: bool = False,
+) -> Tensor:
+    def step(t: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return gated_delta_rule(query[:, t], key[:, t], value[:, t], gate[:, t], beta[:, t], state, normalize)
+
+    return _packed(step, states, sequences, sources, targets)
+
+
+def packed_selective_scan(
+    x: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    to_state: Tensor,
+    from_state: Tensor,
+    states: Tensor,
+    sequences: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+) -> Tensor:
+    def scan(t: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return selective_scan(x[:, t], step[:, t], rate, to_state[:, t], from_state[:, t], state)
+
+    return _packed(scan, states, sequences, sources, targets)
 
 
 def _hidden_products(hidden: Tensor, weight: Tensor, bias: Tensor | None, gates: int) -> Tensor:

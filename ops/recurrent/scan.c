@@ -1,6 +1,7 @@
 /* A strip's state is transposed, so that channels lie across the lanes and no sum crosses them. */
 #include "ferrule.h"
 
+#include "pieces.h"
 #include "strips.h"
 
 #include <string.h>
@@ -9,6 +10,7 @@ typedef ferrule_selective_scan_args arguments;
 
 typedef struct job {
     const arguments *a;
+    chains chains;
     int64_t padded, room; /* N, and a worker's floats */
     float *work;
 } job;
@@ -61,34 +63,36 @@ FR_INLINE void advance(bool has_one_rate, int64_t size, const strip steps, strip
     EACH_VECTOR values[v] = sums[v];
 }
 
-static void run_strip(const job *j, int64_t batch, int64_t group, int64_t first, int64_t count, float *work) {
+static void run_strip(const job *j, int64_t chain, int64_t group, int64_t first, int64_t count, float *work) {
     const arguments *a = j->a;
     strip *state = (strip *)work, *rates = state + j->padded;
     float *to_state = (float *)(rates + j->padded), *from_state = to_state + j->padded;
     int64_t heads[STRIP], rows[STRIP];
-    for (int64_t c = 0; c < count; c++)
-        heads[c] = (first + c) / (a->C / a->H), rows[c] = batch * a->C + first + c;
+    for (int64_t c = 0; c < count; c++) heads[c] = (first + c) / (a->C / a->H), rows[c] = c;
     load_transposed(a->rate.data, heads, count, a->R, rates);
-    if (fr_present(&a->state))
-        load_transposed(a->state.data, rows, count, a->N, state);
-    else
-        memset(state, 0, (size_t)j->padded * sizeof *state);
-    for (int64_t t = 0; t < a->L; t++) {
-        const float *step = row_at(&a->step, batch, t, 0);
-        float own[STRIP] = {0};
-        strip steps, values;
-        for (int64_t c = 0; c < count; c++) own[c] = step[heads[c]];
-        load_strip(own, FR_FLOAT32, STRIP, steps);
-        load_strip(row_at(&a->x, batch, t, first), a->T, count, values);
-        widen_row(row_at(&a->to_state, batch, t, group), a->T, a->N, to_state);
-        widen_row(row_at(&a->from_state, batch, t, group), a->T, a->N, from_state);
-        if (a->R == 1)
-            advance(true, a->N, steps, rates, to_state, from_state, state, values);
-        else
-            advance(false, a->N, steps, rates, to_state, from_state, state, values);
-        store_strip(values, count, row_at(&a->y, batch, t, first), FR_FLOAT32);
+    EACH_PIECE (p, j->chains, chain) {
+        if (p->source >= 0)
+            load_transposed(row_at(&a->state, p->source, first, 0), rows, count, a->N, state);
+        else if (p->source == NO_STATE)
+            memset(state, 0, (size_t)j->padded * sizeof *state);
+        for (int64_t t = p->begin; t < p->end; t++) {
+            const float *step = row_at(&a->step, p->batch, t, 0);
+            float own[STRIP] = {0};
+            strip steps, values;
+            for (int64_t c = 0; c < count; c++) own[c] = step[heads[c]];
+            load_strip(own, FR_FLOAT32, STRIP, steps);
+            load_strip(row_at(&a->x, p->batch, t, first), a->T, count, values);
+            widen_row(row_at(&a->to_state, p->batch, t, group), a->T, a->N, to_state);
+            widen_row(row_at(&a->from_state, p->batch, t, group), a->T, a->N, from_state);
+            if (a->R == 1)
+                advance(true, a->N, steps, rates, to_state, from_state, state, values);
+            else
+                advance(false, a->N, steps, rates, to_state, from_state, state, values);
+            store_strip(values, count, row_at(&a->y, p->batch, t, first), FR_FLOAT32);
+        }
+        if (p->target >= 0)
+            store_transposed(state, count, a->N, row_at(&a->final_state, p->target, first, 0));
     }
-    store_transposed(state, count, a->N, row_at(&a->final_state, batch, first, 0));
 }
 
 static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
@@ -101,12 +105,30 @@ static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
     }
 }
 
-fr_status selective_scan_cpu(fr_context *ctx, const arguments *a) {
+static fr_status run(fr_context *ctx, const arguments *a, chains all) {
     const int64_t padded = fr_round_up(a->N, FR_LANES);
-    job j = {a, padded, 2 * (STRIP + 1) * padded, NULL};
-    j.work = fr_scratch(ctx, fr_threads(ctx) * j.room, sizeof(float));
-    if (!j.work) return FR_ERROR;
-    fr_parallel_for(ctx, a->B * a->G * fr_ceil_div(a->C / a->G, STRIP), grain_of(a->L, a->N * STRIP),
-                    run_strips, &j);
+    job j = {a, all, padded, 2 * (STRIP + 1) * padded, NULL};
+    if (!all.pieces || !(j.work = fr_scratch(ctx, fr_threads(ctx) * j.room, sizeof(float)))) return FR_ERROR;
+    fr_parallel_for(ctx, all.count * a->G * fr_ceil_div(a->C / a->G, STRIP),
+                    grain_of(all.tokens, a->N * STRIP), run_strips, &j);
     return FR_OK;
+}
+
+fr_status selective_scan_cpu(fr_context *ctx, const arguments *a) {
+    return run(ctx, a, whole_sequences(ctx, a->B, a->L, &a->state));
+}
+
+fr_status packed_selective_scan_cpu(fr_context *ctx, const ferrule_packed_selective_scan_args *a) {
+    const arguments own = {IN_POOL(a),
+                           .x = a->x,
+                           .step = a->step,
+                           .rate = a->rate,
+                           .to_state = a->to_state,
+                           .from_state = a->from_state,
+                           .C = a->C,
+                           .H = a->H,
+                           .G = a->G,
+                           .N = a->N,
+                           .R = a->R};
+    return run(ctx, &own, PACKED_SEQUENCES(ctx, a));
 }

@@ -101,7 +101,6 @@ static void accept_span(fr_context *ctx, const sampler *with, const span *rows) 
             if (s->tokens[next] != draft) break;
         }
     }
-    s->draft_held = fr_min(s->draft_held, s->held);
     if (!s->finish && s->reported == s->end) s->finish = FR_OUT_OF_TOKENS;
 }
 

@@ -84,6 +84,17 @@ static void note_draft_rows(fr_engine *e, sequence *s, int64_t end) {
     s->draft_held = end;
 }
 
+/* Keeps the spans for whose ends the draft model has a state. A lagging sequence needs only its latest. */
+static int64_t with_states(fr_engine *e, int64_t count) {
+    int64_t kept = 0;
+    for (const span *own = e->spans; own < e->spans + count; own++) {
+        sequence *s = own->of;
+        if (s->draft_held <= s->length) roll_back(&e->draft_states, &s->draft_history, s->draft_held);
+        if (keep_state(&e->draft_states, &s->draft_history, own->first + own->count)) e->spans[kept++] = *own;
+    }
+    return kept;
+}
+
 /* The draft model computes a sequence's rows only once they are needed, and a step's worth at a time. */
 static fr_status ask_model(fr_context *ctx, fr_engine *e, budget *b) {
     int64_t count = 0, rows = 0;
@@ -98,6 +109,7 @@ static fr_status ask_model(fr_context *ctx, fr_engine *e, budget *b) {
     if (!count) return FR_OK;
     const double cost = e->costs.draft_share * cost_of(&e->costs, count), start = now();
     if (!is_worth(b, tokens, count, cost)) return FR_OK;
+    if (!(count = with_states(e, count))) return FR_OK;
     const bool ran = run_spans(ctx, e, &e->draft, e->spans, count) == FR_OK;
     if (!ran && is_interrupted(ctx)) return FR_ERROR;
     for (const span *own = e->spans; own < e->spans + count; own++) {
@@ -118,7 +130,8 @@ static void consider(fr_engine *e, sequence *s, budget *b) {
     const guess best = modelled.kind == NO_GUESS ? copied : modelled;
     s->survival *= fmax(chance_of(s, best.kind), copied.token == best.token ? chance_of(s, copied.kind) : 0);
     if (s->survival > 0 && b->rows < e->options.step_tokens && is_worth(b, s->survival, 1, 0) &&
-        reserve_pages(e, s, drafted_length(s) + 1)) {
+        reserve_pages(e, s, drafted_length(s) + 1) &&
+        keep_state(&e->states, &s->history, drafted_length(s) + 1)) {
         s->tokens[s->length + s->drafts++] = best.token;
         b->rows++, b->tokens += s->survival;
     } else {

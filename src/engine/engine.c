@@ -9,9 +9,12 @@ static fr_status check_decoder(fr_context *ctx, const fr_decoder *d) {
     const bool has_pages = d && d->page_size > 0 && d->page_count >= 0 && d->page_count <= MOST_PAGES &&
                            d->page_size <= (INT64_C(1) << 40) / fr_max(d->page_count, 1);
     if (!d || !d->step || d->vocabulary <= 0 || d->vocabulary > INT32_MAX || d->context < 0 ||
-        d->window < 0 || d->slots < 0 || (d->page_size ? !has_pages : d->page_count || !d->slots))
-        return fr_fail(ctx, "a decoder must have a step, a vocabulary, and slots or up to %d pages",
+        d->window < 0 || d->slots < 0 || (d->slots ? d->page_size || d->page_count : !has_pages))
+        return fr_fail(ctx, "a decoder must have a step, a vocabulary, and either slots or up to %d pages",
                        MOST_PAGES);
+    if (d->states && (d->slots || d->states < 2 || d->states > MOST_PAGES))
+        return fr_fail(ctx, "a decoder with states must have pages, and 2 to %d states, got %lld", MOST_PAGES,
+                       (long long)d->states);
     return FR_OK;
 }
 
@@ -26,7 +29,7 @@ static fr_status check_options(fr_context *ctx, const fr_decoder *d, const fr_en
         return fr_fail(ctx, "a draft model must have the model's vocabulary of %lld tokens, got %lld",
                        (long long)d->vocabulary, (long long)o->draft->vocabulary);
     if (d->slots || o->draft->slots)
-        return fr_fail(ctx, "drafts need models whose whole state lies in pages, and the %s has other state",
+        return fr_fail(ctx, "drafts need models with pages, and the %s has none",
                        d->slots ? "model" : "draft model");
     if (o->draft->page_size != d->page_size || o->draft->page_count < d->page_count)
         return fr_fail(ctx, "a draft model must have the model's %lld pages of %lld tokens, got %lld of %lld",
@@ -39,6 +42,7 @@ static bool start_engine(fr_engine *e, const fr_decoder *decoder, fr_engine_opti
     if (!o.step_tokens) o.step_tokens = STEP_TOKENS;
     o.step_requests = fr_min(o.step_requests ? o.step_requests : STEP_REQUESTS, o.step_tokens);
     if (decoder->slots) o.step_requests = fr_min(o.step_requests, decoder->slots);
+    if (decoder->states) o.step_requests = fr_min(o.step_requests, decoder->states / 2);
     if (o.draft && !o.no_drafts) e->draft = *o.draft;
     e->decoder = *decoder, e->options = o, e->costs = usual_costs();
     e->waiting_end = &e->waiting, e->ready_end = &e->ready;
@@ -47,8 +51,9 @@ static bool start_engine(fr_engine *e, const fr_decoder *decoder, fr_engine_opti
     e->spans = calloc((size_t)o.step_requests, sizeof *e->spans);
     e->columns = calloc((size_t)o.step_tokens * BATCH_COLUMNS, sizeof *e->columns);
     e->sampler_count = start_sampler(e->samplers, decoder->vocabulary);
-    return start_pages(&e->pages, decoder->page_count, decoder->page_size) && e->slot_is_taken &&
-           e->running && e->spans && e->columns && e->sampler_count;
+    return start_pages(&e->pages, decoder->page_count, decoder->page_size) &&
+           start_pages(&e->states, decoder->states, 0) && start_pages(&e->draft_states, e->draft.states, 0) &&
+           e->slot_is_taken && e->running && e->spans && e->columns && e->sampler_count;
 }
 
 fr_engine *fr_engine_new(fr_context *ctx, const fr_decoder *decoder, const fr_engine_options *options) {
@@ -86,7 +91,7 @@ void fr_engine_free(fr_engine *e) {
     cancel_where(e, NULL, -1);
     for (fr_output output; fr_engine_next(e, &output);) continue;
     for (int i = 0; i < e->sampler_count; i++) free_sampler(&e->samplers[i]);
-    free_pages(&e->pages);
+    free_pages(&e->pages), free_pages(&e->states), free_pages(&e->draft_states);
     free(e->slot_is_taken), free(e->running), free(e->spans), free(e->columns), free(e->tables), free(e);
 }
 
@@ -117,7 +122,8 @@ bool fr_engine_next(fr_engine *e, fr_output *output) {
     e->delivered = s && s->finish ? s : NULL;
     if (!s) return false;
     if (!(e->ready = s->next_ready)) e->ready_end = &e->ready;
-    *output = (fr_output){s->request.id, s->answer, s->news, s->news_count, s->shared, s->finish, s->error};
+    *output = (fr_output){s->request.id, s->answer,     s->news,   s->news_count,
+                          s->shared,     s->last_state, s->finish, s->error};
     s->is_ready = false, s->news_count = 0;
     return true;
 }
@@ -128,15 +134,11 @@ static span span_of(sequence *s) {
     return (span){s, s->held, count, fr_max(s->held + count - (s->reported - 1), 1), NULL};
 }
 
-static void drop_drafts(sequence *s) {
-    s->drafts = s->guesses = 0, s->draft_held = fr_min(s->draft_held, s->length);
-}
-
 /* So that a sequence that makes the model fail takes no other with it. */
 static fr_status run_apart(fr_context *ctx, fr_engine *e, int64_t count) {
     for (span *own = e->spans; own < e->spans + count; own++) {
         fr_context_clear(ctx);
-        drop_drafts(own->of);
+        own->of->drafts = own->of->guesses = 0;
         *own = span_of(own->of);
         if (run_spans(ctx, e, &e->decoder, own, 1) == FR_OK)
             accept_spans(ctx, e, own, 1);
@@ -176,11 +178,8 @@ fr_status fr_engine_run(fr_context *ctx, fr_engine *e) {
         if ((status = step(own, e)) != FR_OK) {
             fr_fail(ctx, "%s", fr_error(own));
             fr_classify(ctx, FR_FAILURE_HOST, NULL);
-            for (int64_t i = 0; i < e->running_count; i++) {
-                sequence *s = e->running[i];
-                s->draft_held = fr_min(s->draft_held, s->held);
-            }
         }
+        for (int64_t i = 0; i < e->running_count; i++) settle_states(e, e->running[i]);
         fr_context_clear(own);
         collect(e);
         if (status != FR_OK || e->ready || e->options.lockstep || atomic_exchange(&e->woken, false) ||
@@ -193,7 +192,7 @@ fr_status fr_engine_run(fr_context *ctx, fr_engine *e) {
 void fr_engine_wake(fr_engine *e) { atomic_store(&e->woken, true); }
 
 void fr_engine_forget_prefixes(fr_engine *e) {
-    unpublish_pages(&e->pages);
+    unpublish_pages(&e->pages), unpublish_pages(&e->states);
     for (int64_t i = 0; i < e->running_count; i++) e->running[i]->publishes = false;
 }
 

@@ -24,6 +24,14 @@ typedef struct record {
     float hits, tries;
 } record;
 
+/* A model's states for one sequence, each after that many positions, in rising order. */
+typedef struct history {
+    int64_t count;
+    struct {
+        int64_t position, state;
+    } kept[MOST_DRAFTS + 4];
+} history;
+
 /* One answer to a request. */
 typedef struct sequence {
     struct sequence *next_waiting, *next_ready;
@@ -38,6 +46,10 @@ typedef struct sequence {
     prefix published; /* of its first `published_pages` */
     int64_t published_pages;
     bool publishes, has_run;
+
+    history history, draft_history;
+    int64_t matched; /* the positions whose pages others had published */
+    int64_t last_state;
 
     fr_token *news;
     int64_t news_count, news_capacity, reported; /* the last is the position of the next to be added */
@@ -63,7 +75,7 @@ typedef struct span {
 struct fr_engine {
     fr_decoder decoder, draft;
     fr_engine_options options;
-    pages pages;
+    pages pages, states, draft_states; /* a state is a page of no tokens, which follows its prefix */
     bool *slot_is_taken;
 
     sequence **running; /* oldest first */
@@ -91,6 +103,9 @@ static inline bool is_decoding(const sequence *s) {
     return s->held + 1 == s->length && s->held >= s->prompt_length;
 }
 
+/* The positions that it may take from others: it needs the logits of all that follow. */
+static inline int64_t sharable(const sequence *s) { return fr_min(s->prompt_length, s->reported - 1); }
+
 static inline bool uses_own_pages(const sequence *s) { return s->request.pages.size > 0; }
 
 /* sequence.c */
@@ -113,8 +128,25 @@ void publish_and_slide(fr_engine *e, sequence *s);
 void collect(fr_engine *e);
 void announce(fr_engine *e, sequence *s);
 
+/* states.c. A model with no states has an empty pool. */
+
+/* Has the step keep the state after that position, unless the pool lacks room. */
+bool keep_state(pages *pool, history *h, int64_t position);
+
+/* Frees all states but the latest within that position, and gives that one's position. */
+int64_t roll_back(pages *pool, history *h, int64_t position);
+int64_t state_at(const history *h, int64_t position);
+int64_t state_within(const history *h, int64_t position);
+
+/* Of the prompt's two positions whose states later requests may want, the first after `held`, or 0. */
+int64_t next_snapshot(const fr_engine *e, const sequence *s, int64_t held);
+
+/* Before and after a step. */
+void plan_states(fr_engine *e);
+void settle_states(fr_engine *e, sequence *s);
+
 /* batch.c. Sets each span's logits, which last until the context is cleared. */
-enum { BATCH_COLUMNS = 7 };
+enum { BATCH_COLUMNS = 9 };
 fr_status run_spans(fr_context *ctx, fr_engine *e, const fr_decoder *decoder, span *spans, int64_t count);
 
 /* accept.c */

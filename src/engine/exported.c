@@ -6,12 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SLOTS = 8 };
+enum { SLOTS = 8, PAGES_FOR_A_STATE = 8, LEAST_STATES = 4, MOST_STATES = 68 };
 
-/* The weight that has this name. A model with no pages has a `page_size` of 0. */
+/* The weight that has this name. A model with no pages has a `page_size` of 0. Only a hybrid has the last. */
 #define FACTS_NAME "ferrule.decoder"
 typedef struct facts {
-    int64_t vocabulary, context, page_size, window;
+    int64_t vocabulary, context, page_size, window, state_bytes;
 } facts;
 
 typedef struct exported {
@@ -37,7 +37,8 @@ static fr_status step_pages(fr_batch *b) {
     fr_named_tensor arguments[FR_BATCH_ARGUMENTS];
     int64_t sizes[FR_BATCH_ARGUMENTS][2];
     fr_batch_arguments(b, arguments, sizes);
-    return run(b, 0, "paged_step", arguments, FR_BATCH_ARGUMENTS - 1, b->wanted_count, &b->logits);
+    const int64_t unused = ((const exported *)b->data)->decoder.states ? 1 : 3;
+    return run(b, 0, "paged_step", arguments, FR_BATCH_ARGUMENTS - unused, b->wanted_count, &b->logits);
 }
 
 static fr_status step_sessions(fr_batch *b) {
@@ -62,8 +63,10 @@ static fr_status read_facts(fr_context *ctx, const fr_model *model, facts *f) {
     const fr_image *image = model->image;
     for (int64_t i = 0; i < image->counts[TABLE_weights]; i++) {
         if (strcmp(text_at(image, image->weights[i].name), FACTS_NAME) != 0) continue;
-        NEED(ctx, image->weights[i].bytes == sizeof *f, "its decoder is not described");
-        memcpy(f, model->weights[i], sizeof *f);
+        const size_t bytes = (size_t)image->weights[i].bytes;
+        NEED(ctx, bytes == sizeof *f || bytes == offsetof(facts, state_bytes),
+             "its decoder is not described");
+        memcpy(f, model->weights[i], bytes);
         NEED(ctx, f->vocabulary > 0 && f->vocabulary <= INT32_MAX && f->page_size >= 0,
              "its decoder has no size");
         return FR_OK;
@@ -87,11 +90,12 @@ fr_decoder *fr_decoder_new(fr_context *ctx, const fr_model *model, int64_t cache
     *d = (fr_decoder){step_sessions, self, f.vocabulary, f.context, .slots = SLOTS};
     self->model = model;
     if (!f.page_size) return d;
-    *d = (fr_decoder){
-        step_pages, self, f.vocabulary, f.context, f.page_size, (cache_tokens - 1) / f.page_size + 1,
-        f.window,   0};
+    *d = (fr_decoder){step_pages,        self,        f.vocabulary,
+                      f.context,         f.page_size, (cache_tokens - 1) / f.page_size + 1,
+                      .window = f.window};
+    if (f.state_bytes) d->states = fr_min(LEAST_STATES + d->page_count / PAGES_FOR_A_STATE, MOST_STATES);
     if ((self->sessions[0] = fr_session_new(ctx, model))) {
-        set_capacity(self->sessions[0], fr_max(d->page_count, 2));
+        set_pools(self->sessions[0], fr_max(d->page_count, LEAST_STATES + 1), d->states);
         return d;
     }
     free(self);

@@ -11,7 +11,7 @@ static bool has_engines_pages(const fr_engine *e, const sequence *s) {
 }
 
 static bool shares(const fr_engine *e, const sequence *s) {
-    return has_engines_pages(e, s) && !e->options.no_sharing && !e->decoder.slots;
+    return has_engines_pages(e, s) && !e->options.no_sharing;
 }
 
 bool reserve_pages(fr_engine *e, sequence *s, int64_t positions) {
@@ -25,6 +25,7 @@ bool reserve_pages(fr_engine *e, sequence *s, int64_t positions) {
 
 /* The last pages go first, so that a prefix is evicted from its end. */
 static void release_pages(fr_engine *e, sequence *s) {
+    roll_back(&e->states, &s->history, -1), roll_back(&e->draft_states, &s->draft_history, -1);
     if (!has_engines_pages(e, s)) return;
     while (s->page_count > s->first_page) release_page(&e->pages, s->table[--s->page_count]);
     s->page_count = s->first_page = s->held = s->draft_held = 0;
@@ -32,6 +33,8 @@ static void release_pages(fr_engine *e, sequence *s) {
 
 static void stop_running(fr_engine *e, int64_t index) {
     sequence *s = e->running[index];
+    if (s->finish == FR_STOPPED || s->finish == FR_OUT_OF_TOKENS)
+        s->last_state = state_at(&s->history, s->length - 1);
     release_pages(e, s);
     if (e->decoder.slots) e->slot_is_taken[s->slot] = false;
     memmove(&e->running[index], &e->running[index + 1],
@@ -64,38 +67,64 @@ static void slide(fr_engine *e, sequence *s) {
 /* Only prompts are shared, since attention sums a generated token's row in another order. */
 void publish_and_slide(fr_engine *e, sequence *s) {
     const int64_t size = e->pages.size;
-    for (; s->publishes && (s->published_pages + 1) * size <= fr_min(s->held, s->prompt_length);
-         s->published_pages++)
-        s->published = publish_page(&e->pages, s->table[s->published_pages], s->published,
-                                    s->tokens + s->published_pages * size);
-    slide(e, s);
-}
-
-/* The positions that it may take from others: it needs the logits of all that follow. */
-static int64_t sharable(const sequence *s) { return fr_min(s->prompt_length, s->reported - 1); }
-
-static void share_prefix(fr_engine *e, sequence *s) {
-    const int64_t size = e->pages.size;
-    s->published = (prefix){s->request.adapter, 0}, s->published_pages = 0, s->publishes = shares(e, s);
-    while (s->publishes && s->held + size <= sharable(s)) {
-        const int64_t number = find_page(&e->pages, s->published, s->tokens + s->held);
-        if (number == NO_PAGE || !grow(&s->table, &s->table_capacity, s->page_count + 1, sizeof *s->table))
-            break;
-        share_page(&e->pages, s->table[s->page_count++] = number);
-        if (s->draft_held == s->held && e->pages.all[number].has_draft_rows) s->draft_held += size;
-        s->published.serial = e->pages.all[number].serial, s->published_pages++, s->held += size;
+    while (s->publishes && (s->published_pages + 1) * size <= fr_min(s->held, s->prompt_length)) {
+        const int64_t first = s->published_pages * size, state = state_at(&s->history, first + size);
+        s->published =
+            publish_page(&e->pages, s->table[s->published_pages++], s->published, s->tokens + first);
+        if (state != NO_PAGE && next_snapshot(e, s, first) == first + size)
+            publish_page(&e->states, state, s->published, s->tokens);
     }
     slide(e, s);
 }
 
-/* Whether a running sequence is about to publish its next page, as one answer does for the others. */
+/* How much of the prompt others have left in pages, and also in a state if the model has those. */
+static int64_t find_prefix(const fr_engine *e, sequence *s, int64_t *state) {
+    const int64_t size = e->pages.size;
+    int64_t length = 0;
+    prefix before = {s->request.adapter, 0};
+    for (s->matched = 0; s->publishes && s->matched + size <= sharable(s);) {
+        const int64_t number = find_page(&e->pages, before, s->tokens + s->matched);
+        if (number == NO_PAGE) break;
+        before.serial = e->pages.all[number].serial, s->matched += size;
+        const int64_t found = find_page(&e->states, before, s->tokens);
+        if (found != NO_PAGE || !e->states.count) length = s->matched, *state = found;
+    }
+    return length;
+}
+
+static void start_from(sequence *s, int64_t state) { s->history = (history){1, {{s->held, state}}}; }
+
+static void share_prefix(fr_engine *e, sequence *s) {
+    s->published = (prefix){s->request.adapter, 0}, s->published_pages = 0, s->publishes = shares(e, s);
+    if (e->states.count && s->held) start_from(s, s->request.state);
+    int64_t state = NO_PAGE;
+    const int64_t size = e->pages.size, length = find_prefix(e, s, &state);
+    if (!length || !grow(&s->table, &s->table_capacity, length / size, sizeof *s->table)) return;
+    while (s->held < length) {
+        const int64_t number = find_page(&e->pages, s->published, s->tokens + s->held);
+        share_page(&e->pages, s->table[s->page_count++] = number);
+        if (s->draft_held == s->held && e->pages.all[number].has_draft_rows && !e->draft.states)
+            s->draft_held += size;
+        s->published.serial = e->pages.all[number].serial, s->published_pages++, s->held += size;
+    }
+    if (state != NO_PAGE) share_page(&e->states, state), start_from(s, state);
+    slide(e, s);
+}
+
+static bool will_publish(const sequence *other, const sequence *s, int64_t end) {
+    return other->publishes && other->held < end && end <= fr_min(other->prompt_length, sharable(s)) &&
+           other->request.adapter == s->request.adapter &&
+           memcmp(other->tokens, s->tokens, (size_t)end * sizeof *s->tokens) == 0;
+}
+
+/* Whether a running sequence is about to publish its next page or a state, as one answer does for the others.
+ */
 static bool had_better_wait(const fr_engine *e, const sequence *s) {
-    const int64_t end = s->held + e->pages.size;
-    for (int64_t i = 0; s->publishes && end <= sharable(s) && i < e->running_count; i++) {
+    for (int64_t i = 0; s->publishes && i < e->running_count; i++) {
         const sequence *other = e->running[i];
-        if (other->publishes && other->held < end && end <= other->prompt_length &&
-            other->request.adapter == s->request.adapter &&
-            memcmp(other->tokens, s->tokens, (size_t)end * sizeof *s->tokens) == 0)
+        const int64_t snapshot = next_snapshot(e, other, other->held);
+        if (will_publish(other, s, s->matched + e->pages.size) ||
+            (snapshot > s->held && will_publish(other, s, snapshot)))
             return true;
     }
     return false;
@@ -148,7 +177,7 @@ static bool find_pages(fr_engine *e, int64_t index) {
     while (!reserve_pages(e, s, s->held + s->rows)) {
         if (is_alone(e, s)) {
             /* Within a window, a shorter chunk needs fewer. */
-            if (s->rows > 1 && !e->decoder.slots) {
+            if (s->rows > 1) {
                 s->rows /= 2;
                 continue;
             }
@@ -228,4 +257,5 @@ void schedule(fr_engine *e) {
             i--;
     }
     collect(e);
+    plan_states(e);
 }

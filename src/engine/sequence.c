@@ -68,8 +68,9 @@ static fr_status check_own_pages(fr_context *ctx, const fr_decoder *d, const fr_
     FR_TRY(check_count(ctx, "answered", r->answered, 0, r->prompt.size - 1));
     FR_TRY(check_count(ctx, "held", r->held, 0, r->pages.size && !r->scores_prompt ? r->prompt.size - 1 : 0));
     if (!r->pages.size) return FR_OK;
-    if (!d->page_size || d->slots || r->answers > 1)
-        return fr_fail(ctx, "a request with pages of its own needs one answer, and a model with only pages");
+    if (!d->page_size || r->answers > 1)
+        return fr_fail(ctx, "a request with pages of its own needs one answer, and a model with pages");
+    if (d->states && r->held) FR_TRY(check_count(ctx, "state", r->state, d->states, INT32_MAX));
     const int64_t positions = fr_max(end_of(d, r) - 1, r->prompt.size);
     return check_count(ctx, "the number of pages", r->pages.size, fr_ceil_div(positions, d->page_size),
                        INT32_MAX);
@@ -126,7 +127,7 @@ sequence *new_sequence(const fr_engine *e, const fr_request *r, int64_t answer) 
     own->allowed = mask ? append(&next, r->allowed, mask) : NULL;
     s->answer = answer, s->length = r->prompt.size, s->prompt_length = s->length - r->answered;
     s->end = end_of(&e->decoder, r), s->reported = r->scores_prompt ? 1 : s->length;
-    s->held = r->held, s->page_count = r->pages.size;
+    s->held = r->held, s->last_state = NO_PAGE, s->page_count = r->pages.size;
     if (s->reported >= s->end) s->finish = FR_OUT_OF_TOKENS;
     return s;
 }

@@ -23,7 +23,8 @@ struct fr_model {
     mapping files[MOST_FILES];
 };
 
-/* session.c. For a function whose state is pages, which it does not append to: how many there are. */
-void set_capacity(fr_session *session, int64_t capacity);
+/* session.c. For a function that appends nothing, and sizes its pages by the capacity and its recurrent
+ * states by the length. There must be no more states than pages. */
+void set_pools(fr_session *session, int64_t pages, int64_t states);
 
 #endif

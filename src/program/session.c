@@ -51,7 +51,7 @@ void fr_session_free(fr_session *s) {
     free(s->states), free(s->variants), free(s);
 }
 
-void set_capacity(fr_session *s, int64_t capacity) { s->capacity = capacity; }
+void set_pools(fr_session *s, int64_t pages, int64_t states) { s->capacity = pages, s->length = states; }
 
 int64_t fr_session_length(const fr_session *s) { return s->length; }
 

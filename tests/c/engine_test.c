@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { REQUESTS = 24, ANSWERS = 3, LONGEST = 160, ROUNDS = 160 };
+enum { REQUESTS = 24, ANSWERS = 3, LONGEST = 160, ROUNDS = 320 };
 
 static int64_t allocation_failures; /* one in this many, or 0 */
 static bool allocation_fails(void) { return allocation_failures && random_below(allocation_failures) == 0; }
@@ -129,12 +129,14 @@ static fr_engine_options draw_setting(int round) {
     fr_decoder shape = {.context = random_below(2) ? 0 : 100, .page_size = 1 + random_below(9)};
     shape.page_count = (72 + random_below(round % 2 ? 60 : 900)) / shape.page_size + 1;
     if (round % 5 == 1 || round % 10 == 3) shape.window = 1 + random_below(20);
-    if (round % 5 == 2) shape.slots = 1 + random_below(MOST_SLOTS);
-    if (round % 10 == 2) shape.page_size = shape.page_count = 0;
+    if (round % 10 == 2) shape.slots = 1 + random_below(MOST_SLOTS), shape.page_size = shape.page_count = 0;
+    fr_decoder small = shape;
+    if (!shape.slots && random_below(2)) shape.states = 2 + random_below(MOST_STATES - 1);
+    if (!shape.slots && random_below(2)) small.states = 2 + random_below(MOST_STATES - 1);
     start_model(&model, shape, 1);
-    shape.context /= 2;
-    start_model(&draft, shape, 1 + (uint64_t)random_below(2));
-    shape.context *= 2, shape.page_count = shape.page_size ? MOST_ROWS / shape.page_size : 0;
+    small.context /= 2;
+    start_model(&draft, small, 1 + (uint64_t)random_below(2));
+    shape.page_count = shape.page_size ? MOST_ROWS / shape.page_size : 0;
     start_model(&roomy, shape, 1);
     model.interruptions = draft.interruptions = round % 3 ? 0 : 9;
     fenced_threads = 1 + (int)random_below(3);
@@ -215,6 +217,23 @@ static void test_prefixes(void) {
     fr_engine_free(engine);
 }
 
+/* A prompt goes on from the last page of an earlier one, or from where two earlier ones parted. */
+static void test_prefixes_with_states(void) {
+    trial t;
+    start_model(&model, (fr_decoder){.page_size = 8, .page_count = 40, .states = 8}, 1);
+    fr_engine *engine = fr_engine_new(ctx, &model.decoder, NULL);
+    plain_trial(&t, 0, 40, 1)->request.answers = ANSWERS;
+    EXPECT(run_one(engine, &t).rows == 40 + 2 * 8 && t.answers[2].shared == 32);
+    run_one(engine, plain_trial(&t, 0, 60, 1));
+    EXPECT(t.answers->shared == 32);
+    for (int64_t other = 0; other < 2; other++) {
+        plain_trial(&t, 0, 30, 1)->prompt[20] = other;
+        run_one(engine, &t);
+        EXPECT(t.answers->shared == 16 * other);
+    }
+    fr_engine_free(engine);
+}
+
 static void test_a_window_needs_few_pages(void) {
     trial t;
     start_model(&model, (fr_decoder){.page_size = 4, .page_count = 4, .window = 9}, 1);
@@ -260,9 +279,9 @@ static void test_pages_of_the_callers_own(void) {
 }
 
 /* The model itself is always right, and one with other weights less often. Nothing repeats for a copy. */
-static void test_drafts_follow_their_chances(void) {
+static void test_drafts_follow_their_chances(int64_t states) {
     trial t;
-    const fr_decoder shape = {.page_size = 8, .page_count = 40};
+    const fr_decoder shape = {.page_size = 8, .page_count = 40, .states = states};
     start_model(&model, shape, 1), start_model(&draft, shape, 1);
     fr_engine *engine =
         fr_engine_new(ctx, &model.decoder, &(fr_engine_options){.draft = &draft.decoder, .lockstep = true});
@@ -302,10 +321,12 @@ int main(void) {
     ctx = fr_context_new(&fenced_host);
     test_crowds();
     test_prefixes();
+    test_prefixes_with_states();
     test_a_window_needs_few_pages();
     test_a_long_prompt_lets_a_short_one_pass();
     test_pages_of_the_callers_own();
-    test_drafts_follow_their_chances();
+    test_drafts_follow_their_chances(0);
+    test_drafts_follow_their_chances(MOST_STATES);
     test_refusals();
     fr_context_free(ctx);
     return finish();

@@ -39,7 +39,7 @@ void plain_logits(const made_up_model *m, fr_ints tokens, int64_t prompt_length,
         uint64_t sum = first_sum(m, tokens.data[at], at, prompt_length, adapter);
         for (int64_t j = first_attended(m, at); m->decoder.page_size && j < at; j++)
             sum = attend(sum, rows[j]);
-        last = rows[at] = m->decoder.slots && at ? attend(sum, last) : sum;
+        last = rows[at] = (m->decoder.slots || m->decoder.states) && at ? attend(sum, last) : sum;
     }
     fill_logits(last, tokens.data[tokens.size - 1], logits);
 }
@@ -59,6 +59,13 @@ static uint64_t run_row(made_up_model *m, const fr_batch *b, int64_t i) {
         EXPECT(at == 0 || m->state_lengths[slot] == at);
         sum = m->states[slot] = at ? attend(sum, m->states[slot]) : sum;
         m->state_lengths[slot] = at + 1;
+    }
+    if (m->decoder.states) {
+        const int64_t source = b->sources[sequence], target = b->targets[i];
+        if (i == 0 || b->sequences[i - 1] != sequence) m->latest = source < 0 ? 1 : m->states[source];
+        sum = m->latest = at ? attend(sum, m->latest) : sum;
+        for (int64_t j = 0; target >= 0 && j < b->sequence_count; j++) EXPECT(b->sources[j] != target);
+        if (target >= 0) m->states[target] = sum;
     }
     if (m->decoder.page_size) *row_at(m, b, sequence, at) = sum;
     /* As in attention over a chunk, where a weight of 0 meets the NaN. */

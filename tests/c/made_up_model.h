@@ -5,14 +5,14 @@
 
 #include <ferrule/engine.h>
 
-enum { VOCABULARY = 23, MOST_ROWS = 4096, MOST_SLOTS = 8 };
+enum { VOCABULARY = 23, MOST_ROWS = 4096, MOST_SLOTS = 8, MOST_STATES = 32 };
 enum { FAILING_TOKEN = VOCABULARY - 1, NAN_TOKEN = VOCABULARY - 2 }; /* which it never chooses */
 
 typedef struct made_up_model {
     fr_decoder decoder;
     uint64_t weights;
-    uint64_t rows[MOST_ROWS], states[MOST_SLOTS];
-    int64_t state_lengths[MOST_SLOTS];
+    uint64_t rows[MOST_ROWS], states[MOST_STATES], latest;
+    int64_t state_lengths[MOST_STATES];
     int64_t most_rows, interruptions; /* one step in `interruptions` is interrupted, unless that is 0 */
 } made_up_model;
 

@@ -123,3 +123,21 @@ def save_tokenizer(folder):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }} w1 {% endfor %}"
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def alone(model, tokens, count=10, **options):
+    ids = torch.tensor([tokens])
+    return model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, pad_token_id=0, **options
+    )[0, len(tokens) :].tolist()
+
+
+def batching(**options):
+    return hf.ContinuousBatchingConfig(**{"page_size": 8, "max_batch_tokens": 32} | options)
+
+
+def together(model, inputs, count=10, config=None, **options):
+    outputs = model.generate_batch(
+        inputs, hf.GenerationConfig(max_new_tokens=count, **options), config or batching()
+    )
+    return [output.error or output.generated_tokens for output in outputs.values()]

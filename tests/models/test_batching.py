@@ -19,11 +19,14 @@ from ferrule.models.weights.packed import held_bytes
 from model_support import (
     CONFIGS,
     SIZES,
+    alone,
+    batching,
     is_one_program,
     newest_transformers,
     pair,
     prompt,
     stock_model,
+    together,
     with_operators,
 )
 from support import ROOT, raises
@@ -34,24 +37,6 @@ pytestmark = newest_transformers
 def prompts(lengths=(1, 2, 5, 17, 40, 41, 90)):
     start = prompt(1, 35)[0].tolist()
     return [(start * (length > 35) + prompt(1, length)[0].tolist())[:length] for length in lengths]
-
-
-def alone(model, tokens, count=10, **options):
-    ids = torch.tensor([tokens])
-    return model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, pad_token_id=0, **options
-    )[0, len(tokens) :].tolist()
-
-
-def batching(**options):
-    return hf.ContinuousBatchingConfig(**{"page_size": 8, "max_batch_tokens": 32} | options)
-
-
-def together(model, inputs, count=10, config=None, **options):
-    outputs = model.generate_batch(
-        inputs, hf.GenerationConfig(max_new_tokens=count, **options), config or batching()
-    )
-    return [output.error or output.generated_tokens for output in outputs.values()]
 
 
 def results(manager, ids):
@@ -204,11 +189,10 @@ def test_what_cannot_be_honoured_is_refused():
         together(fast, [[1]], num_beams=2)
     with raises("cannot honour cpu_offload_space", ValueError):
         together(fast, [[1]], config=batching(cpu_offload_space=1.0))
-    convolving = hf.AutoModelForCausalLM.from_config(
-        hf.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"])
-    )
-    with raises("cannot run Lfm2ForCausalLM, since it has layers of conv", ValueError):
-        together(ferrule.accelerate(convolving), [[1]])
+    chunked = stock_model()
+    chunked.config.layer_types = ["chunked_attention"] * chunked.config.num_hidden_layers
+    with raises("cannot run LlamaForCausalLM, since it has layers of chunked_attention", ValueError):
+        together(ferrule.accelerate(chunked), [[1]])
 
 
 def saved_adapter(base, folder, **options):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import peft
 import pytest
@@ -192,3 +193,38 @@ def test_wholly_in_c(build, shapes):
         x = torch.randn(shape)
         torch.testing.assert_close(fast(x).logits, stock(x).logits, rtol=1e-4, atol=1e-4)
         assert is_one_program(fast)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_3_by_3_kernels_over_many_channels(tier, seed):
+    """These take Winograd's products, and so round otherwise than their windows do."""
+    pick = random.Random(seed).choice
+    channels, outputs, padding = pick([32, 80, 144]), pick([32, 50, 130]), pick([0, 1, 2])
+    x, weight = (
+        torch.randn(pick([2, 3]), pick([9, 10, 31]), pick([9, 16]), channels),
+        torch.randn(outputs, 3, 3, channels),
+    )
+    packed, epilogue = (
+        ferrule.ops.pack_weight(weight.flatten(1)),
+        pick(["relu(x0 + x1)", "relu(x1 + x0 * 1)"]),
+    )
+
+    def stock(x):
+        return torch.conv2d(x.double().movedim(3, 1), weight.double().movedim(3, 1), padding=padding).movedim(
+            1, 3
+        )
+
+    def ours(x, residual):
+        sides = [[3, 3], [1, 1], [padding] * 2, [padding] * 2, [1, 1]]
+        return ferrule.ops.convolution(x, packed, outputs, *sides, epilogue, [], [residual])
+
+    residual = torch.randn(stock(x).shape)
+    got = ours(x, residual)
+    torch.testing.assert_close(got, (stock(x) + residual).relu().float(), rtol=0, atol=2e-4)
+    assert torch.equal(got[1:2], ours(x[1:2], residual[1:2]))
+    x[0, 4, 4, 0], x[0, 0, 8, 3] = torch.inf, torch.nan
+    spoiled = ours(x, residual)
+    torch.testing.assert_close(
+        spoiled, (stock(x) + residual).relu().float(), rtol=0, atol=5e-4, equal_nan=True
+    )
+    assert not torch.equal(spoiled[1], got[1])

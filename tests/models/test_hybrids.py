@@ -1,4 +1,4 @@
-"""Models with recurrent layers, against stock. Their states decay slowly, so that a wrong one shows."""
+"""Models with recurrent layers, against stock."""
 
 import copy
 import functools
@@ -9,37 +9,11 @@ import torch
 import transformers as hf
 
 import ferrule
-from architectures import small_model
+from hybrids import HYBRIDS, pair
 from model_support import is_one_program, newest_transformers
 from support import python
 
 pytestmark = [newest_transformers, pytest.mark.filterwarnings("error:Ferrule")]
-ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
-# Options for the config, and the operators that a step must call.
-HYBRIDS = {
-    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"]}, {"causal_conv1d"}),
-    "qwen3_5_text": (
-        {"linear_num_key_heads": 2, "rope_parameters": ROPE},
-        {"causal_conv1d", "gated_delta_rule"},
-    ),
-    "kimi_linear": ({"linear_head_dim": 16, "linear_num_heads": 4}, {"causal_conv1d", "gated_delta_rule"}),
-    "granitemoehybrid": (
-        {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mamba_n_groups": 2},
-        {"causal_conv1d", "selective_scan"},
-    ),
-    "jamba": ({}, {"causal_conv1d", "selective_scan"}),
-}
-
-
-def pair(name, dtype=torch.float32):
-    stock = small_model(f"causal-{name}", **HYBRIDS[name][0])
-    for key, parameter in stock.named_parameters():
-        if key.endswith("A_log"):
-            parameter.uniform_(-4, -1)
-        elif "conv" in key and parameter.ndim == 3:
-            parameter.normal_(0, 0.5)
-    stock.to(dtype)
-    return stock, ferrule.accelerate(copy.deepcopy(stock), exclude=["dt_proj"] * (name == "jamba"))
 
 
 def in_pieces(model, tokens, lengths, cache=None):

@@ -40,6 +40,24 @@ def test_pieces_and_batches_change_no_bit(tier, case):
     assert torch.equal(state, last[1:2]) and whole.std() > 0.01
 
 
+@pytest.mark.parametrize("name", ["causal_conv1d", "gated_delta_rule", "selective_scan"])
+def test_packed_sequences_get_the_bits_of_whole_ones(tier, name, monkeypatch):
+    function, given = {"c": convolution, "g": lambda: delta_rule(1), "s": lambda: scan(20)}[name[0]]()
+    (whole, last), middle = function(*given, None), function(*(own[:, :30] for own in given), None)[1]
+    pool, sequences = torch.cat([middle, torch.zeros_like(middle)]), torch.tensor([0] * 7 + [1] * LENGTH)
+    targets = torch.tensor([-1] * 6 + [3] + [-1] * 29 + [4] + [-1] * 6 + [5])
+    links, packed = (pool, sequences, torch.tensor([2, -1]), targets), getattr(ops, f"packed_{name}")
+
+    def in_pool(*arguments):
+        at = next(i for i, own in enumerate(arguments) if own is None)
+        return packed(*arguments[:at], *links, *arguments[at + 1 :])
+
+    monkeypatch.setattr(ops, name, in_pool)
+    y = function(*(torch.cat([own[2, 30:], own[1]])[None] for own in given), None)
+    assert torch.equal(y[0], torch.cat([whole[2, 30:], whole[1]]))
+    assert torch.equal(pool, torch.stack([*middle, last[2], middle[1], last[1]]))
+
+
 def test_a_convolution_is_pytorchs(tier):
     x, weight = tokens(70), torch.randn(70, 4)
     wanted = torch.conv1d(x.double().mT, weight.double()[:, None], padding=3, groups=70)[..., :LENGTH].mT

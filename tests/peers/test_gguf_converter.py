@@ -1,91 +1,23 @@
 """GGUF files that llama.cpp's own converter wrote from small random models."""
 
-import json
-import subprocess
-import sys
-
 import gguf
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import ferrule
 import gguf_families
 import gguf_support
 from ferrule.models.weights.packed import packed_weights
 from ferrule_bench import llama_cpp_peer
+from ferrule_bench.llama_cpp_converter import converting, publish
 from gguf_families import FAMILIES, small_model
 from model_support import assert_logits, prompt
-
-# In a process of its own, since it brings its own gguf package. The models have no tokenizer.
-CONVERTER = """
-import json, sys, traceback
-sys.path[:0] = sys.argv[1], sys.argv[1] + "/gguf-py"
-import convert_hf_to_gguf as script
-
-def without_words(model):
-    model.gguf_writer.add_tokenizer_model("none")
-    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
-
-def find(*args, original=script.get_model_class, **options):
-    kind = original(*args, **options)
-    kind.set_vocab = without_words
-    return kind
-
-script.get_model_class, answers, sys.stdout = find, sys.stdout, sys.stderr
-for line in sys.stdin:
-    sys.argv[1:], failure = json.loads(line), None
-    try:
-        script.main()
-    except BaseException:
-        failure = traceback.format_exc()
-    print(json.dumps(failure), file=answers, flush=True)
-"""
 
 
 @pytest.fixture(scope="module")
 def converter(llama_cpp_source):
-    command, pipe = [sys.executable, "-c", CONVERTER, llama_cpp_source], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
-
-        def convert(folder, *options):
-            path = folder / "F32.gguf"
-            arguments = [str(folder), "--outfile", str(path), "--outtype", "f32", *options]
-            print(json.dumps(arguments), file=process.stdin, flush=True)
-            assert not (failure := json.loads(process.stdout.readline())), failure
-            return path
-
+    with converting(llama_cpp_source) as convert:
         yield convert
-
-
-def publish(stock, folder, change=lambda tensors, config: None):
-    """With what the converter expects of a published checkpoint."""
-    stock.save_pretrained(folder)
-    config, tensors = (
-        json.loads((folder / "config.json").read_text()),
-        load_file(folder / "model.safetensors"),
-    )
-    if config["model_type"] == "granitemoehybrid":
-        config["layer_types"] = ["attention" if "full" in own else "mamba" for own in config["layer_types"]]
-    if config["model_type"].startswith(
-        "qwen3_5"
-    ):  # a block that drafts, here a copy of the one with attention
-        config["mtp_num_hidden_layers"], size = 1, config["hidden_size"]
-        block = {key: own for key, own in tensors.items() if ".layers.1." in key}
-        tensors |= {
-            "mtp.layers.0." + key.partition(".layers.1.")[2]: own.clone() for key, own in block.items()
-        }
-        tensors |= {
-            f"mtp.{key}.weight": torch.ones(size)
-            for key in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-        }
-        tensors["mtp.fc.weight"] = torch.ones(size, 2 * size)
-    change(tensors, config)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors")
-    words = {"model": {"vocab": [*range(config["vocab_size"])]}, "added_tokens": []}
-    (folder / "tokenizer.json").write_text(json.dumps(words))
-    return folder
 
 
 def by_llama_cpp(folder, stock, kind, tokens):

@@ -451,9 +451,14 @@ class Recorder(Tracer, TorchFunctionMode):
         if writes_list or len(results) != len(signature.results):
             raise Unfit(f"{op.name} writes a list, or gives more than tensors")
         if writes_state:
-            if results or any(values[i].root().kind != "state" for i in written):
+            if any(values[i].root().kind != "state" for i in written):
                 raise Unfit(f"{op.name} writes a cache and something else")
-            self.graph.step(op, values, self._described(op, given, results))[0].is_effect = True
+            whole, nodes = self.graph.step(op, values, self._described(op, given, results))
+            whole.is_effect = True
+            if results:
+                self._attach(Call(functools.partial(on_copies, op), values, {}), nodes, first)
+            for tensor, node in zip(results, nodes, strict=True):
+                self.remember(tensor, node)
             return
         changed = [given[i] for i in written]
         if not results and not changed:

@@ -59,6 +59,7 @@ class Request:
     scores_prompt: bool = False
     pages: Sequence[int] = ()
     held: int = 0
+    state: int = 0
     answered: int = 0
 
 
@@ -68,6 +69,7 @@ class Output(NamedTuple):
     shared: int
     finish: int
     error: BaseException | None
+    state: int = -1
 
     @property
     def tokens(self) -> list[int]:
@@ -222,7 +224,7 @@ class Engine:
             if not entry.unfinished:
                 del self._entries[out.id]
             scored = array_at(out.tokens, _TOKEN, out.count, 1 + entry.request.alternatives).copy()
-            entry.deliver(Output(out.answer, scored, out.shared, out.finish, error))
+            entry.deliver(Output(out.answer, scored, out.shared, out.finish, error, out.state))
 
     def _advance(self) -> None:
         has_arrivals = bool(self._arrivals)

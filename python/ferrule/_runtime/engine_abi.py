@@ -20,7 +20,10 @@ class Batch(c.Structure):
     _fields_ = _fields(
         (pointer, "ctx data"),
         (c.c_int64, "rows sequence_count wanted_count table_width"),
-        (pointer, "tokens positions sequences adapters wanted tables prompt_lengths slots logits"),
+        (
+            pointer,
+            "tokens positions sequences adapters wanted tables prompt_lengths slots sources targets logits",
+        ),
     )
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -28,12 +31,17 @@ class Batch(c.Structure):
         rows, sequences = self.rows, self.sequence_count
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("tokens", "positions", "sequences"), (rows,))
         shapes |= {"wanted": (self.wanted_count,), "tables": (sequences, self.table_width)}
-        return shapes | {"prompt_lengths": (sequences,), "adapters": (rows,)}
+        return shapes | {
+            "prompt_lengths": (sequences,),
+            "sources": (sequences,),
+            "targets": (rows,),
+            "adapters": (rows,),
+        }
 
 
 class Decoder(c.Structure):
     _fields_ = _fields(
-        (pointer, "step data"), (c.c_int64, "vocabulary context page_size page_count window slots")
+        (pointer, "step data"), (c.c_int64, "vocabulary context page_size page_count window states slots")
     )
 
 
@@ -85,7 +93,7 @@ class Request(c.Structure):
         (c.c_int64, "alternatives"),
         (c.c_bool, "scores_prompt"),
         (List, "pages"),
-        (c.c_int64, "held answered"),
+        (c.c_int64, "held state answered"),
     )
 
 
@@ -97,7 +105,7 @@ class Output(c.Structure):
     _fields_ = _fields(
         (c.c_int64, "id answer"),
         (pointer, "tokens"),
-        (c.c_int64, "count shared"),
+        (c.c_int64, "count shared state"),
         (c.c_int, "finish"),
         (abi.text, "error"),
     )

@@ -22,7 +22,7 @@ from ferrule.models import adapters, attention, forward, parallel, reloading, sa
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.caches.preallocated import KEYWORD, adopt
 from ferrule.models.configs import separate_configs
-from ferrule.models.generation import drafts, generate
+from ferrule.models.generation import drafts, generate, step
 from ferrule.models.method import Method, replaces
 from ferrule.models.private import HAS_BATCHING
 from ferrule.models.reloading import outermost_models
@@ -189,7 +189,7 @@ def _replace_saving(part: Any, settings: Settings) -> None:
 
 def _replace_methods(model: Any) -> None:
     generate.install(model)
-    if attention.is_installed(model) and model.can_generate():
+    if model.can_generate() and (attention.is_installed(model) or step.only_recurs(model)):
         for name in ("init_continuous_batching", "destroy_cached_continuous_batching_manager"):
             vars(model)[name] = Method(model, name)
     model.get_memory_footprint = Method(model, "get_memory_footprint")

@@ -1,9 +1,10 @@
 """Our operators, in place of the functions that transformers' hybrids leave for others' kernels to replace.
 
-They serve only a trace, and only where they give that very call what the original gives it."""
+They serve a trace or a packed batch, and only where they give that very call what the original gives it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -19,14 +20,20 @@ from transformers.activations import ACT2FN
 from ferrule._capture import tracer
 from ferrule._capture.nodes import leaves, map_leaves
 from ferrule._torch.builtin import ops
+from ferrule.models.caches import paging
 
 _HOOKS_LOG = logging.getLogger("transformers.integrations.hub_kernels")
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
+def _recur(name: str, inputs: tuple[Any, ...], state: Any, *options: Any) -> tuple[Tensor, Any]:
+    batch = paging.current()
+    return batch.recur(name, inputs, options) if batch else getattr(ops, name)(*inputs, state, *options)
+
+
 def _convolved(x: Tensor, weight: Tensor, bias: Any, state: Any, activation: Any) -> tuple[Tensor, Tensor]:
     silu = activation in ("silu", "swish")
-    y, state = ops.causal_conv1d(x.transpose(1, 2).to(weight.dtype), weight, bias, state, silu)
+    y, state = _recur("causal_conv1d", (x.transpose(1, 2).to(weight.dtype), weight, bias), state, silu)
     return (y if silu or activation is None else ACT2FN[activation](y)).transpose(1, 2).to(x.dtype), state
 
 
@@ -57,8 +64,8 @@ def _delta_rule(
     **_: Any,
 ) -> Any:
     gate, state = g if g.ndim == 4 else g[..., None], None if initial_state is None else initial_state.float()
-    y, state = ops.gated_delta_rule(
-        query, key, value, gate.float(), beta.float(), state, use_qk_l2norm_in_kernel
+    y, state = _recur(
+        "gated_delta_rule", (query, key, value, gate.float(), beta.float()), state, use_qk_l2norm_in_kernel
     )
     return y, state if output_final_state else None
 
@@ -88,8 +95,10 @@ def _mamba_scan(
     **_: Any,
 ) -> Any:
     x, steps = hidden_states.transpose(1, 2), _steps(dt.transpose(1, 2), delta_bias, delta_softplus).float()
-    y, state = ops.selective_scan(
-        x, steps, A.float(), B.transpose(1, 2)[:, :, None], C.transpose(1, 2)[:, :, None]
+    y, state = _recur(
+        "selective_scan",
+        (x, steps, A.float(), B.transpose(1, 2)[:, :, None], C.transpose(1, 2)[:, :, None]),
+        None,
     )
     y = _gated(y.to(x.dtype), x, D, None if z is None else z.transpose(1, 2)).transpose(1, 2)
     return (y, state) if return_last_state else y
@@ -110,10 +119,15 @@ def _mamba_2_scan(
     return_final_states: bool = False,
     **_: Any,
 ) -> Any:
-    x, steps = hidden_states, _steps(dt, dt_bias, dt_softplus).clamp(min=dt_limit[0])
+    x, unlimited = hidden_states, _steps(dt, dt_bias, dt_softplus)
+    steps = unlimited.clamp(min=dt_limit[0])
     steps = steps if dt_limit[1] == math.inf else steps.clamp(max=dt_limit[1])
+    if (batch := paging.current()) and not (dt_softplus and tuple(dt_limit) == (0, math.inf)):
+        steps = torch.where(
+            batch.is_in_prompt()[:, None], steps, unlimited
+        )  # as transformers' later tokens have none
     state = None if initial_states is None else initial_states.float().flatten(1, 2)
-    y, state = ops.selective_scan(x.flatten(2), steps.float(), A.float()[:, None], B, C, state)
+    y, state = _recur("selective_scan", (x.flatten(2), steps.float(), A.float()[:, None], B, C), state)
     y = _gated(y.view(x.shape), x.float(), None if D is None else D[..., None], None)
     return (y, state.unflatten(1, x.shape[2:])) if return_final_states else y
 
@@ -137,8 +151,8 @@ def _mamba_step(
             raise ValueError("the channels of a head differ")
         dt, A, dt_bias = dt[..., 0], A[:, 0, :1], None if dt_bias is None else dt_bias[..., 0]
     steps, old = _steps(dt, dt_bias, dt_softplus).float()[:, None], state.float().flatten(1, -2)
-    y, new = ops.selective_scan(
-        x.flatten(1)[:, None], steps, A.float(), B.reshape(groups), C.reshape(groups), old
+    y, new = _recur(
+        "selective_scan", (x.flatten(1)[:, None], steps, A.float(), B.reshape(groups), C.reshape(groups)), old
     )
     state.copy_(new.view(state.shape))
     return _gated(y.view(x.shape), x, D, z).to(x.dtype)
@@ -176,9 +190,11 @@ def _is_near(tolerance: float, got: Any, wanted: Any) -> bool:
     return bool((got.float() - wanted.float()).norm() <= tolerance * wanted.float().norm())
 
 
-def _agree(trace: tracer.Tracer, ours: Callable[..., Any], original: Callable[..., Any], *given: Any) -> bool:
+def _agree(ours: Callable[..., Any], original: Callable[..., Any], *given: Any) -> bool:
     """In their results, and in what they write."""
-    with trace.unrecorded():
+    trace = tracer.current()
+    unrecorded: Any = trace.unrecorded if trace else lambda **_: contextlib.nullcontext()
+    with unrecorded():
         mine, theirs = (map_leaves(_copied, tracer.examples(given)) for _ in range(2))
         try:
             got = [*leaves((ours(*mine[0], **mine[1]), mine))]
@@ -186,12 +202,12 @@ def _agree(trace: tracer.Tracer, ours: Callable[..., Any], original: Callable[..
             return False
         _HOOKS_LOG.addFilter(_is_not_about_speed)
     try:
-        with trace.unrecorded(is_observed=True):  # since it calls functions that may be patched
+        with unrecorded(is_observed=True):  # since it calls functions that may be patched
             result = original(*theirs[0], **theirs[1])
     finally:
-        with trace.unrecorded():
+        with unrecorded():
             _HOOKS_LOG.removeFilter(_is_not_about_speed)
-    with trace.unrecorded():
+    with unrecorded():
         wanted = [*leaves((result, theirs))]
         tolerance = max(_TOLERANCES.get(x.dtype, 0) for x in got if isinstance(x, Tensor))
         return len(got) == len(wanted) and all(map(functools.partial(_is_near, tolerance), got, wanted))
@@ -200,11 +216,15 @@ def _agree(trace: tracer.Tracer, ours: Callable[..., Any], original: Callable[..
 def _replaced(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
+        batch, trace = paging.current(), tracer.current()
+        is_tried = batch and not trace and isinstance(batch.pages, paging.Pages)
         is_ours = (
-            (trace := tracer.current())
+            (batch or trace)
             and all(kwargs.get(name, usual) is usual for name, usual in _NOT_HONOURED.items())
-            and _agree(trace, ours, original, args, kwargs)
+            and (is_tried or paging.outside(_agree, ours, original, args, kwargs))
         )
+        if batch and not is_ours:
+            raise ValueError("a recurrence of the model's differs from Ferrule's")
         return (ours if is_ours else original)(*args, **kwargs)
 
     return function

@@ -1,13 +1,15 @@
-"""The pages of a model's keys and values, and the packed batch that its attention reads them for."""
+"""The pages of a model's keys and values, its recurrent states, and the packed batch that reads them."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -31,12 +33,24 @@ class Shape(NamedTuple):
         return 2 * self.heads * (self.width * size + 5 * (size == 1))
 
 
-class Pages:
-    """A room for each call of attention, whose batch rows are pages."""
+class State(NamedTuple):
+    """What one call of a recurrence keeps for a sequence."""
 
-    def __init__(self, rooms: Sequence[Room]) -> None:
-        self.rooms = rooms
+    sizes: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+
+class Pages:
+    """A room for each call of attention, whose batch rows are pages, and a pool for each of a recurrence."""
+
+    def __init__(self, rooms: Sequence[Room], pools: Sequence[Tensor] = ()) -> None:
+        self.rooms, self.pools = rooms, pools
         self.tensors = [pair for room in self.rooms for pair in room.state()]
+        self.tensors += [(pool, tuple(range(pool.ndim))) for pool in pools]
         self.key = tuple((room.dtype, *(balance is None for balance in room.balances)) for room in self.rooms)
 
     @storable
@@ -44,10 +58,20 @@ class Pages:
         return self.tensors
 
 
-def new_pages(shapes: Sequence[Shape], count: int, size: int) -> Pages:
-    return Pages(
-        [Room(count, size, heads, (width, width), storage, torch.float32) for heads, width, storage in shapes]
-    )
+def new_rooms(shapes: Sequence[Shape], count: int, size: int) -> list[Room]:
+    return [
+        Room(count, size, heads, (width, width), storage, torch.float32) for heads, width, storage in shapes
+    ]
+
+
+def new_pools(states: Sequence[State], count: int) -> list[Tensor]:
+    """NumPy's zeros take memory only as they are used."""
+    with torch.inference_mode(False):
+        zeros = [torch.from_numpy(numpy.zeros(count * state.bytes + 64, numpy.uint8)) for state in states]
+        return [
+            own[-own.data_ptr() % 64 :][: count * state.bytes].view(state.dtype).view(count, *state.sizes)
+            for own, state in zip(zeros, states, strict=True)
+        ]
 
 
 def _key(pages: Pages, arguments: Arguments) -> Hashable:
@@ -73,6 +97,7 @@ class Trial:
     """Stands in for pages, to learn what a model would ask of them."""
 
     calls: list[Call] = dataclasses.field(default_factory=list)
+    states: list[State] = dataclasses.field(default_factory=list)
     masks: list[tuple[Tensor, int | None]] = dataclasses.field(
         default_factory=list
     )  # causal, with their windows
@@ -87,7 +112,22 @@ class Batch:
     prompt_lengths: Tensor
     mask: Tensor | None  # what the model is given, so that it makes none
     adapters: dict[str, Tensor] | None  # for each token, 0 if it uses the adapter, and else -1
+    links: tuple[Tensor, ...] = ()  # each sequence's source among the states, and each token's target
     calls: int = 0
+    recurrences: int = 0
+
+    def is_in_prompt(self) -> Tensor:
+        return self.places[2] < self.prompt_lengths[self.places[1]]
+
+    def recur(self, name: str, inputs: Sequence[Any], options: Sequence[Any]) -> tuple[Tensor, Any]:
+        """Calls that operator's packed form. In a trial, each token is a sequence."""
+        packed = getattr(ops, f"packed_{name}")
+        if isinstance(self.pages, Trial):
+            state, apart = getattr(ops, name)(*inputs, None, *options)[1], torch.arange(inputs[0].shape[1])
+            self.pages.states.append(State(tuple(state.shape[1:]), state.dtype))
+            return packed(*inputs, state, apart, *[torch.full_like(apart, -1)] * 2, *options), state
+        pool, self.recurrences = self.pages.pools[self.recurrences], self.recurrences + 1
+        return packed(*inputs, pool, self.places[1], *self.links, *options), None
 
     def stands_for(self, mask: Any, window: int | None) -> bool:
         """Whether that is the batch's mask, or one with this window that the model made in a trial."""
@@ -126,12 +166,24 @@ def current() -> Batch | None:
     return None if torch.compiler.is_compiling() else _batch.get()
 
 
+def outside(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it with no batch current."""
+    token = _batch.set(None)
+    try:
+        return function(*args)
+    finally:
+        _batch.reset(token)
+
+
 @contextlib.contextmanager
 def attending(batch: Batch) -> Iterator[None]:
-    if isinstance(batch.pages, Pages) and (trace := tracer.current()):
-        trace.read(batch.pages, Pages.state)
+    pages = batch.pages if isinstance(batch.pages, Pages) else None
+    if pages and (trace := tracer.current()):
+        trace.read(pages, Pages.state)
     token = _batch.set(batch)
     try:
         yield
     finally:
         _batch.reset(token)
+    if pages and (batch.calls, batch.recurrences) != (len(pages.rooms), len(pages.pools)):
+        raise RuntimeError("the model no longer calls the attention and the recurrences that it did")

@@ -1,9 +1,10 @@
-"""Exports what generation needs: `step`, which appends to a session's cache, and the engine's batches."""
+"""Exports what generation needs: `step`, which appends to a session's cache, and the engine's batches.
+A hybrid gets only the second."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ferrule.models.forward import CapturedForward
 from ferrule.models.generation.step import context_length
 
 _CHECKED_TOKENS = 3
+_TOKENS_FOR_A_STATE = 8 * paged.PAGE_SIZE  # as in src/engine/exported.c
 
 
 def _step(model: Any, options: frozenset[str], tensors: Mapping[str, Tensor], cache: Any) -> Tensor:
@@ -83,9 +85,13 @@ class _Decoder:
             self.run(tokens_for(self.model, probe.batch, probe.other), cache)
         return self.run(tokens_for(self.model, *probe[:2]), cache)[0]
 
-    def is_like_generate(self) -> bool:
+    def logits_in_pieces(self, pieces: Sequence[Tensor]) -> Tensor:
+        cache = self.new_cache()
+        return torch.stack([self.run(piece.contiguous(), cache)[1] for piece in pieces])
+
+    def is_like_generate(self, logits_in_pieces: Callable[[Sequence[Tensor]], Tensor]) -> bool:
         """A model may prepare its inputs in a way of its own."""
-        prompt, cache = tokens_for(self.model, 1, 6), self.new_cache()
+        prompt = tokens_for(self.model, 1, 6)
         config = GenerationConfig(
             max_new_tokens=_CHECKED_TOKENS, return_dict_in_generate=True, output_logits=True, pad_token_id=0
         )
@@ -96,7 +102,7 @@ class _Decoder:
             self.model.generation_config = own
         pieces = wanted.sequences.split([6] + [1] * len(wanted.logits), 1)
         try:
-            got = torch.stack([self.run(piece.contiguous(), cache)[1] for piece in pieces[:-1]])
+            got = logits_in_pieces(pieces[:-1])
         except RuntimeError:  # the model's own
             return False
         return agree(self.model, got, torch.stack(wanted.logits))
@@ -119,15 +125,22 @@ def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
         settings["refusals"]["generate"] = refusal
         return
     decoder = _Decoder(model, prober)
-    prober.cover(model, decoder.probe, lambda probe: ([probe[:2]], probe.other), (0, 4, 1, 2))
-    if not decoder.is_like_generate():
+    is_hybrid = any(hasattr(layer, "conv_states") for layer in decoder.new_cache().layers)
+    if not is_hybrid:
+        prober.cover(model, decoder.probe, lambda probe: ([probe[:2]], probe.other), (0, 4, 1, 2))
+    layout, run = paged.add(model, prober.functions), decoder.logits_in_pieces
+    if is_hybrid:
+        if isinstance(layout, str):
+            raise NotExportable(f"it has recurrent layers, and {layout}")
+        run = functools.partial(paged.logits_in_pieces, model, prober.functions, layout)
+    if not decoder.is_like_generate(run):
         raise NotExportable("its `generate` prepares each step in a way of its own")
-    layout, context = (
-        paged.add(model, prober.functions),
-        context_length(model.config.get_text_config(decoder=True)),
-    )
-    vocabulary = decoder.run(tokens_for(model, 2, 5), decoder.new_cache())[1].shape[1]
-    facts = [vocabulary, context or 0, *((paged.PAGE_SIZE, layout.window) if layout else (0, 0))]
-    prober.functions.facts["ferrule.decoder"] = torch.tensor(facts)
-    settings["generate"] = {"context": context, "vocabulary": vocabulary}
-    settings["generate"] |= {"token_bytes": sum(shape.bytes for shape in layout.shapes)} if layout else {}
+    context = context_length(model.config.get_text_config(decoder=True))
+    vocabulary = run([tokens_for(model, 1, 5)]).shape[2]
+    settings["generate"], facts = {"context": context, "vocabulary": vocabulary}, [0, 0]
+    if not isinstance(layout, str):
+        state_bytes = sum(state.bytes for state in layout.states)
+        facts = [paged.PAGE_SIZE, layout.window, *[state_bytes] * is_hybrid]
+        token_bytes = sum(shape.bytes for shape in layout.shapes) + state_bytes // _TOKENS_FOR_A_STATE
+        settings["generate"]["token_bytes"] = token_bytes
+    prober.functions.facts["ferrule.decoder"] = torch.tensor([vocabulary, context or 0, *facts])

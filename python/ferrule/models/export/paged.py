@@ -24,15 +24,45 @@ _UNUSUAL = [(23, 5), (1, 1), (7, 1), (4, 4), (1, 1)]
 
 
 def _describe(record: Record, parts: Sequence[Any], length: Size, capacity: Size) -> Session:
-    """A session's capacity is its number of pages."""
+    """A session's capacity is its number of pages, and its length that of recurrent states."""
     symbols: dict[int, Size] = {}
     states: dict[Node, tuple[Hashable, int] | Tensor] = {}
     ((_, _, _, bound),), (pages,) = record.reads, parts
     forms = [form for room in pages.rooms for form in room.forms(capacity, PAGE_SIZE, 0)]
+    forms += [((length, *pool.shape[1:]), 0) for pool in pages.pools]
     for index, (node, (dims, held)) in enumerate(zip(bound, forms, strict=True)):
         symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)
         states[node] = held if isinstance(held, Tensor) else (("pages", index), held)
     return Session(symbols, states)
+
+
+def _call(
+    model: Any, functions: Functions, pages: paging.Pages, rows: dict[str, Tensor]
+) -> tuple[Variant, Tensor]:
+    if not pages.pools:
+        del rows["sources"], rows["targets"]
+    return functions.call("paged_step", functools.partial(step.logits_of, model), rows, [pages], _describe)
+
+
+def logits_in_pieces(
+    model: Any, functions: Functions, layout: step.Layout, pieces: Sequence[Tensor]
+) -> Tensor:
+    """After each piece of one sequence. The first is its prompt."""
+    pages, start, logits = layout.new_pages(2, PAGE_SIZE, len(pieces) + 1), 0, []
+    for index, (tokens,) in enumerate(pieces):
+        count = len(tokens)
+        rows = {
+            "tokens": tokens.tolist(),
+            "positions": [*range(start, start := start + count)],
+            "sequences": [0] * count,
+            "wanted": [count - 1],
+            "tables": [[0, 1]],
+            "prompt_lengths": [pieces[0].shape[1]],
+            "sources": [index - 1],
+            "targets": [-1] * (count - 1) + [index],
+        }
+        logits.append(_call(model, functions, pages, {n: torch.tensor(row) for n, row in rows.items()})[1][0])
+    return torch.stack(logits)
 
 
 def _probe(
@@ -50,23 +80,25 @@ def _probe(
         "wanted": (positions >= (counts - wanted)[sequences]).nonzero()[:, 0].clone(),
         "tables": torch.arange(len(spans))[:, None].repeat(1, width),
         "prompt_lengths": counts - wanted + 1,
+        "sources": torch.full_like(counts, -1),
+        "targets": torch.where(positions + 1 == counts[sequences], sequences, -1),
     }
-    return functions.call("paged_step", functools.partial(step.logits_of, model), rows, [pages], _describe)[0]
+    return _call(model, functions, pages, rows)[0]
 
 
-def add(model: Any, functions: Functions) -> step.Layout | None:
-    """None if it can only take one sequence at a time."""
+def add(model: Any, functions: Functions) -> step.Layout | str:
+    """Or else why it can only take one sequence at a time."""
     before = len(functions.variants)
     try:
         layout = step.layout_of(model)
-        pages = paging.new_pages(layout.shapes, len(_UNUSUAL) + 1, PAGE_SIZE)
+        pages = layout.new_pages(len(_UNUSUAL) + 1, PAGE_SIZE, len(_UNUSUAL) + 2)
         variants = {_probe(model, functions, pages, spans) for spans in _PROBES}
-        # Code that branches on the number of rows would make a request depend on its batch.
         if _probe(model, functions, pages, _UNUSUAL, 3) in variants and all(
             max(v.thresholds(), default=0) <= 2 for v in variants
         ):
             return layout
-    except (step.Unpageable, NotExportable):
-        pass
+        reason = "its code branches on the number of rows"  # which would make a request depend on its batch
+    except (step.Unpageable, NotExportable) as refusal:
+        reason = str(refusal)
     del functions.variants[before:]
-    return None
+    return reason

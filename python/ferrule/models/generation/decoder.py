@@ -57,10 +57,11 @@ def _tensor(t: Tensor | int) -> abi.Tensor:
     return abi.Tensor(t.data_ptr(), encoding.dtype_number(t.dtype), t.ndim, sizes, strides, (0, -1))
 
 
-def _bound(one: OneProgram) -> _Bound:
+def _bound(one: OneProgram, places: list[int]) -> _Bound:
+    """`places` are those of its arguments in fr_batch_arguments."""
     inputs = (abi.Tensor * len(one.inputs))(*map(_tensor, one.inputs))
-    arguments = [x if isinstance(x, int) else -1 for x in one.inputs]
-    numbers = [n if isinstance(n, int) else ~(2 * n[0] + n[1]) for n in one.numbers]
+    arguments = [places[x] if isinstance(x, int) else -1 for x in one.inputs]
+    numbers = [n if isinstance(n, int) else ~(2 * places[n[0]] + n[1]) for n in one.numbers]
     return _Bound(
         one.program.address, len(inputs), len(numbers), inputs, _integers(arguments), _integers(numbers)
     )
@@ -93,11 +94,7 @@ class _Step:
         self.data.count = len(bound)
 
     def _run(self, rows: dict[str, Tensor], pages: paging.Pages | None) -> tuple[Tensor, tuple[Any, ...]]:
-        arguments = (
-            {name: row for name, row in rows.items() if self.adapters or name != "adapters"},
-            pages,
-            self.adapters,
-        )
+        arguments = self.layout.taken(rows, self.adapters), pages, self.adapters
         function: Any = functools.partial(step.logits_of, self.model)
         captured = captured_of(self.model)
         return captured(self.model, function, arguments, {}) if captured else function(*arguments), arguments
@@ -108,7 +105,7 @@ class _Step:
         if self.primed_for != self.adapters:
             self._run(
                 step.sample_rows(self.layout.vocabulary),
-                paging.new_pages(self.layout.shapes, 2, step.SAMPLE_ROWS),
+                self.layout.new_pages(2, step.SAMPLE_ROWS, 2),
             )
             self.primed_for = self.adapters
 
@@ -137,7 +134,8 @@ class _Step:
             and all(replay is not other for other, *_ in self.bound)
             and (one := replay.as_one_program(given))
         ):
-            self.bind([(replay, one, _bound(one)), *self.bound][:_MOST_BOUND])
+            places = [*map([*lists].index, arguments[0])]
+            self.bind([(replay, one, _bound(one, places)), *self.bound][:_MOST_BOUND])
         batch.logits = self.logits.data_ptr()
 
 
@@ -146,7 +144,13 @@ class Decoder(engine.Decoder):
     agree: Callable[[bool], bool] = bool  # ranks must all forget their prefixes if one does
 
     def __init__(
-        self, model: Any, layout: step.Layout, page_size: int, page_count: int = 0, context: int = 0
+        self,
+        model: Any,
+        layout: step.Layout,
+        page_size: int,
+        page_count: int = 0,
+        context: int = 0,
+        states: int = 0,
     ) -> None:
         """With a `page_count` it has pages, and watches the weights for the sake of their prefixes."""
         self.layout, self._step = layout, _Step(model, layout)
@@ -154,9 +158,16 @@ class Decoder(engine.Decoder):
         self._step.data.in_python = c.cast(self._callback.native, c.c_void_p)
         function, data = c.cast(bridge.lib.fr_torch_step, c.c_void_p), c.addressof(self._step.data)
         self.native = engine_abi.Decoder(
-            function, data, layout.vocabulary, context, page_size, page_count, layout.window
+            function,
+            data,
+            layout.vocabulary,
+            context,
+            page_size,
+            page_count,
+            layout.window,
+            states if layout.states else 0,
         )
-        self.use(paging.new_pages(layout.shapes, page_count, page_size) if page_count else None)
+        self.use(layout.new_pages(page_count, page_size, states) if page_count else None)
 
     def use(self, pages: paging.Pages | None, adapters: step.Adapters = ()) -> None:
         self._step.bind([])

@@ -18,6 +18,7 @@ from ferrule.models.generation.loop import ONE_PAGE, Call, Loop
 from ferrule.models.method import Method, replaces
 
 _STEP_TOKENS = 1024  # with nobody else to keep waiting
+_DRAFTS_STATES = 8
 _CACHE_NAMES = KEYWORD, "past_key_values", "cache_params"
 
 
@@ -48,14 +49,14 @@ def latest_generation(model: Any) -> str | None:
     return _state_of(model).latest
 
 
-def _new_runner(model: Any) -> _Runner:
+def _new_runner(model: Any, states: int) -> _Runner:
     option, layout = draft_of(model), step.layout_of(model)
-    if not layout.is_its_cache:
+    if not (layout.is_its_cache or layout.states):
         raise step.Unpageable("its cache does not hold just what its attention reads")
-    decoder, draft = Decoder(model, layout, ONE_PAGE), None
+    decoder, draft = Decoder(model, layout, ONE_PAGE, states=states), None
     if option:
         context = step.context_length(option.config.get_text_config(decoder=True)) or 0
-        draft = Decoder(option, step.layout_of(option), ONE_PAGE, context=context)
+        draft = Decoder(option, step.layout_of(option), ONE_PAGE, context=context, states=states)
     lockstep = model.ferrule_settings.tensor_parallel
     engine = Engine(
         decoder,
@@ -68,19 +69,23 @@ def _new_runner(model: Any) -> _Runner:
     return _Runner(engine, decoder, draft, option)
 
 
-def _take_runner(model: Any, state: _State) -> _Runner:
+def _take_runner(model: Any, state: _State, sequences: int) -> _Runner:
+    states = 2 * sequences + _DRAFTS_STATES
     try:
         runner = state.idle.pop()
-        if runner.option is draft_of(model) and runner.decoder.is_as_traced():
+        has_room = not 0 < runner.decoder.native.states < states
+        if has_room and runner.option is draft_of(model) and runner.decoder.is_as_traced():
             return runner
     except IndexError:
         pass
-    return _new_runner(model)
+    return _new_runner(model, states)
 
 
 def _obstacle_in(loop: Loop, is_cache_given: bool) -> str | None:
     call, is_batch = loop.call, len(loop.made) > 1
-    held, layers = call.cache.get_seq_length(), call.cache.layers
+    if loop.is_hybrid and (is_cache_given or call.config.return_dict_in_generate):
+        return "the caller sees a cache with recurrent states"
+    held, layers = loop.layers[0].get_seq_length() if loop.layers else 0, loop.layers
     if is_batch and loop.chooses:
         return "a batch is sampled, scored, or has processors that the engine lacks"
     is_own = all(type(criterion).__module__.startswith("transformers.") for criterion in call.criteria)
@@ -107,12 +112,12 @@ def _decode(model: Any, call: Call, is_cache_given: bool, inputs: dict[str, Any]
     )
     if not reason:
         try:
-            runner = _take_runner(model, state)
+            runner = _take_runner(model, state, len(call.ids))
         except step.Unpageable as refusal:
             reason = state.refusal = str(refusal)
     if not reason:
         model.forward.before(model, (), {KEYWORD: call.cache})
-        loop, before = Loop(call, runner.decoder.native.vocabulary), runner.engine.counts
+        loop, before = Loop(call, runner.decoder.layout), runner.engine.counts
         try:
             if not (reason := _obstacle_in(loop, is_cache_given)):
                 state.latest = "on the engine"

@@ -1,4 +1,5 @@
-"""One call of `generate` on the engine, whose pages are the rooms of the call's own cache.
+"""One call of `generate` on the engine, whose pages are the rooms of the call's own cache. A hybrid's cache
+stays empty, and nobody sees it.
 
 The caller's criteria, streamer and processors see what they would in transformers' loop: a token at a time,
 and no draft. Sampling takes the same numbers from PyTorch's generator."""
@@ -18,8 +19,8 @@ from ferrule._run.engine import Engine, Request
 from ferrule._runtime import engine_abi
 from ferrule.models import private
 from ferrule.models.caches import paging
-from ferrule.models.caches.preallocated import KEYWORD, SlidingLayer
-from ferrule.models.generation import processors
+from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, SlidingLayer
+from ferrule.models.generation import processors, step
 from ferrule.models.generation.decoder import Decoder
 
 ONE_PAGE = 1 << 40  # a page size: each sequence has one, as long as its room
@@ -36,9 +37,22 @@ class Call:
     mask: Tensor | None
 
 
+def _layer_for(shape: paging.Shape) -> PreallocatedLayer:
+    layer = PreallocatedLayer()  # type: ignore[no-untyped-call]
+    layer.storage, layer.balances, layer.key_offsets = shape.storage
+    return layer
+
+
 class Loop:
-    def __init__(self, call: Call, vocabulary: int) -> None:
-        self.call, self.vocabulary = call, vocabulary
+    def __init__(self, call: Call, layout: step.Layout) -> None:
+        self.call, self.vocabulary, self.is_hybrid = (
+            call,
+            (vocabulary := layout.vocabulary),
+            bool(layout.states),
+        )
+        self.own_layers = [_layer_for(shape) for shape in layout.shapes] if self.is_hybrid else None
+        self.pools: list[Tensor] = []
+        self.paused_at: dict[int, int] = {}  # for a hybrid's row, the length whose state was put aside
         self.ids: Any = call.ids
         self.scores: Any
         self.logits: Any
@@ -61,10 +75,12 @@ class Loop:
         self.pads = any(hasattr(c, "eos_token_id") for c in call.criteria)
         self.settings = processors.as_settings(call.processors, len(rows[0]), self.stops, vocabulary)
         self.is_padded = min(counts) < len(rows[0])
+        has_callers_code = call.streamer is not None or len(own) < len(call.criteria)
         # What the engine cannot do by itself, to the bit.
         self.chooses = (
             self.settings is None
             or call.config.do_sample
+            or (self.is_hybrid and has_callers_code and len(rows) == 1)  # a state must stop at the very token
             or self.scores is not None
             or self.logits is not None
             or bool(
@@ -72,8 +88,12 @@ class Loop:
                 & (processors.WARP | (processors.READ_THE_PROMPT if self.is_padded else set()))
             )
         )
-        self.is_watched = self.chooses or call.streamer is not None or len(own) < len(call.criteria)
+        self.is_watched = self.chooses or has_callers_code
         self.has_changed = False  # by the caller's code, and so perhaps with a hook that must see no draft
+
+    @property
+    def layers(self) -> list[Any]:
+        return self.call.cache.layers if self.own_layers is None else self.own_layers
 
     @property
     def columns(self) -> int:
@@ -97,7 +117,7 @@ class Loop:
     def _must_pause(self, decoder: Decoder) -> bool:
         """The caller's code may have changed the model or the cache, and then no draft counts."""
         self.has_changed |= (is_stale := decoder.is_stale())
-        layers = zip(self.call.cache.layers, self.rooms, strict=True)
+        layers = zip(self.layers, self.rooms, strict=True)
         return (
             not self.unfinished.any()
             or is_stale
@@ -124,15 +144,22 @@ class Loop:
             settings: dict[str, Any] = {"choose": lambda choice: self._choose(decoder, choice)}
         else:
             settings = self.settings | {"stop_tokens": self.stops}
+        held = len(prompt) + len(made) - 1 if made else held
         return Request(
             prompt + made,
             count,
             streams=self.is_watched,
             pages=[row],
-            held=len(prompt) + len(made) - 1 if made else held,
+            held=held if not self.is_hybrid or self.paused_at.get(row) == held else 0,
+            state=decoder.native.states + row,
             answered=len(made),
             **settings,
         )
+
+    def _put_aside(self, row: int, state: int, decoder: Decoder) -> None:
+        self.paused_at[row] = len(self.prompts[row]) + len(self.made[row]) - 1
+        for pool in () if self._has_ended(self.made[row]) else self.pools:
+            pool[decoder.native.states + row] = pool[state]
 
     def _run_within_rooms(self, engine: Engine, decoder: Decoder, held: int, room: int) -> None:
         rows = [row for row, made in enumerate(self.made) if not self._has_ended(made)]
@@ -141,6 +168,8 @@ class Loop:
         ) as outputs:
             for place, output in outputs:
                 self.made[rows[place]] += [] if self.chooses else output.tokens
+                if output.state >= 0:
+                    self._put_aside(rows[place], output.state, decoder)
                 while (
                     self.is_watched
                     and not self.chooses
@@ -157,29 +186,33 @@ class Loop:
         longest = max(len(prompt) + len(made) for prompt, made in zip(self.prompts, self.made, strict=True))
         self.rooms = [
             layer.reserve(len(self.made), longest - layer.length, heads, (width, width), dtype)
-            for layer, (heads, width, _) in zip(self.call.cache.layers, decoder.layout.shapes, strict=True)
+            for layer, (heads, width, _) in zip(self.layers, decoder.layout.shapes, strict=True)
         ]
-        return paging.Pages(self.rooms)
+        return paging.Pages(self.rooms, self.pools)
 
     def _commit(self, count: int) -> None:
         """The cache holds the prompts, and that many of the new tokens."""
         length = max(
             len(prompt) + min(count, len(made)) for prompt, made in zip(self.prompts, self.made, strict=True)
         )
-        for layer in self.call.cache.layers:
+        for layer in self.layers:
             layer.length = length
 
     def run(self, engine: Engine, decoder: Decoder, draft: Decoder | None, dtype: torch.dtype) -> Any:
-        layers, held = self.call.cache.layers, self.call.cache.get_seq_length()
+        layers, held = self.layers, 0 if self.is_hybrid else self.call.cache.get_seq_length()
+        self.pools = paging.new_pools(decoder.layout.states, decoder.native.states + len(self.made))
         windows = {layer: layer.record_past for layer in layers if type(layer) is SlidingLayer}
         try:
             for layer in windows:
                 layer.record_past = True  # a page drops no row
             while not self._is_over():
                 decoder.use(pages := self._rooms(decoder, dtype))
-                room = min(each.capacity for each in pages.rooms)
+                lengths = (
+                    len(prompt) + len(made) for prompt, made in zip(self.prompts, self.made, strict=True)
+                )
+                room = min((each.capacity for each in pages.rooms), default=2 * max(lengths) + 256)
                 if draft and not self.has_changed:
-                    draft.use(paging.new_pages(draft.layout.shapes, len(self.made), room))
+                    draft.use(draft.layout.new_pages(len(self.made), room, draft.native.states))
                 try:
                     self._run_within_rooms(engine, decoder, held, room)
                 finally:

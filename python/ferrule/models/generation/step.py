@@ -19,6 +19,16 @@ from ferrule.models.settings import DTYPES
 ACTIVE, BASE, FIRST_ADAPTER = range(3)  # a request's number for its adapter
 Adapters = tuple[tuple[str, bool], ...]  # each one's name, and whether it is active
 SAMPLE_ROWS, _LONG = 12, 1 << 20
+_LINKS = "sources", "targets"
+_LAYER_TYPES = {
+    "full_attention",
+    "sliding_attention",
+    "linear_attention",
+    "conv",
+    "hybrid",
+    "hybrid_sliding",
+    "dummy",
+}
 
 
 class Unpageable(ValueError):
@@ -27,9 +37,17 @@ class Unpageable(ValueError):
 
 class Layout(NamedTuple):
     shapes: list[paging.Shape]  # for each call of attention
+    states: list[paging.State]  # for each of a recurrence
     vocabulary: int
     window: int  # 0 unless each layer has one
     is_its_cache: bool  # layer by layer, its own cache holds just what attention reads
+
+    def new_pages(self, count: int, size: int, states: int) -> paging.Pages:
+        return paging.Pages(paging.new_rooms(self.shapes, count, size), paging.new_pools(self.states, states))
+
+    def taken(self, rows: Mapping[str, Tensor], adapters: Adapters = ()) -> dict[str, Tensor]:
+        unused = (() if self.states else _LINKS) + (() if adapters else ("adapters",))
+        return {name: row for name, row in rows.items() if name not in unused}
 
 
 def steady_length(config: Any) -> int | None:
@@ -50,12 +68,14 @@ def context_length(config: Any) -> int | None:
 
 
 def _call(model: Any, batch: paging.Batch, tokens: Tensor, wanted: Tensor, **options: Any) -> Tensor:
-    keeps = "logits_to_keep" in inspect.signature(type(model).forward).parameters
-    options |= {"logits_to_keep": wanted} if keeps else {}
+    names = inspect.signature(type(model).forward).parameters
+    options |= {"logits_to_keep": wanted} if (keeps := "logits_to_keep" in names) else {}
+    if "position_ids" in names:
+        options["position_ids"] = batch.places[2][None]
+    else:
+        options.pop("attention_mask", None)
     with paging.attending(batch):
-        logits = model.forward(
-            input_ids=tokens[None], position_ids=batch.places[2][None], return_dict=True, **options
-        ).logits
+        logits = model.forward(input_ids=tokens[None], return_dict=True, **options).logits
     return (logits if keeps else logits[:, wanted]).float()
 
 
@@ -73,12 +93,13 @@ def logits_of(
         (rows["tables"], rows["sequences"], rows["positions"]),
         torch.zeros(1, 1, 1, 1, dtype=model.dtype),
     )
-    batch = paging.Batch(pages, places, rows["prompt_lengths"], mask, indices or None)
+    links = tuple(rows[name] for name in _LINKS if name in rows)
+    batch = paging.Batch(pages, places, rows["prompt_lengths"], mask, indices or None, links)
     return _call(model, batch, rows["tokens"], rows["wanted"], attention_mask=mask, use_cache=False)
 
 
 def sample_rows(vocabulary: int) -> dict[str, Tensor]:
-    """A batch of ordinary tokens, on two pages of SAMPLE_ROWS."""
+    """A batch of ordinary tokens, on two pages of SAMPLE_ROWS and with two states."""
     counts = torch.tensor([SAMPLE_ROWS, 3])
     sequences, positions = torch.arange(2).repeat_interleave(counts), torch.cat([*map(torch.arange, counts)])
     return {
@@ -88,6 +109,8 @@ def sample_rows(vocabulary: int) -> dict[str, Tensor]:
         "wanted": torch.arange(1, len(positions)),
         "tables": torch.tensor([[0, 0], [1, 1]]),
         "prompt_lengths": counts - 1,
+        "sources": torch.full_like(counts, -1),
+        "targets": torch.where(positions + 1 == counts[sequences], sequences, -1),
         "adapters": sequences + ACTIVE,
     }
 
@@ -109,49 +132,73 @@ class _LongCache(DynamicCache):
         return _LONG
 
 
+def only_recurs(model: Any) -> bool:
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None)
+    return bool(kinds and {*kinds} <= {"linear_attention", "conv"})
+
+
 def _check_kind(model: Any) -> None:
     config = model.config.get_text_config(decoder=True)
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    others = set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES
     for reason, holds in {
-        "its attention is its own": not attention.is_installed(model),
         "it has an encoder": model.config.is_encoder_decoder,
         f"it has layers of {' and '.join(sorted(others))}": others,
-        "it takes no position_ids": "position_ids" not in inspect.signature(model.forward).parameters,
     }.items():
         if holds:
             raise Unpageable(reason)
+    if only_recurs(model):
+        return
+    if not attention.is_installed(model):
+        raise Unpageable("its attention is its own")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise Unpageable("it takes no position_ids")
 
 
 def _rows(tokens: list[int], positions: list[int], wanted: list[int]) -> dict[str, Tensor]:
+    """Of a sequence whose prompt has two tokens."""
     given = {"tokens": tokens, "positions": positions, "wanted": wanted}
-    unused = dict.fromkeys(("tables", "sequences", "prompt_lengths"), torch.zeros(1))
-    return unused | {name: torch.tensor(values) for name, values in given.items()}
+    given |= {"tables": [0], "sequences": [0] * len(tokens), "prompt_lengths": [2]}
+    return {name: torch.tensor(values) for name, values in given.items()}
+
+
+def _usual_call(model: Any, trial: paging.Trial, cache: Any, rows: Mapping[str, Tensor]) -> Tensor:
+    places = rows["tables"], rows["sequences"], rows["positions"]
+    batch = paging.Batch(trial, places, rows["prompt_lengths"], None, None)
+    return _call(model, batch, rows["tokens"], rows["wanted"], use_cache=True, **{KEYWORD: cache})
 
 
 def _try(model: Any) -> tuple[paging.Trial, bool, int]:
-    """In a trial, attention mixes a token's own query, key and value. So two tokens must get the same logits
-    among others in a packed batch as they do in the model's usual call, at the end of a long cache."""
+    """In a trial, attention and recurrences see only a token's own values. So two tokens must get the same
+    logits among others in a packed batch as they do in the model's usual call, at the end of a long cache."""
     packed, usual, cache = paging.Trial(), paging.Trial(), _LongCache(model.config)
-    got = logits_of(model, _rows([3, 2, 3, 1], [2, 1, 0, 0], [3, 1]), packed)
-    rows = _rows([1, 2], [0, 1], [0, 1])
-    batch = paging.Batch(
-        usual, (rows["tables"], rows["sequences"], rows["positions"]), rows["tables"], None, None
-    )
-    wanted = _call(model, batch, rows["tokens"], rows["wanted"], use_cache=True, **{KEYWORD: cache})
-    got, wanted = (logits.nan_to_num(0, 0, 0) for logits in (got, wanted))
+    got = logits_of(model, _rows([3, 2, 3, 1], [2, 1, 0, 0], [3, 1, 0]), packed)
+    wanted = _usual_call(model, usual, cache, _rows([1, 2], [0, 1], [0, 1]))
+    if packed.states:  # which have other code for a later token
+        wanted = torch.cat([wanted, _usual_call(model, usual, cache, _rows([3], [2], [0]))], 1)
+    got, wanted = (logits.nan_to_num(0, 0, 0) for logits in (got[:, : wanted.shape[1]], wanted))
     is_coarse = model.dtype != torch.float32 or model.ferrule_settings.weights
-    if not packed.calls or (got - wanted).norm() > (1e-2 if is_coarse else 1e-4) * wanted.norm():
+    if (
+        not (packed.calls or packed.states)
+        or (got - wanted).norm() > (1e-2 if is_coarse else 1e-4) * wanted.norm()
+    ):
         raise Unpageable("its tokens meet outside attention")
-    is_its_cache = len(cache.given) == len(usual.calls) == len(cache.layers) and all(
-        index == place == call.layer and call.key is key and call.value is value and key.shape == value.shape
-        for place, ((index, key, value), call) in enumerate(zip(cache.given, usual.calls, strict=True))
+    is_its_cache = (
+        not packed.states
+        and len(cache.given) == len(usual.calls) == len(cache.layers)
+        and all(
+            index == place == call.layer
+            and call.key is key
+            and call.value is value
+            and key.shape == value.shape
+            for place, ((index, key, value), call) in enumerate(zip(cache.given, usual.calls, strict=True))
+        )
     )
     return packed, is_its_cache, got.shape[2]
 
 
 @torch.no_grad()
 def layout_of(model: Any) -> Layout:
-    """Refuses a model in which tokens meet anywhere but in plain causal attention."""
+    """Refuses a model in which tokens meet anywhere but in plain causal attention and our recurrences."""
     _check_kind(model)
     try:
         trial, is_its_cache, vocabulary = _try(model)
@@ -165,4 +212,6 @@ def layout_of(model: Any) -> Layout:
         fits = all(t is None or t.shape == size for t in (*storage.balances, storage.key_offsets))
         shapes.append(paging.Shape(*size, storage if fits else Storage(torch.float16)))
     windows = [call.window or 0 for call in trial.calls]
-    return Layout(shapes, vocabulary, max(windows) if all(windows) else 0, is_its_cache)
+    return Layout(
+        shapes, trial.states, vocabulary, max(windows, default=1) if all(windows) else 0, is_its_cache
+    )
