@@ -63,7 +63,7 @@ def find_source(folder: Path) -> Path:
 @contextlib.contextmanager
 def converting(source: Path) -> Iterator[Callable[..., Path]]:
     command, pipe = [sys.executable, "-c", _CONVERTER, str(source)], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True) as process:
 
         def convert(folder: Path, *options: str) -> Path:
             assert process.stdout

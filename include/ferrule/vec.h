@@ -61,6 +61,21 @@ FR_INLINE fr_vf fr_vload(const float *p) {
 }
 
 FR_INLINE void fr_vstore(float *p, fr_vf v) { __builtin_memcpy(p, &v, sizeof v); }
+/* A store past the caches, to an aligned vector. The thread must then call fr_end_streams. */
+FR_INLINE void fr_vstream(float *p, fr_vf v) {
+#if defined(FERRULE_VEC_AVX512_H)
+    _mm512_stream_ps(p, (__m512)v);
+#elif defined(FERRULE_VEC_AVX2_H)
+    _mm256_stream_ps(p, (__m256)v);
+#else
+    fr_vstore(p, v);
+#endif
+}
+FR_INLINE void fr_end_streams(void) {
+#ifdef __x86_64__
+    __builtin_ia32_sfence();
+#endif
+}
 FR_INLINE fr_vi fr_vload_int(const void *p) { return (fr_vi)fr_vload((const float *)p); }
 FR_INLINE void fr_vstore_int(void *p, fr_vi v) { fr_vstore((float *)p, (fr_vf)v); }
 

@@ -97,9 +97,10 @@ static void run_strip(const job *j, const piece *p, int64_t head, int64_t first,
         }
         store_strip(result, count, (char *)row_at(&a->y, batch, t, head) + offset, a->T);
     }
+    const intptr_t ahead = distance_to(&a->state, p->source, &a->final_state, p->target) + a->K * a->V * 4;
     for (int64_t k = 0; p->target >= 0 && k < rows; k++)
-        store_strip(state[k], count, (float *)row_at(&a->final_state, p->target, head, k) + first,
-                    FR_FLOAT32);
+        EACH_VECTOR store_state((float *)row_at(&a->final_state, p->target, head, k) + first + v * FR_LANES,
+                                count - v * FR_LANES, state[k][v], ahead);
 }
 
 static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
@@ -108,6 +109,7 @@ static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
     for (int64_t i = begin; i < end; i++)
         EACH_PIECE (p, j->chains, i / strips / heads)
             run_strip(j, p, i / strips % heads, i % strips * STRIP, j->work + worker * j->room);
+    fr_end_streams();
 }
 
 static fr_status run(fr_context *ctx, const arguments *a, chains all) {

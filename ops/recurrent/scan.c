@@ -33,7 +33,7 @@ static void load_transposed(const float *from, const int64_t *rows, int64_t coun
     }
 }
 
-static void store_transposed(strip *from, int64_t count, int64_t size, float *to) {
+static void store_transposed(strip *from, int64_t count, int64_t size, float *to, intptr_t ahead) {
     for (int64_t first = 0; first < count; first += FR_LANES) {
         for (int64_t n = 0; n < size; n += FR_LANES) {
             fr_vf block[FR_LANES];
@@ -42,8 +42,7 @@ static void store_transposed(strip *from, int64_t count, int64_t size, float *to
             fr_vtranspose(block);
             FR_UNROLL
             for (int i = 0; i < FR_LANES; i++)
-                if (first + i < count)
-                    fr_vstore_some(to, (first + i) * size + n, FR_FLOAT32, size - n, block[i]);
+                if (first + i < count) store_state(to + (first + i) * size + n, size - n, block[i], ahead);
         }
     }
 }
@@ -91,7 +90,9 @@ static void run_strip(const job *j, int64_t chain, int64_t group, int64_t first,
             store_strip(values, count, row_at(&a->y, p->batch, t, first), FR_FLOAT32);
         }
         if (p->target >= 0)
-            store_transposed(state, count, a->N, row_at(&a->final_state, p->target, first, 0));
+            store_transposed(state, count, a->N, row_at(&a->final_state, p->target, first, 0),
+                             distance_to(&a->state, p->source, &a->final_state, p->target) +
+                                 a->N * (intptr_t)sizeof(strip));
     }
 }
 
@@ -103,6 +104,7 @@ static void run_strips(void *data, int64_t begin, int64_t end, int worker) {
         run_strip(j, i / strips / groups, group, group * each + first, fr_min(STRIP, each - first),
                   j->work + worker * j->room);
     }
+    fr_end_streams();
 }
 
 static fr_status run(fr_context *ctx, const arguments *a, chains all) {

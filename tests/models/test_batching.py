@@ -18,7 +18,6 @@ from ferrule.models.adapters import choosable, load_apart
 from ferrule.models.weights.packed import held_bytes
 from model_support import (
     CONFIGS,
-    SIZES,
     alone,
     batching,
     is_one_program,

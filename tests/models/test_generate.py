@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 
 import ferrule
+from architectures import small_model
 from ferrule.models import private
 from model_support import (
     assert_logits,
@@ -309,3 +310,18 @@ def test_what_is_assumed_of_transformers_private_names():
     criteria = hf.StoppingCriteriaList([hf.MaxLengthCriteria(14), hf.EosTokenCriteria(5)])
     got = private.sample(model, tokens, processors, criteria, config, None, {"use_cache": False})
     assert torch.equal(got, model.generate(tokens, given, no_repeat_ngram_size=3))
+
+
+def test_an_encoder_decoder_suppresses_stocks_tokens_with_no_search(monkeypatch):
+    stock, tokens = small_model("seq2seq-bart"), torch.randint(3, 90, (2, 5))
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    options = {
+        "suppress_tokens": [-3, *range(3, 110), 500],
+        "output_scores": True,
+        "return_dict_in_generate": True,
+    }
+    wanted, searched, isin = stock.generate(tokens, max_new_tokens=4, **options), [], torch.isin
+    monkeypatch.setattr(torch, "isin", lambda x, among: searched.append(among.numel()) or isin(x, among))
+    got = fast.generate(tokens, max_new_tokens=4, **options)
+    torch.testing.assert_close(got.scores, wanted.scores, rtol=0, atol=1e-4)
+    assert max(searched, default=0) < 100

@@ -9,6 +9,7 @@ import transformers as hf
 import ferrule
 from exported import call, without_torch
 from ferrule.models.generation.generate import latest_generation
+from ferrule.models.generation.step import layout_of
 from hybrids import HYBRIDS, hybrid, pair
 from model_support import alone, batching, is_one_program, newest_transformers, together
 from support import raises
@@ -50,6 +51,14 @@ def test_no_bit_depends_on_the_batch_a_prefix_a_restart_or_a_draft(name):
     wanted = scored(plain, inputs, 30, max_requests_per_batch=1, allow_block_sharing=False)
     fast = ferrule.accelerate(copy.deepcopy(stock), "int4", draft=ferrule.accelerate(stock, "int8"))
     assert scored(fast, inputs, 30) == scored(fast, inputs, 30, num_blocks=14) == wanted
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_deep_model_with_rounded_inputs_is_not_taken_for_one_whose_tokens_meet(dtype):
+    kinds = ["linear_attention"] * 15 + ["full_attention"]
+    sizes = {"num_hidden_layers": 16, "layer_types": kinds, "linear_num_value_heads": 14, "hidden_size": 256}
+    fast = ferrule.accelerate(hybrid("qwen3_5_text", **sizes).to(dtype), "int8")
+    assert len(layout_of(fast).states) == 30
 
 
 def test_a_later_turn_goes_on_from_a_state():

@@ -14,6 +14,7 @@ from torch import Tensor
 CHOICES = ("_attn_implementation_internal", "_experts_implementation_internal")
 HAS_BATCHING = Version(transformers.__version__).release >= (5, 27)
 # Those of a model that the loop of `generate` calls, and the engine would not.
+PROCESSORS_METHOD = "_get_logits_processor"
 LOOP_METHODS = "_sample", "_prefill", "_update_model_kwargs_for_generation"
 
 

@@ -189,3 +189,7 @@ def _generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 def install(model: Any) -> None:
     if isinstance(model, hf.GenerationMixin):
         vars(model).setdefault("generate", Method(model, "generate"))
+        if getattr(
+            getattr(model, "config", None), "is_encoder_decoder", False
+        ):  # which the engine never runs
+            vars(model).setdefault(private.PROCESSORS_METHOD, Method(model, private.PROCESSORS_METHOD))

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ferrule._run.engine import array_at
 from ferrule._runtime.engine_abi import Choice
+from ferrule.models import private
+from ferrule.models.method import own_method, replaces
 
 # In the order in which the engine and transformers both apply them. Each has the attributes that it needs, by
 # a request's names for them.
@@ -82,3 +84,27 @@ def apply(processors: Any, vocabulary: int, choice: Choice) -> None:
         logits_in(choice, vocabulary),
     )
     logits.copy_(processors(torch.from_numpy(tokens.copy()), logits.clone()))
+
+
+class _Suppressor(hf.LogitsProcessor):
+    """The original searches the whole vocabulary at each step, which takes a quarter of Whisper's time."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        tokens = self.original.suppress_tokens
+        return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])], -math.inf)
+
+
+@replaces(private.PROCESSORS_METHOD)
+def _for_transformers_loop(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    made, kind = (
+        getattr(type(model), private.PROCESSORS_METHOD)(model, *args, **kwargs),
+        hf.SuppressTokensLogitsProcessor,
+    )
+    if not own_method(kind, "__call__"):
+        return made
+    return hf.LogitsProcessorList(
+        _Suppressor(p) if type(p) is kind and p.suppress_tokens.dtype == torch.int64 else p for p in made
+    )

@@ -167,21 +167,26 @@ def _usual_call(model: Any, trial: paging.Trial, cache: Any, rows: Mapping[str, 
     return _call(model, batch, rows["tokens"], rows["wanted"], use_cache=True, **{KEYWORD: cache})
 
 
+def _differ(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    got, wanted = (logits.nan_to_num(0, 0, 0) for logits in (got, wanted))
+    return bool((got - wanted).norm() > tolerance * wanted.norm())
+
+
 def _try(model: Any) -> tuple[paging.Trial, bool, int]:
     """In a trial, attention and recurrences see only a token's own values. So two tokens must get the same
     logits among others in a packed batch as they do in the model's usual call, at the end of a long cache."""
     packed, usual, cache = paging.Trial(), paging.Trial(), _LongCache(model.config)
     got = logits_of(model, _rows([3, 2, 3, 1], [2, 1, 0, 0], [3, 1, 0]), packed)
-    wanted = _usual_call(model, usual, cache, _rows([1, 2], [0, 1], [0, 1]))
-    if packed.states:  # which have other code for a later token
-        wanted = torch.cat([wanted, _usual_call(model, usual, cache, _rows([3], [2], [0]))], 1)
-    got, wanted = (logits.nan_to_num(0, 0, 0) for logits in (got[:, : wanted.shape[1]], wanted))
+    usual.expected = [result[:, rows] for rows in ([3, 1], [0]) for result in packed.results]
     is_coarse = model.dtype != torch.float32 or model.ferrule_settings.weights
-    if (
-        not (packed.calls or packed.states)
-        or (got - wanted).norm() > (1e-2 if is_coarse else 1e-4) * wanted.norm()
-    ):
+    wanted = _usual_call(model, usual, cache, _rows([1, 2], [0, 1], [0, 1]))
+    if not (packed.calls or packed.states) or _differ(got[:, :2], wanted, 1e-2 if is_coarse else 1e-4):
         raise Unpageable("its tokens meet outside attention")
+    # A recurrent layer has other code for a later token, which rounds in other places.
+    if packed.states and _differ(
+        got[:, 2:], _usual_call(model, usual, cache, _rows([3], [2], [0])), 0.2 if is_coarse else 1e-4
+    ):
+        raise Unpageable("it treats a generated token otherwise than one of a prompt")
     is_its_cache = (
         not packed.states
         and len(cache.given) == len(usual.calls) == len(cache.layers)
