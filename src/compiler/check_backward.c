@@ -258,6 +258,11 @@ void check_backward(compiler *c, const library *lib, op *o) {
     formula_parser p = {.lib = lib, .builtins = "torch " BUILTINS, .op = o};
     const strings outputs = name_outputs(c, &p);
     read_differentiability(c, o, outputs);
+    EACH (const node *, item,
+          as_list(c, lookup(o->entry, "surrogate_gradients"), "`surrogate_gradients`")->children) {
+        const strings names = check_inputs(c, o, (formulas){0}, *item);
+        EACH (const char *, name, names) PUSH(c->memory, o->surrogates, *name);
+    }
     if (is_null(either)) return;
     if (p.gradients.count == 0)
         error(c, at(either), "`%s` returns and writes no tensor, so it has no gradient", o->label);

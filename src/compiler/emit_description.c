@@ -40,7 +40,7 @@ static const char *place(arena *memory, span where) {
 static const char *describe_python_file(arena *memory, const library *lib, int file) {
     strings functions = {0};
     EACH (op *, o, lib->ops) {
-        const python_function named[] = {(*o)->reference, (*o)->fake, (*o)->vmap};
+        const python_function named[] = {(*o)->reference, (*o)->fake, (*o)->vmap, (*o)->compare};
         for (int i = 0; i < COUNT(named); i++)
             if (named[i].name && named[i].file == file)
                 PUSH(memory, functions,
@@ -202,7 +202,8 @@ static void emit_operator(writer *w, const op *o, bool last) {
     line(w, "\"jax_backward\": %s,", describe_formulas(memory, o->jax_formulas));
     line(w, "\"constants\": %s, \"one_call\": %s, \"numbers\": %s,", texts(memory, o->constants),
          texts(memory, o->batchable), texts(memory, o->numbers));
-    line(w, "\"special_values\": %s,", o->special_values);
+    line(w, "\"special_values\": %s, \"surrogate_gradients\": %s,", o->special_values,
+         texts(memory, o->surrogates));
     line(w, "\"samples\": %s, \"tolerance\": %s, \"ranges\": %s, \"draw\": %s", o->samples, o->tolerance,
          o->ranges, o->draw);
     close_block(w, last ? "}" : "},");

@@ -271,6 +271,7 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
         function_option(memory, lib, "vmap", o->vmap),
         function_option(memory, lib, "reference", o->reference),
         function_option(memory, lib, "fake", o->fake),
+        function_option(memory, lib, "compare", o->compare),
         words_option(memory, "tags", o->tags),
         o->autocast ? format(memory, "autocast=%s", o->autocast) : NULL,
         o->inlined ? "inline=True" : NULL,

@@ -107,6 +107,8 @@ void read_key(compiler *c, library *lib, op *o, const node *key, const node *val
         o->reference = read_python_function(c, lib, value, what);
     } else if (same(name, "fake")) {
         o->fake = read_python_function(c, lib, value, what);
+    } else if (same(name, "compare")) {
+        o->compare = read_python_function(c, lib, value, what);
     } else if (same(name, "out")) {
         o->wants_out = as_bool(c, value, what);
     } else if (same(name, "inline")) {
@@ -165,7 +167,9 @@ op *read_operator(compiler *c, library *lib, const node *entry, const node *func
                 error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(key->text, "doc samples tolerance ranges draw special_values jax_backward"))
+        if (!is_among(
+                key->text,
+                "doc samples tolerance ranges draw special_values compare surrogate_gradients jax_backward"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return NULL;

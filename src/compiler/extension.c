@@ -8,7 +8,7 @@ static op *extend(compiler *c, library *lib, const op *declared, const node *ent
     op *o = NEW(c->memory, op);
     *o = *declared;
     memset(o->kernels, 0, sizeof o->kernels);
-    o->reference = o->fake = o->vmap = (python_function){0};
+    o->reference = o->fake = o->vmap = o->compare = (python_function){0};
     o->inlined = o->guards_elements = false;
     EACH_PAIR (key, value, entry) {
         if (!is_among(key->text, KEYS))

@@ -139,7 +139,7 @@ typedef struct op {
     const char *doc, *autocast; /* the second as Python */
     strings tags;
     kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END], plan;
-    python_function reference, fake, vmap;
+    python_function reference, fake, vmap, compare;
     bool vmap_in_one_call;
     strings batchable; /* the arguments that such a call gives one more dimension */
     strings numbers;   /* the tensor arguments that take a Python number too */
@@ -160,7 +160,8 @@ typedef struct op {
     steps bind, elements, describe;
     bool data_dependent;
     formulas formulas, tangents, jax_formulas;
-    strings constants; /* the outputs that `output_differentiability` leaves outside the graph */
+    strings constants;  /* the outputs that `output_differentiability` leaves outside the graph */
+    strings surrogates; /* the arguments under `surrogate_gradients` */
     const char *samples, *tolerance, *ranges, *draw, *special_values; /* as JSON */
     uint64_t digest;
 

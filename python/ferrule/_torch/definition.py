@@ -59,6 +59,7 @@ class Definition:
     batchable: tuple[str, ...] = ()  # with `vmap: one_call`, the arguments that can take one more dimension
     constants: tuple[str, ...] = ()  # the outputs that the entry says have no gradient
     numbers: tuple[str, ...] = ()  # the tensor arguments that take a Python number too
+    compare: Function | None = None  # for the checker
     is_overridden: bool = False  # someone else has registered a kernel, so only the dispatcher may call it
     origin: tuple[Path, bytes] | None = None  # its library's folder, and the digest of the shared object
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks

@@ -56,6 +56,7 @@ class Library(Built):
         one_call: tuple[str, ...] = (),
         constants: tuple[str, ...] = (),
         numbers: tuple[str, ...] = (),
+        compare: tuple[str, str] | None = None,
     ) -> Operator:
         native = self._native(name)
         if optional and not reference and not any(native.kernels):
@@ -64,7 +65,8 @@ class Library(Built):
         for traced in (fake, vmap, reference if traces_reference else None):
             digest += self.file(traced[0]).digest if traced else ""
         functions = [
-            self.file(found[0]).function(found[1]) if found else None for found in (reference, fake, vmap)
+            self.file(found[0]).function(found[1]) if found else None
+            for found in (reference, fake, vmap, compare)
         ]
         self.definitions[name] = Definition(
             native,
@@ -84,6 +86,7 @@ class Library(Built):
             batchable=one_call,
             constants=constants,
             numbers=numbers,
+            compare=functions[3],
             origin=self.origin,
         )
         return registry.operator_named(name)
