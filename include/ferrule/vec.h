@@ -38,6 +38,7 @@
  *   fr_vfma(a, b, c)         a * b + c; rounded once where FR_FUSED is 1
  *   fr_vmax(a, b), fr_vmin   NaN if b is NaN; if only a is, either NaN or b
  *   fr_vsqrt(a)
+ *   fr_vfma_double, fr_vsqrt_double  the same for fr_vd
  *   fr_vany(mask)            whether a comparison, such as a < b, holds in some lane
  *   fr_vmul_wide(a, b)       for each 64-bit lane of two fr_vwide, the product of their low halves
  *   fr_vload_bytes(p, n)     the first n bytes of a vector, and zeros; fr_vstore_bytes(p, v, n)
@@ -99,6 +100,41 @@ FR_INLINE fr_vf fr_vfma_exact(fr_vf a, fr_vf b, fr_vf c) {
 
 /* To the nearest integer, ties to even. For |a| < 2^22. */
 FR_INLINE fr_vi fr_vround(fr_vf a) { return (fr_vi)(a + 0x1.8p23f) - (fr_vi)fr_vsplat(0x1.8p23f); }
+
+FR_INLINE fr_vi fr_visnan(fr_vf a) { return (fr_vi)fr_vabs(a) > 0x7F800000; }
+
+/* Negates the lanes in which `where` is negative. */
+FR_INLINE fr_vf fr_vflip_sign(fr_vf a, fr_vi where) { return (fr_vf)((fr_vi)a ^ (where & INT32_MIN)); }
+
+/* To whole floats, exactly as C's functions do for every input. fr_vnearest takes ties to even. */
+#ifndef FR_OWN_ROUNDING
+FR_INLINE fr_vf fr_vnearest(fr_vf a) {
+    const fr_vf size = fr_vabs(a);
+    return fr_vblend(size < 0x1p23f, fr_vflip_sign((size + 0x1p23f) - 0x1p23f, (fr_vi)a), a);
+}
+
+FR_INLINE fr_vf fr_vfloor(fr_vf a) {
+    const fr_vf nearest = fr_vnearest(a);
+    return fr_vblend(nearest > a, nearest - 1.0f, nearest);
+}
+
+FR_INLINE fr_vf fr_vceil(fr_vf a) { return -fr_vfloor(-a); }
+FR_INLINE fr_vf fr_vtrunc(fr_vf a) { return fr_vflip_sign(fr_vfloor(fr_vabs(a)), (fr_vi)a); }
+#endif
+
+/* p[index] in the lanes where a comparison holds. The others read nothing, and are zero. */
+#ifndef FR_OWN_GATHER
+FR_INLINE fr_vf fr_vgather_where(const float *p, fr_vi index, fr_vi mask) {
+    fr_vf v = {0};
+    for (int i = 0; i < FR_LANES; i++)
+        if (mask[i]) v[i] = p[index[i]];
+    return v;
+}
+#endif
+
+FR_INLINE fr_vf fr_vgather(const float *p, fr_vi index) {
+    return fr_vgather_where(p, index, fr_vsplat_int(-1));
+}
 
 /* `a` in the first `count` lanes, and `rest` in the others. */
 FR_INLINE fr_vf fr_vkeep(fr_vf a, int64_t count, float rest) {
@@ -270,72 +306,26 @@ FR_SUM_EACH(fr_vsum_each_int, fr_vi)
 #undef FR_SUM_EACH
 #endif
 
-/* Functions. Each keeps a NaN, and is within 2 units in the last place. */
+/* Lane i is the sum of lanes 0 to i, added as a tree. Adding -0 changes no float. */
+#define FR_PREFIX_SUM(name, type, sum_type, nothing)                                                         \
+    FR_INLINE type name(type a) {                                                                            \
+        const fr_vf none = fr_vsplat(nothing);                                                               \
+        sum_type sum = (sum_type)a;                                                                          \
+        sum += (sum_type)FR_SHUFFLE((fr_vf)sum, none, FR_LANE_BACK1);                                        \
+        sum += (sum_type)FR_SHUFFLE((fr_vf)sum, none, FR_LANE_BACK2);                                        \
+        if (FR_LANES > 4) sum += (sum_type)FR_SHUFFLE((fr_vf)sum, none, FR_LANE_BACK4);                      \
+        if (FR_LANES > 8) sum += (sum_type)FR_SHUFFLE((fr_vf)sum, none, FR_LANE_BACK8);                      \
+        return (type)sum;                                                                                    \
+    }
+FR_PREFIX_SUM(fr_vprefix_sum, fr_vf, fr_vf, -0.0f)
+FR_PREFIX_SUM(fr_vprefix_sum_int, fr_vi, fr_vu, 0.0f)
+#undef FR_PREFIX_SUM
 
-/* e^x = 2^n * e^r. Gives e^r, and n in the low bits of `shifted`. */
-FR_INLINE fr_vf fr_vexp_reduced(fr_vf x, fr_vf *shifted) {
-    const fr_vf magic = fr_vsplat(0x1.8p23f + 127);
-    *shifted = fr_vfma(x, fr_vsplat(1.44269504f), magic);
-    fr_vf n = *shifted - magic;
-    fr_vf r = fr_vfma(n, fr_vsplat(2.12194440e-4f),
-                      fr_vfma(n, fr_vsplat(-0.693359375f), x)); /* ln 2, in two parts */
-    fr_vf p = fr_vfma(fr_vsplat(0.00138145592f), r, fr_vsplat(0.00836873613f));
-    p = fr_vfma(p, r, fr_vsplat(0.041668389f));
-    p = fr_vfma(p, r, fr_vsplat(0.166665211f));
-    p = fr_vfma(p, r, fr_vsplat(0.49999994f));
-    p = fr_vfma(p, r, fr_vsplat(1.0f));
-    return fr_vfma(p, r, fr_vsplat(1.0f));
-}
+/* Each of these needs those before it. */
+#include <ferrule/vec/doubles.h>
 
-/* e^x for x <= 0, as a softmax needs it. Below -87.7 it is 0. */
-FR_INLINE fr_vf fr_vexp_negative(fr_vf x) {
-    fr_vf shifted, mantissa = fr_vexp_reduced(fr_vmax(fr_vsplat(-88.0f), x), &shifted);
-    return mantissa * (fr_vf)((fr_vu)shifted << 23);
-}
+#include <ferrule/vec/functions.h>
 
-FR_INLINE fr_vf fr_vexp(fr_vf x) {
-    fr_vf shifted,
-        mantissa = fr_vexp_reduced(fr_vmin(fr_vsplat(89.0f), fr_vmax(fr_vsplat(-104.0f), x)), &shifted);
-    /* In two halves, so that the largest results and the subnormal ones have a power of two to use. */
-    fr_vu twice_biased = (fr_vu)shifted - (fr_vu)fr_vsplat(0x1.8p23f) + 127, half = twice_biased >> 1;
-    return mantissa * (fr_vf)(half << 23) * (fr_vf)((twice_biased - half) << 23);
-}
-
-FR_INLINE fr_vf fr_vtanh(fr_vf x) {
-    fr_vf size = fr_vabs(x), square = x * x, e = fr_vexp_negative(-2.0f * size);
-    fr_vf p = fr_vfma(fr_vsplat(-0.00571704237f), square, fr_vsplat(0.0206505843f));
-    p = fr_vfma(p, square, fr_vsplat(-0.0537434965f));
-    p = fr_vfma(p, square, fr_vsplat(0.133314908f));
-    p = fr_vfma(p, square, fr_vsplat(-0.333332837f));
-    fr_vf magnitude = fr_vselect(size < 0.625f, fr_vfma(p * square, size, size), (1.0f - e) / (1.0f + e));
-    return (fr_vf)((fr_vi)magnitude | ((fr_vi)x & INT32_MIN));
-}
-
-/* These two have a narrower domain, outside which the result is unspecified. */
-
-/* ln x for a positive, finite, normal x, within 2 units in the last place. */
-FR_INLINE fr_vf fr_vlog_normal(fr_vf x) {
-    /* x = 2^n * (1 + f), with 1 + f between the roots of 1/2 and 2. Then ln(1 + f) = 2 atanh(s). */
-    fr_vi exponent = (fr_vi)((fr_vu)x - 0x3F3504F3) >> 23;
-    fr_vf n = fr_vfrom_int(exponent), f = (fr_vf)((fr_vu)x - ((fr_vu)exponent << 23)) - 1.0f;
-    fr_vf s = f / (f + 2.0f), square = s * s;
-    fr_vf p = fr_vfma(fr_vsplat(2.0f / 9), square, fr_vsplat(2.0f / 7));
-    p = fr_vfma(p, square, fr_vsplat(2.0f / 5));
-    p = fr_vfma(p, square, fr_vsplat(2.0f / 3));
-    fr_vf small = fr_vfma(s, fr_vfma(p, square, -f), n * -2.12194440e-4f);
-    return fr_vfma(n, fr_vsplat(0.693359375f), f + small);
-}
-
-/* cos(2 pi x) for |x| < 2^22, within 2.5e-7. */
-FR_INLINE fr_vf fr_vcos_turns(fr_vf x) {
-    /* The series of sin(2 pi t), for t within a quarter turn of zero. */
-    fr_vf t = 0.25f - fr_vabs(x - ((x + 0x1.8p23f) - 0x1.8p23f)), square = t * t;
-    fr_vf p = fr_vfma(fr_vsplat(3.81995258f), square, fr_vsplat(-15.0946426f));
-    p = fr_vfma(p, square, fr_vsplat(42.0586939f));
-    p = fr_vfma(p, square, fr_vsplat(-76.7058598f));
-    p = fr_vfma(p, square, fr_vsplat(81.6052493f));
-    p = fr_vfma(p, square, fr_vsplat(-41.3417022f));
-    return fr_vfma(t, fr_vfma(p, square, fr_vsplat(2.28318531f)), 4.0f * t);
-}
+#include <ferrule/vec/precise.h>
 
 #endif

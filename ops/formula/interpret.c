@@ -1,35 +1,14 @@
-#include "elementary.h"
 #include "formula.h"
 
+#include <ferrule/vec.h>
+#include <math.h>
+
 FR_INLINE fr_vf truth(fr_vi mask) { return (fr_vf)(mask & (fr_vi)fr_vsplat(1)); }
-FR_INLINE fr_vf maximum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmax(x, y)); }
-FR_INLINE fr_vf minimum(fr_vf x, fr_vf y) { return fr_vselect(is_nan(x), x, fr_vmin(x, y)); }
-
-/* The chance that a standard normal exceeds x >= 0. The polynomial is a minimax fit of the relative error,
- * which stays below 2e-7 * (1 + x * x / 4). */
-FR_INLINE fr_vf normal_tail(fr_vf x) {
-    const fr_vf t = 1 / fr_vfma(x, fr_vsplat(0.26f), fr_vsplat(1));
-    fr_vf p = fr_vfma(t, fr_vsplat(-0.074034755f), fr_vsplat(0.232750523f));
-    p = fr_vfma(p, t, fr_vsplat(-0.111682921f));
-    p = fr_vfma(p, t, fr_vsplat(0.170031828f));
-    p = fr_vfma(p, t, fr_vsplat(0.0720401422f));
-    p = fr_vfma(p, t, fr_vsplat(0.107390295f));
-    p = fr_vfma(p, t, fr_vsplat(0.103504797f));
-    return p * t * fr_vexp_negative(-0.5f * x * x);
-}
-
-/* Near zero, one minus the tail would cancel, so a fit of erf(x) / x serves there. */
-FR_INLINE fr_vf error_function(fr_vf x) {
-    const fr_vf size = fr_vabs(x), square = x * x;
-    fr_vf p = fr_vfma(square, fr_vsplat(-0.0243892062f), fr_vsplat(0.112456261f));
-    p = fr_vfma(p, square, fr_vsplat(-0.376107338f));
-    p = fr_vfma(p, square, fr_vsplat(1.12837902f));
-    const fr_vf far = fr_vfma(normal_tail(size * 1.41421356f), fr_vsplat(-2), fr_vsplat(1));
-    return (fr_vf)((fr_vi)fr_vblend(size < 0.5f, p * size, far) | ((fr_vi)x & INT32_MIN));
-}
+FR_INLINE fr_vf maximum(fr_vf x, fr_vf y) { return fr_vselect(fr_visnan(x), x, fr_vmax(x, y)); }
+FR_INLINE fr_vf minimum(fr_vf x, fr_vf y) { return fr_vselect(fr_visnan(x), x, fr_vmin(x, y)); }
 
 FR_INLINE fr_vf gelu(fr_vf x) {
-    const fr_vf tail = normal_tail(fr_vabs(x));
+    const fr_vf tail = fr_vnormal_tail(fr_vabs(x));
     return x * fr_vblend(x > 0, 1 - tail, tail);
 }
 
@@ -79,24 +58,24 @@ static void map(operation op, const step *given) {
     case OP_EQ: MAP(truth(x == y));
     case OP_WHERE: MAP(fr_vselect(x != 0, y, z));
     case OP_SQRT: MAP(fr_vsqrt(x));
-    case OP_RSQRT: MAP(1 / fr_vsqrt(x));
+    case OP_RSQRT: MAP(fr_vrsqrt(x));
     case OP_EXP: MAP(fr_vexp(x));
     case OP_TANH: MAP(fr_vtanh(x));
-    case OP_SIGMOID: MAP(gate(fr_vsplat(1), x));
-    case OP_ERF: MAP(error_function(x));
+    case OP_SIGMOID: MAP(fr_vsigmoid(x));
+    case OP_ERF: MAP(fr_verf(x));
     case OP_RELU: MAP(fr_vmax(fr_vsplat(0), x));
     case OP_SILU: MAP(gate(x, x));
     case OP_GELU: MAP(gelu(x));
     case OP_GELU_TANH: MAP(gate(x, x * fr_vfma(x * x, fr_vsplat(0.0713548163f), fr_vsplat(1.59576912f))));
     case OP_BFLOAT16: MAP(rounded(x, FR_BFLOAT16));
     case OP_FLOAT16: MAP(rounded(x, FR_FLOAT16));
-    case OP_LOG: MAP(logarithm(x));
-    case OP_LOG1P: MAP(log_of_one_plus(x));
-    case OP_EXPM1: MAP(exp_minus_one(x));
-    case OP_SIN: MAP(sine(x, 0));
-    case OP_COS: MAP(sine(x, 1));
-    case OP_FLOOR: MAP(round_down(x));
-    case OP_POW: MAP(power(x, y));
+    case OP_LOG: MAP(fr_vlog(x));
+    case OP_LOG1P: MAP(fr_vlog1p(x));
+    case OP_EXPM1: MAP(fr_vexpm1(x));
+    case OP_SIN: MAP(fr_vsin(x));
+    case OP_COS: MAP(fr_vcos(x));
+    case OP_FLOOR: MAP(fr_vfloor(x));
+    case OP_POW: MAP(fr_vpow(x, y));
     case OP_ROTATE_PAIRS: MAP(fr_vswap(x, 1) * alternating);
     default: MAP(x);
     }
@@ -138,7 +117,7 @@ static float largest_in_row(lines from, int64_t row, int64_t width) {
     fr_vf largest = fr_vsplat(-INFINITY);
     for (int64_t d = 0; d < width; d += FR_LANES)
         largest = maximum(largest, fr_vkeep(load(from, row, d), width - d, -INFINITY));
-    return fr_vany(is_nan(largest)) ? NAN : fr_vlargest(largest);
+    return fr_vany(fr_visnan(largest)) ? NAN : fr_vlargest(largest);
 }
 
 static void reduce(operation op, const step *s) {

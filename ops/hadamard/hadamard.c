@@ -15,8 +15,6 @@
 
 enum { RADIX = 8, RUN = RADIX * FR_LANES, PIECE = 4096, MOST_ORDER = 28 };
 
-typedef double fr_vd __attribute__((vector_size(sizeof(fr_vf))));
-
 typedef struct job {
     const fr_tensor *x, *out;
     double scale;

@@ -9,8 +9,6 @@ typedef struct sequence {
     bool reverse;
 } sequence;
 
-FR_INLINE fr_vf logistic(fr_vf x) { return 1.0f / (1.0f + fr_vexp(-x)); }
-
 /* Of one row. `given` and `own` are the products of the input and of the hidden state. */
 static void apply_gates(int64_t width, const float *given, const float *own, float *hidden, float *cell) {
     for (int64_t d = 0; d < width; d += FR_LANES) {
@@ -19,12 +17,12 @@ static void apply_gates(int64_t width, const float *given, const float *own, flo
             x[gate] = fr_vload_some(given, gate * width + d, FR_FLOAT32, width - d);
             h[gate] = fr_vload_some(own, gate * width + d, FR_FLOAT32, width - d);
         }
-        const fr_vf first = logistic(x[0] + h[0]), second = logistic(x[1] + h[1]),
+        const fr_vf first = fr_vsigmoid(x[0] + h[0]), second = fr_vsigmoid(x[1] + h[1]),
                     old = fr_vload_some(cell ? cell : hidden, d, FR_FLOAT32, width - d);
         if (cell) {
             const fr_vf kept = second * old + first * fr_vtanh(x[2] + h[2]);
             fr_vstore_some(cell, d, FR_FLOAT32, width - d, kept);
-            next = logistic(x[3] + h[3]) * fr_vtanh(kept);
+            next = fr_vsigmoid(x[3] + h[3]) * fr_vtanh(kept);
         } else {
             const fr_vf candidate = fr_vtanh(x[2] + first * h[2]);
             next = candidate + second * (old - candidate);

@@ -23,6 +23,22 @@ FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
     return (fr_vwide)_mm256_mul_epu32((__m256i)a, (__m256i)b);
 }
 
+FR_INLINE fr_vd fr_vfma_double(fr_vd a, fr_vd b, fr_vd c) { return _mm256_fmadd_pd(a, b, c); }
+FR_INLINE fr_vd fr_vsqrt_double(fr_vd a) { return _mm256_sqrt_pd(a); }
+
+#define FR_OWN_ROUNDING
+FR_INLINE fr_vf fr_vnearest(fr_vf a) {
+    return _mm256_round_ps(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FR_INLINE fr_vf fr_vfloor(fr_vf a) { return _mm256_round_ps(a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+FR_INLINE fr_vf fr_vceil(fr_vf a) { return _mm256_round_ps(a, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC); }
+FR_INLINE fr_vf fr_vtrunc(fr_vf a) { return _mm256_round_ps(a, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
+
+#define FR_OWN_GATHER
+FR_INLINE fr_vf fr_vgather_where(const float *p, fr_vi index, fr_vi mask) {
+    return _mm256_mask_i32gather_ps(_mm256_setzero_ps(), p, (__m256i)index, (__m256)mask, 4);
+}
+
 #define FR_OWN_BLEND
 FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return _mm256_blendv_ps(b, a, (__m256)mask); }
 

@@ -25,6 +25,29 @@ FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
     return (fr_vwide)_mm512_maskz_mul_epu32(0xFF, (__m512i)a, (__m512i)b);
 }
 
+FR_INLINE fr_vd fr_vfma_double(fr_vd a, fr_vd b, fr_vd c) { return _mm512_fmadd_pd(a, b, c); }
+FR_INLINE fr_vd fr_vsqrt_double(fr_vd a) { return _mm512_maskz_sqrt_pd(0xFF, a); }
+
+#define FR_OWN_ROUNDING
+FR_INLINE fr_vf fr_vnearest(fr_vf a) {
+    return _mm512_maskz_roundscale_ps(FR_ALL_LANES, a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+FR_INLINE fr_vf fr_vfloor(fr_vf a) {
+    return _mm512_maskz_roundscale_ps(FR_ALL_LANES, a, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+FR_INLINE fr_vf fr_vceil(fr_vf a) {
+    return _mm512_maskz_roundscale_ps(FR_ALL_LANES, a, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
+}
+FR_INLINE fr_vf fr_vtrunc(fr_vf a) {
+    return _mm512_maskz_roundscale_ps(FR_ALL_LANES, a, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
+
+#define FR_OWN_GATHER
+FR_INLINE fr_vf fr_vgather_where(const float *p, fr_vi index, fr_vi mask) {
+    return _mm512_mask_i32gather_ps(_mm512_setzero_ps(), _mm512_movepi32_mask((__m512i)mask), (__m512i)index,
+                                    p, 4);
+}
+
 FR_INLINE __mmask64 fr_first_bytes(int64_t count) {
     return count >= 64 ? ~UINT64_C(0) : (UINT64_C(1) << count) - 1;
 }

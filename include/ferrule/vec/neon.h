@@ -24,6 +24,17 @@ FR_INLINE fr_vwide fr_vmul_wide(fr_vwide a, fr_vwide b) {
     return (fr_vwide)vmull_u32(vmovn_u64((uint64x2_t)a), vmovn_u64((uint64x2_t)b));
 }
 
+FR_INLINE fr_vd fr_vfma_double(fr_vd a, fr_vd b, fr_vd c) {
+    return (fr_vd)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
+}
+FR_INLINE fr_vd fr_vsqrt_double(fr_vd a) { return (fr_vd)vsqrtq_f64((float64x2_t)a); }
+
+#define FR_OWN_ROUNDING
+FR_INLINE fr_vf fr_vnearest(fr_vf a) { return (fr_vf)vrndnq_f32((float32x4_t)a); }
+FR_INLINE fr_vf fr_vfloor(fr_vf a) { return (fr_vf)vrndmq_f32((float32x4_t)a); }
+FR_INLINE fr_vf fr_vceil(fr_vf a) { return (fr_vf)vrndpq_f32((float32x4_t)a); }
+FR_INLINE fr_vf fr_vtrunc(fr_vf a) { return (fr_vf)vrndq_f32((float32x4_t)a); }
+
 /* Through memcpy, since these may be handed the bytes of a vector. */
 FR_INLINE uint16x4_t fr_load_four_u16(const uint16_t *p) {
     uint16x4_t narrow;

@@ -31,6 +31,12 @@ FR_INLINE fr_vf fr_vsqrt(fr_vf a) {
     return a;
 }
 
+FR_INLINE fr_vd fr_vfma_double(fr_vd a, fr_vd b, fr_vd c) { return a * b + c; }
+FR_INLINE fr_vd fr_vsqrt_double(fr_vd a) {
+    for (int i = 0; i < FR_DOUBLE_LANES; i++) a[i] = __builtin_sqrt(a[i]);
+    return a;
+}
+
 FR_INLINE bool fr_vany(fr_vi mask) {
     int32_t any = 0;
     for (int i = 0; i < FR_LANES; i++) any |= mask[i];

@@ -3,8 +3,10 @@
 #define FERRULE_VEC_TYPES_H
 
 #define FR_LANES (1 << FR_LANES_LOG2)
+#define FR_DOUBLE_LANES (1 << (FR_LANES_LOG2 - 1))
 
 typedef float fr_vf __attribute__((vector_size(4 * FR_LANES)));
+typedef double fr_vd __attribute__((vector_size(4 * FR_LANES)));
 typedef int32_t fr_vi __attribute__((vector_size(4 * FR_LANES)));
 typedef uint32_t fr_vu __attribute__((vector_size(4 * FR_LANES)));
 typedef uint64_t fr_vwide __attribute__((vector_size(4 * FR_LANES)));
@@ -28,6 +30,10 @@ typedef uint64_t fr_vwide __attribute__((vector_size(4 * FR_LANES)));
 #define FR_LANE_SWAP2(i) ((i) ^ 2)
 #define FR_LANE_SWAP4(i) (((i) ^ 4) % FR_LANES)
 #define FR_LANE_SWAP8(i) (((i) ^ 8) % FR_LANES)
+#define FR_LANE_BACK1(i) ((i) >= 1 ? (i)-1 : FR_LANES)
+#define FR_LANE_BACK2(i) ((i) >= 2 ? (i)-2 : FR_LANES)
+#define FR_LANE_BACK4(i) ((i) >= 4 ? (i)-4 : FR_LANES)
+#define FR_LANE_BACK8(i) ((i) >= 8 ? (i)-8 : FR_LANES)
 
 #ifdef __clang__
 #define FR_SHUFFLE(a, b, source) __builtin_shufflevector(a, b, FR_EACH_LANE(source))
