@@ -73,6 +73,15 @@ typedef struct fr_report {
     int64_t element, value;
 } fr_report;
 
+/* A call of a built-in operator, as <ferrule/builtins.h> makes it. */
+typedef enum fr_route { FR_ROUTE_CALL = 0, FR_ROUTE_REDISPATCH = 1, FR_ROUTE_INFER = 2 } fr_route;
+typedef struct fr_named_call {
+    const char *name; /* "built-in ferrule::matmul". By its first word, a bundle knows that it needs them */
+    fr_route route;
+    fr_backend backend;
+    int argument_count, result_count;
+} fr_named_call;
+
 /* Use the functions below, not this table. It only ever grows at its end. */
 typedef struct fr_services {
     const struct fr_contract_services *contract;
@@ -94,6 +103,9 @@ typedef struct fr_services {
     const char *(*watch)(fr_context *ctx, fr_report *report); /* gives the operator's label */
     fr_processor (*processor)(fr_context *ctx);
     fr_status (*loop)(fr_context *ctx, const fr_loop *loop);
+    /* Since version 3. */
+    fr_status (*call_builtin)(fr_context *ctx, const fr_named_call *call, const fr_value *in, fr_value *out);
+    void (*free_task_results)(fr_context *ctx);
 } fr_services;
 
 struct fr_context {
@@ -160,6 +172,10 @@ static inline fr_status fr_parallel_sum(fr_context *ctx, const void *args, int64
     for (int64_t i = 0; i < width; i++) sums[i] = 0;
     return fr_parallel_reduce(ctx, args, count, grain, scratch_bytes, job, sums, width * 8, fr_add_doubles);
 }
+
+/* A task or job may call operators. They run on its thread, and their results last until it returns or calls
+ * this. Anywhere else, this does nothing. */
+static inline void fr_free_task_results(fr_context *ctx) { ctx->services->free_task_results(ctx); }
 
 /* The remaining functions are for the kernel's own thread. Those that return a pointer return NULL once
  * they have failed the call, and the kernel should then return FR_ERROR. */

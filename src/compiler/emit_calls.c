@@ -56,8 +56,15 @@ static void emit_call(writer *w, const op *o, const char *route) {
         else
             line(w, "fr_in[%d].%s = %s;", i, member_of(p->code), name);
     }
+    line(w, "#ifdef FR_CALLS_BY_NAME");
+    line(w, "const fr_named_call fr_what = {\"built-in %s\", FR_ROUTE_%s, %s, %d, %d};", o->name,
+         upper_case(memory, route), with_backend ? "backend" : "FR_BACKEND_CPU", o->arguments.count,
+         o->results.count);
+    line(w, "FR_TRY(ctx->services->call_builtin(ctx, &fr_what, fr_in, fr_out));");
+    line(w, "#else");
     line(w, "FR_TRY(ctx->services->%s(ctx, %s%s_op(), fr_in, %d, fr_out));", route,
          with_backend ? "backend, " : "", o->c_name, o->arguments.count);
+    line(w, "#endif");
     for (int i = 0; i < o->results.count; i++) {
         const param *p = &o->results.items[i];
         bool boxed = is_optional(p) && !same(p->code, "?T");

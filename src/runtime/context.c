@@ -2,6 +2,7 @@
 
 #include "frame.h"
 #include "geometry.h"
+#include "inner_calls.h"
 #include "text.h"
 
 #include <stdlib.h>
@@ -115,13 +116,15 @@ static const fr_services services = {
     .copy = copy,
     .resize = resize_argument,
     .result = result_slot,
-    .call = fr_call,
-    .redispatch = fr_redispatch,
-    .infer = fr_infer,
+    .call = call_service,
+    .redispatch = redispatch_service,
+    .infer = infer_service,
     .device_state = device_state,
     .watch = watch_report,
     .processor = processor_in_use,
     .loop = run_loop,
+    .call_builtin = call_builtin,
+    .free_task_results = free_task_results,
 };
 
 void context_start(context *self, const fr_host *host) {

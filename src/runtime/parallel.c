@@ -1,6 +1,7 @@
 /* Divides work among the host's threads. The runtime numbers the workers itself, so a worker's number is
  * right even where the host runs a nested loop on one thread. */
 #include "context.h"
+#include "inner_calls.h"
 
 typedef struct loop {
     fr_context *ctx;
@@ -15,6 +16,7 @@ typedef struct loop {
 typedef struct share {
     loop *of;
     int worker;
+    task_scope *scope;
 } share;
 
 int thread_count(fr_context *ctx) { return (int)fr_max(context_of(ctx)->host->threads(), 1); }
@@ -40,14 +42,19 @@ static fr_status run_queue(fr_context *ctx, const void *data) {
     (void)ctx;
     const share *s = data;
     loop *l = s->of;
-    for (int64_t item; (item = atomic_fetch_add_explicit(&l->next, 1, memory_order_relaxed)) < l->count;)
+    for (int64_t item; (item = atomic_fetch_add_explicit(&l->next, 1, memory_order_relaxed)) < l->count;) {
         l->task(l->data, item, item + 1, s->worker);
+        clear_task(s->scope);
+    }
     return FR_OK;
 }
 
 static void run_share(void *data, int worker) {
     loop *l = data;
-    run_caught(l->ctx, l->run, &(share){l, worker});
+    task_scope scope;
+    enter_task(&scope, l->ctx);
+    run_caught(l->ctx, l->run, &(share){l, worker, &scope});
+    leave_task(&scope);
 }
 
 static void start(loop *l, int64_t wanted) {

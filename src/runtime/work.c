@@ -1,5 +1,6 @@
 /* Loops whose tasks get the call's arguments, scratch memory of their own and a part of a reduction. */
 #include "context.h"
+#include "inner_calls.h"
 
 #include <string.h>
 
@@ -31,6 +32,7 @@ static void run_parts(void *data, int64_t begin, int64_t end, int worker) {
             memcpy(p->partials + part * p->partial_step, p->loop->total, (size_t)p->loop->total_bytes);
         run_job(p, range_start(p->loop->count, p->parts, part),
                 range_start(p->loop->count, p->parts, part + 1), worker, partial);
+        free_task_results(p->ctx);
     }
 }
 

@@ -179,6 +179,17 @@ static void test_each_item_runs_once(fr_context *ctx) {
     EXPECT_ERROR(ctx, probe_count_call(ctx, 100, 2, false, 77, NULL), "count: item 77 failed");
 }
 
+static void test_jobs_call_operators(fr_context *ctx) {
+    enum { ROWS = 50, WIDTH = 3 };
+    float x[ROWS * WIDTH];
+    for (int i = 0; i < COUNT(x); i++) x[i] = (float)i;
+    fr_tensor out;
+    if (EXPECT_OK(ctx, probe_add_rows_call(ctx, &TENSOR(x, FR_FLOAT32, ROWS, WIDTH), -1, &out)))
+        for (int i = 0; i < COUNT(x); i++) EXPECT(((float *)out.data)[i] == 2 * x[i]);
+    EXPECT_ERROR(ctx, probe_add_rows_call(ctx, &TENSOR(x, FR_FLOAT32, ROWS, WIDTH), 41, &out),
+                 "add_rows: add: ");
+}
+
 int main(void) {
     test_guard_order();
     test_exclusive_state_is_lent_to_one_context_at_a_time();
@@ -191,6 +202,7 @@ int main(void) {
         test_calls(ctx);
         test_infer(ctx);
         test_each_item_runs_once(ctx);
+        test_jobs_call_operators(ctx);
         fr_context_free(ctx);
     }
     EXPECT(fenced_live == 0);

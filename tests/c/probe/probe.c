@@ -17,6 +17,24 @@ fr_status double_twice_cpu(fr_context *ctx, const probe_double_twice_args *a) {
     return probe_add_redispatch(ctx, FR_BACKEND_CPU, &doubled, &doubled, &fr_result(ctx, 0)->tensor);
 }
 
+/* Each row is a call of `add` from a job. The failing row's has the wrong dtype. */
+static fr_status add_some_rows(const fr_work *work) {
+    const probe_add_rows_args *a = work->args;
+    for (int64_t row = work->begin; row < work->end; row++) {
+        fr_tensor x = a->x, sum;
+        x.data = fr_at(&a->x, row * a->N), x.rank--, x.sizes++, x.strides++;
+        if (row == a->failing) x.dtype = FR_INT32;
+        FR_TRY(probe_add_call(work->ctx, &x, &x, &sum));
+        memcpy(fr_at(&a->out, row * a->N), sum.data, (size_t)a->N * sizeof(float));
+        if (row % 3 == 0) fr_free_task_results(work->ctx);
+    }
+    return FR_OK;
+}
+
+fr_status add_rows_cpu(fr_context *ctx, const probe_add_rows_args *a) {
+    return fr_parallel(ctx, a, a->M, 1, 0, add_some_rows);
+}
+
 fr_status assign_cpu(fr_context *ctx, const probe_assign_args *a) {
     (void)ctx;
     memcpy(a->to.data, a->source.data, (size_t)(fr_numel(&a->to) * fr_dtype_size(a->T)));
