@@ -114,6 +114,8 @@ if(FERRULE_BUILT_OPS)
 else()
   ferrule_add_library(builtin_ops MANIFEST ops/ops.yaml DESTINATION ${ops_destination})
 endif()
+# For builtins.h.
+install(FILES $<TARGET_FILE_DIR:builtin_ops>/ferrule_calls.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/ferrule)
 
 if(FERRULE_STANDALONE)
   file(RELATIVE_PATH pkgconfig_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
@@ -130,7 +132,7 @@ write_basic_package_version_file(FerruleConfigVersion.cmake COMPATIBILITY AnyNew
 install(TARGETS headers EXPORT FerruleTargets)
 install(EXPORT FerruleTargets NAMESPACE Ferrule:: DESTINATION ${package_folder})
 install(FILES ${PROJECT_BINARY_DIR}/FerruleConfig.cmake ${PROJECT_BINARY_DIR}/FerruleConfigVersion.cmake
-              cmake/FerruleLibrary.cmake DESTINATION ${package_folder})
+              cmake/FerruleLibrary.cmake cmake/FerruleKeepApart.cmake DESTINATION ${package_folder})
 install(DIRECTORY include/ferrule TYPE INCLUDE)
 # Each bundle takes a copy.
 install(FILES LICENSE DESTINATION share/licenses/ferrule)

@@ -50,7 +50,16 @@ function(_ferrule_add_variant target name sources)
   target_compile_options(${target}_${name} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_OPTIONS> ${ARGN})
   target_compile_definitions(${target}_${name} PRIVATE $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
   target_include_directories(${target}_${name} PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
-  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${name}>)
+  set(objects $<TARGET_OBJECTS:${target}_${name}>)
+  if(sources MATCHES "\\.cu$")
+    set_target_properties(${target}_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    set(renamed "${CMAKE_CURRENT_BINARY_DIR}/${target}-plan/${name}.o")
+    add_custom_command(OUTPUT "${renamed}" DEPENDS ${target}_${name} ${objects} VERBATIM
+                       COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOBJCOPY=${CMAKE_OBJCOPY} -DFROM=${objects} "-DTO=${renamed}"
+                               -DSUFFIX=${name} -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/FerruleKeepApart.cmake")
+    set(objects "${renamed}")
+  endif()
+  target_sources(${target} PRIVATE "${objects}")
 endfunction()
 
 # The same, once for each tier in the plan.
@@ -124,6 +133,11 @@ function(ferrule_add_library target)
     configure_file("${from}" "${folder}/${to}" COPYONLY)
   endforeach()
 
+  # So that CMake links CUDA's runtime.
+  if(typed_sources MATCHES "\\.cu(;|$)")
+    file(CONFIGURE OUTPUT "${folder}-plan/empty.cu" CONTENT "\n")
+    list(APPEND sources "${folder}-plan/empty.cu")
+  endif()
   if(sources MATCHES "\\.cu(;|$)" AND NOT CMAKE_CUDA_COMPILER_LOADED)
     message(FATAL_ERROR "${arg_MANIFEST} has .cu sources: call enable_language(CUDA) first")
   endif()

@@ -37,8 +37,8 @@
 #define FR_DECLARE_TRAITS(element, accumulator, widen, narrow)                                               \
     typedef element fr_element;                                                                              \
     typedef accumulator fr_accumulator;                                                                      \
-    static inline fr_accumulator fr_widen(fr_element value) { return widen(value); }                         \
-    static inline fr_element fr_narrow(fr_accumulator value) { return narrow(value); }
+    FR_HOST_DEVICE static inline fr_accumulator fr_widen(fr_element value) { return widen(value); }          \
+    FR_HOST_DEVICE static inline fr_element fr_narrow(fr_accumulator value) { return narrow(value); }
 /* NOLINTEND(bugprone-macro-parentheses) */
 #define FR_EXPAND_TRAITS(...) FR_DECLARE_TRAITS(__VA_ARGS__)
 
@@ -50,11 +50,11 @@ FR_EXPAND_TRAITS(FR_JOIN(FR_TRAITS, FR_ELEMENT))
 #define FR_TYPED(name) FR_TIERED(FR_JOIN(name, FR_ELEMENT_SUFFIX))
 
 /* The element `offset` elements past the first of a tensor whose dtype is FR_DTYPE. */
-static inline fr_accumulator fr_load(const fr_tensor *t, int64_t offset) {
+FR_HOST_DEVICE static inline fr_accumulator fr_load(const fr_tensor *t, int64_t offset) {
     return fr_widen(((const fr_element *)t->data)[offset]);
 }
 
-static inline void fr_store(const fr_tensor *t, int64_t offset, fr_accumulator value) {
+FR_HOST_DEVICE static inline void fr_store(const fr_tensor *t, int64_t offset, fr_accumulator value) {
     ((fr_element *)t->data)[offset] = fr_narrow(value);
 }
 

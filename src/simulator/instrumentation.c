@@ -91,11 +91,13 @@ typedef struct mismatch {
 /* A CPU forgives what a GPU does not. */
 DEFINE(void, __ubsan_handle_type_mismatch_v1, (const mismatch *found, void *address)) {
     if (current)
-        report(CALLER, "misaligned access: the address %p is not a multiple of %d", address,
+        report(CALLER, "misaligned access: the address %p is not a multiple of %d. " HOW_TO_ALIGN, address,
                1 << found->log_alignment);
 }
 
 DEFINE(void, __ubsan_handle_alignment_assumption, (void)) {
-    if (current) report(CALLER, "misaligned access: an address lacks the alignment that the code assumes");
+    if (current)
+        report(CALLER,
+               "misaligned access: an address lacks the alignment that the code assumes. " HOW_TO_ALIGN);
 }
 /* NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp, bugprone-macro-parentheses) */

@@ -113,7 +113,7 @@ void check_access(const volatile void *pointer, size_t bytes, unsigned how, cons
     if (how == (READ | SYNCHRONISES)) fr_sim_yield();
     /* A library's own data stands for __device__ and __constant__ variables. */
     if (is_on_a_stack(address) || is_in_library(address) || bytes == 0) return;
-    region *r = is_shared(address) ? shared_variable(address) : find_region(address, bytes);
+    region *r = is_shared(address) ? shared_variable(address, place) : find_region(address, bytes);
     if (!r || !holds(r, address, bytes))
         report_stray(r, address, bytes, how, place);
     else if (r->kind != PINNED && !(how & SYNCHRONISES))
@@ -122,7 +122,10 @@ void check_access(const volatile void *pointer, size_t bytes, unsigned how, cons
 
 void fr_sim_before_atomic(const void *address, size_t bytes) {
     if ((uintptr_t)address % bytes)
-        report(CALLER, "misaligned access: an atomic of %zu bytes at %p", bytes, address);
+        report(
+            CALLER,
+            "misaligned access: an atomic of %zu bytes at %p; use one as wide as the elements, or align it",
+            bytes, address);
     check_access(address, bytes, WRITE | SYNCHRONISES, CALLER);
     fr_sim_yield();
 }

@@ -23,7 +23,6 @@ static struct CUstream_st { char unused; } stream_of_calls;
 struct CUstream_st *const current_stream = &stream_of_calls;
 
 static cudaError_t last_error;
-static size_t allowed_shared = STATIC_SHARED; /* the most that any kernel has asked for */
 
 static cudaError_t outcome(bool fine, cudaError_t error) { return fine ? cudaSuccess : (last_error = error); }
 
@@ -76,13 +75,6 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
     *attributes = (struct cudaFuncAttributes){MOST_THREADS, DEVICE.major * 10, DEVICE.major * 10};
     return outcome(kernel != NULL, cudaErrorInvalidValue);
-}
-
-cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) {
-    const bool fine = kernel && value <= MOST_SHARED;
-    if (fine && attribute == cudaFuncAttributeMaxDynamicSharedMemorySize)
-        allowed_shared = (size_t)fr_max((int64_t)allowed_shared, value);
-    return outcome(fine, cudaErrorInvalidValue);
 }
 
 cudaError_t cudaDeviceSynchronize(void) { return pending_finding() ? cudaErrorLaunchFailure : cudaSuccess; }
@@ -179,9 +171,13 @@ void fr_sim_defer(const char *name, void (*body)(const void *), const void *argu
     memcpy(deferred.arguments, arguments, bytes);
 }
 
-static bool is_within(uint3 extent, const int limits[3]) {
-    return extent.x - 1 < (unsigned)limits[0] && extent.y - 1 < (unsigned)limits[1] &&
-           extent.z - 1 < (unsigned)limits[2];
+/* The overload for C++ has just called the kernel, which says which one it is. */
+cudaError_t cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) {
+    const bool is_size = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize;
+    const bool fine = kernel && value <= MOST_SHARED && (value >= 0 || !is_size);
+    if (fine && is_size) allow_shared(deferred.body, value);
+    deferred.body = NULL;
+    return outcome(fine, cudaErrorInvalidValue);
 }
 
 void fr_sim_launch(uint3 grid, uint3 block, size_t shared_bytes, cudaStream_t stream) {
@@ -190,12 +186,9 @@ void fr_sim_launch(uint3 grid, uint3 block, size_t shared_bytes, cudaStream_t st
     if (!body)
         report(CALLER, "cannot simulate: this launches no __global__ function of the library's sources");
     if (body) check_stream(stream, running.name, CALLER);
-    if (pending_finding()) return;
+    if (body) check_launch(&DEVICE, body, deferred.most_threads, grid, block, shared_bytes, CALLER);
     const unsigned count = block.x * block.y * block.z;
-    if (outcome(is_within(grid, DEVICE.maxGridSize) && is_within(block, DEVICE.maxThreadsDim) &&
-                    count <= MOST_THREADS,
-                cudaErrorInvalidConfiguration) ||
-        outcome(count <= deferred.most_threads && shared_bytes <= allowed_shared, cudaErrorInvalidValue))
+    if (pending_finding() || outcome(grid.x && grid.y && grid.z && count, cudaErrorInvalidConfiguration))
         return;
     gridDim = grid;
     blockDim = block;

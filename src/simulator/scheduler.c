@@ -125,6 +125,7 @@ static uint3 index_in(uint3 extent, uint64_t number) {
 
 static void run_block(void) {
     const int warps = (int)fr_ceil_div(running.thread_count, WARP);
+    running.static_bytes = 0;
     running.block_began = running.last_barrier = ++running.now;
     for (int i = 0; i < running.thread_count; i++) {
         threads[i].state = READY;

@@ -22,7 +22,8 @@ void *fr_sim_shared(const char *name, size_t bytes) {
             .begin = (uintptr_t)slots + MARGIN, .name = "dynamic memory", .owner = variables, .kind = SHARED};
     }
     if (bytes > STATIC_SHARED)
-        report(CALLER, "too much shared memory: __shared__ %s has %zu bytes, and the limit is %d", name,
+        report(CALLER,
+               PAST_LIMITS "__shared__ %s has %zu bytes, and the most is %d; use dynamic shared memory", name,
                bytes, STATIC_SHARED);
     if (!slots || used == SLOTS) report(CALLER, "cannot simulate: there is no room for __shared__ %s", name);
     if (pending_finding()) return NULL;
@@ -34,11 +35,14 @@ void *fr_sim_shared(const char *name, size_t bytes) {
 
 bool is_shared(uintptr_t address) { return slots && address - (uintptr_t)slots < used * SLOT; }
 
-region *shared_variable(uintptr_t address) {
+region *shared_variable(uintptr_t address, const void *place) {
     const size_t slot = (address - (uintptr_t)slots) / SLOT;
     region *variable = &variables[slot];
     if (variable->last_used == running.block_began) return variable;
-    if (slot == 0) variable->bytes = running.shared_bytes;
+    if (slot == 0)
+        variable->bytes = running.shared_bytes;
+    else
+        count_static_shared(variable->bytes, place);
     memset(start_of(slot), 0xFF, variable->bytes);
     variable->last_used = running.block_began;
     return variable;
@@ -47,5 +51,5 @@ region *shared_variable(uintptr_t address) {
 /* Called at the declaration, so that the poison comes before even a write that the compiler left unwatched.
  */
 bool fr_sim_use_shared(const volatile void *variable) {
-    return current && shared_variable((uintptr_t)variable);
+    return current && shared_variable((uintptr_t)variable, CALLER);
 }

@@ -14,6 +14,11 @@ enum { WARP = 32, MOST_THREADS = 1024, STATIC_SHARED = 48 << 10, MOST_SHARED = 1
 
 #define CALLER __builtin_return_address(0)
 
+#define PAST_LIMITS "launch past CUDA's limits: "
+#define HOW_TO_ALIGN                                                                                         \
+    "A tensor may start at any element, and a row at any multiple of its length: test the address, and go "  \
+    "element by element where it fails. Declare shared memory with __align__"
+
 /* What the checker calls. */
 
 FR_EXPORT const fr_host *fr_simulator_host(const fr_host *cpu);
@@ -58,7 +63,7 @@ typedef struct thread {
 typedef struct launch {
     const char *name;
     int thread_count;
-    size_t shared_bytes;
+    size_t shared_bytes, static_bytes, most_shared; /* dynamic; what the block has declared; of both */
     uint64_t now, began, block_began, last_barrier, last_fence, warp_met[MOST_THREADS / WARP];
 } launch;
 
@@ -101,7 +106,13 @@ void check_access(const volatile void *address, size_t bytes, unsigned how, cons
 /* shared.c */
 bool is_shared(uintptr_t address);
 /* The variable that is nearest, poisoned if the block has not used it yet. */
-region *shared_variable(uintptr_t address);
+region *shared_variable(uintptr_t address, const void *place);
+
+/* limits.c. A kernel is known by its body, which may be NULL for "any". */
+void allow_shared(void (*body)(const void *), int bytes);
+void check_launch(const struct cudaDeviceProp *device, void (*body)(const void *), unsigned most_threads,
+                  uint3 grid, uint3 block, size_t shared_bytes, const void *place);
+void count_static_shared(size_t bytes, const void *place);
 
 /* runtime.c */
 extern struct CUstream_st *const current_stream;

@@ -9,6 +9,7 @@ import torch
 import ferrule
 from cuda_support import simulated
 from ferrule._build.translate import translate
+from ferrule._check import sanitize
 from ferrule._check.targets import Fault
 from support import ROOT, cli, raises
 
@@ -94,6 +95,7 @@ INPUTS = {
             ("host memory on the device: a read of 4 bytes", "read out of bounds"),
             "sum += (float)x[blockIdx.x",
         ),
+        ("row_sums", 10, "launch past CUDA's limits: sum_rows has a block of 256 threads", ""),
         ("row_sums", 11, "wrong stream: sum_rows is not given ctx->stream", ""),
         ("row_sums", 12, "device memory on the host: host code reads x", "a->plant == 12"),
         ("transpose", 1, "missed barrier: thread 16 waits at kernels.cu", "the first row's"),
@@ -101,6 +103,12 @@ INPUTS = {
         ("transpose", 3, "misaligned access: the address", "const float4"),
         ("transpose", 4, "cannot simulate: inline PTX", "bar.sync"),
         ("transpose", 5, "write out of bounds: 4 bytes at offset", "tile[threadIdx.y][threadIdx.x] ="),
+        (
+            "transpose",
+            6,
+            "launch past CUDA's limits: transpose_tiles has 50000 bytes",
+            "return FR_LAUNCH(ctx, transpose",
+        ),
         ("histogram", 1, "race: offset", "counts[x[i]]++"),
         ("histogram", 2, "race: offset", "+= of_blocks"),
         ("warp_facts", 1, "bad shuffle: lane", "plant == 1 ? 0xFFFF"),
@@ -123,15 +131,20 @@ def test_a_planted_fault_is_named_with_its_line(device, name, plant, finding, pl
 @pytest.mark.parametrize(
     ("name", "plant", "words"),
     [
-        ("row_sums", 10, "row_sums: CUDA reports cudaErrorInvalidValue"),
         ("square_", 1, "square_: CUDA reports cudaErrorInvalidConfiguration: invalid configuration argument"),
-        ("transpose", 6, "transpose: the launch of transpose_tiles failed with cudaErrorInvalidValue"),
         ("histogram", 3, "histogram: cudaMemsetAsync(a->out.data"),
     ],
 )
 def test_what_cuda_would_refuse_is_refused_by_name(device, name, plant, words):
     with raises(words):
         device(name, INPUTS[name](), plant)
+
+
+def test_a_misaligned_load_says_what_to_do(device):
+    with pytest.raises(Fault, match="test the address, and go element by element where it fails"):
+        device("transpose", INPUTS["transpose"](), 3)
+    said = "k.c:3:9: runtime error: load of misaligned address 0x14 for type 'fr_vf', which requires 16 byte alignment"
+    assert "use fr_vload, fr_vstore or memcpy" in sanitize.finding(said)
 
 
 def test_shared_memory_starts_as_nan_in_every_block(device):

@@ -25,7 +25,9 @@ void fr_sim_kernel(const closure &body, const char *name, unsigned most_threads 
     fr_sim_defer(name, run, &body, sizeof body, most_threads);
 }
 
-inline void fr_sim_run(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream_t stream = 0) {
+/* Inlined, so that a finding has the launch's line. */
+inline __attribute__((always_inline)) void fr_sim_run(dim3 grid, dim3 block, size_t shared_bytes = 0,
+                                                      cudaStream_t stream = 0) {
     fr_sim_launch(grid, block, shared_bytes, stream);
 }
 
@@ -65,6 +67,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *found, void (*kernel)(type
 
 template <typename... types>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(types...), cudaFuncAttribute attribute, int value) {
+    /* Calling a kernel runs none of it, and tells the simulator which it is. */
+    alignas(128) static char zeros[32768];
+    if (kernel) kernel(*(types *)zeros...);
     return cudaFuncSetAttribute((const void *)kernel, attribute, value);
 }
 

@@ -20,6 +20,7 @@ from ferrule._build import inputs
 from ferrule._build.nvcc import architecture_flags, architectures, nvcc
 from ferrule._build.paths import include_path
 from ferrule._build.simulated import simulate
+from ferrule._build.symbols import kept_apart
 from ferrule._build.tools import (
     BuildError,
     Outcome,
@@ -124,6 +125,10 @@ class Build:
     def sources(self) -> list[Path]:
         return [*self.files("sources"), *self.request.sources]
 
+    def cuda_sources(self) -> list[Path]:
+        listed = dict.fromkeys([*self.files("typed_sources"), *self.sources()])
+        return [path for path in listed if path.suffix == ".cu"]
+
     def has_cxx(self) -> bool:
         return any(
             path.suffix in _CXX
@@ -166,31 +171,35 @@ class Build:
         varied = [[*a, *b] for a in by_dtype or [[]] for b in by_tier or [[]]] * bool(by_dtype or by_tier)
         return varied + [[]] * (source in self.sources())
 
-    def commands(self, with_cuda: bool) -> list[tuple[Path, list[str]]]:
-        """Each source, with a command that compiles it once."""
+    def commands(self) -> list[tuple[Path, list[str]]]:
+        """Each source but CUDA's, with a command that compiles it once."""
         commands = []
         for source in dict.fromkeys(
             [*self.files("typed_sources"), *self.files("tiered_sources"), *self.sources()]
         ):
-            if source.suffix == ".cu" and with_cuda:
-                commands.append((source, self.nvcc_command(source)))
-            elif source.suffix not in (".cu", *_BUILT):
+            if source.suffix not in (".cu", *_BUILT):
                 own = ["-Wa,--noexecstack"] if source.suffix in _ASSEMBLY else ["-O3", "-Wall"]
                 command = self.c_command(*own, is_cxx=source.suffix in _CXX)
                 commands += [(source, [*command, *flags, str(source)]) for flags in self.variants(source)]
         return commands
 
+    def cuda_job(self, source: Path, dtype_flags: list[str]) -> Callable[[Path], Outcome]:
+        if self.request.simulated:
+            includes = ["-iquote", str(self.folder), *self.includes()]
+            flags = [*self.plan["nvcc_flags"], *dtype_flags]
+            job = functools.partial(simulate, source, includes, flags, self.base)
+        else:
+            job = functools.partial(compile_to, [*self.nvcc_command(source), *dtype_flags], self.base)
+        return functools.partial(kept_apart, job) if dtype_flags else job
+
     def compile_jobs(self) -> Sequence[Callable[[Path], Outcome]]:
         commands = [[*self.c_command("-O1"), "-w", str(self.folder / f"{self.plan['name']}_glue.c")]]
-        commands += [command for _, command in self.commands(not self.request.simulated)]
+        commands += [command for _, command in self.commands()]
         if self.has_cxx():
             catcher = Path(include_path()) / "ferrule/catch.h"
             commands.append([*self.c_command("-O1", is_cxx=True), "-fexceptions", "-x", "c++", str(catcher)])
-        includes = ["-iquote", str(self.folder), *self.includes()]
         return [functools.partial(compile_to, command, self.base) for command in commands] + [
-            functools.partial(simulate, source, includes, self.plan["nvcc_flags"], self.base)
-            for source in self.sources()
-            if source.suffix == ".cu" and self.request.simulated
+            self.cuda_job(source, flags) for source in self.cuda_sources() for flags in self.variants(source)
         ]
 
     def compile(self, scratch: Path) -> list[Path]:
@@ -234,7 +243,7 @@ class Build:
         flags += ["-lstdc++"] * (self.has_cxx() and "-stdlib=libc++" not in self.plan["cxxflags"])
         if self.request.simulated:
             flags += ["-Wl,--whole-archive", str(simulator()), "-Wl,--no-whole-archive", "-lstdc++"]
-        elif any(path.suffix == ".cu" for path in self.sources()):
+        elif self.cuda_sources():
             flags += re.findall(
                 r'"(-L[^"]+)"', run([nvcc() or "nvcc", "--dryrun", "-shared", "none.o"]).output
             )

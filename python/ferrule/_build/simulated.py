@@ -16,6 +16,9 @@ from ferrule._build.translate import Untranslatable, translate
 _UNKNOWN = re.compile(
     r"error: (?:(\S+): No such file"
     r"|'(\S+)' (?:file not found|was not declared|has not been declared|does not name)"
+    r"|'(\w+)' is not a member of '(?:cg|cooperative_groups)'"
+    r"|'(?:const )?class cooperative_groups::[^']*'(?: {aka '[^']*'})? has no member named '(\w+)'"
+    r"|no (?:member|type|template) named '(\w+)' in (?:namespace )?'cooperative_groups"
     r"|(?:use of undeclared identifier|unknown type name|there are no arguments to) '(\w+)')"
 )
 _FLAGS = (

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from ferrule._build import tools
 
+_HOW_TO_ALIGN = ". A tensor may start at any element: use fr_vload, fr_vstore or memcpy, and not a cast"
+
 
 def is_active() -> bool:
     return hasattr(ctypes.CDLL(None), "__asan_init")
@@ -42,7 +44,8 @@ def run_again(arguments: Sequence[str]) -> int:
 def finding(output: str) -> str | None:
     """What a sanitizer wrote, in one line."""
     if found := re.search(r"^(\S+): runtime error: (.*)", output, re.M):
-        return f"undefined behaviour: {found[2]}, at {os.path.basename(found[1])}"
+        advice = _HOW_TO_ALIGN if "misaligned address" in found[2] else ""
+        return f"undefined behaviour: {found[2]}, at {os.path.basename(found[1])}{advice}"
     if found := re.search(r"ERROR: AddressSanitizer: ([\w-]+)", output):
         access = re.search(r"^(READ|WRITE) of size \d+", output, re.M)
         frames = re.findall(r"^ *#\d+ \S+ in (\S+) (\S+:\d+)", output.partition("\n\n")[0], re.M)
