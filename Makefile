@@ -99,6 +99,11 @@ properties: install
 	ferrule check builtin
 	for name in mamba cross_entropy nms adamw; do ferrule check examples/$$name || exit; done
 
+# The share of small changes to the examples' kernels that `ferrule check` reports. MUTANTS="--each 1000" tries all.
+.PHONY: mutants
+mutants: install
+	OMP_WAIT_POLICY=passive python tools/mutants.py $(MUTANTS)
+
 # Every architecture in transformers that can be built small, accelerated against stock.
 .PHONY: sweep
 sweep: install

@@ -2,22 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule._check import fences, memory, scaling, special, targets, transforms
+from ferrule._check import (
+    fakes,
+    fences,
+    gradients,
+    hard,
+    integers,
+    kinks,
+    launches,
+    memory,
+    scaling,
+    sizes,
+    special,
+    state,
+    targets,
+    transforms,
+)
 from ferrule._check.draw import Drawn, Undrawable
-from ferrule._check.examine import GRADIENT, IN_LOCKSTEP, Examination, Refused, Schedule
+from ferrule._check.examine import IN_LOCKSTEP, Examination, Refused, Schedule
+from ferrule._check.gradients import GRADIENT
 from ferrule._check.inputs import draw_case
 from ferrule._check.progress import Progress
+from ferrule._check.subject import Subject
 from ferrule._check.targets import Target
 from ferrule._torch.registry import operator_named
 
 _REDRAWS = 100
 _REDRAWS_FOR_MEMORY = 5  # each may fill all that a reference is allowed
 _THREADS = 2, 3, 7, 19
+# The numbered cases that look for one kind of fault, and for how many ordinary cases there is one.
+_FOCUSED: dict[str, tuple[Callable[[Subject, int], Iterable[str]], int]] = {
+    **{kind: (functools.partial(hard.findings, kind), 6) for kind in hard.KINDS},
+    "kinks": (kinks.findings, 6),
+    "second": (gradients.second_findings, 12),
+    "round": (sizes.round_findings, 6),
+    "pair": (sizes.pair_findings, 6),
+    "twice": (state.twice_findings, 12),
+    "leak": (state.leak_findings, 12),
+    "callers": (state.caller_findings, 12),
+    "integers": (integers.findings, 6),  # last, since a right kernel may not return from them
+}
+_BY_DIMENSION = {"sweep": sizes.sweep_findings, "launch": launches.findings}
 
 
 @dataclass(frozen=True)
@@ -67,6 +99,7 @@ class Cases:
         self.kinds = entry.get("special_values", list(special.KINDS))
         self.has_kernel = bool(self.op.definition.backends)
         self.looks_within = self.has_kernel and target.is_cpu and target.is_pytorch  # at threads and memory
+        self.subject = Subject(self.op, entry, target, progress, options.seed)
 
     def names(self) -> list[str]:
         """Numbers, and then those that look for one kind of fault."""
@@ -74,10 +107,14 @@ class Cases:
         names = [*map(str, range(count))]
         if self.looks_within:
             names += [f"race:{number}" for number in range(count // 6)]
-            names += [f"long:{name}" for name in dimensions[: count // 4]]
-            for name in dimensions[count // 4 :]:
-                self.progress.gap(f"a long {name}")
-        return names + [f"large:{name}" for name in dimensions if self.options.large]
+        names += [f"large:{name}" for name in dimensions if self.options.large]
+        if not self.target.is_pytorch:
+            return names
+        for kind in ("sweep", "long") if self.target.is_cpu else ("sweep", "launch", "long"):
+            names += [f"{kind}:{name}" for name in dimensions[: count // 4]]
+        for name in dimensions[count // 4 :]:
+            self.progress.gap(f"a long {name}")
+        return names + [f"{kind}:{n}" for kind, (_, every) in _FOCUSED.items() for n in range(count // every)]
 
     def refusal(self, examination: Examination, error: Refused) -> Iterator[str]:
         definition = self.op.definition
@@ -100,10 +137,10 @@ class Cases:
             yield from self.refusal(examination, error)
             return
         if target.is_pytorch:
-            yield from examination.fake_findings()
+            yield from fakes.findings(examination)
         elif not examination.compares:
             yield from examination.host_findings()
-        yield from examination.gradient_findings()
+        yield from gradients.findings(examination)
         if target.is_pytorch:
             yield from transforms.findings(examination, number)
         if self.looks_within:
@@ -126,14 +163,23 @@ class Cases:
             return
         self.progress.covers("races")
 
+    def focused(self, find: Callable[[Subject, Any], Iterable[str]], which: int | str) -> Iterator[str]:
+        """A contract may rule out such a case, and a kernel may refuse it."""
+        with contextlib.suppress(Undrawable, Refused, memory.TooLarge):
+            yield from find(self.subject, which)
+
     def findings(self, case: str) -> Iterable[str]:
         kind, _, which = case.rpartition(":")
         self.progress.at(case=case, tier=self.tiers[-1], names="")
         self.target.select(self.tiers[-1])
         if kind in ("", "race") and which.isdigit():
             return (self.race if kind else self.ordinary)(int(which))
-        if kind not in ("long", "large") or which not in self.entry["names"]:
+        if kind in _FOCUSED and which.isdigit():
+            return self.focused(_FOCUSED[kind][0], int(which))
+        if kind not in ("long", "large", *_BY_DIMENSION) or which not in self.entry["names"]:
             return [f"not checked: it has no case {case}"]
+        if kind in _BY_DIMENSION:
+            return self.focused(_BY_DIMENSION[kind], which)
         find = scaling.long_findings if kind == "long" else scaling.large_findings
         return find(self.op, self.entry, which, self.options.seed, self.target, self.progress)
 
@@ -153,8 +199,9 @@ class Cases:
         for name in dict.fromkeys(name for formula in definition.formulas for name in formula.inputs):
             if GRADIENT + name not in covered:
                 yield GRADIENT + name
-        if definition.tangents and not definition.reference:
-            yield "its `jvp`, for lack of a reference"
+        if definition.tangents and (obstacle := transforms.jvp_obstacle(self.entry, definition)):
+            yield f"its `jvp`, {obstacle}"
+        yield from (kind for kind in self.subject.sought if kind not in covered)
 
     def run(self) -> None:
         for case in self.names() if self.options.case is None else [self.options.case]:

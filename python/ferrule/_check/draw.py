@@ -104,6 +104,7 @@ class Drawer:
         text = " ".join(clause["text"] for clause in entry["clauses"])
         self.literals = [int(digits) for digits in re.findall(r"(?<![\w.-])\d{1,3}(?![\w.])", text)]
         self.wants_long = False  # one size, to reach past any blocking and onto several threads
+        self.favoured: list[int] = []  # bounds that elements should often be drawn against
         self.met_contract = False  # in some draw, which may have been too large
         self.item = ""  # of the list being drawn, for the names that each item has its own of
         self.pinned: dict[str, Any] = {}

@@ -42,7 +42,9 @@ class _Search:
 
     def element(self, name: str, is_whole: bool = False) -> Any:
         rng, dtype = self.rng, self.given[name].dtype
-        bound, span = rng.choice(self.known), self.drawer.entry["ranges"].get(name)
+        is_favoured = self.drawer.favoured and rng.random() < 0.75
+        bound = rng.choice(self.drawer.favoured if is_favoured else self.known)
+        span = self.drawer.entry["ranges"].get(name)
         value: Any = rng.choice(
             (bound - 1, bound, rng.randint(-2, abs(bound) + 1), rng.randint(-2, abs(bound) + 1))
         )

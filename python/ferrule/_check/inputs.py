@@ -29,6 +29,15 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def is_free(name: str, entry: dict[str, Any]) -> bool:
+    """Whether no `draw` and no clause says what the tensor holds."""
+    return name not in entry.get("draw", ()) and all(name not in c["elements"] for c in entry["clauses"])
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
@@ -70,7 +79,7 @@ def _made(
     drawn: Drawn,
     like: torch.Tensor,
     generator: torch.Generator,
-    is_free: bool,
+    has_own_sizes: bool,
 ) -> torch.Tensor:
     """Runs an entry's `draw` expression."""
     operators = getattr(torch.ops, definition.name.partition("::")[0])
@@ -78,7 +87,7 @@ def _made(
     torch.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
     try:
         made = torch.as_tensor(eval(code, scope))
-        return torch.empty(made.shape if is_free else like.shape, dtype=like.dtype).copy_(made)
+        return torch.empty(made.shape if has_own_sizes else like.shape, dtype=like.dtype).copy_(made)
     except Exception as error:
         raise Undrawable(f"`draw` failed on {code}: {error}") from error
 
@@ -120,6 +129,8 @@ class Placed:
         self.original.copy_(self.buffer)
 
     def stray_write(self) -> str | None:
+        if torch.equal(self.buffer.view(torch.uint8), self.original.view(torch.uint8)):
+            return None
         changed = (bytes_of(self.buffer) != bytes_of(self.original)).any(1)
         inside = changed.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset())
         if inside.any() and not self.written:
@@ -145,11 +156,11 @@ class Inputs:
         self.placed: list[Placed] = []
         generator = torch.Generator().manual_seed(seed)
 
-        def place(name: str, param: Param, is_free: bool, like: torch.Tensor) -> torch.Tensor:
+        def place(name: str, param: Param, has_own_sizes: bool, like: torch.Tensor) -> torch.Tensor:
             if name in drawn.elements:
                 values = torch.tensor(drawn.elements[name], dtype=like.dtype).view(like.shape)
             elif name in entry.get("draw", ()):
-                values = _made(definition, entry["draw"][name], drawn, like, generator, is_free)
+                values = _made(definition, entry["draw"][name], drawn, like, generator, has_own_sizes)
                 like = values
             else:
                 values = _random_values(like, entry["ranges"].get(name), generator)
@@ -173,14 +184,14 @@ class Inputs:
 
         # A `draw` decides the sizes that the contract leaves free. If that breaks it, the draw is broadcast.
         params = definition.signature.arguments
-        for is_free in ("draw" in entry, False):
+        for has_own_sizes in ("draw" in entry, False):
             self.placed.clear()
             self.values = [
-                map_tensors(functools.partial(place, argument["name"], param, is_free), value)
+                map_tensors(functools.partial(place, argument["name"], param, has_own_sizes), value)
                 for argument, param, value in zip(entry["arguments"], params, drawn.values, strict=True)
             ]
             with contextlib.suppress(RuntimeError):
-                if is_free:
+                if has_own_sizes:
                     check_shapes(definition.native, params, self.values)
                 break
 

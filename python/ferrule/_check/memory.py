@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import resource
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,22 @@ class TooLarge(BaseException):
 def most_bytes() -> int:
     """For a case whose size the author has asked for."""
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 3 // 4
+
+
+@contextlib.contextmanager
+def briefly(seconds: float) -> Iterator[None]:
+    """Raises TooLarge once the block's Python has used so much of the processor."""
+
+    def stop(*_: object) -> None:
+        raise TooLarge("the reference is slow")
+
+    before = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @contextlib.contextmanager

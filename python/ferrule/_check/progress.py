@@ -19,6 +19,7 @@ class Place:
     condition: str = ""  # such as "with NaN in x"
     running: str = "kernel"
     if_crash: str = ""
+    if_hang: str = ""  # what is then not covered, where a right kernel may take that long
 
 
 class Progress:
@@ -30,8 +31,8 @@ class Progress:
         self.covered: set[Any] = set()
         self.seconds = {"kernel": 0.0, "reference": 0.0}  # of the latest call of each
 
-    def at(self, condition: str = "", if_crash: str = "", **changes: str) -> None:
-        self._move(condition=condition, if_crash=if_crash, **changes)
+    def at(self, condition: str = "", if_crash: str = "", if_hang: str = "", **changes: str) -> None:
+        self._move(condition=condition, if_crash=if_crash, if_hang=if_hang, **changes)
 
     def _move(self, **changes: str) -> None:
         if (place := dataclasses.replace(self.place, **changes)) != self.place:
@@ -40,12 +41,13 @@ class Progress:
 
     @contextlib.contextmanager
     def running(self, who: str) -> Iterator[None]:
-        outer, start = self.place.running, time.perf_counter()
+        outer, start, used = self.place.running, time.perf_counter(), time.process_time()
         self._move(running=who)
         try:
             yield
         finally:
-            self.seconds[who] = time.perf_counter() - start
+            # On a busy machine the clock says too much, and with many threads the processor does.
+            self.seconds[who] = min(time.perf_counter() - start, time.process_time() - used)
             self._move(running=outer)
 
     def covers(self, *things: Any) -> None:

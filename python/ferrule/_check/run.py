@@ -118,7 +118,10 @@ def _watch(entry: dict[str, Any], options: Options, target: Target, report: _Rep
         try:
             while receiver.poll(options.timeout):
                 report.take(*receiver.recv())
-            report.add(f"hang: no result after {options.timeout:g} s, {report.where()}")
+            if report.place.if_hang:
+                report.gaps.append(report.place.if_hang)
+            else:
+                report.add(f"hang: no result after {options.timeout:g} s, {report.where()}")
         except EOFError:
             process.join()
         finally:

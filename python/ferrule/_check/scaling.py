@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from ferrule._check import memory
+from ferrule._check.compare import LOOSE, Outputs
 from ferrule._check.draw import Drawer, Drawn, Undrawable
-from ferrule._check.examine import LOOSE, Examination, Outputs, Refused
-from ferrule._check.inputs import Inputs
+from ferrule._check.examine import Examination, Refused
+from ferrule._check.inputs import Inputs, is_free
 from ferrule._check.progress import Progress
 from ferrule._check.targets import Target
 from ferrule._torch.operator import Operator
 from ferrule._torch.signature import map_tensors, tensors
 
 _LENGTHS = [1 << bits for bits in range(9, 18, 2)]
-# The next length may take 16 times as long, so each stops once it has taken this many seconds.
-_MOST_SECONDS = {"kernel": 0.2, "reference": 0.025}
+_PAST_16_BITS = 72_000  # for a contract that ends before the last of those
+_MOST_SECONDS = {"kernel": 0.8, "reference": 0.4}  # that the next length may be expected to take
 _POOLS = (1, 2, 2, 3), (1, 2, 4, 8, 16, 32, 64)
 _TILE = 3072  # not a power of two, so an offset that wraps lands elsewhere in it
 
@@ -52,6 +53,7 @@ def _draw(
     is_allowed = False
     for pool in _POOLS if low <= length <= high else ():
         drawer = Drawer(entry, op.definition, random.Random(f"{seed} {name}"), pool, 1 << 22)
+        drawer.favoured = [length]
         with contextlib.suppress(Undrawable):
             return drawer.draw(pinned, preferred, 200)
         is_allowed |= drawer.met_contract
@@ -60,6 +62,8 @@ def _draw(
 
 def _garbled(examination: Examination, got: Outputs) -> str | None:
     """Long sums drift and close choices flip, so only many results that are far off count."""
+    if examination.own:
+        return examination.disagreement(got)
     problem = None
     for wanted in examination.expected:
         if isinstance(wanted, Exception):
@@ -84,15 +88,38 @@ def _not_compared(examination: Examination) -> str | None:
     return None
 
 
+def _garbled_in_reverse(examination: Examination, length: int) -> str | None:
+    """Of a maximum's two places, one is in the later half."""
+    for placed in examination.inputs.placed:
+        if is_free(placed.name, examination.entry) and placed.tensor.element_size() > 1:
+            placed.restore()
+            placed.replace(placed.tensor.flip([d for d, n in enumerate(placed.tensor.shape) if n >= length]))
+    examination = examination.of(examination.inputs)
+    with contextlib.suppress(Refused):
+        return None if _not_compared(examination) else _garbled(examination, examination.guarded_run()[0])
+    return None
+
+
+def _is_slow(who: str, now: dict[str, float], before: dict[str, float]) -> bool:
+    growth = min(max(now[who] / max(before.get(who, 0), 1e-9), 4), 16)
+    return now[who] * growth > _MOST_SECONDS[who]
+
+
 def long_findings(
     op: Operator, entry: dict[str, Any], name: str, seed: int, target: Target, progress: Progress
 ) -> Iterator[str]:
     compares = bool(op.definition.reference)
     first = {n: facts["choices"][0] for n, facts in entry["names"].items() if facts["choices"]}
+    before: dict[str, float] = {}
     for length in _LENGTHS:
-        longer = f"{name} of {length} or more"
+        longer, is_last = f"{name} of {length} or more", length == _LENGTHS[-1]
         try:
-            drawn = _draw(op, entry, name, length, seed, first)
+            try:
+                drawn = _draw(op, entry, name, length, seed, first)
+            except Undrawable:
+                if not is_last:
+                    raise
+                drawn = _draw(op, entry, name, length := _PAST_16_BITS, seed, first)
             inputs = Inputs(op.definition, entry, drawn, None, seed)
             examination = Examination(op, entry, inputs, target, progress, memory.FOR_A_REFERENCE)
         except _TooMany:
@@ -111,18 +138,21 @@ def long_findings(
             if reason := _not_compared(examination):
                 compares = False
                 progress.gap(f"values for {longer}, where {reason}")
-            elif problem := _garbled(examination, got):
+            elif problem := _garbled(examination, got) or (
+                is_last and _garbled_in_reverse(examination, length)
+            ):
                 problems = [f"disagrees with reference: {problem}"]
         if problems:
             yield from (f"{problem}, {held}" for problem in problems)
             return
-        if length == _LENGTHS[-1]:
+        if is_last:
             return
-        if compares and progress.seconds["reference"] > _MOST_SECONDS["reference"]:
+        if compares and _is_slow("reference", progress.seconds, before):
             compares = False
             progress.gap(f"values for {name} above {length}, where the reference is slow")
-        if progress.seconds["kernel"] > _MOST_SECONDS["kernel"]:
+        if _is_slow("kernel", progress.seconds, before):
             return progress.gap(f"{name} above {length}, where the kernel is slow")
+        before = dict(progress.seconds)
 
 
 def _repeats(whole: Any, tile: Any) -> bool:

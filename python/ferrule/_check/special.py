@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._check.examine import LOOSE, Examination, Outputs, Refused
-from ferrule._check.inputs import Placed, is_inexact
+from ferrule._check.compare import LOOSE, Outputs
+from ferrule._check.examine import Examination, Refused
+from ferrule._check.inputs import Placed, is_free, is_inexact
 from ferrule._check.progress import Progress
 
 KINDS = {
@@ -28,15 +29,12 @@ _LARGE = 400  # exp overflows at 89 in float32, and at 710 in float64
 def _may_take(placed: Placed, kind: str, entry: dict[str, Any]) -> bool:
     """An author who says what a tensor holds has said what the kernel need not take."""
     tensor, span = placed.tensor, entry["ranges"].get(placed.name)
-    is_free = placed.name not in entry.get("draw", ()) and all(
-        placed.name not in c["elements"] for c in entry["clauses"]
-    )
     is_in_range = not span or kind == "ties" or (kind == "zeros" and span[0] <= 0 <= span[1])
     return (
         tensor.is_floating_point()
         and tensor.element_size() > 1
         and tensor.numel() > 0
-        and is_free
+        and is_free(placed.name, entry)
         and is_in_range
     )
 
@@ -111,7 +109,7 @@ def findings(
     chosen = chosen if kind in ("zeros", "ties") else [rng.choice(chosen)]
     for placed in chosen:
         placed.replace(_spoiled(placed.tensor, kind, rng))
-    examination = Examination(ordinary.op, entry, inputs, ordinary.target, progress, ordinary.reference_bytes)
+    examination = ordinary.of(inputs)
     held = f"with {KINDS[kind]} in {', '.join(dict.fromkeys(placed.name for placed in chosen))}"
     for tier in tiers:
         progress.at(tier=tier, condition=held)
@@ -119,6 +117,15 @@ def findings(
         try:
             got, strays = examination.guarded_run()
             yield from (f"{stray}, {held}" for stray in strays)
+            if examination.own:  # which was written for ordinary numbers
+                is_judged = examination.compares and kind in ("zeros", "ties")
+                if (
+                    is_judged
+                    and not examination.reference_refuses()
+                    and (problem := examination.disagreement(got))
+                ):
+                    yield f"wrong for {KINDS[kind]}: {held}, {problem}; `special_values` can leave these out"
+                continue
             for index, mask in _mismatches(examination, got, kind) if examination.compares else ():
                 (name, value), wanted = (
                     got[index],
@@ -133,5 +140,6 @@ def findings(
                     return
         except Refused:  # to say so is not to be wrong
             return progress.covers(kind)
-    if not (examination.compares and examination.reference_refuses()):
+    is_unjudged = examination.own and kind not in ("zeros", "ties")
+    if not (is_unjudged or (examination.compares and examination.reference_refuses())):
         progress.covers(kind)

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ferrule._check.examine import Examination, Outputs
+from ferrule._check.compare import Outputs
+from ferrule._check.examine import Examination
 from ferrule._check.inputs import is_inexact
 from ferrule._check.targets import Fault
+from ferrule._torch.definition import Definition
 from ferrule._torch.signature import map_tensors, tensors
 
 
@@ -93,7 +95,11 @@ def _batch_problem(examination: Examination, batched: set[int], kind: str) -> st
         return None
     dims = tuple(0 if i in batched else None for i in range(len(values)))
     got = torch.vmap(lambda *each: [v for _, v in _tensor_outputs(examination, list(each))], dims)(*values)
-    for whole, (name, a), (_, b) in zip(got, _tensor_outputs(examination, sample), of_other, strict=True):
+    alone = _tensor_outputs(examination, sample)
+    if examination.own:
+        middle = [(name, whole[1]) for whole, (name, _) in zip(got, alone, strict=True)]
+        return examination.first_difference(middle, alone)
+    for whole, (name, a), (_, b) in zip(got, alone, of_other, strict=True):
         if problem := examination.difference(name, whole[1], a, 4):
             return f"between samples that hold {kind}, {problem}"
         if kind == "other values" and (problem := examination.difference(name, whole, _stacked(b, a), 4)):
@@ -125,10 +131,18 @@ def _vmap_problem(examination: Examination, number: int) -> str | None:
     return next(filter(None, (_batch_problem(examination, *trial) for trial in trials)), None)
 
 
+def jvp_obstacle(entry: dict[str, Any], definition: Definition) -> str | None:
+    if not definition.reference:
+        return "for lack of a reference"
+    if definition.compare:
+        return "since the order of its results is free"
+    return "since it has `surrogate_gradients`" if entry.get("surrogate_gradients") else None
+
+
 def findings(examination: Examination, number: int) -> Iterator[str]:
     definition = examination.definition
     checks: dict[str, Callable[[Examination], str | None]] = {}
-    if definition.tangents and definition.reference:
+    if definition.tangents and not jvp_obstacle(examination.entry, definition):
         checks["wrong tangent"] = _jvp_problem
     if (definition.vmap or definition.batchable) and not definition.is_random:
         checks["wrong under vmap"] = functools.partial(_vmap_problem, number=number)

@@ -2,7 +2,7 @@
  * same result under all. Two workers in lockstep each run one instruction at a time, which makes a race of a
  * few instructions certain. That needs x86's trap flag; elsewhere they only start together. */
 #define _GNU_SOURCE
-#include "bridge.h"
+#include "checker.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -85,7 +85,22 @@ static bool run_in_lockstep(team t) {
 
 void scheduled_parallel(int workers, void (*run)(void *data, int worker), void *data) {
     if (schedule == FR_LOCKSTEP && workers == 2 && run_in_lockstep((team){run, data})) return;
-    for (int i = 0; i < workers; i++) run(data, schedule == FR_IN_REVERSE ? workers - 1 - i : i);
+    const uint64_t mode = float_mode();
+    for (int i = 0; i < workers; i++) {
+        run(data, schedule == FR_IN_REVERSE ? workers - 1 - i : i);
+        restore_float_mode(mode); /* a real worker is a thread that the kernel cannot reach again */
+    }
+}
+
+void prepare_lockstep(void) {
+    for (int worker = 0; worker < 2; worker++) sem_init(&arrivals[worker], 0, 0);
+    atomic_store(&steps_left, 2 * MOST_STEPS);
+}
+
+void run_as_one_of_two(int worker, void (*run)(void *data, int worker), void *data) {
+    own_worker = worker;
+    run_stepped(&(team){run, data});
+    own_worker = 0;
 }
 
 int scheduled_threads(void) { return thread_count; }
