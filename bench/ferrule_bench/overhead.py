@@ -16,6 +16,22 @@ def _negate(x: torch.Tensor) -> torch.Tensor:
     return torch.neg(x)
 
 
+def _training(request: Request, *functions: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, float]:
+    x, grad = torch.randn(4, requires_grad=True), torch.randn(4)
+    names = "torch.neg", "Ferrule's wrapper", "Ferrule through torch.ops", "torch.library.custom_op"
+    steps = {
+        name: lambda function=function: torch.autograd.grad(function(x), x, grad)[0]
+        for name, function in zip(names, (torch.neg, *functions), strict=True)
+    }
+    assert all(torch.equal(step(), -grad) for step in steps.values())
+    times = interleaved(steps, 5 if request.quick else 101, 0.005)
+    print_table(
+        ["a call and its backward", "time", "of custom_op's (target: at most 0.8)"],
+        [[name, f"{time * 1e6:.1f} us", f"{time / times[names[-1]]:.2f}"] for name, time in times.items()],
+    )
+    return times
+
+
 def run(request: Request) -> dict[str, Any]:
     negate, raw = ferrule.load(Path(__file__).with_name("negate")).negate, torch.ops.ferrule_negate.negate
     custom = torch.library.custom_op(
@@ -55,4 +71,4 @@ def run(request: Request) -> dict[str, Any]:
         f"and is {times['torch.library.custom_op'] / wrapper:.2f}x quicker than custom_op (target: at least "
         "3x)."
     )
-    return {"seconds": results}
+    return {"seconds": results | {"training": _training(request, negate, raw, custom)}}

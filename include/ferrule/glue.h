@@ -179,6 +179,21 @@ static inline int64_t fr_prod(fr_context *ctx, fr_ints list) {
     return product;
 }
 
+static inline int64_t fr_sum(fr_context *ctx, fr_ints list) {
+    int64_t sum = 0;
+    for (int64_t i = 0; i < list.size; i++) sum = fr_add(ctx, sum, list.data[i]);
+    return sum;
+}
+
+static inline fr_status fr_sum_elements(fr_context *ctx, const char *name, const fr_tensor *t, int64_t *sum) {
+    const int64_t *each = ctx->services->contract->elements(ctx, name, t, t);
+    if (!each) return FR_ERROR;
+    for (int64_t i = 0, count = fr_numel(t); i < count; i++)
+        if (__builtin_add_overflow(*sum, each[i], sum) || *sum == FR_UNKNOWN)
+            return fr_fail(ctx, "%s overflows 64 bits", name);
+    return FR_OK;
+}
+
 static inline int64_t fr_extreme(fr_context *ctx, fr_operator which, fr_ints list) {
     int64_t best = fr_index(ctx, list, 0);
     for (int64_t i = 1; i < list.size; i++) best = (which == FR_MIN ? fr_min : fr_max)(best, list.data[i]);
@@ -260,6 +275,19 @@ static inline fr_status fr_match_factor(const fr_match *m, int64_t dim, int64_t 
         return fr_mismatch(m, "a multiple of %lld in dimension %lld (%s)", (long long)factor, (long long)dim,
                            name);
     *quotient = got / factor;
+    return FR_OK;
+}
+
+/* The same, so that quotient * factor + offset is the size. */
+static inline fr_status fr_match_offset(const fr_match *m, int64_t dim, int64_t factor, int64_t offset,
+                                        int64_t *quotient, const char *name) {
+    int64_t got = m->tensor->sizes[dim], rest;
+    *quotient = FR_UNKNOWN;
+    if (fr_unknown(m->ctx, got) || fr_unknown(m->ctx, factor)) return FR_OK;
+    if (factor <= 0) return fr_mismatch(m, "a positive factor in %s, not %lld", name, (long long)factor);
+    if (__builtin_sub_overflow(got, offset, &rest) || rest < 0 || rest % factor)
+        return fr_mismatch(m, "a size of the form %s in dimension %lld", name, (long long)dim);
+    *quotient = rest / factor;
     return FR_OK;
 }
 

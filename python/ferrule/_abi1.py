@@ -41,6 +41,7 @@ from ferrule._torch.symbolic import (
     promote,
     run,
     shape,
+    total,
     unbacked,
 )
 
@@ -82,6 +83,7 @@ __all__ = [
     "script_as",
     "shape",
     "tensors",
+    "total",
     "twin_refused",
     "unbacked",
     "watched",

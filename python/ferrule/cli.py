@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ferrule
-from ferrule._build import cache, desk, folders, nvcc, output, paths, tools
+from ferrule._build import cache, folders, nvcc, output, paths, tools
 from ferrule._build.cache import BUILTIN
 from ferrule._runtime.versions import ABI_VERSION, explained
 
@@ -39,34 +39,22 @@ def _library(options: argparse.Namespace, device: str = "cpu") -> Path:
 
 
 def _new(options: argparse.Namespace) -> int:
-    folder = Path(options.folder)
-    name = options.namespace or re.sub(r"\W+", "_", folder.resolve().name, flags=re.ASCII).strip("_")
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in (
-        "fr",
-        "ferrule",
-        "aten",
-        "prim",
-        "prims",
-    ):
-        raise ValueError(f"{name!r} cannot be a namespace; choose one with --namespace")
-    templates = [
-        Path(__file__).with_name("template") / file for file in ("ops.yaml", "kernels.c", "reference.py")
-    ]
-    for template in templates:
-        if (folder / template.name).exists():
-            raise ValueError(f"{folder / template.name} already exists, so nothing was written")
-    folder.mkdir(parents=True, exist_ok=True)
-    for template in templates:
-        (folder / template.name).write_text(template.read_text().replace("NAME", name))
-    desk.lay(cache.request_for(folder))
-    print(
-        f"Wrote {', '.join(t.name for t in templates)} in {folder}. Next:\n    ferrule check "
-        f"{shlex.quote(str(folder))}"
-    )
-    print(
-        f"and in Python:\n    ferrule.load({str(folder)!r}).scale_rows(torch.ones(2, 3), torch.arange(3.0))"
-    )
+    from ferrule._maintain import new
+
+    folder = Path(options.folder).expanduser()
+    if options.registered and not options.namespace:
+        new.from_registered(folder, options.registered, options.module or options.registered)
+    elif options.registered or options.module:
+        raise ValueError("--import needs --from, and --from takes no --namespace")
+    else:
+        new.from_template(folder, options.namespace)
     return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from ferrule._maintain.diff import diff
+
+    return int(diff(*(cache.find_library(Path(own).expanduser()) for own in (options.old, options.new))))
 
 
 def _build_library(options: argparse.Namespace) -> int:
@@ -214,9 +202,9 @@ def _count(text: str) -> int:
 
 
 def _case(text: str) -> str:
-    if not re.fullmatch(r"(race:)?\d+|(long|large):\w+", text, re.ASCII):
+    if not re.fullmatch(r"\d+|[a-z]+:\w+", text, re.ASCII):
         raise argparse.ArgumentTypeError(
-            f"expected a whole number, race:N, long:NAME or large:NAME, got {text!r}"
+            f"expected a whole number, or a case such as race:N or long:NAME, got {text!r}"
         )
     return text
 
@@ -349,6 +337,19 @@ def _parser() -> argparse.ArgumentParser:
     new = command("new", _new, "write a small working library")
     new.add_argument("folder", metavar="DIR")
     new.add_argument("--namespace", help="default: the folder's name")
+    new.add_argument(
+        "--from",
+        dest="registered",
+        metavar="NAMESPACE",
+        help="start from the operators that PyTorch has there",
+    )
+    new.add_argument(
+        "--import", dest="module", help="the Python module that defines those (default: NAMESPACE)"
+    )
+
+    diff = command("diff", _diff, "name what a library's new release breaks, and exit with 1 if anything")
+    for name in ("old", "new"):
+        diff.add_argument(name, metavar=name.upper(), help="a manifest, a folder or a built library")
 
     build = command(
         "build",
@@ -427,6 +428,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     options.arguments = sys.argv[1:] if arguments is None else arguments
+    if options.run in (_new, _check, _bench):
+        sys.path.append(os.getcwd())  # for a module under `defined_by`
     try:
         return options.run(options)
     except KeyboardInterrupt:

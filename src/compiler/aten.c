@@ -81,15 +81,29 @@ void read_aten_entries(compiler *c, library *lib, const node *root) {
     }
 }
 
+static int read_device_count(compiler *c, const node *n) {
+    enum { MOST_DEVICES = 64 };
+    lexer l = start_lexer(c, n, "`devices`");
+    int64_t count = 0;
+    if (expect_integer(&l, &count) && expect_end(&l) && (count < 1 || count > MOST_DEVICES))
+        return error(c, at(n), "`devices` must be from 1 to %d, got %lld", MOST_DEVICES, (long long)count);
+    return (int)count;
+}
+
 void read_allocator(compiler *c, library *lib, const node *root) {
     const node *given = lookup(root, "allocator"), *backend = lookup(root, "backend");
     if (lib->device_name) error(c, at(given), "a library has one `allocator`");
     EACH_PAIR (key, value, as_mapping(c, given, "`allocator`")) {
         if (is_among(key->text, "allocate release"))
             *(same(key->text, "allocate") ? &lib->allocate : &lib->release) = read_kernel_name(c, value);
+        else if (same(key->text, "devices"))
+            lib->device_count = read_device_count(c, value);
         else
-            error(c, at(key), "`allocator` has the keys `allocate` and `release`, not `%s`", key->text);
+            error(c, at(key), "`allocator` has the keys `allocate`, `release` and `devices`, not `%s`",
+                  key->text);
     }
+    const node *fallback = lookup(root, "fallback");
+    lib->falls_back = fallback && read_choice(c, fallback, "`fallback`", "cpu");
     const kernel functions[] = {lib->allocate, lib->release};
     for (int i = 0; i < COUNT(functions); i++) {
         const char *name = functions[i].name, *why = name ? reserved(name, IN_C) : NULL;

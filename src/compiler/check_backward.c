@@ -217,7 +217,7 @@ static void check_constants(compiler *c, const formula_parser *p, strings output
     const op *o = p->op;
     for (int i = 0; i < outputs.count; i++) {
         bool is_named = false;
-        EACH (formula, f, o->formulas) is_named |= contains(f->uses, p->gradients.items[i]);
+        EACH (formula, f, o->formulas) is_named |= f->text && contains(f->uses, p->gradients.items[i]);
         EACH (formula, f, o->jax_formulas) is_named |= contains(f->uses, p->gradients.items[i]);
         if (is_named && contains(o->constants, outputs.items[i]))
             error(c, at(lookup(o->entry, "output_differentiability")),
@@ -226,18 +226,42 @@ static void check_constants(compiler *c, const formula_parser *p, strings output
     }
 }
 
-static void read_formulas(compiler *c, formula_parser *p, const node *backward) {
+static bool names_a_function(const node *n) {
+    const char *suffix = n->kind == SCALAR ? strstr(n->text, ".py:") : NULL;
+    return suffix && !strpbrk(n->text, "([");
+}
+
+/* Only Python can read its parameters, so it is offered every name that a formula may use. */
+static void read_function(compiler *c, library *lib, const formula_parser *p, const node *n, formula *f) {
+    f->function = read_python_function(c, lib, n, "a backward function");
+    EACH (const char *, name, p->gradients) PUSH(c->memory, f->uses, *name);
+    EACH (const char *, name, p->special) PUSH(c->memory, f->uses, *name);
+    EACH (symbol *, each, p->op->symbols) {
+        const symbol *s = *each;
+        if (s->origin == FROM_RESULT || s->per_item || s->late || s->field != s->name) continue;
+        if (contains(f->uses, s->name))
+            error(c, at(n), "`%s` would mean two things here; rename the argument", s->name);
+        PUSH(c->memory, f->uses, s->name);
+    }
+}
+
+static void read_formulas(compiler *c, library *lib, formula_parser *p, const node *backward) {
     op *o = p->op;
-    if (asks_for_reference(c, o, backward)) {
+    if (names_a_function(backward) || asks_for_reference(c, o, backward)) {
         formula all = {0};
+        if (names_a_function(backward)) read_function(c, lib, p, backward, &all);
         EACH (param, a, o->arguments)
             if (holds_tensors(a)) PUSH(c->memory, all.inputs, a->name);
         PUSH(c->memory, o->formulas, all);
         return;
     }
-    EACH_PAIR (key, value, as_mapping(c, backward, "`backward`, unless it is the word `reference`,")) {
+    EACH_PAIR (key, value,
+               as_mapping(c, backward, "`backward`, unless it is a function or the word `reference`,")) {
         formula f = {.inputs = check_inputs(c, o, o->formulas, key)};
-        if (!asks_for_reference(c, o, value)) parse_formula(c, p, value, &f);
+        if (names_a_function(value))
+            read_function(c, lib, p, value, &f);
+        else if (!asks_for_reference(c, o, value))
+            parse_formula(c, p, value, &f);
         PUSH(c->memory, o->formulas, f);
     }
 }
@@ -252,7 +276,7 @@ static void read_jax_formulas(compiler *c, formula_parser *p, const node *backwa
     }
 }
 
-void check_backward(compiler *c, const library *lib, op *o) {
+void check_backward(compiler *c, library *lib, op *o) {
     const node *backward = lookup(o->entry, "backward"), *for_jax = lookup(o->entry, "jax_backward");
     const node *either = is_null(backward) ? for_jax : backward;
     formula_parser p = {.lib = lib, .builtins = "torch " BUILTINS, .op = o};
@@ -268,7 +292,7 @@ void check_backward(compiler *c, const library *lib, op *o) {
         error(c, at(either), "`%s` returns and writes no tensor, so it has no gradient", o->label);
     EACH (param, r, o->results)
         if (r->is_view) error(c, at(either), "an operator that returns a view cannot have a `backward`");
-    if (!is_null(backward)) read_formulas(c, &p, backward);
+    if (!is_null(backward)) read_formulas(c, lib, &p, backward);
     if (!is_null(for_jax)) read_jax_formulas(c, &p, for_jax);
     check_constants(c, &p, outputs);
 }

@@ -344,6 +344,13 @@ static void check_fields(compiler *c, const op *o) {
     }
 }
 
+static void check_flops(compiler *c, op *o, const node *n) {
+    scope s = {.c = c, .op = o};
+    o->flops = parse_clause(c, n, "`flops`");
+    if (o->flops.expr && check_as(&s, o->flops.expr, INT) && s.is_late)
+        error(c, at(n), "`flops` cannot use a size that `prepare` sets");
+}
+
 void check_contract(compiler *c, op *o) {
     declare_types(c, o);
     EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "let"), "`let`")) declare_let(c, o, key, value);
@@ -362,5 +369,6 @@ void check_contract(compiler *c, op *o) {
     for (int i = 0; i < o->symbols.count; i++) resolve(c, o, o->symbols.items[i], o->symbols.items[i]->where);
     EACH (param, p, o->results)
         if (p->pattern) check_result(c, o, p);
+    if (lookup(o->entry, "flops")) check_flops(c, o, lookup(o->entry, "flops"));
     check_fields(c, o);
 }

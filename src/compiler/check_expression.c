@@ -8,7 +8,7 @@ static const char *const TYPE_WORDS[] = {
     [INTS] = "a list of integers", [TENSOR] = "a tensor",
     [OTHER_LIST] = "a list",       [OPAQUE] = "a value that contracts cannot use"};
 
-static const char *const FUNCTIONS = "len prod min max cdiv is_pow2 broadcast promote";
+static const char *const FUNCTIONS = "len sum prod min max cdiv is_pow2 broadcast promote";
 
 typedef struct narrowing {
     const symbol *present;
@@ -41,7 +41,10 @@ static symbol *use_symbol(scope *s, expr *e) {
             error(s->c, e->where, "no argument's pattern has bound `...` by this point");
         else
             error(s->c, e->where, "`%s` is not bound%s", e->text,
-                  *near ? near : ": no argument, earlier pattern, `types` or `let` names it");
+                  *near && strlen(e->text) > 2
+                      ? near
+                      : "; name it in an earlier argument's pattern or under `let`, or if it is a result's "
+                        "size that depends on data, set it in a `prepare` function");
         return NULL;
     }
     if (named->origin == FROM_RESULT) {
@@ -104,7 +107,8 @@ static value_type check_name(scope *s, expr *e) {
         return INVALID;
     }
     e->kind = EXPR_ELEMENT;
-    e->part = e->operands.count ? format(s->c->memory, "fr_part%zu", e->where.offset) : named->field;
+    if (!e->is_summed)
+        e->part = e->operands.count ? format(s->c->memory, "fr_part%zu", e->where.offset) : named->field;
     if (!e->source) e->source = e->text;
     s->has_elements = true;
     return !check_subscripts(s, e) ? INVALID : holds_floats(s->op, named) ? FLOAT : INT;
@@ -141,6 +145,36 @@ static value_type check_promote(scope *s, expr *e) {
     return valid ? DTYPE : INVALID;
 }
 
+static bool names_tensor(const scope *s, const expr *e) {
+    const expr *whole = e->kind == EXPR_SUBSCRIPT ? e->operands.items[0] : e;
+    const symbol *named =
+        whole->kind == EXPR_NAME || whole->kind == EXPR_ELEMENT ? find_symbol(s->op, whole->text) : NULL;
+    return named && named->type == TENSOR && (named->origin == FROM_ARGUMENT);
+}
+
+/* The sum stands in the clause as a part of one element. */
+static value_type check_reduction(scope *s, expr *e) {
+    expr *part = e->operands.items[0];
+    const char *name = (part->kind == EXPR_SUBSCRIPT ? part->operands.items[0] : part)->text;
+    if (same(e->text, "len"))
+        return (value_type)error(s->c, e->where, "`%s` is a tensor, so write `%s.shape[0]`", name, name);
+    if (!same(e->text, "sum") || !s->allows_elements)
+        return (value_type)error(
+            s->c, e->where,
+            "a contract cannot take the `%s` of a tensor here. To bound its elements, put `%s <= N` under "
+            "`require`; for a size that depends on them, use `prepare`",
+            e->text, name);
+    const value_type type = check_expression(s, part);
+    if (type == FLOAT)
+        return (value_type)error(s->c, e->where, "`sum` takes integers, and `%s` holds floats", name);
+    if (type == INVALID) return INVALID;
+    const size_t offset = e->where.offset;
+    *e = *part;
+    e->is_summed = true, e->part = format(s->c->memory, "fr_sum%zu", offset);
+    e->source = format(s->c->memory, "sum(%s)", e->source);
+    return INT;
+}
+
 static value_type check_call(scope *s, expr *e) {
     int count = e->operands.count;
     if (!is_among(e->text, FUNCTIONS)) {
@@ -150,13 +184,15 @@ static value_type check_call(scope *s, expr *e) {
         return INVALID;
     }
     int least = is_among(e->text, "cdiv broadcast") ? 2 : 1;
-    bool fixed = is_among(e->text, "len prod is_pow2 cdiv");
+    bool fixed = is_among(e->text, "len sum prod is_pow2 cdiv");
     if (count < least || (fixed && count > least)) {
         error(s->c, e->where, "`%s` takes %s%d argument%s, not %d", e->text, fixed ? "" : "at least ", least,
               least > 1 ? "s" : "", count);
         return INVALID;
     }
     if (same(e->text, "promote")) return check_promote(s, e);
+    if (count == 1 && !same(e->text, "is_pow2") && names_tensor(s, e->operands.items[0]))
+        return check_reduction(s, e);
     fold_left(s, e);
     expr *first = e->operands.items[0];
     if (same(e->text, "broadcast"))

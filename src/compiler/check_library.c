@@ -172,7 +172,23 @@ static void check_numbers(compiler *c, op *o) {
     }
 }
 
+static void check_definer(compiler *c, const op *o) {
+    if (o->refers_to_previous && !lookup(o->entry, "defined_by"))
+        error(c, at(lookup(o->entry, "reference")), "`previous` is for an entry with `defined_by`");
+    if (!o->defined_by) return;
+    EACH_PAIR (key, value, o->entry)
+        if (is_among(key->text, "backward jvp vmap fake out tags autocast inline numbers flops"))
+            error(c, at(key),
+                  "%s defines this operator, and so its `%s`; remove `defined_by` to take it over",
+                  o->defined_by, key->text);
+    const kernel *composite = &o->kernels[FR_BACKEND_COMPOSITE];
+    if (composite->name)
+        error(c, composite->where,
+              "with `defined_by`, name each device that moves: CPU, CUDA or PrivateUse1");
+}
+
 static void check_options(compiler *c, op *o) {
+    check_definer(c, o);
     bool writes = false;
     EACH (param, p, o->arguments) writes |= p->written;
     if (o->inlined && (!o->reference.name || writes || o->elements.count || has_prepare(o)))

@@ -43,22 +43,41 @@ static void choose_action(compiler *c, op *o, form *f, dim *d, int earlier) {
     }
 }
 
+/* Of `rest + 1`, `1 + rest` or `rest - 1`, leaves the rest. */
+static int64_t take_offset(expr **size) {
+    const expr *whole = *size;
+    for (int side = 1;
+         whole->kind == EXPR_ARITHMETIC && is_among(whole->text, "+ -") && side >= same(whole->text, "-");
+         side--) {
+        const expr *number = whole->operands.items[side];
+        if (number->kind != EXPR_INT || number->integer > INT32_MAX || number->integer < -INT32_MAX) continue;
+        *size = whole->operands.items[!side];
+        return same(whole->text, "+") ? number->integer : -number->integer;
+    }
+    return 0;
+}
+
 static void choose_factor(compiler *c, op *o, form *f, dim *d, int earlier) {
     expr *size = d->size.expr;
-    if (d->action != DIM_MATCH || d->is_run || d->or_one || size->kind != EXPR_ARITHMETIC ||
-        !same(size->text, "*"))
-        return;
+    if (d->action != DIM_MATCH || d->is_run || d->or_one) return;
+    const int64_t offset = take_offset(&size);
+    if (offset && size->kind == EXPR_NAME) {
+        expr *one = new_expr(c->memory, EXPR_INT, d->where, "1", NULL, NULL);
+        one->integer = 1, size = new_expr(c->memory, EXPR_ARITHMETIC, d->where, "*", size, one);
+    }
+    if (size->kind != EXPR_ARITHMETIC || !same(size->text, "*")) return;
     for (int side = 0; side < 2 && d->action == DIM_MATCH; side++) {
         expr *name = size->operands.items[side];
         bool again = binds_again(o, f, f->dims.items + f->dims.count, name, earlier) &&
                      find_symbol(o, name->text)->type == INT;
         if (!again && !is_new_name(o, name)) continue;
-        d->action = DIM_FACTOR;
+        d->action = DIM_FACTOR, d->offset = offset;
         d->factor = (clause){size->operands.items[1 - side], d->size.text, NULL};
         scope s = {.c = c, .op = o};
         if (check_as(&s, d->factor.expr, INT) && s.is_maybe)
             error(c, d->where, "cannot bind `%s` by dividing by a size that may be absent", name->text);
         d->symbol = find_symbol(o, name->text) ? find_symbol(o, name->text) : bind_name(c, o, name, INT);
+        if (offset) check_as(&s, d->size.expr, INT);
     }
 }
 

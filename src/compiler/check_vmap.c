@@ -26,7 +26,10 @@ void check_vmap(compiler *c, op *o) {
     const span where = at(lookup(o->entry, "vmap"));
     const char *run = common_run(o);
     EACH (param, p, o->arguments)
-        if (run && leading_run(p) && same(leading_run(p), run)) PUSH(c->memory, o->batchable, p->name);
+        if (run && leading_run(p) && same(leading_run(p), run)) {
+            PUSH(c->memory, o->batchable, p->name);
+            o->run = p->pattern->forms.items->dims.items->size;
+        }
     if (o->batchable.count == 0)
         error(c, where,
               "`one_call` needs the patterns of every output and of an argument to start with the same run "

@@ -58,6 +58,7 @@ typedef struct expr {
     value_type type;
     struct symbol *symbol;
     bool may_be_absent;        /* the symbol, at this point of the contract */
+    bool is_summed;            /* an element that stands for the sum of them all */
     const char *source, *part; /* of an element: as the author wrote it, and as generated code names it */
 } expr;
 
@@ -75,7 +76,7 @@ typedef enum dim_action {
     DIM_MATCH,
     DIM_BIND,
     DIM_BIND_OR_MATCH, /* the name is bound only if an earlier optional tensor was given */
-    DIM_FACTOR         /* binds `symbol` to the size divided by `factor` */
+    DIM_FACTOR         /* binds `symbol` to the size, less `offset`, divided by `factor` */
 } dim_action;
 
 typedef struct dim {
@@ -86,6 +87,7 @@ typedef struct dim {
     dim_action action;
     struct symbol *symbol;
     clause factor;
+    int64_t offset;
     int source; /* in an alternative's `seen_as`: the dimension that gives this one's size, or -1 */
 } dim;
 

@@ -112,8 +112,10 @@ static void emit_divide_form(writer *w, const op *o, const param *p, const form 
         const dim *d = &f->dims.items[i];
         if (d->action != DIM_FACTOR) continue;
         const char *factor = evaluate(w, o, d->factor, IS_ZERO, format(w->memory, "factor%d", i));
-        line(w, "FR_TRY(fr_match_factor(&m, %s, %s, &a->%s, %s));", dim_start(w->memory, f, i, &C), factor,
-             d->symbol->field, c_string(w->memory, d->size.text));
+        const char *offset = d->offset ? format(w->memory, "%lld, ", (long long)d->offset) : "";
+        line(w, "FR_TRY(fr_match_%s(&m, %s, %s, %s&a->%s, %s));", d->offset ? "offset" : "factor",
+             dim_start(w->memory, f, i, &C), factor, offset, d->symbol->field,
+             c_string(w->memory, d->size.text));
         if (d->symbol->has_flag) line(w, "a->has_%s = true;", d->symbol->field);
     }
 }
@@ -136,7 +138,7 @@ static const char *sizes_of(writer *w, const op *o, dims list, const form *given
                         : format(memory, "m.tensor->sizes[%s]", dim_start(memory, given, d->source, &C));
         else if (d->action == DIM_BIND || d->action == DIM_BIND_OR_MATCH)
             value = format(memory, "a->%s", d->symbol->field);
-        else if (d->action == DIM_FACTOR)
+        else if (d->action == DIM_FACTOR && !d->offset)
             value = format(memory, "fr_mul(ctx, a->%s, %s)", d->symbol->field,
                            c_expression(memory, d->factor.expr, IS_ZERO));
         else

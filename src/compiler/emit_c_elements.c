@@ -18,6 +18,16 @@ static void emit_part(writer *w, const expr *e) {
          c_string(w->memory, e->source), e->part, join(w->memory, items, ", "), items.count);
 }
 
+static void emit_sum(writer *w, const expr *e) {
+    if (e->operands.count)
+        emit_part(w, e);
+    else
+        line(w, "const fr_tensor %s = a->%s;", e->part, e->symbol->field);
+    line(w, "int64_t total_%s = 0;", e->part);
+    line(w, "FR_TRY(fr_sum_elements(ctx, %s, &%s, &total_%s));", c_string(w->memory, e->source), e->part,
+         e->part);
+}
+
 /* C for the tensor whose sizes all must have. One element that a subscript picks stands for any sizes. */
 static const char *leader_of(arena *memory, expressions parts) {
     EACH (const expr *, e, parts)
@@ -31,11 +41,23 @@ static const char *leader_of(arena *memory, expressions parts) {
 void emit_c_element_checks(writer *w, const op *o) {
     arena *memory = w->memory;
     EACH (step, s, o->elements) {
-        const expressions parts = elements_of(memory, s->clause.expr);
+        const expressions all = elements_of(memory, s->clause.expr);
+        expressions parts = {0};
         strings present = {0};
-        EACH (const expr *, e, parts)
+        EACH (const expr *, e, all)
             PUSH(memory, present, format(memory, "fr_present(&a->%s)", (*e)->symbol->field));
         open_block(w, "if (%s) {", join(memory, present, " && "));
+        EACH (const expr *, e, all) {
+            if ((*e)->is_summed)
+                emit_sum(w, *e);
+            else
+                PUSH(memory, parts, *e);
+        }
+        if (!parts.count) {
+            emit_c_require(w, o, s->clause);
+            close_block(w, "}");
+            continue;
+        }
         EACH (const expr *, e, parts)
             if ((*e)->operands.count) emit_part(w, *e);
         line(w, "const fr_tensor *leader = %s;", leader_of(memory, parts));

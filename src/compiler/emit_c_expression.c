@@ -54,12 +54,14 @@ static const char *call(arena *memory, const expr *e, strings operands) {
     const char *all = join(memory, operands, ", ");
     if (same(e->text, "len")) return format(memory, "%s.size", all);
     if (same(e->text, "prod")) return format(memory, "fr_prod(ctx, %s)", all);
+    if (same(e->text, "sum")) return format(memory, "fr_sum(ctx, %s)", all);
     if (same(e->text, "is_pow2")) return format(memory, "fr_is_pow2(%s)", all);
     if (same(e->text, "broadcast")) return format(memory, "FR_CONTRACT->broadcast(ctx, %s)", all);
     return format(memory, "fr_extreme(ctx, %s, %s)", operator_of(e)[2], all);
 }
 
 static const char *element_of(arena *memory, const expr *e) {
+    if (e->is_summed) return format(memory, "total_%s", e->part);
     return e->operands.count ? format(memory, "each_%s[%s.rank ? element : 0]", e->part, e->part)
                              : format(memory, "each_%s[element]", e->part);
 }
@@ -146,7 +148,9 @@ const char *c_quoted(arena *memory, const op *o, clause quoted) {
     if (quoted.message)
         PUSH(memory, parts, format(memory, "{%s, \"m\", NULL}", c_string(memory, quoted.message)));
     EACH (const expr *, use, found) PUSH(memory, parts, named_value(memory, o, *use));
-    if (elements_of(memory, quoted.expr).count) PUSH(memory, parts, "{\"element\", \"i\", &element}");
+    bool has_each = false;
+    EACH (const expr *, use, found) has_each |= (*use)->kind == EXPR_ELEMENT && !(*use)->is_summed;
+    if (has_each) PUSH(memory, parts, "{\"element\", \"i\", &element}");
     PUSH(memory, parts, "FR_END");
     return join(memory, parts, ", ");
 }

@@ -41,11 +41,13 @@ static const char *describe_python_file(arena *memory, const library *lib, int f
     strings functions = {0};
     EACH (op *, o, lib->ops) {
         const python_function named[] = {(*o)->reference, (*o)->fake, (*o)->vmap, (*o)->compare};
-        for (int i = 0; i < COUNT(named); i++)
-            if (named[i].name && named[i].file == file)
+        for (int i = 0; i < COUNT(named) + (*o)->formulas.count; i++) {
+            const python_function f =
+                i < COUNT(named) ? named[i] : (*o)->formulas.items[i - COUNT(named)].function;
+            if (f.name && f.file == file)
                 PUSH(memory, functions,
-                     format(memory, "{\"name\": \"%s\", \"at\": %s}", named[i].name,
-                            place(memory, named[i].where)));
+                     format(memory, "{\"name\": \"%s\", \"at\": %s}", f.name, place(memory, f.where)));
+        }
     }
     return format(memory, ", \"shipped\": %s, \"functions\": %s",
                   json_string(memory, shipped_path(memory, lib, file)), list_of(memory, functions));
@@ -91,11 +93,11 @@ static const char *code(arena *memory, const expr *e) {
 static const char *describe_form(arena *memory, const form *f) {
     strings sizes = {0};
     EACH (dim, d, f->dims) {
-        const char *size = d->action == DIM_FACTOR
+        const char *size = d->action == DIM_FACTOR && !d->offset
                                ? json_string(memory, format(memory, "%s * %s", d->symbol->field,
                                                             python_expression(memory, d->factor.expr, SKIPS)))
-                           : d->symbol ? json_string(memory, d->symbol->field)
-                                       : code(memory, d->size.expr);
+                           : d->symbol && !d->offset ? json_string(memory, d->symbol->field)
+                                                     : code(memory, d->size.expr);
         PUSH(memory, sizes,
              format(memory, "{\"size\": %s, \"run\": %s, \"or_one\": %s, \"axis\": %s}", size,
                     truth(d->is_run), truth(d->or_one),
@@ -155,15 +157,17 @@ static const char *describe_clauses(arena *memory, const op *o) {
     for (int i = 0; i < COUNT(lists); i++)
         EACH (step, s, lists[i]) {
             if (!is_requirement(s)) continue;
-            strings names = {0}, parts = {0};
+            strings names = {0}, parts = {0}, sums = {0};
             EACH (const expr *, part, elements_of(memory, s->clause.expr)) {
                 if (!contains(names, (*part)->symbol->field)) PUSH(memory, names, (*part)->symbol->field);
                 PUSH(memory, parts, describe_part(memory, *part));
+                if ((*part)->is_summed) PUSH(memory, sums, (*part)->part);
             }
             PUSH(memory, items,
-                 format(memory, "{\"text\": %s, \"elements\": %s, \"parts\": {%s}, \"code\": %s}",
+                 format(memory,
+                        "{\"text\": %s, \"elements\": %s, \"parts\": {%s}, \"sums\": %s, \"code\": %s}",
                         json_string(memory, s->clause.text), texts(memory, names), join(memory, parts, ", "),
-                        code(memory, names.count ? s->clause.expr : NULL)));
+                        texts(memory, sums), code(memory, names.count ? s->clause.expr : NULL)));
         }
     return list_of(memory, items);
 }
@@ -193,7 +197,8 @@ static void emit_operator(writer *w, const op *o, bool last) {
          text_or_null(memory, o->out ? o->out->name : NULL));
     if (o->is_optional) line(w, "\"optional\": true,");
     line(w, "\"doc\": %s,", text_or_null(memory, o->doc));
-    line(w, "\"kernels\": %s,", list_of(memory, kernels));
+    line(w, "\"kernels\": %s, \"has_reference\": %s, \"defined_by\": %s,", list_of(memory, kernels),
+         truth(o->reference.name), text_or_null(memory, o->defined_by));
     line(w, "\"arguments\": %s,", describe_params(memory, o->arguments));
     line(w, "\"results\": %s,", describe_params(memory, o->results));
     line(w, "\"names\": %s,", describe_names(memory, o));

@@ -7,6 +7,8 @@ static const char *const BACKENDS[] = {"FR_BACKEND_CPU", "FR_BACKEND_CUDA", "FR_
 static bool has_cuda_sources(const library *lib) {
     EACH (located, file, lib->sources)
         if (same(strrchr(file->path, '.'), ".cu")) return true;
+    EACH (typed_source, typed, lib->typed_sources)
+        if (same(strrchr(typed->file.path, '.'), ".cu")) return true;
     return false;
 }
 
@@ -207,6 +209,20 @@ static void emit_descriptor(writer *w, const op *o, strings functions) {
     line(w, "const fr_op *%s_op(void) { return &fr_%s_descriptor; }\n", o->c_name, o->c_name);
 }
 
+/* One for each device. */
+static void emit_allocators(writer *w, const library *lib) {
+    strings each = {0};
+    for (int i = 0; i < lib->device_count; i++) {
+        line(w, "static void *fr_allocate_%d(int64_t bytes) { return %s(bytes, %d); }", i, lib->allocate.name,
+             i);
+        line(w, "static void fr_release_%d(void *memory) { %s(memory, %d); }", i, lib->release.name, i);
+        PUSH(w->memory, each, format(w->memory, "{fr_allocate_%d, fr_release_%d}", i, i));
+    }
+    if (!each.count)
+        PUSH(w->memory, each, format(w->memory, "{%s, %s}", lib->allocate.name, lib->release.name));
+    line(w, "static const fr_allocator fr_memory[] = {%s};\n", join(w->memory, each, ", "));
+}
+
 void emit_glue(writer *w, const library *lib) {
     line(w, "/* %s */", generated_notice(w->memory, lib));
     line(w, "#include \"%s.h\"\n\n#include <ferrule/glue.h>\n", lib->name);
@@ -227,11 +243,10 @@ void emit_glue(writer *w, const library *lib) {
     }
     line(w, "NULL,");
     close_block(w, "};\n");
+    if (lib->device_name) emit_allocators(w, lib);
     open_block(w, "const fr_library *ferrule_library(void) {");
-    if (lib->device_name)
-        line(w, "static const fr_allocator fr_memory = {%s, %s};", lib->allocate.name, lib->release.name);
     line(w, "static const fr_library library = {FR_ABI_VERSION, %d, \"%s\", fr_descriptors, %s};", count,
-         registered_as(lib, lib->name), lib->device_name ? "&fr_memory" : "NULL");
+         registered_as(lib, lib->name), lib->device_name ? "fr_memory" : "NULL");
     line(w, "return &library;");
     close_block(w, "}");
 }

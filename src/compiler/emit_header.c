@@ -98,6 +98,11 @@ static void emit_operator(writer *w, const library *lib, const op *o) {
     EACH (symbol *, s, o->symbols)
         if ((*s)->words.count) emit_enum(w, o, *s);
     line(w, "/* %s */", comment_text(w->memory, define_schema(w->memory, o->schema)));
+    if (find_symbol(o, "I"))
+        line(w,
+             "#ifdef I\n#error \"<complex.h> defines I, which is also a name in %s; rename that in the "
+             "manifest\"\n#endif",
+             o->label);
     open_block(w, "typedef struct %s_args {", o->c_name);
     EACH (symbol *, s, o->symbols)
         if ((*s)->origin <= FROM_RESULT) emit_field(w, o, *s);
@@ -122,7 +127,9 @@ void emit_header(writer *w, const library *lib) {
     if (lib->typed_sources.count) line(w, "#ifdef FR_ELEMENT\n#include <ferrule/element.h>\n#endif\n");
     line(w, "FR_BEGIN_C\n#pragma GCC visibility push(hidden)");
     if (lib->device_name)
-        line(w, "\nvoid *%s(int64_t bytes);\nvoid %s(void *memory);", lib->allocate.name, lib->release.name);
+        line(w, "\nvoid *%s(int64_t bytes%s);\nvoid %s(void *memory%s);", lib->allocate.name,
+             lib->device_count ? ", int device" : "", lib->release.name,
+             lib->device_count ? ", int device" : "");
     EACH (op *, o, lib->ops) emit_operator(w, lib, *o);
     line(w, "\n#pragma GCC visibility pop\nFR_END_C\n\n#endif");
 }

@@ -224,7 +224,27 @@ static const char *emit_names(writer *w, const op *o, strings arguments) {
     return format(w->memory, "names=_fr_%s_names", o->c_name);
 }
 
-static const char *emit_formulas(writer *w, const op *o, formulas all, const char *role, const char *key) {
+/* A function of the arguments that gives a value of the contract's. */
+static const char *emit_value(writer *w, const op *o, strings arguments, const char *key, clause value) {
+    if (!value.expr) return NULL;
+    const bool is_name = value.expr->kind == EXPR_NAME; /* one that binds has no symbol */
+    open_block(w, "\n\ndef _fr_%s_%s(%s) -> _fr.Value:", o->c_name, key,
+               untyped_parameters(w->memory, arguments));
+    emit_python_bindings(w, o, false);
+    line(w, "return %s",
+         is_name ? find_symbol(o, value.expr->text)->field
+                 : python_expression(w->memory, value.expr, IS_ZERO));
+    close_block(w, NULL);
+    return format(w->memory, "%s=_fr_%s_%s", key, o->c_name, key);
+}
+
+static const char *place_of_function(arena *memory, const library *lib, python_function function) {
+    return format(memory, "(%s, \"%s\")", json_string(memory, shipped_path(memory, lib, function.file)),
+                  function.name);
+}
+
+static const char *emit_formulas(writer *w, const library *lib, const op *o, formulas all, const char *role,
+                                 const char *key) {
     arena *memory = w->memory;
     strings made = {0};
     EACH (formula, f, all) {
@@ -234,9 +254,10 @@ static const char *emit_formulas(writer *w, const op *o, formulas all, const cha
             line(w, "return %s", f->text);
             close_block(w, NULL);
         }
+        if (f->function.name) function = place_of_function(memory, lib, f->function);
         PUSH(memory, made,
-             format(memory, "_fr.Formula(%s, %s, %s)", quoted_tuple(memory, f->inputs),
-                    quoted_tuple(memory, f->uses), function));
+             format(memory, "%s(%s, %s, %s)", f->function.name ? "_fr_library.formula" : "_fr.Formula",
+                    quoted_tuple(memory, f->inputs), quoted_tuple(memory, f->uses), function));
     }
     return made.count ? format(memory, "%s=%s", key, python_tuple(memory, made)) : NULL;
 }
@@ -247,9 +268,7 @@ static const char *words_option(arena *memory, const char *key, strings words) {
 
 static const char *function_option(arena *memory, const library *lib, const char *key,
                                    python_function function) {
-    if (!function.name) return NULL;
-    return format(memory, "%s=(%s, \"%s\")", key,
-                  json_string(memory, shipped_path(memory, lib, function.file)), function.name);
+    return function.name ? format(memory, "%s=%s", key, place_of_function(memory, lib, function)) : NULL;
 }
 
 static void emit_declaration(writer *w, const library *lib, const op *o) {
@@ -257,14 +276,20 @@ static void emit_declaration(writer *w, const library *lib, const op *o) {
     strings arguments = {0};
     EACH (param, p, o->arguments) PUSH(memory, arguments, p->symbol->field);
     const char *fake = emit_fake(w, o, arguments), *names = emit_names(w, o, arguments),
-               *gradients = emit_formulas(w, o, o->formulas, "backward", "formulas"),
-               *tangents = emit_formulas(w, o, o->tangents, "jvp", "tangents");
+               *gradients = emit_formulas(w, lib, o, o->formulas, "backward", "formulas"),
+               *tangents = emit_formulas(w, lib, o, o->tangents, "jvp", "tangents"),
+               *flops = emit_value(w, o, arguments, "flops", o->flops),
+               *run = emit_value(w, o, arguments, "run", o->run);
     const char *options[] = {
         format(memory, "digest=\"%016llx\"", (unsigned long long)o->digest),
         fake,
         names,
         gradients,
         tangents,
+        flops,
+        run,
+        o->defined_by ? format(memory, "defined_by=\"%s\"", o->defined_by) : NULL,
+        o->refers_to_previous ? "refers_to_previous=True" : NULL,
         words_option(memory, "constants", o->constants),
         words_option(memory, "one_call", o->batchable),
         words_option(memory, "numbers", o->numbers),
@@ -329,7 +354,9 @@ void emit_python(writer *w, const library *lib) {
     line(w, "_fr_library = _fr.Library(__file__, \"lib%s_ops.so\"%s)", lib->name,
          is_renamed(lib) ? format(w->memory, ", renamed_from=\"%s\"", lib->name) : "");
     strings names = {0}, optional = {0};
-    if (lib->device_name) line(w, "_fr_library.device(\"%s\")", lib->device_name);
+    if (lib->device_name)
+        line(w, "_fr_library.device(\"%s\", count=%d, falls_back=%s)", lib->device_name,
+             lib->device_count ? lib->device_count : 1, lib->falls_back ? "True" : "False");
     EACH (op *, o, lib->ops) {
         if (lib->extends)
             emit_extension(w, *o);

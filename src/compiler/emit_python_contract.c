@@ -45,6 +45,7 @@ const char *python_expression(arena *memory, const expr *e, absence absent) {
     case EXPR_CALL:
         return format(memory, "_fr.%s(%s)",
                       same(e->text, "len")   ? "length"
+                      : same(e->text, "sum") ? "total"
                       : same(e->text, "min") ? "least"
                       : same(e->text, "max") ? "most"
                                              : e->text,
@@ -90,7 +91,9 @@ static void emit_form(writer *w, const form *f, step_kind kind, const char *tens
             line(w, "%s = _fr.run(%s, %s, %s)", d->symbol->field, tensor, start,
                  run_length(memory, f, i, language));
         else if (d->action == DIM_FACTOR)
-            line(w, "%s = %s.shape[%s] // %s", d->symbol->field, tensor, start,
+            line(w, "%s = %s // %s", d->symbol->field,
+                 d->offset ? format(memory, "(%s.shape[%s] - %lld)", tensor, start, (long long)d->offset)
+                           : format(memory, "%s.shape[%s]", tensor, start),
                  python_expression(memory, d->factor.expr, IS_ZERO));
         else
             line(w, "%s = %s.shape[%s]", d->symbol->field, tensor, start);

@@ -19,6 +19,17 @@ static fr_backend find_backend(const op *o, const char *key) {
     return FR_BACKEND_END;
 }
 
+static const char *advice_for_key(const char *key, const char *near) {
+    if (same(key, "CompositeImplicitAutograd"))
+        return "; for an operator that is made of PyTorch's own, leave `dispatch` out, and give it a "
+               "`reference` and `backward: reference`";
+    if (is_among(key, "XPU MPS XLA HPU MTIA"))
+        return "; that device runs the entry's `reference`, or a kernel that you add with "
+               "torch.library.register_kernel";
+    if (same(key, "Meta")) return "; the contract gives the fake kernel, or else `fake` does";
+    return *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd";
+}
+
 static void read_functions(compiler *c, const op *o, const node *n, const char *what, kernel *functions) {
     /* A vendor's AutogradX kernel is what a call on device X runs, if X has no other. */
     const node *above_autograd[FR_BACKEND_END] = {0};
@@ -32,7 +43,7 @@ static void read_functions(compiler *c, const op *o, const node *n, const char *
                 const char *near =
                     suggest(c->memory, key->text, (strings){(const char **)BACKENDS, FR_BACKEND_END, 0});
                 error(c, key->where, "unknown dispatch key `%s`%s", key->text,
-                      *near ? near : "; the keys are CPU, CUDA, PrivateUse1 and CompositeExplicitAutograd");
+                      advice_for_key(key->text, near));
             } else if (is_autograd) {
                 above_autograd[backend] = value;
             } else if (!functions[backend].name) {
@@ -55,7 +66,7 @@ int add_python_file(compiler *c, library *lib, const node *n, const char *path) 
     return lib->python_files.count - 1;
 }
 
-static python_function read_python_function(compiler *c, library *lib, const node *n, const char *what) {
+python_function read_python_function(compiler *c, library *lib, const node *n, const char *what) {
     const char *text = as_text(c, n, what);
     if (!text) return (python_function){0};
     const char *colon = strrchr(text, ':'), *name = colon ? colon + 1 : "";
@@ -68,6 +79,14 @@ static python_function read_python_function(compiler *c, library *lib, const nod
     }
     const char *path = copy_text(c->memory, text, (size_t)(colon - text));
     return (python_function){add_python_file(c, lib, n, path), name, at(n)};
+}
+
+static const char *read_module_name(compiler *c, const node *n) {
+    lexer l = start_lexer(c, n, "`defined_by`");
+    const char *name = expect_name(&l, "the name of a Python module");
+    while (accept(&l, "."))
+        name = format(c->memory, "%s.%s", name, expect_name(&l, "the name of a Python module"));
+    return expect_end(&l) ? name : NULL;
 }
 
 const char *read_choice(compiler *c, const node *n, const char *what, const char *choices) {
@@ -104,7 +123,10 @@ void read_key(compiler *c, library *lib, op *o, const node *key, const node *val
     } else if (same(name, "plan")) {
         o->plan = read_kernel_name(c, value);
     } else if (same(name, "reference")) {
-        o->reference = read_python_function(c, lib, value, what);
+        o->refers_to_previous = value->kind == SCALAR && same(value->text, "previous");
+        if (!o->refers_to_previous) o->reference = read_python_function(c, lib, value, what);
+    } else if (same(name, "defined_by")) {
+        o->defined_by = read_module_name(c, value);
     } else if (same(name, "fake")) {
         o->fake = read_python_function(c, lib, value, what);
     } else if (same(name, "compare")) {
@@ -167,9 +189,8 @@ op *read_operator(compiler *c, library *lib, const node *entry, const node *func
                 error(c, at(key), "`%s` has more than the limit of %d items", key->text, MAX_ENTRY_ITEMS);
         else
             read_key(c, lib, o, key, value);
-        if (!is_among(
-                key->text,
-                "doc samples tolerance ranges draw special_values compare surrogate_gradients jax_backward"))
+        if (!is_among(key->text, "doc samples tolerance ranges draw special_values flops compare "
+                                 "surrogate_gradients jax_backward"))
             o->digest = hash_node(hash_node(o->digest, key), value);
     }
     if (!o->schema || !within_limits) return NULL;

@@ -39,6 +39,7 @@ static const manifest_key OF_MANIFEST[] = {
 /* A back end's, which have readers of their own. */
 static const manifest_key OF_BACK_END[] = {
     {"backend", ONE_TEXT, "The name of a back end's device."},
+    {"fallback", "'enum': ['cpu']", "Where a back end runs the operators that it has no kernel for."},
     {"supported", LIST, "PyTorch's operators that a back end has kernels for."},
     {"official", LIST, "The same."},
     {"autograd", LIST, "The same, with gradients."},
@@ -58,8 +59,13 @@ static const manifest_key OF_ENTRY[] = {
     {"prepare", TEXT_OR_MAP ", " KERNELS, "A C function that finds the sizes that depend on data."},
     {"plan", ONE_TEXT, "A C function that does once, for each set of sizes, what needs no data."},
     {"reference", ONE_TEXT, "The operator in PyTorch, such as reference.py:scale."},
+    {"defined_by", ONE_TEXT,
+     "The Python module that defines the operator, to which this entry only adds kernels."},
+    {"flops", "'type': ['string', 'integer']",
+     "What PyTorch's counter adds for a call, such as 2 * M * N * K."},
     {"fake", ONE_TEXT, "A fake kernel, for results that `tensors` does not describe."},
-    {"backward", TEXT_OR_MAP, "A formula for each input's gradient, or the word `reference`."},
+    {"backward", TEXT_OR_MAP,
+     "A formula for each input's gradient, a Python function, or the word `reference`."},
     {"jax_backward", MAP, "For JAX, the formulas that `backward` has in PyTorch's terms."},
     {"jvp", TEXT_OR_MAP, "A formula for each output's tangent."},
     {"output_differentiability", "'type': ['array', 'object']",

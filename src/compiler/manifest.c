@@ -71,7 +71,8 @@ static void read_typed_sources(compiler *c, library *lib, const node *mapping) {
         if (!contains(lib->typed_variables, variable)) PUSH(c->memory, lib->typed_variables, variable);
         EACH (const node *, item, as_list(c, files->text, "a variable's typed sources")->children) {
             const char *path = as_text(c, *item, "a typed source");
-            if (path && !has_suffix(path, C_OR_CPP)) error(c, at(*item), "a typed source is a C or C++ file");
+            if (path && !has_suffix(path, C_OR_CPP " .cu"))
+                error(c, at(*item), "a typed source is a C, C++ or CUDA file");
             if (path) PUSH(c->memory, lib->typed_sources, (typed_source){locate(c, *item, path), variable});
         }
     }
@@ -156,7 +157,7 @@ static void read_root(reading *r, const node *root, const char *ns) {
     EACH_PAIR (key, value, root) {
         const char *what = format(c->memory, "`%s`", key->text);
         if (is_among(key->text, "namespace types extends allocator supported official autograd") ||
-            (extends && same(key->text, "ops")) || (has_allocator && same(key->text, "backend")))
+            (extends && same(key->text, "ops")) || (has_allocator && is_among(key->text, "backend fallback")))
             continue;
         if (is_among(key->text, "ops custom custom_autograd")) {
             defaults.python_keywords = !same(key->text, "ops");

@@ -94,10 +94,17 @@ typedef struct step {
 
 typedef VECTOR(step) steps;
 
+typedef struct python_function {
+    int file; /* in the library's python_files */
+    const char *name;
+    span where;
+} python_function;
+
 typedef struct formula {
     strings inputs; /* or for a tangent, the outputs */
     strings uses;
-    const char *text; /* NULL: differentiate the reference */
+    const char *text;         /* with neither this nor the next, differentiate the reference */
+    python_function function; /* its parameters are among `uses` */
 } formula;
 
 typedef VECTOR(formula) formulas;
@@ -119,12 +126,6 @@ typedef struct typed_source {
     const char *variable;
 } typed_source;
 
-typedef struct python_function {
-    int file; /* in the library's python_files */
-    const char *name;
-    span where;
-} python_function;
-
 typedef struct op {
     const node *entry;
     schema *schema;
@@ -140,6 +141,9 @@ typedef struct op {
     strings tags;
     kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END], plan;
     python_function reference, fake, vmap, compare;
+    const char *defined_by;  /* a Python module, if the entry only adds kernels to its operator */
+    bool refers_to_previous; /* the reference is the kernel that it had before */
+    clause flops, run;       /* the second is the dimensions that `one_call` treats apart */
     bool vmap_in_one_call;
     strings batchable; /* the arguments that such a call gives one more dimension */
     strings numbers;   /* the tensor arguments that take a Python number too */
@@ -187,6 +191,8 @@ typedef struct library {
     const char *aten_path; /* PyTorch's native_functions.yaml, or NULL */
     const char *device_name;
     kernel allocate, release;
+    int device_count; /* 0 for one, whose allocator takes no index */
+    bool falls_back;
     bool only_schemas;
 } library;
 
@@ -202,6 +208,7 @@ void read_entry(compiler *c, library *lib, const node *entry, const op *defaults
 op *read_operator(compiler *c, library *lib, const node *entry, const node *func, const op *defaults);
 const char *read_choice(compiler *c, const node *n, const char *what, const char *choices);
 int add_python_file(compiler *c, library *lib, const node *n, const char *path);
+python_function read_python_function(compiler *c, library *lib, const node *n, const char *what);
 void read_key(compiler *c, library *lib, op *o, const node *key, const node *value);
 
 /* keys.c. Word lists. */
@@ -252,7 +259,7 @@ const char *suggest_symbol(compiler *c, const op *o, const char *name, const cha
 void check_library(compiler *c, library *lib);
 bool check_signature(compiler *c, op *o);
 void check_contract(compiler *c, op *o);
-void check_backward(compiler *c, const library *lib, op *o);
+void check_backward(compiler *c, library *lib, op *o);
 void check_jvp(compiler *c, const library *lib, op *o);
 void check_vmap(compiler *c, op *o);
 void check_samples(compiler *c, op *o);

@@ -124,6 +124,8 @@ symbol *add_symbol(compiler *c, op *o, const char *name, span where, origin from
         why = reserved(s->field, field_languages(o));
     }
     if (why) error(c, where, "`%s` is %s; choose another name", name, why);
+    if (same(name, "I") && type != DTYPE && !map_add(c->memory, &c->noted, "named I", s))
+        note(c, where, "`I` is a macro in <complex.h>; to include that, choose another name, such as `In`");
     if (o->symbols.count == 2 * MAX_ENTRY_ITEMS)
         error(c, where, "an entry has at most %d names", 2 * MAX_ENTRY_ITEMS);
     if (find_symbol(o, name))

@@ -1,5 +1,6 @@
 """PyTorch's recurrent layers and its multi-head attention, as programs."""
 
+import copy
 import random
 
 import pytest
@@ -169,3 +170,14 @@ def test_an_encoder_with_pytorchs_fast_path_off():
             assert is_one_program(fast)
     finally:
         torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_both_results_of_attention_in_one_step_pass_their_check():
+    class Joined(nn.MultiheadAttention):
+        def forward(self, x):
+            return torch.cat([own.flatten() for own in super().forward(x, x, x, average_attn_weights=False)])
+
+    stock, x = Joined(64, 4).eval().requires_grad_(False), torch.randn(5, 2, 64)
+    fast = ferrule.accelerate(copy.deepcopy(stock))
+    torch.testing.assert_close(fast(x), stock(x))
+    assert is_one_program(fast)

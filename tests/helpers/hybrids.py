@@ -20,6 +20,7 @@ HYBRIDS = {
         {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "mamba_n_groups": 2},
         {"causal_conv1d", "selective_scan"},
     ),
+    "nemotron_h": ({}, {"causal_conv1d", "selective_scan"}),
     "mamba": ({}, {"causal_conv1d", "selective_scan"}),
     "falcon_h1": ({"mamba_d_ssm": 128}, {"causal_conv1d", "selective_scan"}),
     "jamba": ({}, {"causal_conv1d", "selective_scan"}),

@@ -217,3 +217,17 @@ def test_a_trace_on_disk_serves_a_static_cache(monkeypatch, tmp_path):
         for length in (4, 1, 1, 1, 1):
             assert_step(stock, fast, caches, length)
         monkeypatch.setattr(Captured, "_trace", None)
+
+
+def test_static_rows_that_come_to_share_their_memory():
+    def steps(model):
+        cache, logits = hf.StaticCache(config=model.config, max_cache_len=12), []
+        for index, piece in enumerate(tokens.split([3] + [1] * 9, 1)):
+            logits.append(model(piece, cache=cache).logits[:, -1])
+            cache.layers[0].values = cache.layers[0].keys if index == 4 else cache.layers[0].values
+        return torch.stack(logits)
+
+    stock, tokens = small_model("causal-mistral"), torch.randint(3, 100, (2, 12))
+    torch.testing.assert_close(
+        steps(ferrule.accelerate(copy.deepcopy(stock))), steps(stock), rtol=0, atol=1e-4
+    )

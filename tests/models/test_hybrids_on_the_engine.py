@@ -106,6 +106,29 @@ def test_a_cache_that_the_caller_sees_keeps_transformers_loop():
     assert got == wanted and "sees a cache with recurrent states" in latest_generation(fast)
 
 
+@pytest.mark.parametrize(
+    ("changes", "options"), [({"mamba_proj_bias": True}, {}), ({}, {"prefill_chunk_size": 4})]
+)
+def test_where_stock_treats_padding_or_chunks_apart_it_keeps_its_loop(changes, options):
+    stock, tokens = hybrid("jamba", **changes), torch.randint(3, 100, (2, 9))
+    fast, mask = (
+        ferrule.accelerate(copy.deepcopy(stock)),
+        (torch.arange(9) >= torch.tensor([[0], [4]])).long(),
+    )
+    got, wanted = (
+        m.generate(tokens, attention_mask=mask, max_new_tokens=12, **options) for m in (fast, stock)
+    )
+    assert torch.equal(got, wanted) and "in transformers' loop" in latest_generation(fast)
+
+
+def test_a_model_with_a_vision_tower_gives_text_to_the_engine():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = hf.Qwen3_5Config(text_config=hybrid("qwen3_5_text").config.to_dict(), vision_config=vision)
+    stock = hf.Qwen3_5ForConditionalGeneration(config).eval()
+    fast, (tokens,) = ferrule.accelerate(copy.deepcopy(stock)), prompts([9])
+    assert alone(fast, tokens, 20) == alone(stock, tokens, 20) and "on the engine" in latest_generation(fast)
+
+
 def test_a_limit_on_mamba_2s_step_holds_only_in_the_prompt_as_in_stock():
     stock, (tokens,) = hybrid("granitemoehybrid", time_step_limit=(0.0, 0.05)), prompts([9])
     fast = ferrule.accelerate(copy.deepcopy(stock))

@@ -32,6 +32,7 @@ TESTED = {
     "hosts": {"sh": 3, "python": 4, "c": 1, "cpp": 1},
     "kernels": {"c": 4, "sh": 1},
     "manifest": {"yaml": 12, "python": 1},
+    "migrating": {"python": 3, "yaml": 2, "c": 1, "sh": 4},
     "models": {"python": 3, "sh": 1},
     "programs": {"python": 1},
     "pytorch": {"python": 2},

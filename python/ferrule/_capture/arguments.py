@@ -37,6 +37,7 @@ class Arguments:
         ] = []  # plain dicts in them, which end each run as they ended the trace
         self.holders: list[Any] = []  # other dicts and lists in them, which a program leaves alone
         self.containers: list[Any] = []  # each list and dict, which a result may hold
+        self.written: set[int] = set()  # the storages that a run writes in place
         self.kinds: dict[type, None] = {}  # the classes whose methods the call may run
         self.attributes: set[str] = set()  # the names of those that its tensors have
         self._container_places: dict[int, int] = {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -85,6 +86,12 @@ def _is_declared(node: Node) -> bool:
         and whole.call is not None
         and getattr(whole.call.function, "func", None) is on_copies
     )
+
+
+def _whole_of(node: Node) -> Node | None:
+    """The call of which it is one of several results."""
+    whole = node.call.args[0] if node.call and node.call.function is operator.getitem else None
+    return whole if type(whole) is Node and whole.dtype is None else None
 
 
 class _Example:
@@ -174,6 +181,8 @@ class _Step:
         return any(self._follows_inputs(x, depth - 1) for x in called_with(node))
 
     def _is_drawn(self, node: Node) -> bool:
+        if node in self.inputs and (whole := _whole_of(node)) and whole in map(_whole_of, self.nodes):
+            return False  # the call that gives the step's result gives this one too
         if node.kind == "cat" and node.call and node in self.inputs:  # a convolution reads past its zeros
             return not any(self._follows_inputs(x, _DEEPEST) for x in called_with(node))
         if node in self.inputs or node.kind in GIVEN:

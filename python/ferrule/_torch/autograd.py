@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,14 +12,13 @@ import torch
 from torch.autograd import forward_ad
 
 from ferrule._runtime import abi
-from ferrule._torch import encoding, intermediates, private
-from ferrule._torch.definition import Definition, Formula, LazyFunction
+from ferrule._torch import encoding, intermediates, private, random
+from ferrule._torch.definition import NEEDED, Definition, Formula, LazyFunction
 from ferrule._torch.derivatives import Derivatives, Named, has_fractions, tangent_like, unnamed_message
 from ferrule._torch.opaque import snapshot
 from ferrule._torch.signature import apart_from, map_tensors, storages, tensors
 
 _Run = Callable[[list[Any]], Any]
-_local = threading.local()
 
 
 class _Slot:
@@ -37,20 +35,8 @@ def _fill(value: Any, source: Iterator[Any]) -> Any:
     return next(source) if value is _Slot else value
 
 
-@contextlib.contextmanager
-def _transforming() -> Iterator[None]:
-    """Tells the calls that this one makes that they are part of a transform, wherever PyTorch no longer
-    shows it."""
-    outer = getattr(_local, "is_transforming", False)
-    _local.is_transforming = True
-    try:
-        yield
-    finally:
-        _local.is_transforming = outer
-
-
 def _is_transforming() -> bool:
-    return private.transforms_active() or getattr(_local, "is_transforming", False)
+    return private.transforms_active() or intermediates.is_transforming()
 
 
 def _with_tangents(arguments: Named) -> list[str]:
@@ -115,7 +101,10 @@ class _Call:
         self.order = self.written + [
             p.name for p in signature.arguments if p.holds_tensors and p.name not in self.written
         ]
-        self.formulas = _formulas_for(definition, wanted)
+        self.formulas, self.varying = _formulas_for(definition, wanted), tuple(dict.fromkeys(wanted + dual))
+        for formula in self.formulas:
+            if isinstance(formula.function, LazyFunction):
+                formula.function.load()
         if isinstance(definition.reference, LazyFunction) and not all(f.function for f in self.formulas):
             definition.reference.load()  # compiled autograd traces backward, and cannot trace an import
         self.uses = {name for f in self.formulas for name in (f.uses if f.function else arguments)}
@@ -179,6 +168,8 @@ class _Call:
             for name, value in self.arguments.items()
             if name in self.uses
         }
+        if NEEDED in self.uses:
+            saved.setdefault(NEEDED, self.varying)
         if self.definition.names:
             saved |= {
                 name: value
@@ -192,7 +183,7 @@ class _Call:
         with contextlib.ExitStack() as stack:
             if private.transforms_active():
                 stack.enter_context(private.recording_below(self.grad_enabled))
-                stack.enter_context(_transforming())
+                stack.enter_context(intermediates.transforming())
             if not self.in_place:
                 arguments = arguments | {
                     name: map_tensors(torch.clone, arguments[name]) for name in self.written
@@ -254,7 +245,7 @@ class _Call:
 
     def backward(self, ctx: Any, grads: Sequence[torch.Tensor | None]) -> list[Any]:
         derivatives = self.derivatives(iter(ctx.saved_tensors))
-        with _transforming() if self.is_transformed else contextlib.nullcontext():
+        with intermediates.transforming() if self.is_transformed else contextlib.nullcontext():
             found = derivatives.gradients(self.formulas, self.incoming(grads))
         flat = [
             grad
@@ -334,7 +325,7 @@ def _function_for(name: str) -> Callable[..., Any]:
         )
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with _transforming():
+        with intermediates.transforming():
             return private.on_primals(ctx.call.jvp, ctx.saved_tensors, tangents)
 
     return private.applied_at_this_level(name, forward, backward, jvp)
@@ -395,6 +386,9 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
         if constants is None:
             raise obstacle
         return signature.pack(constants)
+    if definition.replays:
+        generators, run = random.recorded(definition, given, run)
+        given |= generators
     call = _Call(definition, given, wanted, dual, run)
     call.refuse_leaves()
     if definition.has_contract and (definition.names or (call.written and not call.in_place)):

@@ -14,6 +14,8 @@ from ferrule._torch.signature import Signature
 
 Function = Callable[..., Any]
 
+NEEDED = "needed"  # in a backward function, the names of the inputs whose gradients are wanted
+
 
 class LazyFunction:
     """A function of a file that has not been run yet."""
@@ -60,6 +62,9 @@ class Definition:
     constants: tuple[str, ...] = ()  # the outputs that the entry says have no gradient
     numbers: tuple[str, ...] = ()  # the tensor arguments that take a Python number too
     compare: Function | None = None  # for the checker
+    flops: Function | None = None
+    run: Function | None = None  # gives the leading dimensions that `batchable` share
+    defined_by: str | None = None  # the Python module whose operator it is
     is_overridden: bool = False  # someone else has registered a kernel, so only the dispatcher may call it
     origin: tuple[Path, bytes] | None = None  # its library's folder, and the digest of the shared object
     has_contract: bool = True  # False for ferrule.define, whose descriptor serves only the hooks
@@ -103,6 +108,12 @@ class Definition:
         if len(left) == len(self.gradient_names):  # each formula is the reference, or gives zeros
             return ()
         return tuple(name for name in left if name not in self.constants)
+
+    @functools.cached_property
+    def replays(self) -> tuple[str, ...]:
+        """The generators that a formula draws from again."""
+        uses = {name for formula in self.formulas + self.tangents for name in formula.uses}
+        return tuple(p.name for p in self.signature.arguments if p.code == "G" and p.name in uses)
 
     @property
     def is_random(self) -> bool:

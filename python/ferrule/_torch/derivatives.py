@@ -175,6 +175,8 @@ class Derivatives:
     def _evaluate(self, formula: Formula, more: Named) -> Named:
         assert formula.function
         values = [(self.scope | more)[name] for name in formula.uses]
+        if self.definition.replays:  # each formula starts from the call's first number
+            values = [v.clone_state() if isinstance(v, torch.Generator) else v for v in values]
         with intermediates.in_use() if self.has_intermediates else contextlib.nullcontext():
             result = call_unharmed(formula.function, values)
         return dict(zip(formula.inputs, self.signature.unpack(result, len(formula.inputs)), strict=True))

@@ -23,15 +23,19 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 _CAPSULE_NAME = b"dltensor"
 _allocator: int | None = None
+_count = 1  # of the devices
 
 
 def _own_name() -> str:
     return torch.device("privateuseone").type
 
 
-def _allocate(like: torch.Tensor, offset: int = 0) -> torch.Tensor:
+def _allocate(like: torch.Tensor, device: torch.device, offset: int = 0) -> torch.Tensor:
+    _check_index(device)
+    if device.index:
+        private.backward_on_this_thread()
     size = like.untyped_storage().nbytes() + offset * like.element_size()
-    memory = bridge.lib.fr_torch_device_memory(_allocator, size)
+    memory = bridge.lib.fr_torch_device_memory(_allocator, device.index or 0, size)
     if not memory:
         raise torch.OutOfMemoryError(
             f"the {_own_name()} device is out of memory: tried to allocate {size} bytes"
@@ -42,20 +46,20 @@ def _allocate(like: torch.Tensor, offset: int = 0) -> torch.Tensor:
 
 
 def _check_index(device: torch.device) -> None:
-    if device.index not in (None, 0):
-        raise RuntimeError(f"there is no {device}: the {_own_name()} back end has one device")
+    if (device.index or 0) >= _count:
+        count = f"{_count} devices" if _count > 1 else "one device"
+        raise RuntimeError(f"there is no {device}: the {_own_name()} back end has {count}")
 
 
 def _empty(op: Any, *geometry: Any, device: torch.device, **options: Any) -> torch.Tensor:
-    _check_index(device)
-    return _allocate(op(*geometry, device="meta", **options))
+    return _allocate(op(*geometry, device="meta", **options), device)
 
 
-def _storage(size: int) -> torch.UntypedStorage:
-    return _allocate(torch.empty(size, dtype=torch.uint8, device="meta")).untyped_storage()
+def _storage(size: int, device: torch.device) -> torch.UntypedStorage:
+    return _allocate(torch.empty(size, dtype=torch.uint8, device="meta"), device).untyped_storage()
 
 
-def _bytes_in(storage: torch.UntypedStorage) -> torch.Tensor:
+def bytes_in(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
@@ -65,7 +69,7 @@ def _new_storage(cls: Any, *args: Any, device: Any = None, **options: Any) -> An
         return super(torch.UntypedStorage, cls).__new__(cls, *args, device=device, **options)
     _check_index(torch.device(device))
     if not args or isinstance(args[0], int):
-        return _storage(torch.UntypedStorage(*args, device="meta", **options).nbytes())
+        return _storage(torch.UntypedStorage(*args, device="meta", **options).nbytes(), torch.device(device))
     return torch.UntypedStorage(*args, **options).to(device=torch.device(device))
 
 
@@ -79,9 +83,9 @@ def _grow(storage: torch.UntypedStorage, like: torch.Tensor, offset: int) -> Non
             f"this release of PyTorch cannot grow a shared storage on the {_own_name()} device, from "
             f"{held} to {needed} bytes"
         )
-    grown, spare = _storage(needed), _storage(0)
+    grown, spare = _storage(needed, storage.device), _storage(0, storage.device)
     if held:
-        _bytes_in(grown)[:held].copy_(_bytes_in(storage))
+        bytes_in(grown)[:held].copy_(bytes_in(storage))
     private.swap_memory(storage, spare)  # PyTorch swaps unequal sizes only if one is 0
     private.swap_memory(storage, grown)
 
@@ -96,7 +100,7 @@ def _resize(tensor: torch.Tensor, size: list[int], memory_format: Any = None) ->
         if private.SWAPS_STORAGES or private.shares_storage(tensor):
             _grow(storage, like, offset)
         elif like.numel() and offset + like.numel() > held:
-            grown = _allocate(like, offset)
+            grown = _allocate(like, tensor.device, offset)
             if held:
                 grown.as_strided([held], [1], 0).copy_(tensor.as_strided([held], [1], 0))
             tensor.data = grown
@@ -135,7 +139,7 @@ def _register(name: str) -> list[torch.library.Library]:
     private.start_private_use_backend(name)
     library = private.lasting_library("aten", "IMPL", "PrivateUse1")
     library.impl("resize_", _resize)
-    library.impl("set_", lambda tensor: tensor.set_(_storage(0)))
+    library.impl("set_", lambda tensor: tensor.set_(_storage(0, tensor.device)))
     library.impl("set_.source_Storage_storage_offset", _set)
     for short_name in ("empty.memory_format", "empty_strided"):
         library.impl(short_name, functools.partial(_empty, private.find_operator(f"aten::{short_name}")))
@@ -150,13 +154,14 @@ def _register(name: str) -> list[torch.library.Library]:
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     getattr(torch, name).get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     getattr(torch, name).device = _selected
+    getattr(torch, name).device_count = lambda: _count
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign]
     torch.UntypedStorage.new = lambda self: type(self)(device=self.device)  # type: ignore[method-assign]
     return [library, everything]
 
 
-def start(name: str, allocator: int) -> None:
+def start(name: str, allocator: int, count: int) -> None:
     """After a reload, new tensors come from the new allocator, and old ones go back to their own."""
-    global _allocator
+    global _allocator, _count
     _register(name)
-    _allocator = allocator
+    _allocator, _count = allocator, count

@@ -76,3 +76,22 @@ def in_use() -> Iterator[None]:
 
 def are_in_use() -> bool:
     return getattr(_local, "are_in_use", False)
+
+
+@contextlib.contextmanager
+def transforming() -> Iterator[None]:
+    """Tells the calls that this one makes that they are part of a transform, wherever PyTorch no longer
+    shows it."""
+    outer, _local.is_transforming = is_transforming(), True
+    try:
+        yield
+    finally:
+        _local.is_transforming = outer
+
+
+def is_transforming() -> bool:
+    return getattr(_local, "is_transforming", False)
+
+
+def is_special() -> bool:
+    return any(vars(_local).values())

@@ -10,8 +10,8 @@ from typing import Any
 
 from ferrule._runtime import abi
 from ferrule._runtime.library import Built
-from ferrule._torch import backend, device_memory, owners, private, registry
-from ferrule._torch.definition import Definition, Formula, Function
+from ferrule._torch import backend, cpu_fallback, device_memory, migrating, owners, private, registry
+from ferrule._torch.definition import NEEDED, Definition, Formula, Function
 from ferrule._torch.operator import Extension, Operator
 from ferrule._torch.python_files import PythonFile
 from ferrule._torch.signature import Signature
@@ -26,6 +26,7 @@ class Library(Built):
         self.definitions: dict[str, Definition] = {}
         self.extensions: list[Extension] = []
         self.device_name: str | None = None
+        self.digests: dict[Function | None, str] = {}  # of the backward functions' files
         self.file = functools.cache(lambda path: PythonFile(self.folder / path, namespaces))
 
     def _native(self, name: str) -> abi.Op:
@@ -57,13 +58,19 @@ class Library(Built):
         constants: tuple[str, ...] = (),
         numbers: tuple[str, ...] = (),
         compare: tuple[str, str] | None = None,
+        flops: Function | None = None,
+        run: Function | None = None,
+        defined_by: str | None = None,
+        refers_to_previous: bool = False,
     ) -> Operator:
         native = self._native(name)
+        op: Any = registry.operator_named(name, migrating.OthersOperator if defined_by else Operator)
         if optional and not reference and not any(native.kernels):
             return registry.operator_named(name)
         traces_reference = inline or any(formula.function is None for formula in formulas)
         for traced in (fake, vmap, reference if traces_reference else None):
             digest += self.file(traced[0]).digest if traced else ""
+        digest += "".join(self.digests.get(formula.function, "") for formula in formulas)
         functions = [
             self.file(found[0]).function(found[1]) if found else None
             for found in (reference, fake, vmap, compare)
@@ -75,7 +82,7 @@ class Library(Built):
             describe,
             names,
             formulas,
-            functions[0],
+            op.previous if refers_to_previous else functions[0],
             functions[1],
             tags,
             autocast,
@@ -87,9 +94,25 @@ class Library(Built):
             constants=constants,
             numbers=numbers,
             compare=functions[3],
+            flops=flops,
+            run=run,
+            defined_by=defined_by,
+            is_overridden=bool(defined_by),
             origin=self.origin,
         )
-        return registry.operator_named(name)
+        return op
+
+    def formula(self, inputs: tuple[str, ...], offered: tuple[str, ...], place: tuple[str, str]) -> Formula:
+        """A Python function, which names what it uses as its parameters."""
+        file, name = self.file(place[0]), place[1]
+        for unknown in (uses := file.parameters(name)):
+            if unknown not in (*offered, NEEDED):
+                raise RuntimeError(
+                    f"the backward function {name} has a parameter {unknown}, but it can only take "
+                    f"{', '.join(offered)} and {NEEDED}"
+                )
+        self.digests[function := file.function(name)] = file.digest
+        return Formula(inputs, uses, function)
 
     def out_operator(self, name: str, base: str) -> Operator:
         native = self._native(name)
@@ -101,6 +124,7 @@ class Library(Built):
             tangents=(),
             vmap=None,
             batchable=(),
+            run=None,
             inline=False,
             base=base,
         )
@@ -112,8 +136,8 @@ class Library(Built):
             registry.operator_named(name, backend.AtenOperator)
             self.operator(name, **declaration)
 
-    def device(self, name: str) -> None:
-        self.device_name = name
+    def device(self, name: str, count: int = 1, falls_back: bool = False) -> None:
+        self.device_name, self.device_count, self.falls_back = name, count, falls_back
 
     def extend(self, name: str, *, digest: str) -> None:
         self.extensions.append(Extension(self._native(name), digest))
@@ -133,7 +157,8 @@ class Library(Built):
                 device_memory.check_name(self.device_name)
             registry.install(list(self.definitions.values()))
             if self.device_name:
-                device_memory.start(self.device_name, self.native.allocator)
+                device_memory.start(self.device_name, self.native.allocator, self.device_count)
+                cpu_fallback.turn(self.falls_back)
 
     def _provided(self) -> Iterator[str]:
         yield from self.definitions

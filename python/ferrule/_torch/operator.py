@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 import torch
 
 from ferrule._runtime import abi
-from ferrule._torch import autograd, bridge, carrier, compiling, entries, opaque, overrides, private, vmap
+from ferrule._torch import (
+    autograd,
+    bridge,
+    carrier,
+    compiling,
+    entries,
+    opaque,
+    overrides,
+    plain_autograd,
+    private,
+    vmap,
+)
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes, device_kind
 from ferrule._torch.fake import fake_call, resize_out
@@ -66,9 +77,11 @@ class Operator:
             if existing is not None:
                 raise RuntimeError(
                     f"{self.name} is already defined by something other than Ferrule, or by a bundle, as "
-                    f"{private.schema_of(existing)}"
+                    f"{private.schema_of(existing)}. To add kernels to it, give the entry `defined_by`."
                 )
             return
+        if definition.defined_by:
+            raise RuntimeError(f"{self.name} is Ferrule's in this process, so it cannot have `defined_by`")
         old, new = (
             f"{d.signature.schema}" + (f" with tags {sorted(d.tags)}" if d.tags else "")
             for d in (self.definition, definition)
@@ -100,6 +113,7 @@ class Operator:
             bridge.lib.fr_torch_set_slot(self.slot, ctypes.byref(definition.native))
         if not self.defined:
             self.define()
+        self.plain = plain_autograd.Routes(definition) if plain_autograd.suits(definition) else None
         self.register_kernels()
         if old.has_contract and ctypes.addressof(old.native) != ctypes.addressof(self.declared.native):
             abi.lib.fr_retire_state(ctypes.byref(old.native))
@@ -185,7 +199,9 @@ class Operator:
             for (ns, key), kernel in wanted.items():
                 if kernel and (ns, key) not in self.python_kernels:
                     library = private.lasting_library(ns, "IMPL")
-                    library.impl(self.short_name, kernel, key)
+                    library.impl(
+                        self.short_name, kernel, key, allow_override=bool(self.definition.defined_by)
+                    )
                     self.python_kernels[ns, key] = kernel, library
                 elif not kernel and (ns, key) not in self.native_kernels:
                     handle = bridge.lib.fr_torch_register(
@@ -292,9 +308,12 @@ class Operator:
         if not private.in_dual_level() and not private.needs_grad(args, kwargs):
             return private.call_below_autograd(self.public, keys, args, kwargs)
         signature = definition.signature
+        values = signature.bind(args, kwargs)
+        if self.plain and (apply := self.plain.route(definition, values)):
+            return apply(self.direct, *values)
         return autograd.differentiate(
             definition,
-            signature.bind(args, kwargs),
+            values,
             lambda values: private.call_below_autograd(self.public, keys, *signature.split(values)),
         )
 

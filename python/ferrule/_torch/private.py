@@ -120,6 +120,14 @@ def is_transformed(tensors: Iterable[torch.Tensor]) -> bool:
     return transforms_active() or in_dual_level() or any(map(_is_wrapped, tensors))
 
 
+def plain_apply(name: str, *methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a Function with these methods, less the Python that looks for transforms."""
+    kind: Any = type(
+        name, (torch.autograd.Function,), {method.__name__: staticmethod(method) for method in methods}
+    )
+    return super(torch.autograd.Function, kind).apply
+
+
 def applied_at_this_level(name: str, *methods: Callable[..., Any]) -> Callable[..., Any]:
     """The `apply` of a Function with these methods, for an Autograd kernel. Under torch.func such a kernel is
     called once for each transform, as PyTorch's own are."""
@@ -215,6 +223,38 @@ def skipped_without_derivatives(op: OpOverload, autograd: Callable[..., Any]) ->
 def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
     """Runs the kernel for one dispatch key, whatever the arguments' own."""
     return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs or {})
+
+
+def call_found_kernel(kernel: Any, key: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One that torch.library.get_kernel gave."""
+    return kernel.call_boxed(_keys(key), *args, **kwargs)
+
+
+def below_autograd() -> Any:
+    return _below_autograd()
+
+
+def operators_in(namespace: str) -> list[OpOverload]:
+    names = sorted(torch._C._dispatch_get_all_op_names())
+    return [op for name in names if name.startswith(f"{namespace}::") and (op := find_operator(name))]
+
+
+def backward_on_this_thread() -> None:
+    """PyTorch counts one such device, and has no thread for the gradients of another."""
+    torch._C._set_multithreading_enabled(False)
+
+
+def key_shardings_by_every_argument(op: OpOverload) -> None:
+    """DTensor would remember results' sizes by only those from the first int on."""
+    home: Any = sys.modules["torch.distributed.tensor"]
+    keys = home.DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op]
+    keys.static_argnum, keys.static_kwargkey = (
+        0,
+        [a.name for a in op._schema.arguments if a.kwarg_only] or None,
+    )
+
+
+JAGGED = "torch.nested._internal.nested_tensor"
 
 
 def start_private_use_backend(name: str) -> None:

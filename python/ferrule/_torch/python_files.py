@@ -75,3 +75,12 @@ class PythonFile:
 
     def function(self, name: str) -> Function:
         return LazyFunction(lambda: getattr(self.module, name))
+
+    def parameters(self, name: str) -> tuple[str, ...]:
+        """Of a function, without running the file."""
+        for node in reversed(ast.parse(self.source, self.path).body):
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                given = node.args
+                if not (given.vararg or given.kwarg or given.kwonlyargs):
+                    return tuple(own.arg for own in (*given.posonlyargs, *given.args))
+        raise RuntimeError(f"{name} must be a `def` at the top of its file, with only plain parameters")

@@ -3,18 +3,59 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
+from ferrule._torch import private
+from ferrule._torch.definition import Definition
+from ferrule._torch.signature import tensors
+
+_Run = Callable[[list[Any]], Any]
 _WORD = 0xFFFFFFFF
+
+
+def _default(device: torch.device) -> torch.Generator:
+    if device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[
+        torch.cuda.current_device() if device.index is None else device.index
+    ]
+
+
+def recorded(
+    definition: Definition, given: dict[str, Any], run: _Run
+) -> tuple[dict[str, torch.Generator], _Run]:
+    """For formulas that draw again: each generator as the call finds it, and a way to run the call.
+    The call draws from a copy, so that no other thread's draw comes between."""
+    if private.transforms_active() or not all(map(private.is_real, tensors([*given.values()]))):
+        raise RuntimeError(
+            f"{definition.signature.label}: its formula draws from {definition.replays[0]} again, which "
+            "torch.compile and torch.func cannot do. Return what it drew as a result, and use that."
+        )
+    device = definition.signature.device([*given.values()])
+    own = {name: given[name] or _default(device) for name in definition.replays}
+    if len({generator.device for generator in own.values()}) < len(own):
+        raise RuntimeError(
+            f"{definition.signature.label}: its formulas can draw again from only one generator"
+        )
+    before = {name: generator.clone_state() for name, generator in own.items()}
+
+    def run_on_copies(values: list[Any]) -> Any:
+        copies = {name: generator.clone_state() for name, generator in before.items()}
+        results = run([copies.get(name, value) for name, value in zip(given, values, strict=True)])
+        for name, generator in own.items():
+            generator.set_state(copies[name].get_state())
+        return results
+
+    return before, run_on_copies
 
 
 def draw(generator: torch.Generator | None, device: torch.device) -> list[int]:
     """Advances the generator, and gives an fr_generator's seed and offset."""
     if generator is None and device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generator = torch.cuda.default_generators[index]
+        generator = _default(device)
     if generator is None or generator.device.type == "cpu":
         return (
             torch.empty(2, dtype=torch.int64, device="cpu")

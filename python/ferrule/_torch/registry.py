@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from ferrule._runtime import abi
-from ferrule._torch import bridge, compiling, devices
+from ferrule._torch import bridge, compiling, devices, integrations
 from ferrule._torch.definition import Definition
 from ferrule._torch.operator import Extension, Operator
 
@@ -74,6 +74,8 @@ def install(definitions: Sequence[Definition]) -> None:
             if op.slot < 0 and definition.has_contract:
                 op.slot = bridge.lib.fr_torch_take_slot()
             op.install(definition)
+            if type(op) is Operator:
+                integrations.introduce(op)
         compiling.declare(
             [
                 (op.public, op.definition)

@@ -23,7 +23,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 length = len
 counting = range
-prod = math.prod
+prod, total = math.prod, sum
 negate: Callable[[Any], Any] = torch.sym_not
 
 

@@ -37,9 +37,9 @@ def call_unharmed(function: Callable[..., Any], values: list[Any]) -> Any:
     given = tensors(values)
     if (
         not torch.compiler.is_dynamo_compiling()
-        and function not in _writers
         and all(map(private.is_real, given))
-        and sum(t.numel() * t.element_size() for t in given) >= WATCHED_BYTES
+        and sum([t.numel() * t.element_size() for t in given]) >= WATCHED_BYTES
+        and function not in _writers
     ):
         with contextlib.suppress(_Write), _Watch(storages(given)):
             return function(*values)

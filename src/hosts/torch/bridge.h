@@ -95,7 +95,7 @@ typedef const fr_host *(*host_wrapper)(const fr_host *host);
 FR_EXPORT void fr_torch_intercept(host_wrapper wrap, op_caller caller);
 
 /* A DLManagedTensor of `bytes` bytes on the PrivateUse1 device, or NULL if the allocator has none. */
-FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocator, int64_t bytes);
+FR_EXPORT void *fr_torch_device_memory(const fr_allocator *allocators, int32_t device, int64_t bytes);
 
 /* Guards later allocations with `byte`, or stops for -1. Gives the overruns found since the last call. */
 FR_EXPORT int64_t fr_torch_guard(int byte);

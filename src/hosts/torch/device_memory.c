@@ -15,15 +15,16 @@ static void delete_memory(dl_managed *self) {
     free(self);
 }
 
-void *fr_torch_device_memory(const fr_allocator *allocator, int64_t bytes) {
+void *fr_torch_device_memory(const fr_allocator *allocators, int32_t device, int64_t bytes) {
+    const fr_allocator *allocator = &allocators[device];
     memory *self = malloc(sizeof *self);
     void *data = self ? allocator->allocate(fr_max(bytes, 1)) : NULL;
     if (!data) {
         free(self);
         return NULL;
     }
-    const dl_tensor tensor = {data,        DL_EXTENSION_DEVICE, 0, 1, DL_UNSIGNED, 8, 1,
-                              &self->size, &self->stride,       0};
+    const dl_tensor tensor = {data, DL_EXTENSION_DEVICE, device,        1, DL_UNSIGNED, 8,
+                              1,    &self->size,         &self->stride, 0};
     *self = (memory){{tensor, NULL, delete_memory}, allocator, bytes, 1};
     return self;
 }

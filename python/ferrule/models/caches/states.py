@@ -54,11 +54,14 @@ def _bound(layer: Any) -> list[Any]:
     return [value if type(value) is int else (value, (0, 1, 2, 3)) for value in values]
 
 
-def _form(value: Tensor | int) -> Hashable:
+def _form(value: Tensor | int, arguments: Arguments) -> Hashable:
     if isinstance(value, int):
         return int
     if not (value.is_cpu and value.ndim == 4 and value.is_contiguous()) or value.requires_grad:
         raise Unfit("its static cache needs gradients, or is not contiguous on the CPU")
+    if (storage := private.storage_of(value)) in arguments.written:
+        raise Unfit("two tensors of its static cache share their memory")
+    arguments.written.add(storage)
     return Tensor, value.dtype
 
 
@@ -71,7 +74,7 @@ def key_of(holder: Any, arguments: Arguments) -> Hashable:
         if isinstance(value, dict):
             key.append((name, *[(place, arguments.add(own)) for place, own in value.items()]))
         else:
-            key.append((name, _form(value) if name in bound else arguments.add(value)))
+            key.append((name, _form(value, arguments) if name in bound else arguments.add(value)))
     return tuple(key)
 
 

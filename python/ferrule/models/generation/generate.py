@@ -81,10 +81,12 @@ def _take_runner(model: Any, state: _State, sequences: int) -> _Runner:
     return _new_runner(model, states)
 
 
-def _obstacle_in(loop: Loop, is_cache_given: bool) -> str | None:
+def _obstacle_in(model: Any, loop: Loop, is_cache_given: bool) -> str | None:
     call, is_batch = loop.call, len(loop.made) > 1
     if loop.is_hybrid and (is_cache_given or call.config.return_dict_in_generate):
         return "the caller sees a cache with recurrent states"
+    if loop.is_hybrid and (reason := obstacles.of_hybrid(model, call.config, loop.is_padded)):
+        return reason
     held, layers = loop.layers[0].get_seq_length() if loop.layers else 0, loop.layers
     if is_batch and loop.chooses:
         return "a batch is sampled, scored, or has processors that the engine lacks"
@@ -119,7 +121,7 @@ def _decode(model: Any, call: Call, is_cache_given: bool, inputs: dict[str, Any]
         model.forward.before(model, (), {KEYWORD: call.cache})
         loop, before = Loop(call, runner.decoder.layout), runner.engine.counts
         try:
-            if not (reason := _obstacle_in(loop, is_cache_given)):
+            if not (reason := _obstacle_in(model, loop, is_cache_given)):
                 state.latest = "on the engine"
                 result = loop.run(runner.engine, runner.decoder, runner.draft, model.dtype)
                 steps, right, drafts = (

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin, InfNanRemoveLogitsProcessor
 
 from ferrule._capture import tracer
@@ -93,8 +93,26 @@ def of_modules(model: Any) -> str | None:
     return None
 
 
+def of_hybrid(model: Any, config: Any, is_padded: bool) -> str | None:
+    """In transformers, some scans start each chunk afresh, and a bias carries padding into a state."""
+    if getattr(config, "prefill_chunk_size", None):
+        return "prefill_chunk_size is set"
+    width = model.get_input_embeddings().embedding_dim
+    for module in model.modules() if is_padded else ():
+        parts = [*module.children()]
+        if any(isinstance(part, nn.Conv1d) for part in parts) and any(
+            isinstance(part, nn.Linear) and part.in_features == width and part.bias is not None
+            for part in parts
+        ):
+            return "its padding would reach a recurrent state"
+    return None
+
+
 def of_inputs(model: Any, ids: Tensor, processors: Any, config: Any, inputs: Mapping[str, Any]) -> str | None:
-    for name in sorted({name for name, value in inputs.items() if value is not None} - _KNOWN_INPUTS):
+    given = {
+        name for name, value in inputs.items() if value is not None and (type(value) is not dict or value)
+    }
+    for name in sorted(given - _KNOWN_INPUTS):
         return f"{name} is given"
     cache: Any = inputs.get(KEYWORD)
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
@@ -111,6 +129,8 @@ def of_inputs(model: Any, ids: Tensor, processors: Any, config: Any, inputs: Map
         mask[:, -1].all() and torch.equal(mask.long(), mask.bool().long().cummax(1).values)
     ):
         return "its attention_mask is not padding on the left"
+    if positions is not None and positions.ndim == 3 and len(positions) and (positions == positions[0]).all():
+        positions = positions[0]  # text alone has the same on each of an image's axes
     if (
         positions is None
         or positions.shape[-1:] != ids.shape[1:]

@@ -28,6 +28,8 @@ _LAYER_TYPES = {
     "hybrid",
     "hybrid_sliding",
     "dummy",
+    "mlp",
+    "moe",
 }
 
 

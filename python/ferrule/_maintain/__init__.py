@@ -1,0 +1,1 @@
+"""The commands that start a library, and that compare two of its releases."""
