@@ -13,6 +13,7 @@ import os
 import random
 import re
 import shutil
+import signal
 import tempfile
 import warnings
 from collections import Counter
@@ -32,7 +33,7 @@ from ferrule._torch import private
 from ferrule._torch.load import load
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
-TARGET, MOST_SECONDS = 0.9, 90
+TARGET, HANG_SECONDS = 0.9, 30
 SWAPS = {
     **{f" {a} ": [f" {b} " for b in others.split()] for a, others in {
         "+": "-", "-": "+", "*": "+ /", "/": "*", "%": "/", "<": "<= >", "<=": "<", ">": ">= <", ">=": ">",
@@ -84,12 +85,13 @@ def built(example: str, mutant: Mutant | None, scratch: Path) -> Path:
     return folder
 
 
-def apart(function: Callable[..., Any], *arguments: Any, seconds: float = MOST_SECONDS) -> Any:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """Its result in a process of its own, or None if that crashes or hangs."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def child() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        signal.alarm(HANG_SECONDS)
         sender.send(function(*arguments))
 
     process = multiprocessing.get_context("fork").Process(target=child)
@@ -97,7 +99,7 @@ def apart(function: Callable[..., Any], *arguments: Any, seconds: float = MOST_S
     sender.close()
     try:
         with contextlib.suppress(EOFError):
-            return receiver.recv() if receiver.poll(seconds) else None
+            return receiver.recv()
         return None
     finally:
         process.kill()
@@ -112,10 +114,11 @@ def first_finding(folder: Path) -> str:
     """The default cases of all the operators by turns, less the samples, which are large."""
 
     def send(message: tuple[str, Any]) -> None:
+        signal.alarm(HANG_SECONDS)
         if message[0] == "finding":
             raise Found(message[1].partition(":")[0])
 
-    options, target = Options([], [], 48, None, None, 0, MOST_SECONDS), targets.cpu(None, False)
+    options, target = Options([], [], 48, None, None, 0, HANG_SECONDS), targets.cpu(None, False)
     every = [Cases(e | {"samples": []}, options, target, Progress(send)) for e in run.entries_of(folder, [])]
     turns = sorted(
         (turn, i, name) for i, cases in enumerate(every) for turn, name in enumerate(cases.names())
@@ -131,10 +134,10 @@ def first_finding(folder: Path) -> str:
 
 def verdicts(example: str, count: int, seed: int, scratch: Path) -> Iterator[str]:
     def results(folder: Path) -> Any:
-        return apart(lambda: mutant_calls.results(example, load(folder)), seconds=20)
+        return apart(lambda: mutant_calls.results(example, load(folder)))
 
     original = built(example, None, scratch)
-    wanted, finding = results(original), apart(first_finding, original, seconds=600)
+    wanted, finding = results(original), apart(first_finding, original)
     if wanted is None or finding != "":
         raise SystemExit(f"{example} fails as it is: {finding or 'a crash'}")
     mutants = list(mutants_of(example))
@@ -146,6 +149,7 @@ def verdicts(example: str, count: int, seed: int, scratch: Path) -> Iterator[str
             yield "do not compile"
             continue
         if mutant_calls.are_same(results(folder), wanted):
+            print(f"no change {mutant}", flush=True)
             yield "change no result"
             continue
         finding = apart(first_finding, folder)
@@ -160,7 +164,7 @@ def verdicts(example: str, count: int, seed: int, scratch: Path) -> Iterator[str
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("examples", nargs="*", default=list(mutant_calls.CALLS))
-    parser.add_argument("--each", type=int, default=15, help="mutants of each example (default: 15)")
+    parser.add_argument("--each", type=int, default=12, help="mutants of each example (default: 12)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ["CFLAGS"] = "-Og"

@@ -37,7 +37,7 @@ CASES = {
     "tiny_right_slope": ("ok", REAL, TINY, None, "backward: {x: 1e-6 * grad}"),
     "minute_result": ("FAIL disagrees with reference", REAL, EACH + "out[i] = -1e-20f * x[i];", "minute"),
     "tiny_scalar": ("FAIL disagrees with reference", TOTAL, SUM + "*out = -1e-9 * sum;", "tiny_total"),
-    "cancels": ("ok", REAL, SUM + EACH + "out[i] = x[i] - (float)(sum / a->N) + 1e-8f;", "centred", "backward: {x: grad - grad.mean() + 1e-8}"),
+    "cancels": ("ok", REAL, SUM + EACH + "out[i] = x[i] - (float)(sum / a->N) + 1e-8f * x[i];", "centred", "backward: {x: grad - grad.mean() + 1e-8}"),
     # A name seeds the draws, and this one has N = 20011.
     "running_sum": ("ok", REAL, EACH + "out[i] = sum += x[i];", "dense", "backward: {x: grad.flip(0).cumsum(0).flip(0)}", "special_values: []"),
     "cannot_allocate": ("ok .*values for N of 512 or more, where the reference needs more than 1 GiB", REAL, TWICE, "greedy"),

@@ -177,3 +177,48 @@ def test_a_launch_that_outgrows_the_device(project):
     said = cli("check", project.folder, "--device=simulated", "--case=launch:N", check=False).stdout
     assert re.search("FAIL grid: .*N = 4194368", said) and re.search("FAIL shared: .*N = 16384", said), said
     assert "ok   bounded" in said
+
+
+SUM = "float s = 0; COLUMNS s += %s; "
+TOP = "float top = -INFINITY; COLUMNS top = fmaxf(top, X); "
+CENTRED = "(grad - grad.mean(1, True) - out * (grad * out).mean(1, True))"
+# Each rounds or chooses otherwise than its reference. A row's kernel, the reference, and the gradient of x.
+PLAIN = {
+    "layer_norm": (SUM % "X" + "float m = s / D, v = 0; COLUMNS v += (X - m) * (X - m); float r = 1 / sqrtf(v / D + 1e-5f); COLUMNS OUT = (X - m) * r;", "F.layer_norm(x, x.shape[1:])", CENTRED + " * (x.var(1, False, True) + 1e-5).rsqrt()"),
+    "welford": ("float m = 0, v = 0; COLUMNS { float e = X - m; m += e / (d + 1); v += e * (X - m); } COLUMNS OUT = v / D;", "x.var(1, False, True).expand_as(x) + 0", "grad.mean(1, True) * 2 * (x - x.mean(1, True))"),
+    "log_softmax": (TOP + SUM % "expf(X - top)" + "COLUMNS OUT = X - (top + logf(s));", "x.log_softmax(1)", "grad - out.exp() * grad.sum(1, True)"),
+    "unit": (SUM % "X * X" + "COLUMNS OUT = X / sqrtf(s + 1e-6f);", "x * (x.square().sum(1, True) + 1e-6).rsqrt()", "(grad - out * (grad * out).sum(1, True)) * (x.square().sum(1, True) + 1e-6).rsqrt()"),
+    "length": (SUM % "X * X" + "COLUMNS OUT = sqrtf(s);", "x.norm(dim=1, keepdim=True).expand_as(x) + 0", "grad.sum(1, True) * x / out.where(out > 0, 1)"),
+    "running_sum": ("float s = 0; COLUMNS OUT = s += X;", "x.cumsum(1)", "grad.flip(1).cumsum(1).flip(1)"),
+    "gelu": ("COLUMNS OUT = X / 2 * (1 + erff(X * 0.70710678f));", "F.gelu(x)", "grad * ((1 + (x / 2 ** 0.5).erf()) / 2 + x * (-x * x / 2).exp() * 0.39894228)"),
+    "softplus": ("COLUMNS OUT = fmaxf(X, 0) + logf(1 + expf(-fabsf(X)));", "F.softplus(x)", "grad * x.sigmoid()"),
+    "sine": ("COLUMNS OUT = sinf(X * 0.3f);", "(x.double() * 0.3).sin().to(x.dtype)", "grad * 0.3 * (x * 0.3).cos()"),
+    "hard_swish": ("COLUMNS OUT = X * fminf(fmaxf(X + 3, 0), 6) / 6;", "F.hardswish(x)", "grad * torch.where(x >= 3, 1, (x / 3 + 0.5) * (x >= -3))"),
+    "spread": ("COLUMNS { float s = 0; for (int64_t e = 0; e < D; e++) s += fabsf(X - x[n * D + e]); OUT = s / D; }", "(x[:, :, None] - x[:, None]).abs().mean(2)", "((grad[:, :, None] + grad[:, None]) * (x[:, :, None] - x[:, None]).sign()).mean(2)"),
+    "first_largest": (TOP + "COLUMNS OUT = top;", "x.amax(1, True).expand_as(x) + 0", "torch.zeros_like(x).scatter(1, x.argmax(1, True), grad.sum(1, True))"),
+    "relu_of_sum": ("COLUMNS OUT = fmaxf(X + x[n * D], 0);", "(x + x[:, :1]).relu()", "grad * (x + x[:, :1] >= 0) + (grad * (x + x[:, :1] >= 0)).sum(1, True) * (torch.arange(D) == 0)"),
+}  # fmt: skip
+
+
+@pytest.mark.slow
+def test_plain_float32_kernels_pass(project):
+    manifest, source = "namespace: NS\nsources: [kernel.c]\ncflags: [-w]\nops:\n", PRELUDE
+    references = "import torch\nfrom torch.nn import functional as F\n"
+    for name, (row, reference, formula) in PLAIN.items():
+        keys = [
+            "tensors: {'x, return': 'float32[N, D]'}",
+            "require: [1 < D <= 256]",
+            FINITE,
+            gradient(formula),
+        ]
+        keys += [f"dispatch: {{CPU: {name}_cpu}}", f"reference: reference.py:{name}"]
+        manifest += f"  - func: {name}(Tensor x) -> Tensor\n" + "".join(f"    {key}\n" for key in keys)
+        references += f"def {name}(x): return {reference}\n"
+        source += f"""fr_status {name}_cpu(fr_context *ctx, const NS_{name}_args *a) {{
+    float *x = a->x.data, *out = a->out.data; const int64_t N = a->N, D = a->D; ROWS {{ {row} }} return FR_OK;
+}}
+"""
+    for name, text in {"ops.yaml": manifest, "kernel.c": source, "reference.py": references}.items():
+        project.write(name, text)
+    done = cli("check", project.folder, check=False)
+    assert done.stdout.endswith(f"{len(PLAIN)} passed, 0 failed\n"), done.stdout + done.stderr

@@ -162,7 +162,11 @@ def _mismatch(examination: Examination, got: Outputs) -> str | None:
     if problem := against(True):
         # As for results: how PyTorch's own BLAS rounds the reference is no fault of the operator.
         with contextlib.suppress(RuntimeError):
-            return against(False) and problem
+            problem = against(False) and problem
+    # Among thousands of rows, one may be so ill-conditioned that both are off.
+    if problem and all(grad.dtype.to_real().itemsize > 2 for _, grad in got):
+        compute = functools.partial(first, examination, examination.call_reference)
+        return Yardstick(examination, compute).problem(got) and problem
     return problem
 
 

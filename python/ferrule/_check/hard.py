@@ -100,6 +100,8 @@ def _wrong_at_halves(examination: Examination, got: Outputs) -> str | None:
 
 def findings(kind: str, subject: Subject, number: int) -> Iterator[str]:
     words, allowed = KINDS[kind], subject.entry.get("special_values", [*_NEEDS.values()])
+    if subject.compares and "floats" in subject.progress.covered:
+        subject.seeks(words)
     if not subject.op.definition.reference or not allowed or _NEEDS.get(kind, allowed[0]) not in allowed:
         return
 
@@ -119,6 +121,8 @@ def findings(kind: str, subject: Subject, number: int) -> Iterator[str]:
                 else _wrong_at_halves(examination, got)
             ):
                 return f"wrong for {words}: {held}, {problem}"
+        if not yardstick or yardstick.wanted:
+            subject.progress.covers(words)
         has_slope = gradients.are_own(subject) and kind != "halves" and not examination.own
         if has_slope and (problem := gradients.hard_problem(examination, kind == "tiny")):
             return f"wrong gradient for {words}: {held}, {problem}"
