@@ -2,6 +2,7 @@
 namespace: mamba
 typed_sources:
   T: [conv.c, scan.c]
+tiered_sources: [conv.c, scan.c]
 types:
   T: [float32, float64, bfloat16, float16]
   Acc: float64 if T == float64 else float32

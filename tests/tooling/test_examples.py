@@ -20,6 +20,7 @@ def test_it_passes_the_check_and_can_be_timed(name):
     assert "compiled us" in table and "was not timed" not in table and "disagrees" not in table
 
 
+@pytest.mark.slow
 def test_a_mamba_block_has_the_gradients_of_a_plain_recurrence():
     ops = ferrule.load(EXAMPLES / "mamba")
     shapes = (2, 3, 37), (3, 4), (3,), (2, 3, 37), (3, 5), (2, 37, 5), (2, 37, 5), (3,)

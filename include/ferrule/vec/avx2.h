@@ -39,6 +39,12 @@ FR_INLINE fr_vf fr_vgather_where(const float *p, fr_vi index, fr_vi mask) {
     return _mm256_mask_i32gather_ps(_mm256_setzero_ps(), p, (__m256i)index, (__m256)mask, 4);
 }
 
+#define FR_OWN_WIDEN
+FR_INLINE void fr_vwiden(fr_vf a, fr_vd *low, fr_vd *high) {
+    *low = _mm256_cvtps_pd(_mm256_castps256_ps128(a));
+    *high = _mm256_cvtps_pd(_mm256_extractf128_ps(a, 1));
+}
+
 #define FR_OWN_BLEND
 FR_INLINE fr_vf fr_vblend(fr_vi mask, fr_vf a, fr_vf b) { return _mm256_blendv_ps(b, a, (__m256)mask); }
 

@@ -37,11 +37,13 @@ typedef double fr_vd_pair __attribute__((vector_size(8 * FR_LANES)));
 #define FR_NARROW(x) __builtin_convertvector(x, fr_vf)
 
 /* The first and the second half of a's lanes, as doubles. */
+#ifndef FR_OWN_WIDEN
 FR_INLINE void fr_vwiden(fr_vf a, fr_vd *low, fr_vd *high) {
     const fr_vd_pair both = FR_WIDEN(a);
     __builtin_memcpy(low, &both, sizeof *low);
     __builtin_memcpy(high, (const char *)&both + sizeof *low, sizeof *high);
 }
+#endif
 
 FR_INLINE fr_vf fr_vnarrow(fr_vd low, fr_vd high) {
     const fr_vd halves[2] = {low, high};
