@@ -30,7 +30,7 @@ TESTED = {
     "engine": {"python": 1, "c": 1},
     "exporting": {"sh": 3, "python": 3},
     "hosts": {"sh": 3, "python": 4, "c": 1, "cpp": 1},
-    "kernels": {"c": 4, "sh": 1},
+    "kernels": {"c": 5, "sh": 1},
     "manifest": {"yaml": 12, "python": 1},
     "migrating": {"python": 3, "yaml": 2, "c": 1, "sh": 4},
     "models": {"python": 3, "sh": 1},
@@ -127,15 +127,17 @@ def test_the_manifest_reference(tmp_path):
 
 
 def test_the_kernels_fragments_compile(readme):
-    prototype, loops, state, results = blocks("kernels", "c")
+    prototype, loops, state, results, builtins = blocks("kernels", "c")
+    header, _, call = builtins.partition("\n")
     state_type, state_use = state.splitlines(keepends=True)
-    (readme / "scale.c").write_text(f"""{prototype}{loops}
+    (readme / "scale.c").write_text(f"""{header}
+{prototype}{loops}
 typedef int plan;
 static fr_status make_plan(fr_context *ctx, void *memory) {{ return FR_OK; }}
 static void destroy_plan(void *memory) {{}}
 {state_type}
-fr_status others(fr_context *ctx, const struct {{ fr_tensor self, output; }} *a, int rows, int count) {{
-{state_use}{results}
+fr_status others(fr_context *ctx, const struct {{ fr_tensor self, output, x, y; }} *a, int rows, int count, int i) {{
+{state_use}{results}{call}
 return FR_OK;
 }}""")
     with pytest.warns(match="unused"):

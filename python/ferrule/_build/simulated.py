@@ -22,7 +22,7 @@ _UNKNOWN = re.compile(
     r"|(?:use of undeclared identifier|unknown type name|there are no arguments to) '(\w+)')"
 )
 _FLAGS = (
-    "-w -O1 -g -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-threadsafe-statics "
+    "-w -O1 -gdwarf-4 -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-threadsafe-statics "
     "-fno-optimize-sibling-calls -fno-math-errno"
 )
 _MACROS = "-D__CUDACC__ -D__CUDA_ARCH__=800 -DFR_SIMULATED -include cuda_runtime.h"
