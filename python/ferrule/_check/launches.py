@@ -29,7 +29,7 @@ def _refusal(examination: Examination) -> str:
     except Fault as fault:
         return str(fault)
     except RuntimeError as error:  # the kernel's own refusal is no fault
-        return f"launch past the device's limits: {error}" if _REFUSED.search(str(error)) else ""
+        return f"launch past CUDA's limits: {error}" if _REFUSED.search(str(error)) else ""
     return ""
 
 

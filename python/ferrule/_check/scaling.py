@@ -100,9 +100,9 @@ def _garbled_in_reverse(examination: Examination, length: int) -> str | None:
     return None
 
 
-def _is_slow(who: str, now: dict[str, float], before: dict[str, float]) -> bool:
+def _is_slow(who: str, now: dict[str, float], before: dict[str, float], share: float = 1) -> bool:
     growth = min(max(now[who] / max(before.get(who, 0), 1e-9), 4), 16)
-    return now[who] * growth > _MOST_SECONDS[who]
+    return now[who] * growth > share * _MOST_SECONDS[who]
 
 
 def long_findings(
@@ -150,7 +150,8 @@ def long_findings(
         if compares and _is_slow("reference", progress.seconds, before):
             compares = False
             progress.gap(f"values for {name} above {length}, where the reference is slow")
-        if _is_slow("kernel", progress.seconds, before):
+        # The simulator is slow for every kernel, and has cases of its own for what grows with a dimension.
+        if _is_slow("kernel", progress.seconds, before, 1 if target.is_cpu else 0.25):
             return progress.gap(f"{name} above {length}, where the kernel is slow")
         before = dict(progress.seconds)
 

@@ -72,7 +72,7 @@ def sweep_findings(subject: Subject, name: str) -> Iterator[str]:
                 for problem in subject.confirmed(drawn, find):
                     yield problem
                     return
-                if _is_slow(subject) and length >= _IN_EVERY_DTYPE[-1] * subject.target.is_cpu:
+                if _is_slow(subject) and _IN_EVERY_DTYPE[-1] * subject.target.is_cpu <= length < _SWEPT[-1]:
                     return subject.progress.gap(f"round sizes of {name} above {length}, where it is slow")
 
 
