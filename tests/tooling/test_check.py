@@ -143,3 +143,20 @@ def test_a_saved_result_that_no_formula_names_is_outside_the_gradient(project):
     )
     project.edit("reference.py", "x * 2", "x * 2, x * 2")
     assert cli("check", project.folder, "--cases=8").stdout.endswith("1 passed, 0 failed\n")
+
+
+def test_draws_meet_a_clause_on_a_sum(project):
+    project.write(
+        "ops.yaml",
+        """namespace: NS
+ops:
+  - func: segments(Tensor x, Tensor lens) -> Tensor
+    tensors: {'x, return': 'float32[N]', lens: 'int64[M]'}
+    require: [0 < lens <= 40, sum(lens) == N]
+    reference: reference.py:scale
+""",
+    )
+    (entry,) = entries_of(ferrule._build.cache.find_library(project.folder), [])
+    for number in range(12):
+        x, lens = draw_case(entry, 0, number)[1].values
+        assert lens.sum() == len(x) and all(0 < n <= 40 for n in lens)

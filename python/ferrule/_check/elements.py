@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -34,7 +36,9 @@ class _Search:
     """For a group of tensors that clauses tie together."""
 
     def __init__(self, drawer: Drawer, names: list[str], clauses: list[Clause]) -> None:
-        self.drawer, self.rng, self.clauses = drawer, drawer.rng, clauses
+        self.drawer, self.rng = drawer, drawer.rng
+        self.clauses = [clause for clause in clauses if not clause.get("sums")]
+        self.on_sums = [clause for clause in clauses if clause.get("sums")]
         self.given: dict[str, torch.Tensor] = {name: drawer.scope[name] for name in names}
         self.known = (
             [value for value in drawer.scope.values() if type(value) is int] + drawer.literals + [0, 1]
@@ -77,12 +81,13 @@ class _Search:
         rows = self.rng.choices(valid, k=count) if count else []
         return {name: [row[name] for row in rows] for name in self.given}
 
+    def places(self, tensor: str, subscripts: str) -> torch.Tensor:
+        like = self.given[tensor]
+        return torch.arange(like.numel()).view(like.shape)[self.drawer.evaluate(subscripts)]
+
     def positions(self, clause: Clause) -> list[tuple[int, ...]]:
         """For each time that the clause must hold, where each of its parts is in its tensor."""
-        parts = []
-        for tensor, subscripts in clause["parts"].values():
-            like = self.given[tensor]
-            parts.append(torch.arange(like.numel()).view(like.shape)[self.drawer.evaluate(subscripts)])
+        parts = [self.places(*part) for part in clause["parts"].values()]
         if len({part.shape for part in parts if part.ndim}) > 1:
             raise _refusal([clause])
         return list(zip(*(part.flatten().tolist() for part in torch.broadcast_tensors(*parts)), strict=True))
@@ -133,6 +138,64 @@ class _Search:
                 return values
         raise _refusal(self.clauses)
 
+    def rows(self, clause: Clause, values: Elements) -> list[dict[str, Any]]:
+        """For each time that a clause on sums must hold, the value of each part."""
+        sums, rest = {}, {}
+        for part, (tensor, subscripts) in clause["parts"].items():
+            if part in clause["sums"]:
+                sums[part] = sum(
+                    values[tensor][at] for at in self.places(tensor, subscripts).flatten().tolist()
+                )
+            else:
+                rest[part] = tensor, subscripts
+        return [
+            sums | {part: values[rest[part][0]][at] for part, at in zip(rest, row, strict=True)}
+            for row in (self.positions(clause | {"parts": rest}) if rest else [()])
+        ]
+
+    def spread(self, lack: int, tensor: str, places: list[int], values: Elements) -> None:
+        """Adds it to those elements, as far as the other clauses let each move."""
+        ties: dict[int, list[tuple[Clause, list[tuple[str, str, int]]]]] = collections.defaultdict(list)
+        for clause in self.clauses:
+            for row in self.positions(clause):
+                parts = [
+                    (part, t, at) for (part, (t, _)), at in zip(clause["parts"].items(), row, strict=True)
+                ]
+                for at in {at for _, t, at in parts if t == tensor}:
+                    ties[at].append((clause, parts))
+        for share in (2 / len(places), 4 / len(places), 1) if places else ():
+            most = math.ceil(abs(lack) * share)
+            for at in self.rng.sample(places, len(places)):
+                step = min(abs(lack), most if share == 1 else self.rng.randint(0, most))
+                while step:
+                    values[tensor][at] += (move := step if lack > 0 else -step)
+                    if all(self.holds(c, {p: values[t][i] for p, t, i in parts}) for c, parts in ties[at]):
+                        lack -= move
+                        step = min(step, abs(lack)) * (share == 1)
+                    else:
+                        values[tensor][at] -= move
+                        step //= 2
+
+    def with_sums(self, values: Elements) -> Elements:
+        """Moves one sum of each broken clause to a number for which it holds."""
+        for clause in self.on_sums:
+            rows, part = self.rows(clause, values), self.rng.choice(clause["sums"])
+            if all(self.holds(clause, row) for row in rows):
+                continue
+            known = {*self.known, *(value for value in rows[0].values() if type(value) is int)}
+            totals = [
+                *known,
+                *(f(a, b) for a in known for b in known for f in (operator.add, operator.sub, operator.mul)),
+            ]
+            total = next((n for n in totals if self.holds(clause, rows[0] | {part: n})), rows[0][part])
+            tensor, subscripts = clause["parts"][part]
+            self.spread(
+                total - rows[0][part], tensor, self.places(tensor, subscripts).flatten().tolist(), values
+            )
+        if not all(self.holds(clause, row) for clause in self.on_sums for row in self.rows(clause, values)):
+            raise _refusal(self.on_sums)
+        return values
+
 
 def draw_elements(drawer: Drawer) -> Elements:
     scope = drawer.scope
@@ -150,7 +213,9 @@ def draw_elements(drawer: Drawer) -> Elements:
         search = _Search(drawer, group, [clause for clause in clauses if clause["elements"][0] in group])
         is_hard = any(map(_has_subscripts, search.clauses))
         has_floats = any(tensor.is_floating_point() for tensor in search.given.values())
-        if not ((is_hard or has_floats) and all(name in drawer.entry.get("draw", ()) for name in group)):
-            elements |= search.by_repairs() if is_hard else search.by_rows()
+        is_made = all(name in drawer.entry.get("draw", ()) for name in group)
+        if not ((is_hard or has_floats or search.on_sums) and is_made):
+            is_uneven = len({tensor.numel() for tensor in search.given.values()}) > 1 and search.on_sums
+            elements |= search.with_sums(search.by_repairs() if is_hard or is_uneven else search.by_rows())
         scope.update(search.given)
     return elements
