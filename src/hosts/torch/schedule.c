@@ -58,8 +58,21 @@ static void start_stepping(void) {
 static void start_stepping(void) { meet(own_worker); }
 #endif
 
+static void do_nothing(void *data, int64_t begin, int64_t end, int worker) {
+    (void)data, (void)begin, (void)end, (void)worker;
+}
+
+/* A thread's first loop allocates the runtime's thread-local storage, which would put it out of step. */
+static void warm_up(void) {
+    fr_context_storage storage;
+    fr_context *ctx = fr_context_init(&storage, &torch_host);
+    fr_parallel_for(ctx, 1, 1, do_nothing, NULL);
+    fr_context_clear(ctx);
+}
+
 static void *run_stepped(void *data) {
     const team *t = data;
+    warm_up();
     start_stepping();
     t->run(t->data, own_worker);
     /* Stops both, and keeps what is left for the call's next loop. */
