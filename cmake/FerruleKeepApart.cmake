@@ -1,7 +1,7 @@
-# A script that copies the object FROM to TO, with SUFFIX on the symbols of templates and inline functions. They have
-# one name in each build of a typed .cu file, so the linker would let one dtype run another's code.
+# A script that copies the object FROM to TO, with SUFFIX on the symbols whose letters in nm are among KINDS. Templates and
+# inline functions have one name in each build of a file, so the linker would let one dtype or tier run another's code.
 execute_process(COMMAND "${NM}" --portability "${FROM}" OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL "\n_Z[^ ]+ [WVun]" names "\n${listing}")
+string(REGEX MATCHALL "\n_Z[^ ]+ [${KINDS}]" names "\n${listing}")
 list(TRANSFORM names REPLACE "\n([^ ]+) ." "\\1 \\1.${SUFFIX}\n")
 list(REMOVE_DUPLICATES names)
 string(JOIN "" table "# old new\n" ${names})

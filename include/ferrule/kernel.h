@@ -106,6 +106,7 @@ typedef struct fr_services {
     /* Since version 3. */
     fr_status (*call_builtin)(fr_context *ctx, const fr_named_call *call, const fr_value *in, fr_value *out);
     void (*free_task_results)(fr_context *ctx);
+    void *(*handle_state)(fr_context *ctx, const fr_tensor *handle, const fr_state *state);
 } fr_services;
 
 struct fr_context {
@@ -199,6 +200,12 @@ static inline void *fr_device_scratch(fr_context *ctx, int64_t count, int64_t si
 /* The call's device's own instance of `state`, made on first use. The CPU is one device. */
 static inline void *fr_device_state(fr_context *ctx, const fr_state *state) {
     return ctx->services->device_state(ctx, state);
+}
+
+/* The instance of `state` behind an argument whose pattern is `handle`: made on first use, this call's alone,
+ * and destroyed with the handle. Not for a parallel task. */
+static inline void *fr_handle_state(fr_context *ctx, const fr_tensor *handle, const fr_state *state) {
+    return ctx->services->handle_state(ctx, handle, state);
 }
 
 /* Copies between tensors of equal sizes that do not overlap, converting the dtype. */

@@ -46,8 +46,12 @@ enum {
     FR_PARAM_VIEW = 1 << 5,      /* a result that is a view of `argument` */
     FR_PARAM_ELEMENTS = 1 << 6,  /* a clause reads its elements */
     FR_PARAM_ZEROED = 1 << 7,    /* a result that the kernel gets full of zeros */
-    FR_PARAM_KEYWORD = 1 << 8    /* since version 3: an argument that is given only by its name */
+    FR_PARAM_KEYWORD = 1 << 8,   /* since version 3: an argument that is given only by its name */
+    FR_PARAM_HANDLE = 1 << 9     /* since version 3: it names state; see fr_handle_state */
 };
+
+/* For tests: the handle of a state that is new for each call. No mistake is likely to give this number. */
+#define FR_HANDLE_FOR_ONE_CALL INT64_C(0x6f6e652063616c6c)
 
 typedef struct fr_param {
     const char *name;

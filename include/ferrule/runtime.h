@@ -62,6 +62,11 @@ FR_EXPORT const fr_op *fr_library_find(const fr_library *library, const char *na
  */
 FR_EXPORT void fr_retire_state(const fr_op *op);
 
+/* A number for the int64 tensor that is a `handle` argument, or 0 if memory has run out. Freeing it destroys
+ * its state, once no call has that. */
+FR_EXPORT int64_t fr_handle_new(void);
+FR_EXPORT void fr_handle_free(int64_t number);
+
 /* Calls with boxed values. A library's generated `_calls.h` has typed forms of these three. */
 
 /* The whole path: device check, guard, hooks, contract, allocation and kernel. */

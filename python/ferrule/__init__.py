@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ferrule._torch.builtin import ops
     from ferrule._torch.define import define, register_fake_if_missing
     from ferrule._torch.devices import synchronize
+    from ferrule._torch.handles import new_handle
     from ferrule._torch.hooks import Call, Hook, Profile, add_hook, detect_nonfinite, profile
     from ferrule._torch.load import load_cuda_kernels, load_inline
     from ferrule._torch.random import uniform
@@ -37,6 +38,7 @@ _HOMES = {
     "_torch.builtin": "ops",
     "_torch.define": "define register_fake_if_missing",
     "_torch.devices": "synchronize",
+    "_torch.handles": "new_handle",
     "_torch.hooks": "Call Hook Profile add_hook detect_nonfinite profile",
     "_torch.load": "load_cuda_kernels load_inline",
     "_torch.random": "uniform",
@@ -70,6 +72,7 @@ __all__ = [
     "load_model",
     "mark_safe",
     "mark_unsafe",
+    "new_handle",
     "onnx",
     "ops",
     "profile",

@@ -69,6 +69,7 @@ void adapt_pattern(compiler *c, const op *o, const param *p, const param *lent) 
                            .layout_at = given->layout_at,
                            .layout = given->layout,
                            .nocopy = given->nocopy,
+                           .is_handle = given->is_handle,
                            .each = given->each};
         return;
     }

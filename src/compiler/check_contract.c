@@ -316,6 +316,8 @@ static void check_presence(compiler *c, op *o, const param *p) {
 
 static void check_result(compiler *c, op *o, const param *p) {
     pattern *given = p->pattern;
+    if (given->is_handle)
+        error(c, given->layout_at, "a handle is an argument; ferrule.new_handle() makes one");
     if (given->forms.count > 1 || given->target)
         error(c, given->forms.items->where, "a result has one form, with no `|` or `as`");
     if (given->nocopy || given->layout == FR_DENSE_LAST || given->layout == FR_STRIDED)

@@ -232,6 +232,12 @@ void check_argument_pattern(compiler *c, op *o, param *p) {
     pattern *given = p->pattern;
     bool always = !is_optional(p) && !is_list(p);
     check_layout(c, p);
+    if (given->is_handle && (!p->written || is_list(p)))
+        error(c, given->layout_at,
+              "a handle is one written tensor, so that its calls keep their order: `Tensor(a!) %s`", p->name);
+    if (given->is_handle && lookup(o->entry, "reference"))
+        error(c, given->layout_at,
+              "an entry with a handle can have no `reference`, which would not see its state");
     o->in_items = given->each && check_item_list(c, o, p);
     int earlier = o->symbols.count;
     EACH (form, f, given->forms) {

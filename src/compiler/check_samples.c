@@ -118,6 +118,10 @@ static const char *read_ranges(compiler *c, const op *o) {
 
 static const char *read_draw(compiler *c, const op *o) {
     strings pairs = {0};
+    EACH (param, p, o->arguments)
+        if (p->pattern && p->pattern->is_handle)
+            PUSH(c->memory, pairs,
+                 format(c->memory, "\"%s\": \"%lld\"", p->symbol->field, (long long)FR_HANDLE_FOR_ONE_CALL));
     EACH_PAIR (key, value, as_mapping(c, lookup(o->entry, "draw"), "`draw`")) {
         const char *code = as_text(c, value, "what `draw` makes");
         tokens names = parse_names(c, key);

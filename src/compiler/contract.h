@@ -108,6 +108,7 @@ typedef struct pattern {
     span layout_at;
     fr_layout layout;
     bool nocopy;
+    bool is_handle; /* and otherwise int64[] */
     expr *like;
     clause strides;
     bool each;               /* a list's new names are bound anew for each item */

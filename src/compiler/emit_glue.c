@@ -126,6 +126,7 @@ static const char *flags_of(arena *memory, const op *o, const param *p, bool of_
         PUSH(memory, flags, "FR_PARAM_GUARD");
     if (p->symbol && p->symbol->origin == FROM_RESULT) PUSH(memory, flags, "FR_PARAM_DESCRIBED");
     if (of_result && p->pattern && p->pattern->zeroed) PUSH(memory, flags, "FR_PARAM_ZEROED");
+    if (p->pattern && p->pattern->is_handle) PUSH(memory, flags, "FR_PARAM_HANDLE");
     if (p->is_view) PUSH(memory, flags, "FR_PARAM_VIEW");
     if (has_checked_elements(memory, declaration_of(o), p)) PUSH(memory, flags, "FR_PARAM_ELEMENTS");
     return flags.count ? join(memory, flags, " | ") : "0";

@@ -78,8 +78,15 @@ static void parse_layout(lexer *l, pattern *p) {
                                  "dense_last channels_last strided like strides nocopy zeroed times")));
 }
 
-/* pattern = ["each"] form ({"|" form} | "as" form) layout */
+/* pattern = "handle" | ["each"] form ({"|" form} | "as" form) layout */
 pattern *parse_pattern(compiler *c, const node *n) {
+    if (n && n->kind == SCALAR && same(n->text, "handle")) {
+        pattern *p = NEW(c->memory, pattern);
+        *p = (pattern){.text = "int64[]", .layout_at = at(n), .is_handle = true};
+        expr *dtype = new_expr(c->memory, EXPR_NAME, at(n), "int64", NULL, NULL);
+        PUSH(c->memory, p->forms, (form){.where = at(n), .dtype = dtype, .free_run = -1});
+        return p;
+    }
     lexer l = start_lexer(c, n, "a pattern");
     pattern *p = NEW(c->memory, pattern);
     if (peek(&l, "each")) {

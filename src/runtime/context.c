@@ -125,6 +125,7 @@ static const fr_services services = {
     .loop = run_loop,
     .call_builtin = call_builtin,
     .free_task_results = free_task_results,
+    .handle_state = handle_state,
 };
 
 void context_start(context *self, const fr_host *host) {
@@ -135,6 +136,7 @@ void context_start(context *self, const fr_host *host) {
     self->arena = (arena){self->first_block, self->first_block + sizeof self->first_block, NULL, false};
     self->tensors = NULL;
     self->borrowed = NULL;
+    self->held = NULL;
     atomic_init(&self->failed, false);
     self->failure = (fr_failure){FR_FAILURE_OTHER, NULL};
     self->message[0] = '\0';
@@ -156,6 +158,7 @@ void fr_context_clear(fr_context *ctx) {
     for (owned *entry = self->tensors; entry; entry = entry->next)
         if (entry->tensor.handle) self->host->release(entry->tensor.handle);
     if (self->borrowed) return_state(self);
+    if (self->held) return_handles(self);
     arena_release(&self->arena);
     context_start(self, self->host);
 }

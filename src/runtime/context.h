@@ -29,6 +29,7 @@ typedef struct context {
     arena arena;
     owned *tensors;
     struct loan *borrowed; /* state that is exclusive, or has a destructor */
+    struct handle *held;
     atomic_bool failed;
     fr_failure failure;
     char message[MESSAGE_SIZE];
@@ -115,6 +116,13 @@ fr_processor processor_in_use(fr_context *ctx);
 /* state.c */
 void *device_state(fr_context *ctx, const fr_state *state);
 void return_state(context *self);
+bool same_place(fr_device a, fr_device b);
+/* Zeroed and initialised, for free(). Fails the context and returns NULL if it cannot be. */
+void *new_state(context *self, const fr_state *state);
+
+/* handles.c */
+void *handle_state(fr_context *ctx, const fr_tensor *tensor, const fr_state *state);
+void return_handles(context *self);
 
 /* reports.c */
 const char *watch_report(fr_context *ctx, fr_report *report);

@@ -14,7 +14,7 @@ typedef struct instance {
     const fr_state *state;
     fr_device device;
     atomic_int users; /* the calls that have it, and RETIRED once no more may */
-    _Alignas(64) char memory[];
+    void *memory;
 } instance;
 
 typedef struct loan {
@@ -24,9 +24,12 @@ typedef struct loan {
 
 static instance *_Atomic instances;
 
+bool same_place(fr_device a, fr_device b) {
+    return a.type == b.type && (a.type == FR_DEVICE_CPU || a.index == b.index);
+}
+
 static bool serves(const instance *i, const fr_state *state, fr_device device) {
-    return i->state == state && i->device.type == device.type &&
-           (device.type == FR_DEVICE_CPU || i->device.index == device.index);
+    return i->state == state && same_place(i->device, device);
 }
 
 static bool is_counted(const fr_state *state) { return state->exclusive || state->destroy; }
@@ -58,24 +61,31 @@ void fr_retire_state(const fr_op *op) {
 static void retire_all(void) { fr_retire_state(NULL); }
 
 static fr_status initialise(fr_context *ctx, const void *data) {
-    instance *i = (instance *)data;
+    const instance *i = data;
     return i->state->init ? i->state->init(ctx, i->memory) : FR_OK;
 }
 
-static instance *create(context *self, const fr_state *state) {
+void *new_state(context *self, const fr_state *state) {
     void *memory = NULL;
-    if (state->size < 0 || posix_memalign(&memory, 64, sizeof(instance) + (size_t)state->size) != 0) {
+    if (state->size < 0 || posix_memalign(&memory, 64, (size_t)state->size + 1) != 0) {
         fr_fail(&self->base, "out of memory for state of %lld bytes", (long long)state->size);
         return NULL;
     }
-    instance *i = memset(memory, 0, sizeof(instance) + (size_t)state->size);
-    i->state = state;
-    i->device = self->base.device;
-    atomic_init(&i->users, 1);
-    if (run_caught(&self->base, initialise, i) != FR_OK) {
+    const instance made = {.state = state, .memory = memset(memory, 0, (size_t)state->size)};
+    if (run_caught(&self->base, initialise, &made) == FR_OK) return memory;
+    free(memory);
+    return NULL;
+}
+
+static instance *create(context *self, const fr_state *state) {
+    instance *i = malloc(sizeof *i);
+    void *memory = i ? new_state(self, state) : NULL;
+    if (!memory) {
+        if (!i) fr_fail(&self->base, "out of memory for state");
         free(i);
         return NULL;
     }
+    *i = (instance){.state = state, .device = self->base.device, .users = 1, .memory = memory};
     /* Each time, so that it runs before the exit handlers of whatever `init` has started. */
     if (state->destroy) (void)atexit(retire_all);
     i->next = atomic_load(&instances);

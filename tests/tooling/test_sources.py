@@ -1,5 +1,6 @@
 """Sources for each dtype, in other languages or already built, and what their kernels can ask of the context."""
 
+import itertools
 import platform
 import shutil
 
@@ -222,9 +223,7 @@ def test_assembly_objects_and_archives_are_linked_and_watched(project):
     assert project.factor() == 64
 
 
-@pytest.mark.slow
-def test_cmake_builds_the_same(project):
-    with_every_kind_of_source(project)
+def built_by_cmake(project):
     project.write(
         "CMakeLists.txt",
         "cmake_minimum_required(VERSION 3.25)\nproject(p C CXX ASM)\nfind_package(Ferrule REQUIRED)\nferrule_add_library(lib MANIFEST ops.yaml)",
@@ -239,7 +238,46 @@ def test_cmake_builds_the_same(project):
         cwd=project.folder,
     )
     run("cmake", "--build", "out", cwd=project.folder)
-    assert ferrule.load(project.folder / "out/lib").scale(torch.ones(1)).item() == 31
+    return ferrule.load(project.folder / "out/lib")
+
+
+@pytest.mark.slow
+def test_cmake_builds_the_same(project):
+    with_every_kind_of_source(project)
+    assert built_by_cmake(project).scale(torch.ones(1)).item() == 31
+
+
+TEMPLATES = """
+#include "NS.h"
+#include <ferrule/vec.h>
+template <class E> __attribute__((noinline)) float widened(E element) { return fr_widen(element); }
+inline __attribute__((noinline)) int lanes() { return FR_LANES; }
+inline int &calls() { static int count; return count; }
+
+fr_status scale_cpu(fr_context *ctx, const NS_scale_args *a) {
+    fr_store(&a->out, 0, widened(*(const fr_element *)a->x.data));
+    fr_store(&a->out, 1, lanes() == FR_LANES);
+    fr_store(&a->out, 2, ++calls());
+    return FR_OK;
+}
+"""
+
+
+@pytest.mark.parametrize("by_cmake", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_build_of_a_cpp_source_runs_its_own_templates(project, by_cmake):
+    project.write("kernel.cc", TEMPLATES)
+    project.edit(
+        "ops.yaml", "sources: [kernel.c]", "typed_sources: {T: kernel.cc}\ntiered_sources: [kernel.cc]"
+    )
+    project.edit("ops.yaml", "ops:", "types: {T: [float16, bfloat16]}\nops:")
+    project.edit("ops.yaml", "float32[N]", "T[N]")
+    scale, calls = (built_by_cmake(project) if by_cmake else project.load()).scale, itertools.count(1)
+    try:
+        for tier, dtype in itertools.product(ferrule.cpu_tiers(), (torch.float16, torch.bfloat16)):
+            ferrule.set_cpu_tier(tier)
+            assert scale(torch.full((3,), 3, dtype=dtype)).tolist() == [3, 1, next(calls)]
+    finally:
+        ferrule.set_cpu_tier(None)
 
 
 def test_a_typed_sources_helper_must_be_static(project):

@@ -20,7 +20,7 @@ from ferrule._build import inputs
 from ferrule._build.nvcc import architecture_flags, architectures, nvcc
 from ferrule._build.paths import include_path
 from ferrule._build.simulated import simulate
-from ferrule._build.symbols import kept_apart
+from ferrule._build.symbols import CODE, DATA, kept_apart
 from ferrule._build.tools import (
     BuildError,
     Outcome,
@@ -190,15 +190,21 @@ class Build:
             job = functools.partial(simulate, source, includes, flags, self.base)
         else:
             job = functools.partial(compile_to, [*self.nvcc_command(source), *dtype_flags], self.base)
-        return functools.partial(kept_apart, job) if dtype_flags else job
+        return functools.partial(kept_apart, job, CODE + DATA) if dtype_flags else job
 
     def compile_jobs(self) -> Sequence[Callable[[Path], Outcome]]:
-        commands = [[*self.c_command("-O1"), "-w", str(self.folder / f"{self.plan['name']}_glue.c")]]
-        commands += [command for _, command in self.commands()]
+        def job(*command: str) -> Callable[[Path], Outcome]:
+            return functools.partial(compile_to, list(command), self.base)
+
+        jobs = [job(*self.c_command("-O1"), "-w", str(self.folder / f"{self.plan['name']}_glue.c"))]
+        for source, command in self.commands():
+            # Data stays merged, so that all sources share what an inline function keeps.
+            is_variant = source.suffix in _CXX and self.variants(source) != [[]]
+            jobs.append(functools.partial(kept_apart, job(*command), CODE) if is_variant else job(*command))
         if self.has_cxx():
             catcher = Path(include_path()) / "ferrule/catch.h"
-            commands.append([*self.c_command("-O1", is_cxx=True), "-fexceptions", "-x", "c++", str(catcher)])
-        return [functools.partial(compile_to, command, self.base) for command in commands] + [
+            jobs.append(job(*self.c_command("-O1", is_cxx=True), "-fexceptions", "-x", "c++", str(catcher)))
+        return jobs + [
             self.cuda_job(source, flags) for source in self.cuda_sources() for flags in self.variants(source)
         ]
 
@@ -213,7 +219,7 @@ class Build:
             said = [outcome[:2] for outcome in outcomes]
         errors = dict.fromkeys(output for passed, output in said if not passed)
         if errors:
-            raise BuildError("\n".join(errors))
+            raise BuildError("\n".join([*errors, self.notes]).strip())
         for output in dict.fromkeys(output for _, output in said if output):
             warnings.warn(output, stacklevel=1)
         folders = [

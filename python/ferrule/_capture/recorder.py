@@ -437,6 +437,8 @@ class Recorder(Tracer, TorchFunctionMode):
         signature, first = op.definition.signature, len(self.graph.nodes)
         if "nondeterministic_seeded" in op.definition.tags:
             raise Unfit("it draws random numbers")
+        if any(p.flags & abi.HANDLE for p in signature.arguments):
+            raise Unfit(f"{op.name} keeps state behind a handle")
         if op.definition.is_overridden:
             raise Unfit(f"another kernel is registered for {op.name}")
         found = self._by_rule(call._replace(function=op.public), results)

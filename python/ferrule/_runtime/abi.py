@@ -11,7 +11,9 @@ from typing import Any
 from ferrule._build.paths import COPY, shared_object
 
 UNKNOWN = -(2**63)
-WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS, ZEROED, KEYWORD = (1 << bit for bit in range(9))
+WRITTEN, NOCOPY, OUT, GUARD, DESCRIBED, VIEW, ELEMENTS, ZEROED, KEYWORD, HANDLE = (
+    1 << bit for bit in range(10)
+)
 MIXED_DEVICES, DATA_DEPENDENT, ATEN, RANDOM = (1 << bit for bit in range(4))
 GUARDS_ELEMENTS, PREPARES = 1 << 8, 1 << 12  # shifted by a back end's number
 CONTIGUOUS, DENSE_LAST, CHANNELS_LAST = range(3)
@@ -192,6 +194,8 @@ lib = declare(
     fr_check_call=[status, pointer, pointer, pointer, integer],
     fr_check_elements=[status, pointer, pointer, pointer, integer],
     fr_retire_state=[None, pointer],
+    fr_handle_new=[c.c_int64],
+    fr_handle_free=[None, c.c_int64],
     fr_check_reports=[status, pointer],
     fr_runnable_tier=[text, integer, c.c_bool],
     fr_current_tier_name=[status, pointer, pointer],

@@ -80,6 +80,8 @@ def obstacle(native: abi.Op, arguments: Sequence[Param], results: Sequence[Param
     if native.flags & abi.RANDOM and not any(p.code[-1] == "G" for p in arguments):
         return "equal calls of it give other results, and a graph would merge them; give it a Generator"
     for param in arguments:
+        if param.flags & abi.HANDLE:
+            return f"it keeps state behind {param.name}, and a graph may merge or repeat its calls"
         if param.flags & abi.NOCOPY and param.layout == abi.CHANNELS_LAST:
             return f"{param.name} must be channels_last with no copy, and a graph's tensors are contiguous"
     for result in results:
