@@ -36,6 +36,7 @@ from ferrule._torch.registry import operator_named
 
 _REDRAWS = 100
 _REDRAWS_FOR_MEMORY = 5  # each may fill all that a reference is allowed
+_FEWEST_FOR_SWEEPS = 24  # cases; whoever asks for fewer is in a hurry
 _THREADS = 2, 3, 7, 19
 # The numbered cases that look for one kind of fault, and for how many ordinary cases there is one.
 _FOCUSED: dict[str, tuple[Callable[[Subject, int], Iterable[str]], int]] = {
@@ -110,7 +111,9 @@ class Cases:
         names += [f"large:{name}" for name in dimensions if self.options.large]
         if not self.target.is_pytorch:
             return names
-        for kind in ("sweep", "long") if self.target.is_cpu else ("sweep", "launch", "long"):
+        for kind in (
+            ["sweep"] * (count >= _FEWEST_FOR_SWEEPS) + ["launch"] * (not self.target.is_cpu) + ["long"]
+        ):
             names += [f"{kind}:{name}" for name in dimensions[: count // 4]]
         for name in dimensions[count // 4 :]:
             self.progress.gap(f"a long {name}")
