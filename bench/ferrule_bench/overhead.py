@@ -19,11 +19,12 @@ def _negate(x: torch.Tensor) -> torch.Tensor:
 def _training(request: Request, *functions: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, float]:
     x, grad = torch.randn(4, requires_grad=True), torch.randn(4)
     names = "torch.neg", "Ferrule's wrapper", "Ferrule through torch.ops", "torch.library.custom_op"
-    steps = {
-        name: lambda function=function: torch.autograd.grad(function(x), x, grad)[0]
-        for name, function in zip(names, (torch.neg, *functions), strict=True)
-    }
-    assert all(torch.equal(step(), -grad) for step in steps.values())
+
+    def step(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        return lambda: torch.autograd.grad(function(x), x, grad)[0]
+
+    steps = dict(zip(names, map(step, (torch.neg, *functions)), strict=True))
+    assert all(torch.equal(run(), -grad) for run in steps.values())
     times = interleaved(steps, 5 if request.quick else 101, 0.005)
     print_table(
         ["a call and its backward", "time", "of custom_op's (target: at most 0.8)"],

@@ -141,15 +141,14 @@ typedef struct op {
     strings tags;
     kernel kernels[FR_BACKEND_END], prepares[FR_BACKEND_END], plan;
     python_function reference, fake, vmap, compare;
-    const char *defined_by;  /* a Python module, if the entry only adds kernels to its operator */
-    bool refers_to_previous; /* the reference is the kernel that it had before */
-    clause flops, run;       /* the second is the dimensions that `one_call` treats apart */
-    bool vmap_in_one_call;
-    strings batchable; /* the arguments that such a call gives one more dimension */
-    strings numbers;   /* the tensor arguments that take a Python number too */
+    const char *defined_by; /* a Python module, if the entry only adds kernels to its operator */
+    clause flops, run;      /* the second is the dimensions that `one_call` treats apart */
+    strings batchable;      /* the arguments that such a call gives one more dimension */
+    strings numbers;        /* the tensor arguments that take a Python number too */
     bool wants_out, mixed_devices, guards_elements, inlined;
-    bool takes_any_strides;
-    bool python_keywords; /* torch.ops takes `input=` and `out=[a, b]` too, as torch_npu's does */
+    bool takes_any_strides, vmap_in_one_call;
+    bool refers_to_previous; /* the reference is the kernel that it had before */
+    bool python_keywords;    /* torch.ops takes `input=` and `out=[a, b]` too, as torch_npu's does */
 
     struct op *lender;
     named_texts shared_types; /* its file's and its lender's, each declared at its first use */

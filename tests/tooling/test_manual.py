@@ -23,7 +23,7 @@ TESTED = {
     "attention": {"python": 1},
     "backends": {"yaml": 1, "python": 1, "c": 1},
     "building": {"python": 2, "cmake": 1, "sh": 1},
-    "checking": {"sh": 1},
+    "checking": {"sh": 1, "python": 1},
     "checkpoints": {"python": 1},
     "cuda": {"yaml": 1, "c": 3, "sh": 1, "python": 1},
     "debugging": {"sh": 3},
@@ -153,6 +153,12 @@ def test_checking(readme):
     assert blocks("debugging", "sh")[1].strip() in blocks("checking", "sh")[0]
     for line in commands("checking"):
         assert "1 passed, 0 failed" in shell(line.replace("DIR", "."), readme).stdout
+
+
+def test_a_comparison_of_your_own():
+    exec(blocks("checking", "python")[0], scope := {})
+    edges = torch.tensor([[0, 1], [2, 3]])
+    assert scope["same_edges"](edges, edges.flip(1)) and not scope["same_edges"](edges, edges.flip(0))
 
 
 @pytest.mark.slow

@@ -91,11 +91,10 @@ def _of_contracts(old: _Release, new: _Release) -> Iterator[str]:
     for name, number in new.numbers.items():
         if new.entry["names"][name]["type"] == "d" and (choices := new.dtypes(number)):
             lost = old.dtypes(number) - choices if old.dtypes(number) else {"every dtype"}
-            yield from [f"{name} no longer takes {', '.join(sorted(lost))}"] * bool(
-                lost and number in old.numbers.values()
-            )
-    for index, (before, after) in enumerate(zip(old.results, new.results, strict=False)):
-        if before and before != after:
+            if lost and number in old.numbers.values():
+                yield f"{name} no longer takes {', '.join(sorted(lost))}"
+    for index, (given, after) in enumerate(zip(old.results, new.results, strict=False)):
+        if given and given != after:
             first, second = (each.entry["results"][index] for each in (old, new))
             pattern = second["pattern"] or "not described"
             yield f"its result {second['name']} was {first['pattern']}, and is {pattern}"
