@@ -52,6 +52,7 @@ lint: install c
 	mypy
 	PYTHONPATH=python lint-imports --no-cache
 	python tools/operator_docs.py --check
+	python tools/interface_docs.py --check
 
 format: $(VENV)/.tools
 	@$(CLANG_FORMAT) -i $(C_FILES)
@@ -60,6 +61,7 @@ format: $(VENV)/.tools
 
 docs: install
 	python tools/operator_docs.py
+	python tools/interface_docs.py
 
 # The peers get an environment of their own, since ExecuTorch's operators would replace those under test.
 bench:
@@ -104,7 +106,7 @@ properties: install
 mutants: install
 	OMP_WAIT_POLICY=passive python tools/mutants.py $(MUTANTS)
 
-# Every architecture in transformers that can be built small, accelerated against stock.
+# Every architecture in transformers that can be built small, accelerated against stock. It writes docs/architectures.md.
 .PHONY: sweep
 sweep: install
 	FERRULE_TEST_SWEEP=1 OMP_NUM_THREADS=1 python -m pytest tests/models/test_architectures.py --numprocesses $(JOBS)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import ferrule
+import sweep
 from support import ROOT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -64,17 +65,13 @@ def threads():
 
 
 def pytest_terminal_summary(terminalreporter):
-    """For `make sweep`."""
-    reports = terminalreporter.getreports("passed") if os.environ.get("FERRULE_TEST_SWEEP") else []
-    for key, verb in (("architecture", "run wholly in C"), ("export", "export")):
-        rows = sorted(value for report in reports for own, value in report.user_properties if own == key)
-        for name, obstacles in (row for row in rows if row[1]):
-            terminalreporter.line(f"{name}: {obstacles}")
-        for kind, group in itertools.groupby(rows, lambda row: row[0].partition("-")[0]):
-            left = [obstacles for _, obstacles in group]
-            terminalreporter.line(
-                f"{kind}: of {len(left)}, {sum(not each for each in left)} {verb} and match stock"
-            )
+    if os.environ.get("FERRULE_TEST_SWEEP"):
+        found = [pair for report in terminalreporter.getreports("passed") for pair in report.user_properties]
+        runs, exports = (dict(row for own, row in found if own == key) for key in ("architecture", "export"))
+        for line in sweep.summary(runs, exports):
+            terminalreporter.line(line)
+        if not (terminalreporter.config.option.keyword or terminalreporter.getreports("failed")):
+            (ROOT / "docs/architectures.md").write_text(sweep.page(runs, exports))
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ typedef struct chains {
 } chains;
 
 #define EACH_PIECE(p, of, chain)                                                                             \
-    for (const piece *p = (of).pieces + (chain) * (of).length;                                               \
+    for (const piece *(p) = (of).pieces + (chain) * (of).length;                                             \
          (p) < (of).pieces + ((chain) + 1) * (of).length; (p)++)
 
 static inline chains whole_sequences(fr_context *ctx, int64_t batch, int64_t tokens, const fr_tensor *state) {

@@ -80,7 +80,7 @@ static void parse_layout(lexer *l, pattern *p) {
 
 /* pattern = "handle" | ["each"] form ({"|" form} | "as" form) layout */
 pattern *parse_pattern(compiler *c, const node *n) {
-    if (n && n->kind == SCALAR && same(n->text, "handle")) {
+    if (n->kind == SCALAR && same(n->text, "handle")) {
         pattern *p = NEW(c->memory, pattern);
         *p = (pattern){.text = "int64[]", .layout_at = at(n), .is_handle = true};
         expr *dtype = new_expr(c->memory, EXPR_NAME, at(n), "int64", NULL, NULL);

@@ -22,7 +22,7 @@ static fr_status step(fr_batch *b) {
 }
 
 static void run(fr_request r) {
-    fr_engine *engine = fr_engine_new(ctx, &(fr_decoder){step, NULL, vocabulary, 0, 16, 256, 0, 0}, NULL);
+    fr_engine *engine = fr_engine_new(ctx, &(fr_decoder){step, NULL, vocabulary, 0, 16, 256, 0, 0, 0}, NULL);
     const int64_t zero = 0;
     if (!r.prompt.size) r.prompt = (fr_ints){&zero, 1};
     r.max_new_tokens = fr_max(r.max_new_tokens, 1);

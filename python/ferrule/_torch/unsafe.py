@@ -54,4 +54,5 @@ def mark_safe(tensor: torch.Tensor) -> None:
 
 
 def is_safe(tensor: torch.Tensor) -> bool:
+    """Whether this tensor's storage is free of `mark_unsafe`'s mark."""
     return id(tensor.untyped_storage()) not in _marks
