@@ -1,4 +1,4 @@
-"""Writes docs/python.md from the docstrings, and docs/c.md from the headers. With --check, fails if one is stale."""
+"""Writes docs/python.md from docstrings, and docs/c.md from headers. With --check, fails if one is stale."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _HEADERS = {
 }
 # A comment that ends on the line above, and a function that starts at the margin.
 _FUNCTION = re.compile(
-    r"^(?:/\*((?:(?!\*/).)*)\*/\n)?(?:FR_PRINTF\S+ \S+ |FR_HOST_DEVICE )?(?:FR_EXPORT|static inline) ([^;{]*?\))\s*[;{]",
+    r"^(?:/\*((?:(?!\*/).)*)\*/\n)?"
+    r"(?:FR_PRINTF\S+ \S+ |FR_HOST_DEVICE )?(?:FR_EXPORT|static inline) ([^;{]*?\))\s*[;{]",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -43,7 +44,7 @@ def python_section(name: str, thing: Any, level: int) -> Iterator[str]:
 def python_page() -> Iterator[str]:
     yield _NOTICE.format("the package's docstrings")
     yield "# The Python interface"
-    yield "These are the public names of `ferrule`. The functions of `ferrule.ops` have [their own page](operators.md)."
+    yield "The public names of `ferrule`. Those in `ferrule.ops` have [their own page](operators.md)."
     for name in sorted({*ferrule.__all__} - {"ops"}, key=str.lower):
         thing = getattr(ferrule, name)
         yield from python_section(name, thing, 2)

@@ -106,6 +106,12 @@ static const char *describe_form(arena *memory, const form *f) {
     return format(memory, "{\"dtype\": %s, \"dims\": %s}", code(memory, f->dtype), list_of(memory, sizes));
 }
 
+static const char *strides_of(arena *memory, const pattern *given) {
+    if (given->like) return format(memory, "like(%s)", given->like->text);
+    if (given->strides.expr) return format(memory, "strides(%s)", given->strides.text);
+    return given->layout == FR_CHANNELS_LAST ? "channels_last" : "contiguous";
+}
+
 static const char *describe_params(arena *memory, params list) {
     strings items = {0};
     EACH (param, p, list) {
@@ -116,10 +122,10 @@ static const char *describe_params(arena *memory, params list) {
         PUSH(memory, items,
              format(memory,
                     "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"each\": %s, \"forms\": %s, "
-                    "\"target\": %s}",
+                    "\"strides\": %s, \"target\": %s}",
                     p->symbol ? p->symbol->field : p->name, (long long)required(p->declared->type)->length,
                     text_or_null(memory, given ? given->text : NULL), truth(given && given->each),
-                    list_of(memory, forms),
+                    list_of(memory, forms), text_or_null(memory, given ? strides_of(memory, given) : NULL),
                     given && given->target ? describe_form(memory, given->target) : "null"));
     }
     return list_of(memory, items);
@@ -196,7 +202,8 @@ static void emit_operator(writer *w, const op *o, bool last) {
     line(w, "\"name\": \"%s\", \"function\": %s, \"out\": %s,", o->name, text_or_null(memory, o->python_name),
          text_or_null(memory, o->out ? o->out->name : NULL));
     if (o->is_optional) line(w, "\"optional\": true,");
-    line(w, "\"doc\": %s,", text_or_null(memory, o->doc));
+    line(w, "\"doc\": %s, \"autocast\": %s,", text_or_null(memory, o->doc),
+         text_or_null(memory, o->autocast));
     line(w, "\"kernels\": %s, \"has_reference\": %s, \"defined_by\": %s,", list_of(memory, kernels),
          truth(o->reference.name), text_or_null(memory, o->defined_by));
     line(w, "\"arguments\": %s,", describe_params(memory, o->arguments));

@@ -15,7 +15,7 @@ REPORT_SIZE = 256
 PRELUDE = f"""\
 #include "NS.h"
 #define FOR_DTYPE(t, DO) \\
-    {" ".join(f"if ((t)->dtype == FR_{name.upper()}) DO({kind});" for name, kind in DTYPES.items())}
+    {" ".join(f"if ((t)->dtype == FR_{name.upper()}) {{ DO({kind}); }}" for name, kind in DTYPES.items())}
 #define AT(type) *(type *)fr_at(t, fr_offset(t, t->rank, i))
 #define GET(type) sum += (i + 1) * (int64_t)AT(type)
 #define PUT(type) AT(type) = (type)i

@@ -101,6 +101,7 @@ def test_a_namespace_may_share_a_system_headers_name(project):
 
 
 @pytest.mark.parametrize("key", ["sources", "tiered_sources"])
+@pytest.mark.filterwarnings("ignore:.*defined but not used")
 def test_a_missing_kernel_is_reported_at_its_line(project, key):
     project.edit("ops.yaml", "sources:", f"{key}:")
     project.edit("ops.yaml", "CPU: scale_cpu", "CPU: scale_fast")

@@ -18,6 +18,10 @@ ops:
     tensors: {"grad, x, return": "float32[..., D]"}
     reference: ref.py:soft_backward
     vmap: one_call
+  - func: look(Tensor x, *, Tensor table) -> Tensor
+    tensors: {"x, return": "float32[N]", table: "float32[K]"}
+    reference: ref.py:look
+    out: true
   - func: centre(Tensor x) -> (Tensor y, Tensor mean)
     tensors: {"x, y": "float32[N, D]", mean: "float32[D]"}
     reference: ref.py:centre
@@ -29,6 +33,7 @@ ops:
 REFERENCE = """
 def soft(x, w=None, copies=(1,)): return (x if w is None else x * w).softmax(-1).tile(copies[0])
 def soft_backward(grad, x): return (y := soft(x)) * (grad - (grad * y).sum(-1, keepdim=True))
+def look(x, *, table): return x + table.sum()
 def centre(x): return x - x.mean(0), x.mean(0)
 def soft_(x): x.copy_(soft(x))
 """
@@ -52,12 +57,20 @@ for place in (Replicate(), Shard(0), Shard(1), Shard(2)):
     lib.soft(own).square().sum().full_tensor().backward(), lib.soft(plain).square().sum().backward()
     same(own.grad.full_tensor(), plain.grad)
     if place == Shard(2):
-        with pytest.raises(RuntimeError, match="a DTensor that it writes must be replicated"): lib.soft_(on(x, place))
+        with pytest.raises(RuntimeError, match="a DTensor that it writes"): lib.soft_(on(x, place))
     else:
         lib.soft_(own := on(x, place))
         same(own.full_tensor(), lib.soft(x))
 same([t.full_tensor() for t in lib.centre(on(x[0], Shard(0)))], list(lib.centre(x[0])))
 same(lib.soft(DTensor.from_local(x / 2, mesh, [Partial()])).full_tensor(), lib.soft(x))
+whole = lambda t: on(t, Replicate())
+same(lib.look(on(w, Shard(0)), table=whole(w)).full_tensor(), w + w.sum())
+same(lib.look(whole(w), table=whole(w), out=whole(w * 0)).full_tensor(), w + w.sum())
+with pytest.raises(RuntimeError, match="only by keyword"): lib.look(whole(w), table=on(w, Shard(0)))
+with pytest.raises(RuntimeError, match="must have the sizes"): lib.look(whole(w), table=whole(w), out=whole(w[:0]))
+loss = (whole(w).requires_grad_() * (own := whole(w))).sum()
+lib.soft_(own)
+with pytest.raises(RuntimeError, match="modified by an inplace"): loss.backward()
 torch.distributed.destroy_process_group()
 """
 

@@ -1,5 +1,7 @@
 """Backward functions, replayed draws, the short way through autograd, and the counter of operations."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -113,6 +115,13 @@ def test_what_cannot_draw_again_raises(lib):
     for function in (compiled(lib.drop, "aot_eager"), torch.func.grad(lambda x, w: lib.drop(x, w).sum())):
         with raises("its formula draws from generator again", Exception):
             function(x, w)
+    gradient = functools.partial(torch.autograd.grad, lib.drop(x, w), x, retain_graph=True)
+    for batched in (
+        torch.vmap(gradient, randomness="different"),
+        functools.partial(gradient, is_grads_batched=True),
+    ):
+        with raises("its formula draws from generator again"):
+            batched(torch.ones(2, 8))
 
 
 def test_flops(lib):

@@ -22,7 +22,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from ferrule._build import desk
+from ferrule._build import editor
 from ferrule._build.builder import Build, Request
 from ferrule._build.eviction import evict, mark_used
 from ferrule._build.folders import RECORD, library_in
@@ -195,8 +195,8 @@ def _find_or_build(request: Request, verbose: bool) -> Path:
                 "FERRULE_CACHE_DIR"
             ) from error
         try:
-            if (request.manifest.parent / desk.FOLDER / request.manifest.stem).is_dir():
-                desk.lay(request)
+            if (request.manifest.parent / editor.FOLDER / request.manifest.stem).is_dir():
+                editor.write_files(request)
             build, started = Build(request, private / "library"), time.time_ns()
             build.run()
             if verbose and build.notes:

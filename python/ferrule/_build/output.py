@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from ferrule._build import desk, folders
+from ferrule._build import editor, folders
 from ferrule._build.bundle import HOSTS, NOTICE, write_bundle
 from ferrule._build.cache import StrPath, already_built, built, request_for
 from ferrule._build.tools import BuildError
@@ -102,7 +102,7 @@ def build(
         )
     if entry is None:
         request = request_for(path, namespace, sources, debug)
-        desk.lay(request)
+        editor.write_files(request)
         entry = built(request, verbose)
         if for_kernels and not namespace:  # a process may load two versions of one kernel
             unique = f"{_name_of(entry)}_{folders.digest_of(entry)[:8]}"

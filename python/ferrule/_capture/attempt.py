@@ -17,7 +17,7 @@ from ferrule._capture.record import ARGUMENTS, Record, Trace
 from ferrule._capture.recorder import Recorder
 from ferrule._capture.results import Results, pin_layouts
 from ferrule._capture.template import Contents
-from ferrule._capture.traced_int import settle, traced
+from ferrule._capture.traced_int import make_plain, traced
 from ferrule._capture.tracer import PLAIN
 
 
@@ -73,7 +73,7 @@ class Attempt:
                 sizes = [*map(self.trace.sizes.example, contents.sizes)]
                 self.result = contents.template.fill(contents.tensors, sizes, self.arguments)
         finally:
-            settle(self.trace.sizes)
+            make_plain(self.trace.sizes)
 
     def _clear_useless_caches(self) -> None:
         """No later call can find what a library has kept under a tensor that this call made."""

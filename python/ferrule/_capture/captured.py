@@ -24,7 +24,7 @@ from ferrule._capture.partition import partition
 from ferrule._capture.replay import Replay
 from ferrule._capture.schedule import schedule
 from ferrule._capture.store import Store
-from ferrule._capture.traced_int import settle
+from ferrule._capture.traced_int import make_plain
 from ferrule._runtime.abi import lib
 from ferrule._torch import private
 
@@ -207,7 +207,7 @@ class Captured:
             attempt.run(function)
         except BaseException as error:  # if the fault is the call's own, it comes again
             failure = str(error) if isinstance(error, Abandon) else f"tracing raised {error!r}"
-            settle(attempt.trace.sizes)
+            make_plain(attempt.trace.sizes)
             if isinstance(error, Abandon | Exception) and attempt.can_restart():
                 attempt.guard.facts.restore()
                 return failure
@@ -236,14 +236,16 @@ class Captured:
             attempt.describe_result()
             attempt.check()
             trace = attempt.record()
-            turns = partition(trace)
-            steps = schedule(trace, turns)
+            segments = partition(trace)
+            steps = schedule(trace, segments)
             replay = Replay(steps, guard)
         except (Unfit, Unsupported) as reason:
             self._fail(key, str(reason), guard)
             return attempt.own_result()
         try:
-            outcome = verification.verify(trace, turns, replay, attempt.arguments, attempt.contents.tensors)
+            outcome = verification.verify(
+                trace, segments, replay, attempt.arguments, attempt.contents.tensors
+            )
         except verification.Imprecise:
             return again("its result depends too much on rounding")  # which may be only for these values
         except Unfit as reason:

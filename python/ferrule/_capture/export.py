@@ -17,12 +17,12 @@ from ferrule._capture.guard import Guard
 from ferrule._capture.image import NUMBERS, ROLES, Image
 from ferrule._capture.lowering import Lowering
 from ferrule._capture.nodes import Abandon, Node, Unfit, Unsupported
-from ferrule._capture.partition import Turn, function_name, partition
+from ferrule._capture.partition import Segment, function_name, partition
 from ferrule._capture.record import ARGUMENTS, Record, Trace
 from ferrule._capture.replay import Replay
 from ferrule._capture.schedule import schedule
 from ferrule._capture.sizes import Polynomial, Size, holds, number_of, product, terms_of
-from ferrule._capture.traced_int import settle
+from ferrule._capture.traced_int import make_plain
 from ferrule._torch.operator import Operator
 
 
@@ -60,10 +60,10 @@ class Variant:
     """One program of a function."""
 
     def __init__(
-        self, function: str, attempt: Attempt, trace: Trace, turn: Turn, describe: Describe | None
+        self, function: str, attempt: Attempt, trace: Trace, segment: Segment, describe: Describe | None
     ) -> None:
         record, self.function = trace.record, function
-        self.sizes, self.lowering = record.sizes, Lowering(record.sizes, turn.nodes, record.values)
+        self.sizes, self.lowering = record.sizes, Lowering(record.sizes, segment.nodes, record.values)
         self.arguments = dict(zip(record.inputs, attempt.given[0][0], strict=True))
         names: dict[int, str] = {}
         self.form = json.dumps(_form(attempt.result, attempt.contents.tensors, names))
@@ -160,16 +160,16 @@ def _at(line: str) -> str:
     return f", at {line}" if line else ""
 
 
-def _only_turn(turns: Sequence[Turn]) -> Turn:
-    nodes = [node for turn in turns if not turn.in_c for node in turn.nodes]
+def _only_segment(segments: Sequence[Segment]) -> Segment:
+    nodes = [node for segment in segments if not segment.in_c for node in segment.nodes]
     # Once PyTorch has one call, it also makes what that reads, and each check.
     causes = [node for node in nodes if node.kind == "torch" or (node.kind == "check" and not node.operands)]
     if causes or nodes:
         first = (causes or nodes)[0]
         raise NotExportable(f"only PyTorch can run its {function_name(first)}{_at(first.line)}")
-    if not turns:
+    if not segments:
         raise NotExportable("it gives no tensor")
-    return turns[0]
+    return segments[0]
 
 
 class Functions:
@@ -232,20 +232,20 @@ def _trace(
         try:
             attempt.run(function)
         except BaseException as error:
-            settle(attempt.trace.sizes)
+            make_plain(attempt.trace.sizes)
             if isinstance(error, Abandon):
                 function(*args)  # an error of the model's own says more
             raise
         attempt.describe_result()
         attempt.check()
         trace = attempt.record(only_values=True)
-        turns = partition(trace)
-        variant = Variant(name, attempt, trace, _only_turn(turns), describe)
-        replay = Replay(schedule(trace, turns), guard)
+        segments = partition(trace)
+        variant = Variant(name, attempt, trace, _only_segment(segments), describe)
+        replay = Replay(schedule(trace, segments), guard)
     except (Abandon, Unfit, Unsupported) as reason:
         raise NotExportable(f"{reason}{_at(attempt.trace.obstacle_line)}") from None
     try:
-        outcome = verification.verify(trace, turns, replay, arguments, attempt.contents.tensors)
+        outcome = verification.verify(trace, segments, replay, arguments, attempt.contents.tensors)
     except verification.Imprecise:
         raise NotExportable("its result depends too much on rounding") from None
     except Unfit as reason:

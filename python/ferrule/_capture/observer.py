@@ -16,7 +16,7 @@ from ferrule._capture import bytecode, understood
 from ferrule._capture.guard import Guard
 from ferrule._capture.nodes import Abandon
 from ferrule._capture.recorder import Recorder
-from ferrule._capture.traced_int import TracedInt, settle
+from ferrule._capture.traced_int import TracedInt, make_plain
 from ferrule._torch import private
 
 _READ_ENVIRONMENT = vars(type(os.environ))["__getitem__"].__code__
@@ -107,7 +107,7 @@ class Observer:
                 private.remove_function_mode(trace)
             elif not is_vetted and event == "line" and _may_ask_type_of_size(frame):
                 trace.sizes.is_fixed = True
-                settle(trace.sizes, self._frames())
+                make_plain(trace.sizes, self._frames())
 
         return on_event
 
@@ -141,7 +141,7 @@ class Observer:
             if (is_forced or not self._has_handlers()) and self._can_restart():
                 self.has_abandoned = True
                 raise Abandon(self.trace.obstacle)
-            settle(self.trace.sizes, self._frames())
+            make_plain(self.trace.sizes, self._frames())
         self.trace.go_on_unrecorded()
 
     def _on_call(self, frame: FrameType, event: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Divides a graph between C and PyTorch, into as few turns as its order allows."""
+"""Divides a graph between C and PyTorch, into as few segments as its order allows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _IN_C = {"view", "formula", "cat", "step", "result", "assign"}
 GIVEN = {"input", "state", "weight"}
 
 
-class Turn(NamedTuple):
+class Segment(NamedTuple):
     in_c: bool
     nodes: list[Node]
     exported: list[Node]  # those that something after it reads
@@ -68,12 +68,12 @@ def _checks_first(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: node not in needed)
 
 
-def partition(trace: Trace) -> list[Turn]:
+def partition(trace: Trace) -> list[Segment]:
     graph, results, guessed = trace.graph, trace.record.values, trace.guessed
     in_c = _places(trace, True)
     if in_c and all(in_c.values()):
         nodes = _checks_first([node for node in graph.nodes if node in in_c])
-        return [Turn(True, nodes, [node for node in nodes if node in results])]
+        return [Segment(True, nodes, [node for node in nodes if node in results])]
     in_c = _places(trace, False)  # a check must come before each call of PyTorch's that it protects
     live = [node for node in graph.nodes if node in in_c]
     first: dict[Node, None] = {}
@@ -95,8 +95,8 @@ def partition(trace: Trace) -> list[Turn]:
         (where, list(nodes))
         for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)
     ]
-    turns, needed = [], set(results)
+    segments, needed = [], set(results)
     for where, nodes in reversed(runs):
-        turns.append(Turn(where, nodes, [node for node in nodes if node in needed]))
+        segments.append(Segment(where, nodes, [node for node in nodes if node in needed]))
         needed.update(x for node in nodes for x in (_operands(node) if where else called_with(node)))
-    return turns[::-1]
+    return segments[::-1]

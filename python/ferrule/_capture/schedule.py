@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ferrule._capture.lowering import Lowering
 from ferrule._capture.nodes import Call, Node
-from ferrule._capture.partition import GIVEN, Turn, called_with
+from ferrule._capture.partition import GIVEN, Segment, called_with
 from ferrule._capture.program import Parts, assemble
 from ferrule._capture.record import STATE, Record, Trace
 from ferrule._capture.sizes import Dims
@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     weights: list[Tensor]  # all that the call read, but for its constants
 
 
-def _read_by(action: Turn | Node) -> list[Node]:
+def _read_by(action: Segment | Node) -> list[Node]:
     if isinstance(action, Node):
         return [*called_with(action)]
     return [x for node in action.nodes for x in node.operands if type(x) is Node]
@@ -56,17 +56,17 @@ def _call_of(node: Node, may_write: bool = False) -> Call:
     return node.call
 
 
-def schedule(trace: Trace, turns: Sequence[Turn]) -> Schedule:
+def schedule(trace: Trace, segments: Sequence[Segment]) -> Schedule:
     """A program that comes first checks those conditions that it can. A value is dropped once it is spent."""
     record, sizes = trace.record, trace.graph.sizes
-    parts = [part for turn in turns for part in ([turn] if turn.in_c else turn.nodes)]
+    parts = [part for segment in segments for part in ([segment] if segment.in_c else segment.nodes)]
     reads = [*map(_read_by, parts)]
     last = {node: index for index, nodes in enumerate(reads) for node in nodes}
     last |= dict.fromkeys(record.values, len(parts))
     actions: list[RunProgram | CallTorch | Forget] = []
     unshared: set[Node] = set()  # values that nothing else shows
     for index, (part, read) in enumerate(zip(parts, reads, strict=True)):
-        if isinstance(part, Turn):
+        if isinstance(part, Segment):
             lowering = Lowering(sizes, part.nodes, part.exported)
             conditions = [c for c in sizes.conditions if index == 0 and sizes.stage(c[0]) <= STATE]
             actions.append(RunProgram(assemble(lowering, conditions), part.exported))
@@ -84,7 +84,7 @@ def schedule(trace: Trace, turns: Sequence[Turn]) -> Schedule:
         spent = [node for node in read if last[node] == index and node.kind not in GIVEN]
         if spent and index + 1 < len(parts):
             actions.append(Forget(spent))
-    own = {node for turn in turns if turn.in_c for node in turn.exported} | trace.allocated
+    own = {node for segment in segments if segment.in_c for node in segment.exported} | trace.allocated
     return Schedule(
         record,
         actions,

@@ -166,7 +166,7 @@ def traced(sizes: Sizes, size: Size) -> Any:
     return sizes.fix(size) if isinstance(size, int) or sizes.is_fixed else TracedInt(sizes, size)
 
 
-def settle(sizes: Sizes, frames: Sequence[types.FrameType] = ()) -> None:
+def make_plain(sizes: Sizes, frames: Sequence[types.FrameType] = ()) -> None:
     """Puts a plain integer wherever the traced code has kept one of these, also in these frames."""
     if any(reference() is not None for reference in sizes.given_out):
         gc.collect(1)

@@ -20,7 +20,7 @@ from ferrule._capture.arguments import Arguments
 from ferrule._capture.fusion import Fusion
 from ferrule._capture.lowering import Lowering
 from ferrule._capture.nodes import Node, Unfit, leaves, map_leaves
-from ferrule._capture.partition import GIVEN, Turn, called_with, function_name
+from ferrule._capture.partition import GIVEN, Segment, called_with, function_name
 from ferrule._capture.program import Program, assemble
 from ferrule._capture.record import Trace
 from ferrule._capture.replay import Replay
@@ -249,8 +249,8 @@ class _Step:
         )
 
 
-def _steps(turn: Turn) -> Iterator[_Step]:
-    fusion = Fusion(turn.nodes, turn.exported)
+def _steps(segment: Segment) -> Iterator[_Step]:
+    fusion = Fusion(segment.nodes, segment.exported)
     products = {
         x
         for projection in fusion.projections.values()
@@ -258,19 +258,21 @@ def _steps(turn: Turn) -> Iterator[_Step]:
         for x in projection.products
     }
     stored = {
-        n for n in turn.nodes if n.call and n.kind != "view" and (n in products or n not in fusion.absorbed)
+        n
+        for n in segment.nodes
+        if n.call and n.kind != "view" and (n in products or n not in fusion.absorbed)
     }
     declared = {node.operands[0] for node in stored if _is_declared(node)}
-    for node in turn.nodes:
+    for node in segment.nodes:
         is_last = any(user is None or user.is_effect or user in declared for user in fusion.users[node])
         if node.call and node.dtype and not _is_declared(node) and (node in stored or is_last):
             yield _Step(node, fusion.own, stored)
 
 
-def _check_steps(trace: Trace, turns: Sequence[Turn]) -> None:
+def _check_steps(trace: Trace, segments: Sequence[Segment]) -> None:
     """Raises Unfit if one gives another result than PyTorch."""
     sizes, record = trace.graph.sizes, trace.record
-    steps = {step.key(sizes): step for turn in turns if turn.in_c for step in _steps(turn)}
+    steps = {step.key(sizes): step for segment in segments if segment.in_c for step in _steps(segment)}
     # An operator's contract may need a size that no condition fixes, such as the width of a layer's input.
     widths = [size for node in record.inputs for size in node.dims[-1:]]
     every = [Polynomial({(number,): 1}) for number in range(len(sizes.atoms))]
@@ -296,12 +298,12 @@ def _without_hooks() -> Iterator[None]:
 
 
 def verify(
-    trace: Trace, turns: Sequence[Turn], replay: Replay, arguments: Arguments, wanted: Sequence[Tensor]
+    trace: Trace, segments: Sequence[Segment], replay: Replay, arguments: Arguments, wanted: Sequence[Tensor]
 ) -> Any:
     """Gives what `replay` does for the traced call. Raises Unfit if that, or any kind of step, is wrong."""
     try:
         with torch.no_grad(), _without_hooks():
-            _check_steps(trace, turns)
+            _check_steps(trace, segments)
         outcome = replay.run(arguments)
     except RuntimeError as error:
         raise Unfit(f"raised {error}") from None

@@ -26,6 +26,7 @@ class _Release:
             p["name"]: self.plain(p["pattern"] or "") for p in entry["arguments"] if p["pattern"]
         }
         self.results = [self.plain(p["pattern"] or "") for p in entry["results"]]
+        self.constants = entry.get("constants", ())
         self.clauses = {self.plain(c["text"]): c["text"] for c in entry["clauses"]}
 
     def plain(self, text: str) -> str:
@@ -94,17 +95,31 @@ def _of_contracts(old: _Release, new: _Release) -> Iterator[str]:
             if lost and number in old.numbers.values():
                 yield f"{name} no longer takes {', '.join(sorted(lost))}"
     for index, (given, after) in enumerate(zip(old.results, new.results, strict=False)):
+        first, second = (each.entry["results"][index] for each in (old, new))
         if given and given != after:
-            first, second = (each.entry["results"][index] for each in (old, new))
             pattern = second["pattern"] or "not described"
             yield f"its result {second['name']} was {first['pattern']}, and is {pattern}"
-    added = new.arguments.keys() - old.arguments.keys()
+        elif first.get("strides") and old.plain(first["strides"]) != new.plain(second.get("strides", "")):
+            yield f"its result {second['name']} was {first['strides']}, and is {second.get('strides')}"
+        if first["name"] not in old.constants and second["name"] in new.constants:
+            yield f"its result {second['name']} no longer has a gradient"
+    defaults = {
+        p.name: p.default_value for p in new.signature.schema.arguments if p.name not in old.arguments
+    }
     for clause, text in new.clauses.items():
-        words = {*re.findall(r"\w+", clause)}
-        if clause not in old.clauses and not (
-            words & added and not words & old.arguments.keys() and "#" not in clause
-        ):
+        if clause not in old.clauses and not _holds_by_default(text, defaults):
             yield f"it now requires {text}"
+
+
+def _holds_by_default(clause: str, defaults: dict[str, Any]) -> bool:
+    """Of a clause on new arguments alone."""
+    functions = {function.__name__: function for function in (len, min, max, sum)}
+    try:
+        return bool(eval(clause, {"__builtins__": functions}, defaults))
+    except TypeError:  # a clause that needs an absent optional is skipped
+        return any(defaults.get(word, 0) is None for word in re.findall(r"\w+", clause))
+    except (NameError, ArithmeticError, LookupError, AttributeError):
+        return False
 
 
 def _of_operator(old: _Release, new: _Release) -> Iterator[str]:
@@ -117,6 +132,8 @@ def _of_operator(old: _Release, new: _Release) -> Iterator[str]:
     yield from (f"{name} no longer has a gradient" for name in sorted(old.gradients - new.gradients))
     for name in sorted({*old.entry.get("numbers", ())} - {*new.entry.get("numbers", ())}):
         yield f"{name} no longer takes a number"
+    if old.entry.get("autocast", new.entry.get("autocast")) != new.entry.get("autocast"):
+        yield "it is cast differently under autocast"
     if old.entry["out"] and not new.entry["out"]:
         yield "it no longer takes out="
 

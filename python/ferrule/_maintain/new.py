@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ferrule._build import cache, desk, tools
+from ferrule._build import cache, editor, tools
 
 _TEMPLATES = Path(__file__).parents[1] / "template"
 
@@ -48,7 +48,7 @@ def _write(folder: Path, files: dict[str, str], next_steps: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         (folder / name).write_text(text, "utf-8")
-    desk.lay(cache.request_for(folder))
+    editor.write_files(cache.request_for(folder))
     print(f"Wrote {', '.join(files)} in {folder}. Next:\n{next_steps}")
 
 

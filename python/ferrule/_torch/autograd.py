@@ -75,7 +75,7 @@ def _formulas_for(definition: Definition, names: Sequence[str]) -> list[Formula]
     return [*formulas, _fallback(definition, others, others[0])] if others else formulas
 
 
-def _without_doubtful_formulas(definition: Definition, varying: list[str]) -> Definition:
+def _without_unverified_formulas(definition: Definition, varying: list[str]) -> Definition:
     """A backward operator may be given an intermediate for which it has no formula. Its other formulas may
     allow for that, as ATen's do, or not. So none is used, unless its entry says `NAME: None`."""
     for name in varying if definition.formulas and intermediates.are_in_use() else ():
@@ -380,7 +380,7 @@ def differentiate(definition: Definition, values: list[Any], run: _Run) -> Any:
     dual = _with_tangents(given)
     if not wanted and not dual:
         return run(values)
-    definition = _without_doubtful_formulas(definition, list(dict.fromkeys(wanted + dual)))
+    definition = _without_unverified_formulas(definition, list(dict.fromkeys(wanted + dual)))
     if obstacle := _obstacle(definition, wanted, dual):
         constants = _run_if_constant(definition, values, run)
         if constants is None:

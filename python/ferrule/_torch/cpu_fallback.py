@@ -64,7 +64,9 @@ def _on_cpu(op: Any, /, *args: Any, **kwargs: Any) -> Any:
                 return _like(result, own)
         return result.to(device)
 
-    results = op(*map(sent, args), **{name: sent(value) for name, value in kwargs.items()})
+    moved = tuple(map(sent, args)), {name: sent(value) for name, value in kwargs.items()}
+    # The 2 of `x % 2` arrives as a number, which only the overload for a Scalar takes.
+    results = (op if private.accepts(op, *moved) else op.overloadpacket)(*moved[0], **moved[1])
     written = [t for t in tensors(private.written_by(op, args, kwargs)) if not t.is_cpu]
     for t in written:
         own, copy = t.untyped_storage(), copies[id(t)][1]

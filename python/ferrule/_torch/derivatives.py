@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrule._torch import intermediates, opaque, private
+from ferrule._torch import intermediates, opaque, private, random
 from ferrule._torch.definition import Definition, Formula
+from ferrule._torch.read_only import call_read_only
 from ferrule._torch.signature import map_tensors, tensors
-from ferrule._torch.unharmed import call_unharmed
 
 Named = dict[str, Any]
 
@@ -176,9 +176,11 @@ class Derivatives:
         assert formula.function
         values = [(self.scope | more)[name] for name in formula.uses]
         if self.definition.replays:  # each formula starts from the call's first number
+            if private.transforms_active() or any(map(private.is_batched_gradient, tensors(values))):
+                raise random.cannot_replay(self.definition)
             values = [v.clone_state() if isinstance(v, torch.Generator) else v for v in values]
         with intermediates.in_use() if self.has_intermediates else contextlib.nullcontext():
-            result = call_unharmed(formula.function, values)
+            result = call_read_only(formula.function, values)
         return dict(zip(formula.inputs, self.signature.unpack(result, len(formula.inputs)), strict=True))
 
     def _add_unnamed(self, found: Named, grads: Named) -> Named:

@@ -119,6 +119,19 @@ def _set(
     return private.call_kernel(op, "CPU", (tensor, storage, offset, size, like.stride()), {})
 
 
+def _with_signs(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A view that is conjugated and negated once more, where `like` is."""
+    tensor = tensor.conj() if like.is_conj() else tensor
+    return private.negated_view(tensor) if like.is_neg() else tensor
+
+
+def _copy_with_signs(source: torch.Tensor, to: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """PyTorch would resolve a conjugate or negative view by a copy, and so arrive here again."""
+    values = _with_signs(_with_signs(source, source).cpu(), source).to(to.dtype)
+    _with_signs(to, to).copy_(_with_signs(values, to).resolve_conj().resolve_neg())
+    return to
+
+
 def _selected(device: Any) -> contextlib.AbstractContextManager[None]:
     """`torch.NAME.device`, which PyTorch enters as it moves a storage."""
     if device is not None:
@@ -149,6 +162,9 @@ def _register(name: str) -> list[torch.library.Library]:
             library.impl(
                 short_name, lambda *args, op=op, **kwargs: private.call_kernel(op, "CPU", args, kwargs)
             )
+    signs = private.lasting_library("aten", "IMPL")
+    for key in ("Conjugate", "Negative"):
+        signs.impl("_copy_from", _copy_with_signs, key)
     # Autocast then reaches the entries that ask for it, and leaves other operators as they are.
     everything = private.lasting_library("_", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -157,7 +173,7 @@ def _register(name: str) -> list[torch.library.Library]:
     getattr(torch, name).device_count = lambda: _count
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign]
     torch.UntypedStorage.new = lambda self: type(self)(device=self.device)  # type: ignore[method-assign]
-    return [library, everything]
+    return [library, signs, everything]
 
 
 def start(name: str, allocator: int, count: int) -> None:

@@ -132,12 +132,10 @@ class Operator:
         )
         public, self.call_twin = self.public, private.boxed_call(self.twin)
         torch.library.register_fake(self.name, self.fake, lib=own)
-        own.impl(
-            self.short_name,
-            private.skipped_without_derivatives(public, self.autograd),
-            "Autograd",
-            with_keyset=True,
-        )
+        writes = any(param.written for param in self.definition.signature.arguments)
+        first = private.skipped_without_derivatives(public, self.autograd)
+        first = functools.partial(self.counting_writes, first) if writes else first
+        own.impl(self.short_name, first, "Autograd", with_keyset=True)
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         # An alias key, so that a rule which a user registers takes its place.
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
@@ -147,7 +145,6 @@ class Operator:
             self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)
-        writes = any(param.written for param in self.definition.signature.arguments)
         is_random = self.definition.is_random
         if self.definition.base and (is_random or getattr(torch.Tag, "out", None) not in public.tags):
             private.functionalize_as(public, self.out_by_copying, own)
@@ -299,6 +296,13 @@ class Operator:
             if kind < abi.BACKENDS.index(COMPOSITE) and definition.native.kernels[kind]:
                 return private.call_kernel(self.twin, abi.BACKENDS[kind], values)
         return reference_call(definition, values)
+
+    def counting_writes(self, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The runtime bumps the version of what a subclass wraps, but autograd reads the outer one."""
+        if private.has_python_key(keys):
+            written = tensors(private.written_by(self.public, args, kwargs))
+            torch.autograd.graph.increment_version([t for t in written if private.wraps_tensors(t)])
+        return kernel(keys, *args, **kwargs)
 
     def autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition

@@ -12,7 +12,7 @@ import torch
 
 from ferrule._torch import intermediates, private
 from ferrule._torch.definition import NEEDED, Definition, LazyFunction
-from ferrule._torch.unharmed import call_unharmed
+from ferrule._torch.read_only import call_read_only
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
 
@@ -81,7 +81,7 @@ def _apply_for(name: str) -> Callable[..., Any]:
             known[place] = value
         scope = [*known, *grads, *(ctx.others if route.others else ())]
         for function, uses, places in route.formulas:
-            given = call_unharmed(function, [scope[place] for place in uses])
+            given = call_read_only(function, [scope[place] for place in uses])
             each = route.definition.signature.unpack(given, len(places)) if places[1:] else [given]
             for place, grad in zip(places, each, strict=True):
                 if place >= 0:
@@ -99,6 +99,8 @@ class Routes:
         self.places = [i for i, p in enumerate(definition.signature.arguments) if p.holds_tensors]
 
     def route(self, definition: Definition, values: list[Any]) -> Callable[..., Any] | None:
+        if torch.compiler.is_dynamo_compiling():  # after a graph break, it takes up the frames that run
+            return None
         if definition is not self.definition or private.is_anything_watching() or intermediates.is_special():
             return None
         wanted = 0

@@ -220,6 +220,10 @@ def skipped_without_derivatives(op: OpOverload, autograd: Callable[..., Any]) ->
     return kernel
 
 
+def has_python_key(keys: Any) -> bool:
+    return bool(keys.has(torch._C.DispatchKey.Python))
+
+
 def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
     """Runs the kernel for one dispatch key, whatever the arguments' own."""
     return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs or {})
@@ -299,6 +303,8 @@ def is_being_compiled() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # under is_grads_batched
+negated_view = torch._neg_view
 wraps_tensors = _python_dispatch.is_traceable_wrapper_subclass
 
 

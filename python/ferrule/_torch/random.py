@@ -24,16 +24,20 @@ def _default(device: torch.device) -> torch.Generator:
     ]
 
 
+def cannot_replay(definition: Definition) -> RuntimeError:
+    return RuntimeError(
+        f"{definition.signature.label}: its formula draws from {definition.replays[0]} again, which "
+        "torch.compile, torch.func and batched gradients cannot do. Return what it drew, and use that."
+    )
+
+
 def recorded(
     definition: Definition, given: dict[str, Any], run: _Run
 ) -> tuple[dict[str, torch.Generator], _Run]:
     """For formulas that draw again: each generator as the call finds it, and a way to run the call.
     The call draws from a copy, so that no other thread's draw comes between."""
     if private.transforms_active() or not all(map(private.is_real, tensors([*given.values()]))):
-        raise RuntimeError(
-            f"{definition.signature.label}: its formula draws from {definition.replays[0]} again, which "
-            "torch.compile and torch.func cannot do. Return what it drew as a result, and use that."
-        )
+        raise cannot_replay(definition)
     device = definition.signature.device([*given.values()])
     own = {name: given[name] or _default(device) for name in definition.replays}
     if len({generator.device for generator in own.values()}) < len(own):

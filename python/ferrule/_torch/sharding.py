@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ferrule._runtime import abi
 from ferrule._torch import private
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes
@@ -57,6 +58,12 @@ def _choices(op: Operator, *args: Any, **kwargs: Any) -> list[tuple[list[Any], l
         check_shapes(definition.native, signature.arguments, values)
     dims = range(len(definition.run(*values) or ()) if definition.run else 0)
     made = signature.unpack(op.fake(*(split := signature.split(values))[0], **split[1]))
+    for p, value, spec in zip(signature.arguments, values, given, strict=True):
+        if p.written and _is_spec(spec) and value.shape != spec.shape:
+            raise RuntimeError(
+                f"{signature.label}: {p.name} is a DTensor, so it must have the sizes {list(value.shape)} "
+                f"already, got {list(spec.shape)}"
+            )
     for place in (whole, *(home.Shard(d) for d in dims if _takes_a_shard(definition, values, d))):
         pairs = [
             (p, place if p.name in definition.batchable else whole, spec)
@@ -64,15 +71,15 @@ def _choices(op: Operator, *args: Any, **kwargs: Any) -> list[tuple[list[Any], l
             for spec in (value if isinstance(value, list | tuple) else [value])
             if _is_spec(spec)
         ]
-        # A written tensor that moved would be a copy.
-        if all({*spec.placements} == {own} for p, own, spec in pairs if p.written):
+        # A written tensor that moved would be a copy, and DTensor never moves a keyword argument.
+        if all({*spec.placements} == {own} for p, own, spec in pairs if p.written or p.flags & abi.KEYWORD):
             choices.append(
                 ([place if tensors(result) else None for result in made], [own for _, own, _ in pairs])
             )
-    if any(p.written for p in signature.arguments) and not choices:
+    if not choices:
         raise RuntimeError(
-            f"{signature.label}: a DTensor that it writes must be replicated, or sharded along a "
-            "dimension that `vmap: one_call` treats apart"
+            f"{signature.label}: a DTensor that it writes or takes only by keyword must be replicated, or "
+            "sharded along a dimension that `vmap: one_call` treats apart"
         )
     return choices
 

@@ -16,7 +16,7 @@ from ferrule._capture import tracer
 from ferrule._torch.builtin import ops
 from ferrule.models import private
 from ferrule.models.caches import paging
-from ferrule.models.caches.room import Int8Rows, unbalanced
+from ferrule.models.caches.buffer import Int8Rows, unbalanced
 from ferrule.models.masks import Causal, make_additive_mask, make_mask
 
 NAME, ADDITIVE_NAME = "ferrule", "ferrule_additive"

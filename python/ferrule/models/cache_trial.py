@@ -14,8 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from ferrule._torch.builtin import ops
 from ferrule.models import attention
+from ferrule.models.caches.buffer import Storage
 from ferrule.models.caches.preallocated import KEYWORD
-from ferrule.models.caches.room import Storage
 from ferrule.models.masks import make_additive_mask
 from ferrule.models.weights.calibration import inferring, vocabulary_size
 

@@ -14,14 +14,14 @@ from ferrule._capture import facts, objects, traced_int, tracer, understood
 from ferrule._capture.captured import Captured
 from ferrule.models import recurrences
 from ferrule.models.caches import paging, states
-from ferrule.models.caches.room import Room
+from ferrule.models.caches.buffer import KVBuffer
 from ferrule.models.method import Method
 
 # Transformers leaves the first behind, idle, once a call has asked for hidden states. The second is PEFT's.
 objects.harmless_hooks |= {"output_capturing_hook", "_adapter_names_pre_forward_hook", "_before_forward"}
 traced_int.eager_checks["transformers"] = {"torch_compilable_check", "_check"}
 facts.ADDRESS_KEYS.add("_original_object_hash")
-understood.CLASSES.append(Room)  # which a cache holds
+understood.CLASSES.append(KVBuffer)  # which a cache holds
 
 
 class CapturedForward(Method):

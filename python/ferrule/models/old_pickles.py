@@ -28,7 +28,7 @@ from ferrule.models import (
 )
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.caches import preallocated
-from ferrule.models.caches.room import Room, Storage
+from ferrule.models.caches.buffer import KVBuffer, Storage
 from ferrule.models.loading import own_format
 from ferrule.models.method import Method
 from ferrule.models.settings import DTYPES, Settings
@@ -55,7 +55,7 @@ NAMES: dict[str, dict[str, Any]] = {
     "models.cache": {
         "PreallocatedCache": preallocated.PreallocatedCache,
         "PreallocatedLayer": preallocated.PreallocatedLayer,
-        "Room": Room,
+        "Room": KVBuffer,
         "SlidingLayer": preallocated.SlidingLayer,
     },
     "models.conversion": {
@@ -102,7 +102,7 @@ NAMES: dict[str, dict[str, Any]] = {
         "FerruleConfig": own_format.FerruleConfig,
         "FerruleQuantizer": own_format.FerruleQuantizer,
     },
-    "models.room": {"Room": Room, "Storage": Storage},
+    "models.room": {"Room": KVBuffer, "Storage": Storage},
     "models.saving": {"save": saving.save},
     "models.settings": {"Settings": Settings},
     "models.stepping": {"_forward": _dropped, "_generate": _dropped, "_prepare_inputs": _dropped},

@@ -15,7 +15,7 @@ from torch import nn
 from ferrule._torch import private
 from ferrule.models import adapters, conversion, parallel
 from ferrule.models.caches import preallocated
-from ferrule.models.caches.room import Room, Storage
+from ferrule.models.caches.buffer import KVBuffer, Storage
 from ferrule.models.forward import CapturedForward
 from ferrule.models.loading import own_format
 from ferrule.models.method import Method, replaces
@@ -48,7 +48,7 @@ _VALUES: dict[str, type] = {
     "cache layer": preallocated.PreallocatedLayer,
     "sliding cache layer": preallocated.SlidingLayer,
     **preallocated.WITH_STATES,
-    "cache rows": Room,
+    "cache rows": KVBuffer,
     "cache storage": Storage,
     "quantization config": own_format.FerruleConfig,
     "quantizer": own_format.FerruleQuantizer,

@@ -17,7 +17,7 @@ from ferrule._capture import tracer
 from ferrule._capture.arguments import STATEFUL, Arguments
 from ferrule._capture.record import storable
 from ferrule._torch.builtin import ops
-from ferrule.models.caches.room import Room, Storage, unbalanced
+from ferrule.models.caches.buffer import KVBuffer, Storage, unbalanced
 
 
 class Shape(NamedTuple):
@@ -47,7 +47,7 @@ class State(NamedTuple):
 class Pages:
     """A room for each call of attention, whose batch rows are pages, and a pool for each of a recurrence."""
 
-    def __init__(self, rooms: Sequence[Room], pools: Sequence[Tensor] = ()) -> None:
+    def __init__(self, rooms: Sequence[KVBuffer], pools: Sequence[Tensor] = ()) -> None:
         self.rooms, self.pools = rooms, pools
         self.tensors = [pair for room in self.rooms for pair in room.state()]
         self.tensors += [(pool, tuple(range(pool.ndim))) for pool in pools]
@@ -58,9 +58,10 @@ class Pages:
         return self.tensors
 
 
-def new_rooms(shapes: Sequence[Shape], count: int, size: int) -> list[Room]:
+def new_buffers(shapes: Sequence[Shape], count: int, size: int) -> list[KVBuffer]:
     return [
-        Room(count, size, heads, (width, width), storage, torch.float32) for heads, width, storage in shapes
+        KVBuffer(count, size, heads, (width, width), storage, torch.float32)
+        for heads, width, storage in shapes
     ]
 
 

@@ -26,7 +26,7 @@ from ferrule._capture.record import storable
 from ferrule._torch import private
 from ferrule._torch.builtin import ops
 from ferrule.models.caches import states
-from ferrule.models.caches.room import PLAIN, Room, Storage
+from ferrule.models.caches.buffer import PLAIN, KVBuffer, Storage
 
 _LEAST_SPARE_ROWS = 256
 _EMPTY_LAYER = getattr(cache_utils, "DummyLayer", None)
@@ -51,7 +51,7 @@ class PreallocatedLayer(DynamicLayer):
 
     Under a trace, all that it gives comes from `trace.read`, and it grows only by `trace.commit`."""
 
-    room: Room | None = None
+    room: KVBuffer | None = None
     length = 0  # rows in use
     dropped = 0  # positions before the first row
     storage, balances, key_offsets = PLAIN
@@ -128,13 +128,13 @@ class PreallocatedLayer(DynamicLayer):
         room, self.may_be_shared = self.room, True
         if room and room.dtype == torch.int8 and not self.copies:
             self.copies = tuple(room.read(half, 0, self.length, self.model_dtype) for half in range(2))
-        rows, skipped = self.copies[index] if self.copies else self.half(index), self.needless_rows()
+        rows, skipped = self.copies[index] if self.copies else self.half(index), self.rows_past_window()
         return rows[:, :, skipped:] if skipped and rows is not None else rows
 
     def _set(self, index: int, rows: Tensor | None) -> None:
         self._refuse_trace()
         halves = [rows if half == index else self._get(half) for half in range(2)]
-        self.dropped += self.needless_rows()
+        self.dropped += self.rows_past_window()
         self.assign(*halves)
 
     keys = property(lambda self: self._get(0), lambda self, keys: self._set(0, keys))
@@ -148,7 +148,7 @@ class PreallocatedLayer(DynamicLayer):
             if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(copies, held, strict=True)):
                 self.assign(*copies)
 
-    def needless_rows(self) -> int:
+    def rows_past_window(self) -> int:
         return 0
 
     def _is_shared(self) -> bool:
@@ -158,7 +158,7 @@ class PreallocatedLayer(DynamicLayer):
 
     def reserve(
         self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
-    ) -> Room:
+    ) -> KVBuffer:
         """A room with `count` free rows after those in use."""
         is_shared = self.may_be_shared and self._is_shared()
         room = self.room
@@ -175,9 +175,9 @@ class PreallocatedLayer(DynamicLayer):
                 f"the cache must hold {batch} sequences of {heads} heads of width {widths[0]}, "
                 f"got {held.shape[0]} of {held.shape[1]} of width {held.shape[3]}"
             )
-        skipped = self.needless_rows()
+        skipped = self.rows_past_window()
         end = self.length - skipped + count
-        new = Room(
+        new = KVBuffer(
             batch,
             end + max(end // 2, _LEAST_SPARE_ROWS),
             heads,
@@ -203,7 +203,7 @@ class PreallocatedLayer(DynamicLayer):
         batch, heads, count, width = key_states.shape
         if torch.compiler.is_compiling() or key_states.requires_grad or value_states.requires_grad:
             self.take_edits()
-            begin, old = self.needless_rows(), [self.half(i) if self.length else None for i in range(2)]
+            begin, old = self.rows_past_window(), [self.half(i) if self.length else None for i in range(2)]
             keys, values = (
                 rows if kept is None else torch.cat([kept[:, :, begin:].to(rows.dtype), rows], 2)
                 for kept, rows in zip(old, new, strict=True)
@@ -295,7 +295,7 @@ class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
     def visible_rows(self, length: int) -> int:
         return min(length, self.sliding_window - 1)
 
-    def needless_rows(self) -> int:
+    def rows_past_window(self) -> int:
         return 0 if self.record_past else self.length - self.visible_rows(self.length)
 
 

@@ -12,8 +12,8 @@ from transformers import DynamicCache
 
 from ferrule.models import attention
 from ferrule.models.caches import paging
+from ferrule.models.caches.buffer import Storage
 from ferrule.models.caches.preallocated import KEYWORD
-from ferrule.models.caches.room import Storage
 from ferrule.models.settings import DTYPES
 
 ACTIVE, BASE, FIRST_ADAPTER = range(3)  # a request's number for its adapter
@@ -45,7 +45,9 @@ class Layout(NamedTuple):
     is_its_cache: bool  # layer by layer, its own cache holds just what attention reads
 
     def new_pages(self, count: int, size: int, states: int) -> paging.Pages:
-        return paging.Pages(paging.new_rooms(self.shapes, count, size), paging.new_pools(self.states, states))
+        return paging.Pages(
+            paging.new_buffers(self.shapes, count, size), paging.new_pools(self.states, states)
+        )
 
     def taken(self, rows: Mapping[str, Tensor], adapters: Adapters = ()) -> dict[str, Tensor]:
         unused = (() if self.states else _LINKS) + (() if adapters else ("adapters",))

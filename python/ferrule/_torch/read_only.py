@@ -32,7 +32,7 @@ class _Watch(private.EagerMode):
         return func(*args, **kwargs or {})
 
 
-def call_unharmed(function: Callable[..., Any], values: list[Any]) -> Any:
+def call_read_only(function: Callable[..., Any], values: list[Any]) -> Any:
     """It gets copies, unless they are large. Then it is stopped before its first write, and given them."""
     given = tensors(values)
     if (

@@ -15,7 +15,7 @@ from support import KERNEL, MANIFEST, ROOT, cli, ferrulec, raises, run
 
 @pytest.fixture(scope="module")
 def new(tmp_path_factory):
-    cli("new", folder := tmp_path_factory.mktemp("desk") / "my ops")
+    cli("new", folder := tmp_path_factory.mktemp("editor") / "my ops")
     return folder
 
 

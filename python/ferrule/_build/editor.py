@@ -21,7 +21,7 @@ def _write(path: Path, text: str, mark: str = "") -> None:
         path.write_bytes(new)
 
 
-def lay(request: Request) -> None:
+def write_files(request: Request) -> None:
     """A project that cannot be written to goes without, and a manifest's errors are for the build to
     report."""
     base = request.manifest.parent

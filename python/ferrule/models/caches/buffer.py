@@ -46,7 +46,7 @@ def unbalanced(rows: Tensor, balance: Tensor | None) -> Tensor:
     return (groups / balance[:, None]).view(rows.shape)
 
 
-class Room:
+class KVBuffer:
     """Each head's rows lie together, and are seen as the operators take them. Unused rows are zero, since
     hooks such as detect_nonfinite read them too."""
 

@@ -65,6 +65,13 @@ def steps(x):
 same([t.cpu() for t in steps(b)], steps(x.clone()))
 with pytest.raises(RuntimeError, match="single memory location"): b.view(-1)[1:].add_(b.view(-1)[:-1])
 
+def numbers(x):
+    z = torch.complex(x, x + 1).requires_grad_()
+    (z * z).abs().sum().backward()
+    (written := z.detach().clone()).conj().copy_(z.detach() * 2)
+    return [z.grad, z.detach().conj(), z.detach().conj().imag, written, x % 2, x.long() & 1, x.copysign(-1)]
+same([t.cpu() for t in numbers(x.to("toy"))], numbers(x))
+
 model = torch.nn.Sequential(torch.nn.Conv1d(4, 3, 3), torch.nn.BatchNorm1d(3), torch.nn.GELU(), torch.nn.Linear(4, 2))
 moved, images = copy.deepcopy(model).to("toy:1"), torch.randn(5, 4, 6)
 for own, given in ((model, images), (moved, images.to("toy:1"))):
