@@ -132,6 +132,12 @@ static void emit_dispatch(writer *w, const op *o) {
     open_block(w, "if _fr_%s.converts(%s):", o->c_name, join(memory, positional, ", "));
     line(w, "raise");
     for (int level = 0; level < 3; level++) close_block(w, NULL);
+    if (o->formulas.count) {
+        open_block(w, "if not _fr_compiling() and (_fr_apply := _fr_%s.shortcut(%s)):", o->c_name,
+                   join(memory, positional, ", "));
+        line(w, "return _fr_apply(_fr_%s.direct, %s)", o->c_name, join(memory, positional, ", "));
+        close_block(w, NULL);
+    }
     line(w, "return _fr_%s.public(%s)", o->c_name, join(memory, values, ", "));
 }
 

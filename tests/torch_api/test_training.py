@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ferrule
-from ferrule._torch import autograd, plain_autograd
+from ferrule._torch import autograd, plain_autograd, private, registry
+from ferrule._torch.read_only import cannot_write
 from support import compiled, inline, raises
 
 MANIFEST = """
@@ -63,7 +64,8 @@ def test_a_backward_function(lib, is_short, monkeypatch):
     if is_short:
         monkeypatch.setattr(autograd, "differentiate", None)
     else:
-        monkeypatch.setattr(plain_autograd.Routes, "route", lambda *_: None)
+        for way in ("route", "shortcut"):
+            monkeypatch.setattr(plain_autograd.Routes, way, lambda *_: None)
     x, w, b = leaves((2, 3), 3, 3)
     for function, given in ((lib.blend, (x, w, b, 0.5)), (lib.blend, (x.detach(), w)), (lib.both, (w, b))):
         assert torch.autograd.gradcheck(function, given) and torch.autograd.gradgradcheck(function, given)
@@ -74,6 +76,46 @@ def test_a_backward_function(lib, is_short, monkeypatch):
         w += 1
     with raises("modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib):
+    op = registry.operator_named(f"{lib._fr_library.native.name.decode()}::blend")
+    x, w = leaves((2, 3), 3)
+    assert op.shortcut(x, w, None, 2.0) and op.shortcut(x.detach(), torch.nn.Parameter(w), w, 2.0)
+    for first in (x.detach(), x.to("meta"), x.to_sparse(), x * 1j, (x * 1j).conj().imag, 1.0):
+        assert not op.shortcut(first, w.detach(), None, 2.0)
+    assert not op.shortcut(x, w, None, 2) and not op.shortcut(x, w, None, torch.tensor(2.0))
+    for context in (
+        torch.no_grad,
+        torch.inference_mode,
+        functools.partial(torch.autocast, "cpu"),
+        functools.partial(torch.device, "cpu"),
+        functools.partial(FlopCounterMode, display=False),
+        torch.autograd.forward_ad.dual_level,
+        private.below_autograd,
+    ):
+        with context():
+            assert not op.shortcut(x, w, None, 2.0), context
+    torch.vmap(lambda row: row * (op.shortcut(x, w, None, 2.0) is None or pytest.fail("under vmap")))(x)
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_safe"),
+    {
+        "blend(grad, w) * w.T.sum(0, keepdim=True) + torch.where(w > 0, 1, w.shape[0])": True,
+        "grad.mul_(2)": False,
+        "grad.__imul__(2)": False,
+        "blend(grad, w, out=grad)": False,
+        "torch.add(grad, 1, out=w)": False,
+        "torch.nn.functional.relu(grad, True)": False,
+        "torch.batch_norm(grad, w, w, w, w, True, 1, 1, False)": False,
+        "grad.numpy().sort()": False,
+    }.items(),
+)
+def test_which_formulas_need_no_copies(lib, formula, is_safe):
+    function = eval(f"lambda grad, w: {formula}", vars(lib))
+    assert cannot_write(function, lib._fr_library.native.name.decode()) == is_safe
+    assert not cannot_write(eval("lambda w: update_cache(w, w, 0)", {"update_cache": None}), "ferrule")
 
 
 def test_a_backward_function_under_transforms_and_compile(lib):

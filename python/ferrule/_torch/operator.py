@@ -297,6 +297,10 @@ class Operator:
                 return private.call_kernel(self.twin, abi.BACKENDS[kind], values)
         return reference_call(definition, values)
 
+    def shortcut(self, *values: Any) -> Callable[..., Any] | None:
+        """For the generated function, where the dispatcher would only pass the call to `autograd`."""
+        return self.plain.shortcut(self.definition, values) if self.plain else None
+
     def counting_writes(self, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The runtime bumps the version of what a subclass wraps, but autograd reads the outer one."""
         if private.has_python_key(keys):

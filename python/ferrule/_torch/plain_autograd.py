@@ -5,16 +5,22 @@ autograd.py gives the same, and serves every other call."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 
 from ferrule._torch import intermediates, private
 from ferrule._torch.definition import NEEDED, Definition, LazyFunction
-from ferrule._torch.read_only import call_read_only
+from ferrule._torch.read_only import call_read_only, cannot_write
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
+_EXACT = {
+    "T": _ORDINARY,
+    "i": (int,),
+    "f": (float,),
+    "b": (bool,),
+}  # what the dispatcher would leave as it is
 
 
 def suits(definition: Definition) -> bool:
@@ -27,6 +33,14 @@ def suits(definition: Definition) -> bool:
         and all(p.code == "T" and p.argument < 0 for p in signature.results)
         and all(not p.written and (p.code in ("T", "?T") or not p.holds_tensors) for p in signature.arguments)
     )
+
+
+def _protected(function: Any, namespace: str) -> Callable[..., Any]:
+    if isinstance(function, LazyFunction):
+        function = function.load()
+    elif cannot_write(function, namespace):
+        return cast(Callable[..., Any], function)
+    return lambda *values: call_read_only(function, list(values))
 
 
 class _Route:
@@ -43,10 +57,11 @@ class _Route:
         self.saved = [i for i, p in enumerate(params) if p.name in uses and p.holds_tensors]
         self.kept = [i for i, p in enumerate(params) if p.name in uses and not p.holds_tensors]
         self.constants = [i for i, p in enumerate(signature.results) if p.name in definition.constants]
-        self.count, self.inputs, place = len(params), len(signature.arguments), [*known, *self.others].index
+        self.blank, self.inputs = [None] * len(params), len(signature.arguments)
+        place = [*known, *self.others].index
         self.formulas = [
             (
-                f.function.load() if isinstance(f.function, LazyFunction) else f.function,
+                _protected(f.function, definition.name.partition("::")[0]),
                 [*map(place, f.uses)],
                 [place(name) if name in wanted else -1 for name in f.inputs],
             )
@@ -74,20 +89,22 @@ def _apply_for(name: str) -> Callable[..., Any]:
 
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         route = ctx.route
-        known, found = [None] * route.count, [None] * (2 + route.inputs)
-        for place, value in zip(route.saved, ctx.saved_tensors, strict=True) if route.saved else ():
-            known[place] = value
-        for place, value in zip(route.kept, ctx.kept, strict=True) if route.kept else ():
-            known[place] = value
-        scope = [*known, *grads, *(ctx.others if route.others else ())]
+        scope, found = [*route.blank, *grads], [None] * (2 + route.inputs)
+        if route.saved:
+            for place, value in zip(route.saved, ctx.saved_tensors, strict=True):
+                scope[place] = value
+        if route.kept:
+            for place, value in zip(route.kept, ctx.kept, strict=True):
+                scope[place] = value
+        if route.others:
+            scope += ctx.others
         for function, uses, places in route.formulas:
-            given = call_read_only(function, [scope[place] for place in uses])
-            each = route.definition.signature.unpack(given, len(places)) if places[1:] else [given]
-            for place, grad in zip(places, each, strict=True):
-                if place >= 0:
-                    found[2 + place] = (
-                        grad.real if isinstance(grad, torch.Tensor) and grad.is_complex() else grad
-                    )
+            given = function(*map(scope.__getitem__, uses))
+            each = route.definition.signature.unpack(given, len(places)) if places[1:] else (given,)
+            for index, grad in enumerate(each):
+                if places[index] >= 0:
+                    is_complex = isinstance(grad, torch.Tensor) and grad.is_complex()
+                    found[2 + places[index]] = grad.real if is_complex else grad
         return tuple(found)
 
     return private.plain_apply(name.replace("::", "_").replace(".", "_"), forward, backward)
@@ -95,7 +112,11 @@ def _apply_for(name: str) -> Callable[..., Any]:
 
 class Routes:
     def __init__(self, definition: Definition) -> None:
-        self.definition, self.known = definition, dict[int, _Route | None]()
+        self.definition, self.known = definition, dict[int, Callable[..., Any]]()
+        self.exact = [
+            (*_EXACT.get(p.code.removeprefix("?"), ()), *([type(None)] if p.code[0] == "?" else []))
+            for p in definition.signature.arguments
+        ]
         self.places = [i for i, p in enumerate(definition.signature.arguments) if p.holds_tensors]
 
     def route(self, definition: Definition, values: list[Any]) -> Callable[..., Any] | None:
@@ -114,9 +135,27 @@ class Routes:
             ):
                 return None
             wanted |= tensor.requires_grad << place
-        if wanted not in self.known:
-            names = [p.name for i, p in enumerate(definition.signature.arguments) if wanted >> i & 1]
-            covered = {name for formula in definition.formulas for name in formula.inputs}
-            self.known[wanted] = _Route(definition, names) if covered >= {*names} else None
-        route = self.known[wanted]
-        return route.apply if route else None
+        return self.known.get(wanted) or self.learn(wanted)
+
+    def shortcut(self, definition: Definition, values: Sequence[Any]) -> Callable[..., Any] | None:
+        """For values that the dispatcher has not converted."""
+        if torch.compiler.is_dynamo_compiling() or definition is not self.definition:
+            return None
+        wanted = 0
+        for place, value in enumerate(values):
+            if (kind := type(value)) not in self.exact[place]:
+                return None
+            if kind in _ORDINARY:
+                if value.is_complex() or not private.has_ordinary_keys(value):
+                    return None
+                wanted |= value.requires_grad << place
+        if not (wanted and private.is_autograd_first()) or intermediates.is_special():
+            return None
+        return self.known.get(wanted) or self.learn(wanted)
+
+    def learn(self, wanted: int) -> Callable[..., Any] | None:
+        """`wanted` has a bit for each argument that requires grad."""
+        names = [p.name for i, p in enumerate(self.definition.signature.arguments) if wanted >> i & 1]
+        if {name for formula in self.definition.formulas for name in formula.inputs} >= {*names}:
+            self.known[wanted] = _Route(self.definition, names).apply
+        return self.known.get(wanted)

@@ -66,6 +66,29 @@ def watched(*tensors: Any) -> bool:
     )
 
 
+_ORDINARY_KEYS = _keys("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+_USUALLY_INCLUDED = _keys("BackendSelect", "ADInplaceOrView")
+_EXCLUDABLE, _USUALLY_EXCLUDED = (
+    _keys("AutocastCPU", "AutogradFunctionality", "ADInplaceOrView"),
+    _keys("AutocastCPU"),
+)
+
+
+def has_ordinary_keys(tensor: torch.Tensor) -> bool:
+    """Of a dense CPU tensor that no transform wraps."""
+    return bool(torch._C._dispatch_keys(tensor) == _ORDINARY_KEYS)
+
+
+def is_autograd_first() -> bool:
+    """Whether gradients are on, and nothing in this thread would see a call before autograd does."""
+    return (
+        torch._C._dispatch_tls_local_include_set() == _USUALLY_INCLUDED
+        and torch._C._dispatch_tls_local_exclude_set() & _EXCLUDABLE == _USUALLY_EXCLUDED
+        and _grad_enabled()
+        and not (torch._C._len_torch_function_stack() or forward_ad._current_level >= 0 or _has_traced_duals)
+    )
+
+
 def needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return _grad_enabled() and _any_requires_grad(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from ferrule._torch.signature import map_tensors, storages, tensors
 
 # Below this, copying costs less than watching each of the formula's operations.
 WATCHED_BYTES = 1 << 19
+_READERS = {"torch", "T", "mT", "shape", "dtype", "device", "ndim", "float", "double", "len", "int"}
 _writers: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
@@ -30,6 +31,30 @@ class _Watch(private.EagerMode):
         if not self.protected.isdisjoint(storages(private.written_by(func, args, kwargs or {}))):
             raise _Write
         return func(*args, **kwargs or {})
+
+
+def _only_reads(name: str, function: Any, namespace: str) -> bool:
+    """Of a name in a formula. PyTorch marks the methods that write with an underscore."""
+    if name != "torch" and name in function.__globals__:
+        return _is_functional(f"{namespace}::{name}")
+    is_method = hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name) and name != "backward"
+    return name in _READERS or (is_method and name == name.strip("_"))
+
+
+def _is_functional(name: str) -> bool:
+    packet = private.find_operator(name)
+    return bool(packet) and not any(
+        p.alias_info and p.alias_info.is_write and p.name != "out"
+        for overload in packet.overloadpacket.overloads()
+        for p in private.schema_of(getattr(packet.overloadpacket, overload)).arguments
+    )
+
+
+def cannot_write(function: Any, namespace: str) -> bool:
+    """Whether a formula, which is one expression, has only arithmetic and calls that write nothing."""
+    code = function.__code__
+    keywords = {word for constant in code.co_consts if isinstance(constant, tuple) for word in constant}
+    return "out" not in keywords and all(_only_reads(name, function, namespace) for name in code.co_names)
 
 
 def call_read_only(function: Callable[..., Any], values: list[Any]) -> Any:
