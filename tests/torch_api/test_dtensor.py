@@ -68,9 +68,10 @@ same(lib.look(on(w, Shard(0)), table=whole(w)).full_tensor(), w + w.sum())
 same(lib.look(whole(w), table=whole(w), out=whole(w * 0)).full_tensor(), w + w.sum())
 with pytest.raises(RuntimeError, match="only by keyword"): lib.look(whole(w), table=on(w, Shard(0)))
 with pytest.raises(RuntimeError, match="must have the sizes"): lib.look(whole(w), table=whole(w), out=whole(w[:0]))
-loss = (whole(w).requires_grad_() * (own := whole(w))).sum()
-lib.soft_(own)
-with pytest.raises(RuntimeError, match="modified by an inplace"): loss.backward()
+for mode in (torch.enable_grad, torch.inference_mode):
+    loss = (whole(w).requires_grad_() * (own := whole(w))).sum()
+    with mode(): lib.soft_(own)
+    with pytest.raises(RuntimeError, match="modified by an inplace"): loss.backward()
 torch.distributed.destroy_process_group()
 """
 

@@ -134,8 +134,11 @@ class Operator:
         torch.library.register_fake(self.name, self.fake, lib=own)
         writes = any(param.written for param in self.definition.signature.arguments)
         first = private.skipped_without_derivatives(public, self.autograd)
-        first = functools.partial(self.counting_writes, first) if writes else first
         own.impl(self.short_name, first, "Autograd", with_keyset=True)
+        if writes:
+            own.impl(
+                self.short_name, private.counting_outer_writes(public), "ADInplaceOrView", with_keyset=True
+            )
         twin.impl(self.short_name, torch.library.fallthrough_kernel, "Autograd")
         # An alias key, so that a rule which a user registers takes its place.
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
@@ -300,13 +303,6 @@ class Operator:
     def shortcut(self, *values: Any) -> Callable[..., Any] | None:
         """For the generated function, where the dispatcher would only pass the call to `autograd`."""
         return self.plain.shortcut(self.definition, values) if self.plain else None
-
-    def counting_writes(self, kernel: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The runtime bumps the version of what a subclass wraps, but autograd reads the outer one."""
-        if private.has_python_key(keys):
-            written = tensors(private.written_by(self.public, args, kwargs))
-            torch.autograd.graph.increment_version([t for t in written if private.wraps_tensors(t)])
-        return kernel(keys, *args, **kwargs)
 
     def autograd(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition

@@ -18,7 +18,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 __all__ = ["OpOverload", "OpOverloadPacket"]
 
@@ -243,8 +243,18 @@ def skipped_without_derivatives(op: OpOverload, autograd: Callable[..., Any]) ->
     return kernel
 
 
-def has_python_key(keys: Any) -> bool:
-    return bool(keys.has(torch._C.DispatchKey.Python))
+def counting_outer_writes(op: OpOverload) -> Callable[..., Any]:
+    """An ADInplaceOrView kernel. The runtime bumps the version of what a subclass wraps, but autograd reads
+    the outer one."""
+    redispatch, python = op._handle.redispatch_boxed, torch._C.DispatchKey.Python
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if keys.has(python):
+            written = _pytree.tree_leaves(written_by(op, args, kwargs))
+            torch.autograd.graph.increment_version([t for t in written if wraps_tensors(t)])
+        return redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **kwargs)
+
+    return kernel
 
 
 def call_kernel(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
