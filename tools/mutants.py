@@ -67,7 +67,7 @@ def mutants_of(example: str) -> Iterator[Mutant]:
     for source in sorted((EXAMPLES / example).glob("*.c")):
         code = NOT_CODE.sub(lambda found: "#" * len(found[0]), source.read_text())
         for found in TOKENS.finditer(code):
-            for new in SWAPS.get(found[0]) or [str(int(found[0]) + 1), *["0"] * (found[0] == "1")]:
+            for new in SWAPS.get(found[0]) or [str(int(found[0]) + 1), *(["0"] if found[0] == "1" else [])]:
                 yield Mutant(source, found.start(), found[0], new)
 
 

@@ -80,7 +80,7 @@ def wrapped(schema: str, width: int = 110) -> str:
 
 def contract(entry: Entry, native: abi.Op) -> Iterator[str]:
     named = [
-        (p["name"], p["pattern"] + _LAYOUTS[param.layout] + " nocopy" * bool(param.flags & abi.NOCOPY))
+        (p["name"], p["pattern"] + _LAYOUTS[param.layout] + (" nocopy" if param.flags & abi.NOCOPY else ""))
         for p, param in zip(entry["arguments"], native.arguments[: native.argument_count], strict=True)
         if p["pattern"]
     ]

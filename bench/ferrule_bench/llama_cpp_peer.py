@@ -166,7 +166,9 @@ class Context:
             tokens, now = self._decode(rows).numpy().argmax(1).tolist(), time.perf_counter()
             for token, (_, position, index, _) in zip(tokens, [row for row in rows if row[3]], strict=True):
                 times[index].append(now)
-                waiting[:0] = [(token, position + 1, index, True)] * (len(times[index]) < requests[index][1])
+                waiting[:0] = (
+                    [(token, position + 1, index, True)] if len(times[index]) < requests[index][1] else []
+                )
         return times
 
     def _floats(self, pointer: Any, rows: int) -> Tensor:

@@ -98,7 +98,7 @@ def work(
         "add": (x, [a, b], y),
     }[step]
     return Work(
-        f"{tokens} x {width}, rank {rank}" + f", {adapters} adapters" * (adapters != 4),
+        f"{tokens} x {width}, rank {rank}" + (f", {adapters} adapters" if adapters != 4 else ""),
         (source.clone(), *weights, indices, result.clone()),
         _ours(kind, step, lengths, width),
         {

@@ -168,8 +168,8 @@ class Build:
         ]
         typed = [item for item in self.plan["typed_sources"] if self.base / item["path"] == source]
         by_dtype = [flags for item in typed for flags in item["builds"]]
-        varied = [[*a, *b] for a in by_dtype or [[]] for b in by_tier or [[]]] * bool(by_dtype or by_tier)
-        return varied + [[]] * (source in self.sources())
+        varied = [[*a, *b] for a in by_dtype or [[]] for b in by_tier or [[]]] if by_dtype or by_tier else []
+        return varied + ([[]] if source in self.sources() else [])
 
     def commands(self) -> list[tuple[Path, list[str]]]:
         """Each source but CUDA's, with a command that compiles it once."""
@@ -246,7 +246,8 @@ class Build:
         for name in self.plan["libraries"]:
             if not (self.request.simulated and name in ("cuda", "cudart", "cudart_static")):
                 flags.append(str(self.base / name) if "/" in name else f"-l{name}")
-        flags += ["-lstdc++"] * (self.has_cxx() and "-stdlib=libc++" not in self.plan["cxxflags"])
+        if self.has_cxx() and "-stdlib=libc++" not in self.plan["cxxflags"]:
+            flags.append("-lstdc++")
         if self.request.simulated:
             flags += ["-Wl,--whole-archive", str(simulator()), "-Wl,--no-whole-archive", "-lstdc++"]
         elif self.cuda_sources():

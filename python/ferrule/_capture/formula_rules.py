@@ -80,7 +80,7 @@ def formula_rule(names: str, *homes: Any) -> Callable[[Callable[..., Node]], Cal
             return function(Terms(g, dtype), *args, **kwargs)
 
         in_place = [f"__i{name[2:]}" if name.startswith("__") else f"{name}_" for name in names.split()]
-        rule(" ".join([names, *in_place]), *[homes] * bool(homes))(apply)
+        rule(" ".join([names, *in_place]), *([homes] if homes else []))(apply)
         return function
 
     return register

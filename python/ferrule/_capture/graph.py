@@ -167,7 +167,7 @@ class Graph:
                 dim, start = detail[:2]
                 end = start + (part if detail[2] == 1 else value).dims[dim]
                 spans = [self.sizes.dims(span) for span in ((0, start), (end, outer.dims[dim] - end))]
-                before, after = ([self._piece(outer, dim, *span)] * (span[1] != 0) for span in spans)
+                before, after = (([self._piece(outer, dim, *span)] if span[1] != 0 else []) for span in spans)
                 value = self.cat([*before, value, *after], dim, whole.dtype)
             part = outer
         return value

@@ -263,7 +263,7 @@ class Guard:
         code = self.objects[code_number]
         functions = self.functions[id(code)][:]
         is_first = id(code) not in self._ran
-        lines = [(None, is_vetted)] * is_first + [(number, is_vetted)]
+        lines = ([(None, is_vetted)] if is_first else []) + [(number, is_vetted)]
         self._ran.setdefault(id(code), []).extend(lines)
         for function in functions:
             if is_first:

@@ -90,7 +90,7 @@ def partition(trace: Trace) -> list[Segment]:
             unbound = min(
                 [unbound, *(graph.sizes.stage(n) for n in guessed.get(node, ()) if type(n) is Polynomial)]
             )
-    runs = [(False, list(first))] * bool(first)
+    runs = [(False, list(first))] if first else []
     runs += [
         (where, list(nodes))
         for where, nodes in itertools.groupby((n for n in live if n not in first), in_c.__getitem__)

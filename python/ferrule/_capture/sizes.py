@@ -232,7 +232,7 @@ class Sizes:
             )
 
         parts = [
-            [str(factor)] * (factor != 1 or not atoms) + [*map(name, atoms)]
+            ([str(factor)] if factor != 1 or not atoms else []) + [*map(name, atoms)]
             for atoms, factor in terms_of(size)
         ]
         return " + ".join(map("*".join, parts))

@@ -174,7 +174,7 @@ class Tracer:
         node = self.graph.add(kind, dims, tensor.dtype, detail=order)
         needs = EVERYTHING if kind == "state" else frozenset({len(self.first_dims)})
         self.first_dims[node] = node.dims
-        self.inside |= storages_of([tensor] * (kind == "state"))
+        self.inside |= storages_of([tensor] if kind == "state" else [])
         self.remember(tensor, node, new_place(tensor, node, needs, node))
         return node
 

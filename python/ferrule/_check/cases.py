@@ -112,7 +112,9 @@ class Cases:
         if not self.target.is_pytorch:
             return names
         for kind in (
-            ["sweep"] * (count >= _FEWEST_FOR_SWEEPS) + ["launch"] * (not self.target.is_cpu) + ["long"]
+            (["sweep"] if count >= _FEWEST_FOR_SWEEPS else [])
+            + (["launch"] if not self.target.is_cpu else [])
+            + ["long"]
         ):
             names += [f"{kind}:{name}" for name in dimensions[: count // 4]]
         for name in dimensions[count // 4 :]:
@@ -193,7 +195,8 @@ class Cases:
             missed = [
                 c for c in facts["choices"] if c not in self.entry["names"] and (name, c) not in covered
             ]
-            yield from [f"{name} = {', '.join(missed)}"] * bool(missed)
+            if missed:
+                yield f"{name} = {', '.join(missed)}"
         missed = [words for kind, words in special.KINDS.items() if kind not in covered]
         if missed and self.has_kernel and "floats" in covered:
             yield ", ".join(missed)

@@ -137,7 +137,7 @@ class Examination(Comparison):
         finally:
             overruns = bridge.lib.fr_torch_guard(-1)
             left_mode = bridge.lib.fr_torch_float_mode_was_left()
-        return outputs, [_OVERRUN] * bool(overruns) + [_MODE] * left_mode
+        return outputs, ([_OVERRUN] if overruns else []) + ([_MODE] if left_mode else [])
 
     def guarded_run(self, fill: int = _FILLS[0], schedule: Schedule = _ALONE) -> tuple[Outputs, list[str]]:
         outputs, findings = self.guarded_call(self.inputs.restore(), fill, schedule)

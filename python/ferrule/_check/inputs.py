@@ -241,5 +241,5 @@ def draw_case(
             preferred[name] = described["choices"][(index + number // 12) % len(described["choices"])]
     drawer = Drawer(entry, definition, rng, sizes, 1 << 28 if is_sample else _MOST_ELEMENTS)
     drawer.wants_long = number % 6 == 2 and not is_tiny
-    drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred, *[400] * is_tiny)
+    drawn = drawer.draw(entry["samples"][number] if is_sample else {}, preferred, *([400] if is_tiny else []))
     return drawn, Inputs(definition, entry, drawn, None if aligned else rng, rng.getrandbits(32))

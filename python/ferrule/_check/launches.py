@@ -63,7 +63,9 @@ def findings(subject: Subject, name: str) -> Iterator[str]:
     }
     is_quick_to_draw = not entry.get("draw") and not any(clause["elements"] for clause in entry["clauses"])
     refusal = _early_refusal if isinstance(subject.target, Simulated) else _refusal
-    for length in sorted({*_LENGTHS, *bounds, *(n - 1 for n in bounds), *[_TILED] * is_quick_to_draw}):
+    for length in sorted(
+        {*_LENGTHS, *bounds, *(n - 1 for n in bounds), *([_TILED] if is_quick_to_draw else [])}
+    ):
         with contextlib.suppress(Undrawable):
             drawn = subject.draw(f"launch {name}", _OTHERS, 1 << 24, subject.choices(0), {name: length})
             if problem := refusal(subject.examine(drawn)):

@@ -78,7 +78,7 @@ class _Report:
             return
         self.kinds.add(text.partition(":")[0])
         again = [*self.options.command, "--op", self.label, "--case", self.place.case]
-        again += [self.target.option, self.place.tier] * bool(self.target.option) + [
+        again += ([self.target.option, self.place.tier] if self.target.option else []) + [
             "--seed",
             str(self.options.seed),
         ]
@@ -99,7 +99,7 @@ class _Report:
             self.counts[kind] += 1
 
     def where(self) -> str:
-        return f"in the {self.place.running}" + f", {self.place.condition}" * bool(self.place.condition)
+        return f"in the {self.place.running}" + (f", {self.place.condition}" if self.place.condition else "")
 
     def ended(self, status: int, errors: str) -> None:
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -146,16 +146,15 @@ def _check_operator(entry: dict[str, Any], options: Options, target: Target) -> 
         reason = "it refused every input; give it a contract, or `samples`"
         report.add(f"not checked: {reason if refused or not report.gaps else report.gaps[0]}")
     if not report.kinds:
-        remarks = [f"{refused} refused"] * bool(refused)
-        remarks += ["no reference, so values were not compared"] * (
-            not definition.reference and target.is_pytorch
-        )
+        remarks = [f"{refused} refused"] if refused else []
+        if not definition.reference and target.is_pytorch:
+            remarks.append("no reference, so values were not compared")
         remarks += _not_run(definition, target) if options.device == "cpu" else []
         print(
             f"ok   {report.label}: " + "; ".join([f"{ran} cases on {', '.join(target.variants)}", *remarks])
         )
         print(
-            f"     not covered: {'; '.join(dict.fromkeys(report.gaps))}\n" * bool(report.gaps),
+            (f"     not covered: {'; '.join(dict.fromkeys(report.gaps))}\n" if report.gaps else ""),
             end="",
             flush=True,
         )
@@ -165,11 +164,13 @@ def _check_operator(entry: dict[str, Any], options: Options, target: Target) -> 
 def _not_covered(description: dict[str, Any], options: Options) -> list[str]:
     builds = description["tiers"].get(platform.machine(), {}) if description["tiered_sources"] else {}
     lacking = [name for name in builds if name not in tiers.cpu_tiers()]
-    gaps = ["undefined behaviour (--sanitize)"] * (not sanitize.is_active())
-    gaps += ["2^31 elements (--large)"] * (not options.large)
-    gaps += [f"{', '.join(lacking)}, which this processor lacks"] * bool(lacking)
-    return gaps + ["races of a few instructions, which are found only on x86"] * (
-        platform.machine() != "x86_64"
+    gaps = ["undefined behaviour (--sanitize)"] if not sanitize.is_active() else []
+    if not options.large:
+        gaps.append("2^31 elements (--large)")
+    if lacking:
+        gaps.append(f"{', '.join(lacking)}, which this processor lacks")
+    return gaps + (
+        ["races of a few instructions, which are found only on x86"] if platform.machine() != "x86_64" else []
     )
 
 
@@ -227,7 +228,7 @@ def _check_on(target: Target, folder: Path, description: dict[str, Any], options
         and (gaps := _not_covered(description, options))
     ):
         print(f"Not covered: {'; '.join(gaps)}.")
-    print(f"{passed} passed, {failed} failed" + f", {skipped} skipped" * bool(skipped))
+    print(f"{passed} passed, {failed} failed" + (f", {skipped} skipped" if skipped else ""))
     if skipped and not passed and not failed:
         print("No kernel was run, so nothing has passed.")
     return not failed and bool(passed or not skipped)

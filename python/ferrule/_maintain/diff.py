@@ -33,8 +33,8 @@ class _Release:
         def word(found: re.Match[str]) -> str:
             facts = self.entry["names"].get(found[0])
             if found[1] or not facts or found[0] in self.arguments:
-                return found[0].strip() or " " * bool(
-                    re.fullmatch(r"\w\s+\w", text[found.start() - 1 : found.end() + 1])
+                return found[0].strip() or (
+                    " " if re.fullmatch(r"\w\s+\w", text[found.start() - 1 : found.end() + 1]) else ""
                 )
             if facts["text"] and facts["text"] != found[0]:
                 return f"({self.plain(facts['text'])})"
@@ -57,8 +57,8 @@ class _Release:
 
 def _of_schemas(old: Any, new: Any) -> Iterator[str]:
     def kind(p: Any) -> str:
-        return str(p.real_type).replace("SymInt", "int") + "(a!)" * bool(
-            p.alias_info and p.alias_info.is_write
+        return str(p.real_type).replace("SymInt", "int") + (
+            "(a!)" if p.alias_info and p.alias_info.is_write else ""
         )
 
     now = {p.name: (i, p) for i, p in enumerate(new.arguments)}

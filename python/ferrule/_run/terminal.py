@@ -94,7 +94,8 @@ def generate(options: Options) -> None:
         times = [time.perf_counter()]
         print("" if options.chat else prompt, end="")
         for piece in stream:
-            times += [time.perf_counter()] * (len(stream.tokens) == len(times))
+            if len(stream.tokens) == len(times):
+                times.append(time.perf_counter())
             print(
                 stream.gap() if piece and not (options.chat or any(pieces)) else "",
                 piece,

@@ -156,8 +156,10 @@ class Stream:
     def gap(self) -> str:
         """The space after the prompt, which some tokenizers drop from the start of the new text."""
         decode = self._tokenizer.decode
-        return " " * (
-            len(decode(self.prompt + self.tokens)) > len(decode(self.prompt)) + len(decode(self.tokens))
+        return (
+            " "
+            if len(decode(self.prompt + self.tokens)) > len(decode(self.prompt)) + len(decode(self.tokens))
+            else ""
         )
 
 

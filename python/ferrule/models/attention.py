@@ -54,7 +54,10 @@ def _check_options(module: torch.nn.Module, dropout: float, options: dict[str, A
             {name for name, value in options.items() if isinstance(value, Tensor)} - _HONOURED - _HARMLESS
         )
     refused = [name for name in (*sorted(unknown), "head_mask") if options.get(name) is not None]
-    refused += ["dropout"] * bool(dropout) + ["output_attentions"] * bool(options.get("output_attentions"))
+    if dropout:
+        refused.append("dropout")
+    if options.get("output_attentions"):
+        refused.append("output_attentions")
     if refused:
         raise ValueError(
             f"Ferrule's attention cannot honour {refused[0]}; use a model that was not accelerated"

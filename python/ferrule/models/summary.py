@@ -119,7 +119,10 @@ def describe(model: Any, listing: bool = False) -> str:
     ways = collections.Counter(f"{type(module).__name__}: {_how(latest)}" for module, latest in calls)
     ours = [m for m in inner.modules() if isinstance(m, PreTrainedModel) and attention.is_installed(m)]
     facts = [
-        *(("ran", f"{count} x " * (count > 1) + way) for way, count in (ways or {"no call yet": 1}).items()),
+        *(
+            ("ran", (f"{count} x " if count > 1 else "") + way)
+            for way, count in (ways or {"no call yet": 1}).items()
+        ),
         *([("generated", how)] if (how := latest_generation(inner)) else []),
         (
             "attention",

@@ -140,7 +140,7 @@ def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
     settings["generate"], facts = {"context": context, "vocabulary": vocabulary}, [0, 0]
     if not isinstance(layout, str):
         state_bytes = sum(state.bytes for state in layout.states)
-        facts = [paged.PAGE_SIZE, layout.window, *[state_bytes] * is_hybrid]
+        facts = [paged.PAGE_SIZE, layout.window, *([state_bytes] if is_hybrid else [])]
         token_bytes = sum(shape.bytes for shape in layout.shapes) + state_bytes // _TOKENS_FOR_A_STATE
         settings["generate"]["token_bytes"] = token_bytes
     prober.functions.facts["ferrule.decoder"] = torch.tensor([vocabulary, context or 0, *facts])

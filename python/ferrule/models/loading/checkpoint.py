@@ -57,7 +57,8 @@ class Checkpoint:
             self.gguf = gguf_model.GgufModel(gguf_file or path.name, find)
         elif path.is_dir() and not self.file("config.json"):
             hints = [f"; name a file such as {file.name}" for file in sorted(path.glob("*.gguf"))]
-            hints += ["; it is an adapter, so name its base model"] * (path / "adapter_config.json").exists()
+            if (path / "adapter_config.json").exists():
+                hints.append("; it is an adapter, so name its base model")
             raise FileNotFoundError(
                 f"{self.name} is not a checkpoint, since it has no config.json{''.join(hints[:1])}"
             )

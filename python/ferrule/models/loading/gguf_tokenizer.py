@@ -208,8 +208,10 @@ class Vocabulary:
         result = self._of_bytes(pre, is_like_llama_3) if self._kind == "gpt2" else self._of_characters()
         added = self._added()
         result.add_tokens(added)
-        first = [bos] * (
-            self._get("add_bos_token", self._kind == "llama" or is_like_llama_3) or self._kind == "gemma4"
+        first = (
+            [bos]
+            if self._get("add_bos_token", self._kind == "llama" or is_like_llama_3) or self._kind == "gemma4"
+            else []
         )
         last = [eos] * self._get("add_eos_token", False)
         if None in first + last:
