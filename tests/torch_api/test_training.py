@@ -78,6 +78,30 @@ def test_a_backward_function(lib, is_short, monkeypatch):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("size", [3, 300_000])
+@pytest.mark.parametrize(
+    "backward",
+    [
+        '{x: "grad[:, None]", w: "grad.view(N, 1)"}',
+        '{x: "grad.detach()[:, None]", w: "grad.detach()[:, None]"}',
+        "reference.py:views",
+    ],
+)
+def test_two_leaves_never_share_a_gradient(backward, size):
+    manifest = f"""
+    ops:
+      - func: add(Tensor x, Tensor w) -> Tensor
+        tensors: {{"x, w": "float32[N, 1]", return: "float32[N]"}}
+        reference: reference.py:add
+        backward: {backward}
+    """
+    code = "def add(x, w): return x[:, 0] + w[:, 0]\ndef views(grad): return (g := grad + 0)[:, None], g[:, None]"
+    add, given = inline(manifest, "", code).add, leaves((size, 1), (size, 1), dtype=torch.float32)
+    for _ in range(2):
+        (add(*given) * 2).sum().backward()
+    assert all((leaf.grad == 4).all() for leaf in given)
+
+
 def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib):
     op = registry.operator_named(f"{lib._fr_library.native.name.decode()}::blend")
     x, w = leaves((2, 3), 3)

@@ -12,7 +12,7 @@ import torch
 
 from ferrule._torch import intermediates, private
 from ferrule._torch.definition import NEEDED, Definition, LazyFunction
-from ferrule._torch.read_only import call_read_only, cannot_write
+from ferrule._torch.read_only import call_read_only, cannot_write, unshared
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
 _EXACT = {
@@ -103,8 +103,11 @@ def _apply_for(name: str) -> Callable[..., Any]:
             each = route.definition.signature.unpack(given, len(places)) if places[1:] else (given,)
             for index, grad in enumerate(each):
                 if places[index] >= 0:
-                    is_complex = isinstance(grad, torch.Tensor) and grad.is_complex()
-                    found[2 + places[index]] = grad.real if is_complex else grad
+                    if isinstance(grad, torch.Tensor) and (
+                        grad.is_complex() or private.view_base(grad) is not None
+                    ):
+                        grad = unshared(grad.real, [*scope, *found])
+                    found[2 + places[index]] = grad
         return tuple(found)
 
     return private.plain_apply(name.replace("::", "_").replace(".", "_"), forward, backward)

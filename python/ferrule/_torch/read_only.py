@@ -37,7 +37,9 @@ def _only_reads(name: str, function: Any, namespace: str) -> bool:
     """Of a name in a formula. PyTorch marks the methods that write with an underscore."""
     if name != "torch" and name in function.__globals__:
         return _is_functional(f"{namespace}::{name}")
-    is_method = hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name) and name != "backward"
+    is_method = (
+        hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name) and name not in ("backward", "detach")
+    )
     return name in _READERS or (is_method and name == name.strip("_"))
 
 
@@ -57,6 +59,28 @@ def cannot_write(function: Any, namespace: str) -> bool:
     return "out" not in keywords and all(_only_reads(name, function, namespace) for name in code.co_names)
 
 
+def _has_memory(t: torch.Tensor) -> bool:
+    return private.is_real(t) and t.layout == torch.strided and not private.is_batched_gradient(t)
+
+
+def unshared(gradients: Any, values: list[Any]) -> Any:
+    """Autograd may keep a view as a leaf's `grad`, and add to it later. Two leaves would then share one."""
+    given, starts = tensors(values), set[int]()
+    taken = storages([*filter(_has_memory, given)])
+
+    def own(t: torch.Tensor) -> torch.Tensor:
+        if not _has_memory(t) or any(t is other for other in given):  # autograd counts those references
+            return t
+        if private.storage_of(t) in taken or t.data_ptr() in starts:
+            return t.clone()
+        starts.add(t.data_ptr())
+        return t
+
+    if isinstance(gradients, tuple | list):
+        return [map_tensors(own, each) for each in gradients]
+    return map_tensors(own, gradients)
+
+
 def call_read_only(function: Callable[..., Any], values: list[Any]) -> Any:
     """It gets copies, unless they are large. Then it is stopped before its first write, and given them."""
     given = tensors(values)
@@ -66,7 +90,11 @@ def call_read_only(function: Callable[..., Any], values: list[Any]) -> Any:
         and sum([t.numel() * t.element_size() for t in given]) >= WATCHED_BYTES
         and function not in _writers
     ):
-        with contextlib.suppress(_Write), _Watch(storages(given)):
-            return function(*values)
+        with contextlib.suppress(_Write):
+            with _Watch(storages(given)):
+                result = function(*values)
+            return unshared(result, values)
         _writers.add(function)
-    return function(*(map_tensors(torch.clone, value) for value in values))
+    result = function(*(map_tensors(torch.clone, value) for value in values))
+    is_several = isinstance(result, tuple | list) and not torch.compiler.is_dynamo_compiling()
+    return unshared(result, []) if is_several else result
