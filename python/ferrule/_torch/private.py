@@ -251,7 +251,8 @@ def counting_outer_writes(op: OpOverload) -> Callable[..., Any]:
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if keys.has(python):
             written = _pytree.tree_leaves(written_by(op, args, kwargs))
-            torch.autograd.graph.increment_version([t for t in written if wraps_tensors(t)])
+            wrappers: list[Any] = [t for t in written if wraps_tensors(t)]
+            torch.autograd.graph.increment_version(wrappers)
         return redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **kwargs)
 
     return kernel

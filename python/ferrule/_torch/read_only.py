@@ -44,11 +44,12 @@ def _only_reads(name: str, function: Any, namespace: str) -> bool:
 
 
 def _is_functional(name: str) -> bool:
-    packet = private.find_operator(name)
-    return bool(packet) and not any(
+    if not (op := private.find_operator(name)):
+        return False
+    return not any(
         p.alias_info and p.alias_info.is_write and p.name != "out"
-        for overload in packet.overloadpacket.overloads()
-        for p in private.schema_of(getattr(packet.overloadpacket, overload)).arguments
+        for overload in op.overloadpacket.overloads()
+        for p in private.schema_of(getattr(op.overloadpacket, overload)).arguments
     )
 
 
