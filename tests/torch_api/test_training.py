@@ -102,7 +102,8 @@ def test_two_leaves_never_share_a_gradient(backward, size):
     assert all((leaf.grad == 4).all() for leaf in given)
 
 
-def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib):
+def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib, monkeypatch):
+    monkeypatch.setattr(private, "_has_traced_duals", False)  # which another test may have set for good
     op = registry.operator_named(f"{lib._fr_library.native.name.decode()}::blend")
     x, w = leaves((2, 3), 3)
     assert op.shortcut(x, w, None, 2.0) and op.shortcut(x.detach(), torch.nn.Parameter(w), w, 2.0)
