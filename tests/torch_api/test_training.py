@@ -84,6 +84,7 @@ def test_a_backward_function(lib, is_short, monkeypatch):
     [
         '{x: "grad[:, None]", w: "grad.view(N, 1)"}',
         '{x: "grad.detach()[:, None]", w: "grad.detach()[:, None]"}',
+        '{x: "grad[:, None].data", w: "grad[:, None].unsafe_chunk(1)[0]"}',
         "reference.py:views",
     ],
 )
@@ -100,6 +101,18 @@ def test_two_leaves_never_share_a_gradient(backward, size):
     for _ in range(2):
         (add(*given) * 2).sum().backward()
     assert all((leaf.grad == 4).all() for leaf in given)
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_a_gradient_never_shares_a_saved_result(size):
+    manifest = """
+    ops:
+      - {func: f(Tensor x) -> Tensor, tensors: {"x, return": "float32[N]"}, reference: "reference.py:f", backward: {x: out}}
+    """
+    (x,) = leaves(size, dtype=torch.float32)
+    (y := inline(manifest, "", "def f(x): return x.exp()").f(x)).sum().backward()
+    x.grad.zero_()
+    assert torch.equal(y, x.exp())
 
 
 def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib, monkeypatch):

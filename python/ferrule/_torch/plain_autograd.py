@@ -6,13 +6,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from ferrule._torch import intermediates, private
 from ferrule._torch.definition import NEEDED, Definition, LazyFunction
-from ferrule._torch.read_only import call_read_only, cannot_write, unshared
+from ferrule._torch.read_only import call_read_only, call_reader, cannot_write
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
 _EXACT = {
@@ -35,12 +35,10 @@ def suits(definition: Definition) -> bool:
     )
 
 
-def _protected(function: Any, namespace: str) -> Callable[..., Any]:
+def _protected(function: Any, namespace: str) -> Callable[[list[Any]], Any]:
     if isinstance(function, LazyFunction):
-        function = function.load()
-    elif cannot_write(function, namespace):
-        return cast(Callable[..., Any], function)
-    return lambda *values: call_read_only(function, list(values))
+        return functools.partial(call_read_only, function.load())
+    return functools.partial(call_reader if cannot_write(function, namespace) else call_read_only, function)
 
 
 class _Route:
@@ -99,15 +97,12 @@ def _apply_for(name: str) -> Callable[..., Any]:
         if route.others:
             scope += ctx.others
         for function, uses, places in route.formulas:
-            given = function(*map(scope.__getitem__, uses))
+            given = function([scope[place] for place in uses])
             each = route.definition.signature.unpack(given, len(places)) if places[1:] else (given,)
             for index, grad in enumerate(each):
                 if places[index] >= 0:
-                    if isinstance(grad, torch.Tensor) and (
-                        grad.is_complex() or private.view_base(grad) is not None
-                    ):
-                        grad = unshared(grad.real, [*scope, *found])
-                    found[2 + places[index]] = grad
+                    is_complex = isinstance(grad, torch.Tensor) and grad.is_complex()
+                    found[2 + places[index]] = grad.real if is_complex else grad
         return tuple(found)
 
     return private.plain_apply(name.replace("::", "_").replace(".", "_"), forward, backward)

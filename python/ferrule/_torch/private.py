@@ -338,6 +338,7 @@ def is_being_compiled() -> bool:
 
 
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # under is_grads_batched
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 negated_view = torch._neg_view
 wraps_tensors = _python_dispatch.is_traceable_wrapper_subclass
 

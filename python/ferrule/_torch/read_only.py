@@ -37,9 +37,7 @@ def _only_reads(name: str, function: Any, namespace: str) -> bool:
     """Of a name in a formula. PyTorch marks the methods that write with an underscore."""
     if name != "torch" and name in function.__globals__:
         return _is_functional(f"{namespace}::{name}")
-    is_method = (
-        hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name) and name not in ("backward", "detach")
-    )
+    is_method = hasattr(torch.Tensor, name) and hasattr(torch.ops.aten, name) and name != "backward"
     return name in _READERS or (is_method and name == name.strip("_"))
 
 
@@ -66,11 +64,10 @@ def _has_memory(t: torch.Tensor) -> bool:
 
 def unshared(gradients: Any, values: list[Any]) -> Any:
     """Autograd may keep a view as a leaf's `grad`, and add to it later. Two leaves would then share one."""
-    given, starts = tensors(values), set[int]()
-    taken = storages([*filter(_has_memory, given)])
+    taken, starts = storages([*filter(_has_memory, tensors(values))]), set[int]()
 
     def own(t: torch.Tensor) -> torch.Tensor:
-        if not _has_memory(t) or any(t is other for other in given):  # autograd counts those references
+        if not _has_memory(t):
             return t
         if private.storage_of(t) in taken or t.data_ptr() in starts:
             return t.clone()
@@ -80,6 +77,22 @@ def unshared(gradients: Any, values: list[Any]) -> Any:
     if isinstance(gradients, tuple | list):
         return [map_tensors(own, each) for each in gradients]
     return map_tensors(own, gradients)
+
+
+def call_reader(function: Callable[..., Any], values: list[Any]) -> Any:
+    """For a formula that cannot write. Its usual result is one new tensor."""
+    if torch.compiler.is_dynamo_compiling():
+        return call_read_only(function, values)
+    result = function(*values)
+    try:
+        for value in values:
+            if isinstance(value, torch.Tensor) and private.is_alias_of(result, value):
+                break
+        else:
+            return result
+    except (TypeError, RuntimeError):  # it is several, or one has no storage
+        pass
+    return unshared(result, values)
 
 
 def call_read_only(function: Callable[..., Any], values: list[Any]) -> Any:
