@@ -15,12 +15,8 @@ from ferrule._torch.definition import NEEDED, Definition, LazyFunction
 from ferrule._torch.read_only import call_read_only, call_reader, cannot_write
 
 _ORDINARY = torch.Tensor, torch.nn.Parameter
-_EXACT = {
-    "T": _ORDINARY,
-    "i": (int,),
-    "f": (float,),
-    "b": (bool,),
-}  # what the dispatcher would leave as it is
+# What the dispatcher would leave as it is.
+_EXACT = {"T": _ORDINARY, "i": (int,), "f": (float,), "b": (bool,)}
 
 
 def suits(definition: Definition) -> bool:

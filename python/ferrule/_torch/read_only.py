@@ -74,8 +74,6 @@ def unshared(gradients: Any, values: list[Any]) -> Any:
         starts.add(t.data_ptr())
         return t
 
-    if isinstance(gradients, tuple | list):
-        return [map_tensors(own, each) for each in gradients]
     return map_tensors(own, gradients)
 
 
