@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ import transformers as hf
 
 import ferrule
 from exported import BERT, bert, c_flags, call, sentence_folder, without_torch
+from ferrule._capture import verification
 from ferrule._run.text import Stream
 from model_support import left_padded, pair, prompt, save_tokenizer, stock_model
 from support import ROOT, cli, python, raises, run
@@ -405,3 +407,24 @@ def test_ctrl_c_leaves_the_model_usable(decoder):
             print(model.generate([3, 4], 9) == wanted)
     """
     assert python(program, decoder[1]).stdout == "True\n"
+
+
+@pytest.mark.filterwarnings("error:export")
+@pytest.mark.parametrize("unlucky", [3, 4])
+def test_tokens_that_make_much_of_a_rounding_are_drawn_again(unlucky, tmp_path, monkeypatch):
+    real, turns = verification.verify, itertools.cycle([False] * unlucky + [True])
+
+    def verify(*args):
+        if not next(turns):
+            raise verification.Imprecise("gave another result")
+        return real(*args)
+
+    monkeypatch.setattr(verification, "verify", verify)
+    stock = stock_model("llama", num_hidden_layers=1)
+    if unlucky == 4:
+        with raises(ValueError, "depends too much on rounding"):
+            ferrule.export(stock, tmp_path)
+        return
+    ferrule.export(stock, tmp_path)
+    assert "token_bytes" in json.loads((tmp_path / "ferrule.json").read_text())["generate"]
+    assert ferrule.load_model(tmp_path).generate([3, 4, 5], 6) == stock_tokens(stock, [3, 4, 5], 6)

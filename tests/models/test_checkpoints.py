@@ -69,6 +69,15 @@ def test_integer_weights_stay_near(name, kind, in_int8, in_int4):
         assert (wanted.exp() * (wanted - got)).sum(2).mean() < most, weights
 
 
+@pytest.mark.filterwarnings("error:export")
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+def test_a_decoder_exports_with_the_default_options(weights, tmp_path):
+    ferrule.export(ferrule.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", weights), tmp_path)
+    assert "token_bytes" in (tmp_path / "ferrule.json").read_text()
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in ferrule.load_model(tmp_path).generate(question, max_new_tokens=12)
+
+
 def test_a_sentence_transformer():
     stock = pytest.importorskip("sentence_transformers").SentenceTransformer(
         "sentence-transformers/all-MiniLM-L6-v2"

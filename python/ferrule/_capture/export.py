@@ -30,6 +30,10 @@ class NotExportable(ValueError):
     pass
 
 
+class Disagreement(NotExportable):
+    """Two results differ for these values. With coarse roundings, they may agree for others."""
+
+
 class Session(NamedTuple):
     """What a trace's stateful arguments are, in terms of a session's length and capacity."""
 
@@ -247,7 +251,7 @@ def _trace(
     try:
         outcome = verification.verify(trace, segments, replay, arguments, attempt.contents.tensors)
     except verification.Imprecise:
-        raise NotExportable("its result depends too much on rounding") from None
+        raise Disagreement("its result depends too much on rounding") from None
     except Unfit as reason:
         raise NotExportable(f"its program {reason}") from None
     return replay, variant, replay.finish(arguments, *outcome)

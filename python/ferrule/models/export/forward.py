@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ferrule._capture.export import NotExportable, Variant
+from ferrule._capture.export import Disagreement, NotExportable, Variant
 from ferrule._run.model import Model
 from ferrule._runtime.exported import Signature, plain_text
 from ferrule.models.export.probes import Probe, Prober, agree, mask_for, tokens_for
@@ -153,7 +153,7 @@ class Forward:
             usual = self.model(*_copied(args), **_copied(kwargs))
             name, got = next(iter(result.items() if isinstance(result, dict) else enumerate(result)))
             if isinstance(got, Tensor) and not agree(self.model, got, usual[name]):
-                raise NotExportable("its result changes with use_cache")
+                raise Disagreement("its result changes with use_cache")
         self.first_call = self.first_call or (args, kwargs, result)
         return variant
 

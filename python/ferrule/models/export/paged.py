@@ -14,7 +14,7 @@ from ferrule._capture.nodes import Node
 from ferrule._capture.record import Record
 from ferrule._capture.sizes import Size, number_of
 from ferrule.models.caches import paging
-from ferrule.models.export.probes import tokens_for
+from ferrule.models.export.probes import redrawn, tokens_for
 from ferrule.models.generation import step
 
 PAGE_SIZE = 64
@@ -92,8 +92,8 @@ def add(model: Any, functions: Functions) -> step.Layout | str:
     try:
         layout = step.layout_of(model)
         pages = layout.new_pages(len(_UNUSUAL) + 1, PAGE_SIZE, len(_UNUSUAL) + 2)
-        variants = {_probe(model, functions, pages, spans) for spans in _PROBES}
-        if _probe(model, functions, pages, _UNUSUAL, 3) in variants and all(
+        variants = {redrawn(_probe, model, functions, pages, spans) for spans in _PROBES}
+        if redrawn(_probe, model, functions, pages, _UNUSUAL, 3) in variants and all(
             max(v.thresholds(), default=0) <= 2 for v in variants
         ):
             return layout

@@ -105,7 +105,9 @@ def pack_model(
         "unit": "",
         "unit_scale": True,
     }
-    with transformers.logging.tqdm(total=sum(counts.values()), disable=not is_slow, **bar) as progress:
+    if not is_slow:
+        bar["disable"] = True  # False would override the user's TQDM_DISABLE
+    with transformers.logging.tqdm(total=sum(counts.values()), **bar) as progress:
         for weight in _pack_each(model, parts, weights, settings, calibration, sharding):
             progress.update(counts[weight])
             trimmer.has_read(counts[weight])
