@@ -127,6 +127,17 @@ static int64_t turn_pages(const item *it, const fr_tensor *cache, block b, int64
     return next;
 }
 
+static const char *row_of(const item *it, const operand *o, int64_t key) {
+    return row_at(o->values, place_of(it->plan->p, it->batch, key), it->first_head);
+}
+
+/* The rows that are read after this sweep, or NULL at the item's end. */
+static const char *rows_after_sweep(const item *it, block b, bool of_values) {
+    const problem *p = it->plan->p;
+    if (!of_values) return row_of(it, &p->value, b.first);
+    return b.first + b.count < it->keys.end ? row_of(it, &p->key, b.first + b.count) : NULL;
+}
+
 /* Goes through a block's keys to score them, or its values to weigh them. */
 FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const plan *pl = it->plan;
@@ -141,6 +152,9 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const int64_t run = b.step_keys * it->heads * pl->p->width * fr_vwidth(dtype);
     const int64_t ahead =
         tile_step == run && !pl->in_order ? pl->ahead : fr_ceil_div(pl->ahead, run) * tile_step;
+    /* One stream is fetched so far ahead that it must turn to the next sweep's rows before this one ends. */
+    const int64_t last_steps = pl->in_order ? fr_max(b.steps - fr_ceil_div(pl->ahead, run), 0) : b.steps;
+    const char *after = rows_after_sweep(it, b, of_values);
     streams s;
     s.groups = fr_ceil_div(rows, size);
     for (int64_t step = 0; step < b.steps; step++) {
@@ -148,6 +162,9 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
         for (int64_t h = 0; h < it->heads; h++) {
             const char *first = (const char *)cache->data + step * tile_step + h * head_step;
             tile t = {first, s.offsets, padded, first + ahead, s.upcoming};
+            if (step >= last_steps)
+                t.upcoming =
+                    after ? after + ((step - last_steps) * tile_step + h * head_step - s.offsets[0]) : first;
             if (!whole) t = pad_tile(it, t, b.count, padded_offsets);
             for (int64_t row = 0; row < rows; row += size, t.upcoming_offsets += FR_LANES) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
@@ -220,8 +237,11 @@ static void online_softmax(const item *it, block b, int64_t h, int64_t row, fr_v
 /* The loops prefetch along each stream, but cannot fetch its start, or the numbers that go with it. */
 static void prefetch_starts(const item *it, const operand *o, block b) {
     const problem *p = it->plan->p;
-    for (int64_t key = b.first; key < b.first + (it->plan->in_order ? 1 : b.count); key += b.steps)
-        prefetch_bytes(row_at(o->values, place_of(p, it->batch, key), it->first_head), it->plan->ahead);
+    if (!it->plan->in_order)
+        for (int64_t key = b.first; key < b.first + b.count; key += b.steps)
+            prefetch_bytes(row_of(it, o, key), it->plan->ahead);
+    else if (o == &p->key && b.first == it->keys.begin)
+        prefetch_bytes(row_of(it, o, b.first), it->plan->ahead);
     if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
     const place at = place_of(p, it->batch, b.first);
     const int64_t count = fr_min(fr_min(b.count, at.run), 256);
@@ -273,7 +293,7 @@ static void run_item(const plan *pl, int64_t index, int worker) {
     it.heads = fr_min(pl->heads, p->kv_heads - it.first_head);
     lay_out(pl, (uintptr_t)(p->scratch + worker * p->scratch_size), &it);
     start_item(&it);
-    range keys = part_of(p, keys_of(p, it.batch, 0, p->queries - 1), split);
+    range keys = it.keys = part_of(p, keys_of(p, it.batch, 0, p->queries - 1), split);
     while (keys.begin < keys.end) {
         int64_t left = keys.end - keys.begin, vectors = fr_max(left / FR_LANES, 1);
         int64_t steps = fr_ceil_div(vectors, fr_ceil_div(vectors, pl->steps));

@@ -27,6 +27,7 @@ typedef struct row_state {
 typedef struct item {
     const plan *plan;
     int64_t batch, first_head, heads;
+    range keys;
     fr_vf *scores;         /* [head][row][step] */
     float *queries, *sums; /* [head][group of rows][vector][row][lane] */
     float *line;           /* room for one row of queries or of a mask */

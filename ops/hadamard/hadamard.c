@@ -6,6 +6,7 @@
 #include "ferrule.h"
 
 #include "../common/floats.h"
+#include "../common/stream.h"
 #include "williamson.h"
 
 #include <fenv.h>
@@ -23,6 +24,7 @@ typedef struct job {
     int order;                                  /* Sylvester blocks that a Williamson matrix mixes, or 1 */
     int64_t piece, row;                         /* in elements */
     uint16_t picks[MOST_ORDER][MOST_ORDER / 4]; /* in bytes */
+    bool streams;
     float *scratch;
     int64_t buffer; /* a worker has two */
 } job;
@@ -70,42 +72,52 @@ FR_INLINE void first_pass(bool wide, const float *from, float *to, int64_t count
 
 /* Memory that is needed soon. The passes in scratch memory would leave the bus idle, so they fetch it. */
 typedef struct upcoming {
-    const char *input, *output;
+    const char *input, *output; /* the second is NULL if it is streamed */
     int64_t done, bytes, pace;
 } upcoming;
 
 FR_INLINE void fetch_some(upcoming *next, int64_t bytes) {
     if (next->done >= next->bytes) return;
     prefetch_bytes(next->input + next->done, bytes);
-    prefetch_bytes(next->output + next->done, bytes);
+    if (next->output) prefetch_bytes(next->output + next->done, bytes);
     next->done += bytes;
 }
 
-FR_INLINE void pass(bool wide, int radix, float *data, int64_t count, int64_t distance, upcoming *soon) {
+/* Where a pass streams its scaled results. With no `to`, it leaves them in place. */
+typedef struct ending {
+    float *to;
+    float scale;
+} ending;
+
+FR_INLINE void pass(bool wide, int radix, float *data, int64_t count, int64_t distance, upcoming *soon,
+                    ending end) {
     upcoming next = *soon;
     for (int64_t block = 0; block < count; block += radix * distance) {
-        for (float *at = data + block; at < data + block + distance; at += FR_LANES) {
+        for (int64_t at = block; at < block + distance; at += FR_LANES) {
             fetch_some(&next, next.pace);
             fr_vf v[RADIX];
-            FR_UNROLL
-            for (int i = 0; i < radix; i++) v[i] = fr_vload(at + i * distance);
+            EACH (i, radix) v[i] = fr_vload(data + at + i * distance);
             butterflies_across(wide, v, radix, radix);
-            FR_UNROLL
-            for (int i = 0; i < radix; i++) fr_vstore(at + i * distance, v[i]);
+            if (!wide && end.to) {
+                EACH (i, radix) fr_vstream(end.to + at + i * distance, v[i] * end.scale);
+            } else {
+                EACH (i, radix) fr_vstore(data + at + i * distance, v[i]);
+            }
         }
     }
     *soon = next;
 }
 
-/* Every distance from `distance` to below `span`. */
-FR_INLINE void passes(bool wide, float *data, int64_t count, int64_t distance, int64_t span, upcoming *soon) {
+/* Every distance from `distance` to below `span`. The last pass takes `end`. */
+FR_INLINE void passes(bool wide, float *data, int64_t count, int64_t distance, int64_t span, upcoming *soon,
+                      ending end) {
     for (; distance < span; distance *= RADIX) {
         if (span >= 8 * distance)
-            pass(wide, 8, data, count, distance, soon);
+            pass(wide, 8, data, count, distance, soon, span == 8 * distance ? end : (ending){0});
         else if (span == 4 * distance)
-            pass(wide, 4, data, count, distance, soon);
+            pass(wide, 4, data, count, distance, soon, end);
         else
-            pass(wide, 2, data, count, distance, soon);
+            pass(wide, 2, data, count, distance, soon, end);
     }
 }
 
@@ -167,8 +179,11 @@ FR_INLINE void mix(bool wide, const job *j, const float *from, float *to, int64_
 FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int64_t elements, float *work) {
     const fr_dtype dtype = j->x->dtype;
     const int64_t count = elements * j->unit, size = fr_dtype_size(dtype);
-    upcoming soon = {x + elements * size, out, 0, fr_min(elements * size, 32 * PIECE),
+    upcoming soon = {x + elements * size, j->streams ? NULL : out, 0, fr_min(elements * size, 32 * PIECE),
                      j->order > 1 ? 64 : 2 * RUN};
+    /* A pass streams a vector to each of several lines, so a vector must be a whole one. */
+    const bool ends_in_a_pass =
+        j->streams && sizeof(fr_vf) == 64 && j->order == 1 && j->span > RUN && j->span <= PIECE;
     for (int64_t at = 0; at < count; at += PIECE) {
         int64_t part = fr_min(PIECE, count - at);
         const float *from = work + at;
@@ -182,15 +197,19 @@ FR_INLINE void transform(bool wide, const job *j, const char *x, char *out, int6
             first_pass(wide, from, work + at, part, RUN);
         else
             first_pass(wide, from, work + at, part, j->span);
-        passes(wide, work + at, part, RUN, fr_min(j->span, PIECE), &soon);
+        passes(wide, work + at, part, RUN, fr_min(j->span, PIECE), &soon,
+               (ending){ends_in_a_pass ? (float *)out + at : NULL, (float)j->scale});
     }
-    passes(wide, work, count, PIECE, j->span, &soon);
+    if (ends_in_a_pass) return;
+    passes(wide, work, count, PIECE, j->span, &soon, (ending){0});
     if (j->order > 1) {
         memset(work + count, 0, 2 * sizeof(fr_vf));
         mix(wide, j, work, work + j->buffer, count, soon);
         work += j->buffer;
     }
-    if (!wide) narrow_row(work, count, (float)j->scale, out, dtype);
+    for (int64_t at = 0; j->streams && at < count; at += FR_LANES)
+        fr_vstream((float *)out + at, fr_vload(work + at) * (float)j->scale);
+    if (!wide && !j->streams) narrow_row(work, count, (float)j->scale, out, dtype);
     for (int64_t at = 0; wide && at < count; at += FR_LANES)
         fr_vstore_some(out, at, FR_FLOAT32, count - at, (fr_vf)((fr_vd)fr_vload(work + at) * j->scale));
 }
@@ -237,6 +256,7 @@ static void transform_blocks(void *data, int64_t begin, int64_t end, int worker)
         transform_piece(j, x, fr_at(j->out, at), count, work);
         if (has_overflowed()) mend_overflows(j, x, fr_at(j->out, at), count, work);
     }
+    if (j->streams) fr_end_streams();
 }
 
 fr_status hadamard_transform_cpu(fr_context *ctx, const ferrule_hadamard_transform_args *a) {
@@ -249,6 +269,7 @@ fr_status hadamard_transform_cpu(fr_context *ctx, const ferrule_hadamard_transfo
     j.row = fr_is_contiguous(&a->x) ? elements : a->N;
     j.piece = fr_min(fr_max(PIECE / j.unit / length, 1) * length, elements);
     j.buffer = fr_round_up(j.piece * j.unit, RUN) + 2 * RUN;
+    j.streams = is_worth_streaming(&a->out) && length % 16 == 0;
     if (j.order > 1) choose_picks(&j, a->inverse);
     int64_t blocks = elements / length, workers = fr_min(fr_threads(ctx), blocks);
     j.scratch = fr_scratch(ctx, workers * (j.order > 1 ? 2 : 1), j.buffer * (int64_t)sizeof(float));

@@ -107,3 +107,15 @@ void write_outputs(const pass *s, const block *b, int64_t first_row, const tile 
     else
         write_sums(false, s->out.dtype, s, b, first_row, t);
 }
+
+void prefetch_outputs(const pass *s, const block *b, int64_t first_row, int64_t count) {
+    const int64_t pitch = s->p->pitch;
+    for (int64_t i = 0; i < b->vector_count; i += PANEL_VECTORS) {
+        const int64_t first = first_row * pitch + b->vectors[i].place;
+        for (int64_t at = first; at < first + count * pitch; at += pitch) {
+            __builtin_prefetch((char *)s->out.data + at * fr_vwidth(s->out.dtype), 1);
+            if (s->residual.data)
+                __builtin_prefetch((char *)s->residual.data + at * fr_vwidth(s->residual.dtype));
+        }
+    }
+}

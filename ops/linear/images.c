@@ -1,5 +1,5 @@
 /* What a projection does for a convolution. It gathers each row from a window. And since images outgrow the
- * caches while their rows are short, it fetches what the next tiles will read and write. */
+ * caches while their rows are short, it fetches what the next pass will read. */
 #include "pass.h"
 
 #include <string.h>
@@ -44,15 +44,7 @@ const char *last_of_window(const pass *s, int64_t pixel) {
         .data;
 }
 
-void prefetch_images(const pass *s, const block *b, int64_t first_row, int64_t count) {
-    stream *next = s->next;
-    for (int64_t i = 0; next && i < next->lines_for_each_tile && next->at < next->bytes; i++, next->at += 64)
+void prefetch_images(stream *next) {
+    for (int64_t i = 0; i < next->lines_for_each_tile && next->at < next->bytes; i++, next->at += 64)
         __builtin_prefetch(next->first + next->at, 0, 2);
-    for (int64_t row = first_row; row < first_row + count; row++)
-        for (int64_t i = 0; i < b->vector_count; i += PANEL_VECTORS) {
-            const int64_t at = row * s->p->pitch + b->vectors[i].place;
-            __builtin_prefetch((char *)s->out.data + at * fr_vwidth(s->out.dtype), 1);
-            if (s->residual.data)
-                __builtin_prefetch((char *)s->residual.data + at * fr_vwidth(s->residual.dtype));
-        }
 }

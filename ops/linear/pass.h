@@ -11,6 +11,7 @@
 #define gather_window FR_TIERED(gather_window)
 #define last_of_window FR_TIERED(last_of_window)
 #define prefetch_images FR_TIERED(prefetch_images)
+#define prefetch_outputs FR_TIERED(prefetch_outputs)
 
 /* Bytes that the tiles of a pass fetch between them. */
 typedef struct stream {
@@ -65,11 +66,14 @@ void write_inputs(void *data, int64_t begin, int64_t end, int worker);
 void add_panel(const projection *p, int64_t panel, block *b);
 void write_outputs(const pass *s, const block *b, int64_t first_row, const tile *t);
 
+/* Stores to rows that lie far apart would wait for memory, a line at a time. */
+void prefetch_outputs(const pass *s, const block *b, int64_t first_row, int64_t count);
+
 /* The row of a pixel of the result: in `line`, or where it lies. */
 rows gather_window(const pass *s, int64_t pixel, float *line);
 const char *last_of_window(const pass *s, int64_t pixel);
 
-/* A share of the next pass's inputs, and the block's outputs in these rows. */
-void prefetch_images(const pass *s, const block *b, int64_t first_row, int64_t count);
+/* One tile's share. */
+void prefetch_images(stream *next);
 
 #endif

@@ -13,6 +13,9 @@ enum { INPUTS_PER_WORKER = 4096 };
 /* With enough rows, workers share those and not the panels, so that no input crosses between cores. */
 enum { LEAST_OWN_ROWS = 96, LEAST_OWN_ROWS_IF_SMALL = 24, SMALL_BYTES = 2 << 20, MOST_OWN_ROWS = 144 };
 
+/* Words that outgrow the cache are read once for a band of blocks, and not for each. */
+enum { CACHED_WORDS = 1 << 19, WIDEST_BAND = 8 };
+
 static bool has_segments(const projection *p) { return p->inputs > LONGEST_IN_ORDER; }
 
 static int64_t longest_expanded_chunk(const projection *p) {
@@ -33,48 +36,65 @@ static void add_segments(const tile *t, float *totals, bool is_first) {
             totals[i] = t->sums[i] += is_first ? 0 : totals[i];
 }
 
-/* Tiles [begin, end) against one block. Between them they fetch the next chunk, which after a panel's last is
- * the start of the next panel. */
-static void multiply_block(const pass *s, int64_t begin, int64_t end, const block *b, float *sums) {
+/* Tiles [begin, end) against the chunk of a block that starts at `span`. Between them they fetch the chunk
+ * that lies `ahead` bytes further on. */
+static void multiply_chunk(const pass *s, int64_t begin, int64_t end, const block *b, int64_t span,
+                           int64_t ahead, float *sums) {
     const projection *p = s->p;
     const kernels *k = &p->kernels;
-    const int64_t bytes = k->span_bytes, inputs = k->span_inputs;
+    const int64_t bytes = k->span_bytes, inputs = k->span_inputs,
+                  spans = fr_min(s->chunk_spans, s->spans - span);
+    const bool is_last = span + spans == s->spans;
     tile t = {.dtype = p->format->dtype,
               .panels = b->panels,
+              .inputs = fr_min(spans * inputs, p->inputs - span * inputs),
               .span_inputs = inputs,
               .span_bytes = bytes,
               .read_terms = p->format->read_terms,
               .once = s->count == 1 && p->tuning->fetches_once && p->is_cold,
+              .first = span == 0 || (has_segments(p) && span * inputs % SEGMENT == 0),
+              .ahead = s->is_streamed ? p->tuning->ahead : ahead,
               .pace = fr_round_up(fr_ceil_div(bytes, end - begin), STEPS)};
-    const int64_t panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(t.dtype);
+    const char *expanded[TILE_PANELS];
+    for (int64_t i = 0; i < b->panels; i++) {
+        t.weights[i] = b->weights[i] + span * bytes;
+        if (!s->expands) continue;
+        char *to = b->expanded + i * longest_expanded_chunk(p);
+        k->expand(t.weights[i], t.inputs, to);
+        expanded[i] = to;
+    }
+    for (int64_t index = begin; index < end; index++, t.ahead += spans * t.pace) {
+        const int64_t first_row = index * s->tile_rows;
+        t.rows = fr_min(s->tile_rows, s->count - first_row);
+        t.words = words_of(s, span, first_row);
+        t.sums = sums + (s->chunk_spans < s->spans ? (index - begin) * s->tile_rows * SUMS_PITCH : 0);
+        if (s->next) prefetch_images(s->next);
+        if (is_last && s->tiles > 1) prefetch_outputs(s, b, first_row, t.rows);
+        if (s->expands)
+            multiply_expanded(k, t, expanded);
+        else
+            k->multiply(&t);
+        if (has_segments(p) && (is_last || (span + spans) * inputs % SEGMENT == 0))
+            add_segments(&t, t.sums + p->workers * p->band * p->pass_rows * SUMS_PITCH,
+                         span * inputs < SEGMENT);
+        if (is_last) write_outputs(s, b, first_row, &t);
+    }
+}
+
+/* Each chunk of the words meets all the blocks of a band while it is in the cache. The next block's panels
+ * lie just after a block's own. */
+static void multiply_band(const pass *s, int64_t begin, int64_t end, const block *band, int64_t count,
+                          float *sums) {
+    const projection *p = s->p;
+    const int64_t bytes = p->kernels.span_bytes,
+                  panel_bytes = p->matrices->packed->sizes[1] * PANEL * fr_dtype_size(p->format->dtype);
     for (int64_t span = 0; span == 0 || span < s->spans; span += s->chunk_spans) {
-        const int64_t spans = fr_min(s->chunk_spans, s->spans - span);
-        const bool is_last = span + spans == s->spans;
-        t.first = span == 0 || (has_segments(p) && span * inputs % SEGMENT == 0);
-        t.inputs = fr_min(spans * inputs, p->inputs - span * inputs);
-        t.ahead = s->is_streamed ? p->tuning->ahead : fr_min(spans * bytes, panel_bytes - span * bytes);
-        const char *expanded[TILE_PANELS];
-        for (int64_t i = 0; i < b->panels; i++) {
-            t.weights[i] = b->weights[i] + span * bytes;
-            if (!s->expands) continue;
-            char *to = b->expanded + i * longest_expanded_chunk(p);
-            k->expand(t.weights[i], t.inputs, to);
-            expanded[i] = to;
-        }
-        for (int64_t index = begin; index < end; index++, t.ahead += spans * t.pace) {
-            const int64_t first_row = index * s->tile_rows;
-            t.rows = fr_min(s->tile_rows, s->count - first_row);
-            t.words = words_of(s, span, first_row);
-            t.sums = sums + (s->chunk_spans < s->spans ? (index - begin) * s->tile_rows * SUMS_PITCH : 0);
-            if (p->windows) prefetch_images(s, b, first_row, is_last ? t.rows : 0);
-            if (s->expands)
-                multiply_expanded(k, t, expanded);
-            else
-                k->multiply(&t);
-            if (has_segments(p) && (is_last || (span + spans) * inputs % SEGMENT == 0))
-                add_segments(&t, t.sums + p->workers * p->pass_rows * SUMS_PITCH, span * inputs < SEGMENT);
-            if (is_last) write_outputs(s, b, first_row, &t);
-        }
+        const int64_t after_band = span + s->chunk_spans < s->spans
+                                       ? s->chunk_spans * bytes - (count - 1) * panel_bytes
+                                       : panel_bytes - span * bytes;
+        for (int64_t i = 0; i < count; i++)
+            multiply_chunk(s, begin, end, band + i, span, i + 1 < count ? panel_bytes : after_band,
+                           sums + i * p->pass_rows * SUMS_PITCH);
     }
 }
 
@@ -87,14 +107,17 @@ static void run_item(void *data, int64_t index, int64_t unused, int worker) {
                   down = index / s->column_items;
     const int64_t begin = all * across / s->column_items, end = all * (across + 1) / s->column_items;
     const int64_t blocks = fr_ceil_div(end - begin, TILE_PANELS >> p->gated);
-    for (int64_t first = begin; first < begin + blocks; first++) {
-        block b;
-        b.panels = b.vector_count = 0;
-        b.work = p->lines + worker * p->lines_size;
-        b.expanded = s->expands ? p->expanded + worker * TILE_PANELS * longest_expanded_chunk(p) : NULL;
-        for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, &b);
-        multiply_block(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, &b,
-                       p->sums + worker * p->pass_rows * SUMS_PITCH);
+    for (int64_t first = begin; first < begin + blocks;) {
+        block band[WIDEST_BAND];
+        const int64_t count = fr_min(p->band, begin + blocks - first);
+        for (block *b = band; b < band + count; b++, first++) {
+            b->panels = b->vector_count = 0;
+            b->work = p->lines + worker * p->lines_size;
+            b->expanded = s->expands ? p->expanded + worker * TILE_PANELS * longest_expanded_chunk(p) : NULL;
+            for (int64_t panel = first; panel < end; panel += blocks) add_panel(p, panel, b);
+        }
+        multiply_band(s, s->tiles * down / s->row_items, s->tiles * (down + 1) / s->row_items, band, count,
+                      p->sums + worker * p->band * p->pass_rows * SUMS_PITCH);
     }
 }
 
@@ -167,8 +190,10 @@ static void run_passes_alone(void *all, int64_t begin, int64_t end, int worker) 
 
 void run_projection(fr_context *ctx, const projection *p, int64_t count, rows x, rows residual, rows out) {
     if (count == 0 || p->panels == 0) return;
+    /* Passes are of whole tiles, unless that would leave one worker's only pass longer than another's. */
     const int64_t parts = fr_round_up(fr_ceil_div(count, p->pass_rows), p->by_rows ? p->workers : 1),
-                  even = fr_min(fr_round_up(fr_ceil_div(count, parts), p->kernels.tile_rows), p->pass_rows),
+                  unit = p->by_rows && parts == p->workers ? 1 : p->kernels.tile_rows,
+                  even = fr_min(fr_round_up(fr_ceil_div(count, parts), unit), p->pass_rows),
                   passes = fr_ceil_div(count, even);
     job all = {p, x, residual, out, count, even};
     if (p->workers == 1)
@@ -206,6 +231,7 @@ void plan_projection(fr_context *ctx, projection *p, int64_t count) {
                  count >= (p->bytes <= SMALL_BYTES ? LEAST_OWN_ROWS_IF_SMALL : LEAST_OWN_ROWS) * p->workers;
     count = p->pass_rows = fr_min(count, p->by_rows && p->workers > 1 ? MOST_OWN_ROWS : MOST_ROWS);
     p->pass_words = count * fr_ceil_div(p->inputs, p->kernels.span_inputs) * p->kernels.span_words;
+    p->band = p->pass_words > CACHED_WORDS ? WIDEST_BAND : 1;
 }
 
 fr_status start_projection(fr_context *ctx, projection *p) {
@@ -216,8 +242,8 @@ fr_status start_projection(fr_context *ctx, projection *p) {
         if (!p->expanded) return FR_ERROR;
     }
     p->words = fr_scratch(ctx, p->pass_words, (p->by_rows ? p->workers : 1) * (int64_t)sizeof *p->words);
-    p->sums =
-        p->words ? fr_scratch(ctx, (has_segments(p) ? 2 : 1) * p->workers * count, SUMS_PITCH * sizeof(float))
-                 : NULL;
+    p->sums = p->words ? fr_scratch(ctx, (has_segments(p) ? 2 : 1) * p->workers * p->band * count,
+                                    SUMS_PITCH * sizeof(float))
+                       : NULL;
     return p->sums ? start_stages(ctx, p) : FR_ERROR;
 }

@@ -65,6 +65,7 @@ typedef struct projection {
     int workers;
     bool by_rows; /* each worker makes passes of its own */
     int64_t pass_rows, pass_words;
+    int64_t band; /* blocks that go through the words together */
 
     /* From start_projection. */
     char *expanded; /* for each worker, a chunk of a block */

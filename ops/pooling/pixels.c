@@ -20,6 +20,18 @@ static void pool_last_channels(const pool_job *job, const window *w, int64_t ori
     store_partly(job, at, count, &best, &winners);
 }
 
+/* The pixels that only the window below this one needs. Several rows at once outrun the hardware's fetching.
+ */
+FR_INLINE void prefetch_below(fr_dtype dtype, const pool_job *job, int64_t origin) {
+    const pool_axis *down = &job->down, *across = &job->across;
+    const char *below =
+        (const char *)job->x.data + (origin + down->stride * job->x.row_step) * fr_vwidth(dtype);
+    for (int64_t row = fr_max(down->kernel - down->stride, 0); row < down->kernel; row++)
+        for (int64_t column = fr_max(across->kernel - across->stride, 0); column < across->kernel; column++)
+            prefetch_bytes(below + (row * job->tap_row_step + job->tap_columns[column]) * fr_vwidth(dtype),
+                           job->x.channels * fr_vwidth(dtype));
+}
+
 FR_INLINE void pixel_rows_as(fr_dtype dtype, const pool_job *job, int64_t begin, int64_t end) {
     const image *x = &job->x, *out = &job->values;
     const int64_t lanes = FR_LANES, channels = x->channels, limit = end * out->width * channels;
@@ -32,6 +44,7 @@ FR_INLINE void pixel_rows_as(fr_dtype dtype, const pool_job *job, int64_t begin,
         for (int64_t column = 0; column < out->width;
              column++, at += channels, origin += job->across.stride * x->column_step) {
             aim(&w, job, job->down.inside[row], job->across.inside[column]);
+            prefetch_below(dtype, job, origin);
             int32_t number = w.rows.first * (int32_t)job->across.kernel + w.columns.first;
             fr_vi first = fr_vsplat_int(number);
             int64_t c = 0;

@@ -1,8 +1,8 @@
 /* a * b + c with one rounding. The arithmetic sees dense runs; what is broadcast is spread into a buffer. */
+#include "../common/stream.h"
 #include "axes.h"
 #include "ferrule.h"
 #include "restride.h"
-#include "stream.h"
 
 #include <ferrule/vec.h>
 #include <math.h>
@@ -50,7 +50,7 @@ FR_INLINE void fma_floats(void *out, const void *a, const void *b, const void *c
 
 static void stream_fma(float *out, const float *a, const float *b, const float *c) {
     for (int64_t i = 0; i < SPLIT; i += FR_LANES)
-        stream_vector(out + i, fr_vfma_exact(fr_vload(a + i), fr_vload(b + i), fr_vload(c + i)));
+        fr_vstream(out + i, fr_vfma_exact(fr_vload(a + i), fr_vload(b + i), fr_vload(c + i)));
 }
 
 #define EACH_AS(type, formula)                                                                               \
@@ -104,7 +104,7 @@ static void fma_dense(void *data, int64_t begin, int64_t end, int worker) {
         for (; at + SPLIT * size <= stop; at += SPLIT * size)
             stream_fma((float *)(job->out + at), (const float *)(job->a + at), (const float *)(job->b + at),
                        (const float *)(job->c + at));
-        end_streaming();
+        fr_end_streams();
     }
     if (at < stop)
         fma_run(job->out + at, job->a + at, job->b + at, job->c + at, (stop - at) / size, job->dtype);

@@ -422,7 +422,7 @@ def test_tokens_that_make_much_of_a_rounding_are_drawn_again(unlucky, tmp_path, 
     monkeypatch.setattr(verification, "verify", verify)
     stock = stock_model("llama", num_hidden_layers=1)
     if unlucky == 4:
-        with raises(ValueError, "depends too much on rounding"):
+        with raises("depends too much on rounding", ValueError):
             ferrule.export(stock, tmp_path)
         return
     ferrule.export(stock, tmp_path)

@@ -204,3 +204,11 @@ def test_a_length_with_no_matrix_is_explained():
         match="hadamard_transform: the last size of x.* a power of two times 1, 12, 20 or 28.*36",
     ):
         transform(torch.ones(36))
+
+
+@pytest.mark.parametrize("length", [8, 16, 128, 256, 1024, 4096, 8192, 12 * 2, 20 * 64])
+def test_a_result_that_is_streamed_has_the_bits_of_one_that_is_not(tier, length):
+    x = torch.randn((2 << 20) // length + 3, length)
+    x[1] = 3e38 / length**0.5
+    got = transform(x)
+    assert got.isfinite().all() and same_bits(got, torch.cat([*map(transform, x.chunk(2))]))

@@ -67,6 +67,15 @@ def test_the_gated_form(tier, weights, rows):
     assert_near(ops.gated_linear(x, gate, up, 150, *biases, norm_weight=scale), inner, weights)
 
 
+@pytest.mark.parametrize(("rows", "inputs"), [(280, 4100), (20, 40000)])
+def test_inputs_that_outgrow_the_cache_give_the_same_bits(tier, threads, rows, inputs):
+    threads(2)
+    (packed, exact), x = weight_of(603, inputs, torch.float32), torch.randn(rows, inputs)
+    got = ops.linear(x, packed, 603)
+    assert_near(got, x.double() @ exact.T, torch.float32)
+    assert torch.equal(got[-7:], ops.linear(x[-7:], packed, 603))
+
+
 def test_silu_at_the_extremes(tier):
     one, x = ops.pack_weight(torch.ones(1, 1)), torch.tensor([[-200.0], [-90], [0], [90], [200]])
     torch.testing.assert_close(ops.gated_linear(x, one, one, 1), functional.silu(x) * x)

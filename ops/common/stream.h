@@ -1,7 +1,7 @@
 /* Stores that go past the caches. They save reading each line before it is overwritten, but whoever uses the
  * result must fetch it from memory, so they are for results too large to have stayed in a cache. */
-#ifndef FERRULE_PRIMITIVES_STREAM_H
-#define FERRULE_PRIMITIVES_STREAM_H
+#ifndef FERRULE_COMMON_STREAM_H
+#define FERRULE_COMMON_STREAM_H
 
 #include <ferrule/vec.h>
 
@@ -17,23 +17,6 @@ enum { STREAMED_BYTES = 8 << 20 };
 FR_INLINE bool is_worth_streaming(const fr_tensor *result) {
     return CAN_STREAM && result->dtype == FR_FLOAT32 && fr_numel(result) >= STREAMED_BYTES / 4 &&
            (uintptr_t)result->data % 64 == 0;
-}
-
-FR_INLINE void stream_vector(float *to, fr_vf v) {
-#if FR_LANES == 16 && defined(__AVX512F__)
-    _mm512_stream_ps(to, v);
-#elif FR_LANES == 8 && defined(__AVX2__)
-    _mm256_stream_ps(to, v);
-#else
-    fr_vstore(to, v);
-#endif
-}
-
-/* Each task that has streamed calls this, so that other threads see its stores. */
-FR_INLINE void end_streaming(void) {
-#if FR_LANES > 4 && defined(__AVX2__)
-    _mm_sfence();
-#endif
 }
 
 #endif
