@@ -58,13 +58,6 @@ static const float *prepare_row(const pass *s, int64_t row, float *line) {
     return line;
 }
 
-/* It arrives while the row before is rounded. */
-static void prefetch_row(const pass *s, int64_t row) {
-    const char *first = rows_after(s->x, row * s->p->inputs).data;
-    for (int64_t at = 0; at < s->p->inputs * fr_vwidth(s->x.dtype); at += 64)
-        __builtin_prefetch(first + at, 0, 2);
-}
-
 void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
     const pass *s = data;
     const projection *p = s->p;
@@ -76,7 +69,9 @@ void write_inputs(void *data, int64_t begin, int64_t end, int worker) {
         const int64_t count = fr_min(s->tile_rows, s->count - first_row);
         for (int64_t row = 0; row < count; row++) {
             const float *floats = prepare_row(s, first_row + row, line);
-            if (!p->windows && first_row + row + 1 < s->count) prefetch_row(s, first_row + row + 1);
+            if (!p->windows && first_row + row + 1 < s->count) /* it arrives while this one is rounded */
+                prefetch_for_later(rows_after(s->x, (first_row + row + 1) * p->inputs).data,
+                                   p->inputs * fr_vwidth(s->x.dtype));
             for (int64_t first = 0; first < s->spans; first += s->chunk_spans)
                 p->kernels.write_spans(floats + first * inputs,
                                        fr_min(s->chunk_spans * inputs, p->inputs - first * inputs), inputs,
