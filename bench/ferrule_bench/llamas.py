@@ -32,17 +32,22 @@ SHAPES = {
     "135M": (49152, 576, 1536, 30, 9, 3),
     "360M": (49152, 960, 2560, 32, 15, 5),
     "1.2B": (128256, 2048, 8192, 16, 32, 8),
+    "1.7B": (49152, 2048, 8192, 24, 32, 32),
 }
+PUBLISHED = "135M", "360M", "1.7B"  # as SmolLM2
+_LARGE = "1.2B", "1.7B"
 # llama.cpp's files of each precision. Its default cache is float16.
 PRECISIONS: dict[str, tuple[str, ...]] = {"float32": ("F32",), "int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
 _FILES = "Q4_0", "Q4_K_M"  # which Ferrule reads too
 PRECISIONS |= {name: (name,) for name in _FILES}
+_OF_LARGE = "int8", "int4", "Q4_K_M"  # unless others are asked for
 _PROMPT, _CONTEXTS = 512, (4096, 128)
 _WORK = [*(f"decode at {length}" for length in reversed(_CONTEXTS)), f"prefill {_PROMPT}"]
 _TARGETS: dict[tuple[str, str], tuple[float, ...]] = {
     ("135M", "float32"): (1.1, 2, 1.4),
     ("135M", "int8"): (1.3, 2.5, 1.4),
     ("1.2B", "int4"): (1.4, 2, 2),
+    ("1.7B", "int4"): (1.4, 1, 3),
 } | {(shape, name): (1.2, 1.2, 1.2) for shape in SHAPES for name in _FILES}
 _MOST_DIVERGENCE = {"float32": 1e-3, "int8": 0.05, "int4": 1}  # past these, a contender is not doing the work
 
@@ -57,7 +62,7 @@ def config_of(shape: str) -> Any:
 def _load(shape: str, quick: bool) -> tuple[Any, list[Tensor]]:
     """And passages of the Python language reference, which every Python has and no calibration has seen."""
     name = f"HuggingFaceTB/SmolLM2-{shape}-Instruct"
-    if shape != "1.2B":
+    if shape in PUBLISHED:
         try:
             stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
             stock.generation_config.eos_token_id = None
@@ -81,7 +86,7 @@ def _peers(stock: Any, precision: str, cache: str, folder: Path) -> Iterator[tup
     except (ImportError, OSError, RuntimeError) as error:
         print(f"llama.cpp is left out: {error}")
     try:
-        if precision == "int4":
+        if precision == "int4" and stock.num_parameters() < 1e9:  # it fills a long cache by computing it
             yield ("ONNX Runtime GenAI int4", ""), onnx_genai_peer.Model(stock, folder)
     except (ImportError, OSError, RuntimeError) as error:
         print(f"ONNX Runtime GenAI is left out: {error}")
@@ -96,12 +101,21 @@ def _divergence(contender: Any, passages: list[Tensor], wanted: list[Tensor]) ->
 
 
 def _measure(
-    shape: str, stock: Any, passages: list[Tensor], precision: str, folder: Path, turns: int
+    shape: str,
+    stock: Any,
+    passages: list[Tensor],
+    wanted: list[Tensor],
+    precision: str,
+    folder: Path,
+    turns: int,
 ) -> list[dict[str, Any]]:
     config, cache = stock.config, "float32" if precision == "float32" else "float16"
     options = (None, None) if precision == "float32" else (precision, cache)
     peers = dict(_peers(stock, precision, cache, folder))
-    if precision not in _FILES:
+    if stock.name_or_path and precision in ("int8", "int4"):  # the defaults, so the checkpoint's bfloat16
+        ours = Generating(ferrule.from_pretrained(stock.name_or_path, precision))
+        ours.model.generation_config.eos_token_id = None
+    elif precision not in _FILES:
         ours = Generating(ferrule.accelerate(copy.deepcopy(stock), *options))
     elif peers:
         ours = Generating(ferrule.from_pretrained(folder / f"{precision}.gguf", None, cache))
@@ -109,7 +123,6 @@ def _measure(
         return []
     contenders = {(f"Ferrule {precision}", ""): ours} | peers
     contenders |= {("transformers float32", ""): Generating(stock)} if precision == "float32" else {}
-    wanted = [stock(tokens[None]).logits[0].log_softmax(1) for tokens in passages]
     rows: dict[str, dict[str, Any]] = {}
     for (name, _), contender in contenders.items():
         if not (divergence := _divergence(contender, passages, wanted)) < _MOST_DIVERGENCE.get(precision, 1):
@@ -117,9 +130,6 @@ def _measure(
         row = {"model": shape, "precision": precision, "name": name, "bytes": contender.bytes}
         rows.setdefault(name, row | {"KL": divergence if stock.name_or_path else None})
     first = next(iter(rows.values()))
-    if precision == "int8" and stock.name_or_path:  # `from_pretrained` keeps a checkpoint's bfloat16
-        usual = Generating(ferrule.from_pretrained(stock.name_or_path, precision))
-        first["KL in its own dtype"] = _divergence(usual, passages, wanted)
 
     def record(work: str, speed: Callable[[Any], float], limit: Callable[[Any], float]) -> None:
         speeds = {key: functools.partial(speed, contender) for key, contender in contenders.items()}
@@ -140,7 +150,7 @@ def _measure(
             contender.fill(length)
         record(
             f"decode at {length}",
-            lambda contender: contender.decode_speed(8 if shape == "1.2B" else 24),
+            lambda contender: contender.decode_speed(8 if shape in _LARGE else 24),
             lambda limits: limits.bytes_a_second / (ours.bytes + a_token * length),  # noqa: B023
         )
     tokens = torch.randint(3, config.vocab_size, (_PROMPT,))
@@ -161,8 +171,6 @@ def _summary(ours: dict[str, Any], *others: dict[str, Any]) -> list[str]:
         cells.append(f"{ratio}{ours[work] / ours[f'{work}, limit']:.0%}")
     compares = peers and ours["KL"] is not None and ours["precision"] != "float32"
     quality = f"{ours['KL'] / peers[0]['KL']:.2f} of {peers[0]['name']}" if compares else "-"
-    if compares and (usual := ours.get("KL in its own dtype")):
-        quality += f"; {usual / peers[0]['KL']:.2f} in its own dtype (0.8)"
     return [ours["model"], ours["precision"], *cells, quality]
 
 
@@ -170,10 +178,11 @@ def _summary(ours: dict[str, Any], *others: dict[str, Any]) -> list[str]:
 def compare(shapes: list[str], precisions: list[str], quick: bool) -> list[dict[str, Any]]:
     groups = []
     for shape in shapes:
-        (stock, passages), turns = _load(shape, quick), 3 if quick or shape == "1.2B" else 5
+        (stock, passages), turns = _load(shape, quick), 3 if quick or shape in _LARGE else 5
+        wanted = [stock(tokens[None]).logits[0].log_softmax(1) for tokens in passages]
         with tempfile.TemporaryDirectory() as folder:
-            for precision in precisions:
-                groups.append(_measure(shape, stock, passages, precision, Path(folder), turns))
+            for precision in precisions or (_OF_LARGE if shape in _LARGE else PRECISIONS):
+                groups.append(_measure(shape, stock, passages, wanted, precision, Path(folder), turns))
                 gc.collect()
     rows = [row for group in groups for row in group]
     print("\nTokens a second. KL is the divergence from the float32 model, unless its weights are random.")

@@ -14,7 +14,7 @@ import transformers
 import ferrule
 from ferrule_bench import decoders, encoders, engine, exported, hybrids, images, llamas, model_costs, speech
 from ferrule_bench.generating import decode_speed, filled_cache, take_turns
-from ferrule_bench.llamas import PRECISIONS, SHAPES, config_of
+from ferrule_bench.llamas import PRECISIONS, PUBLISHED, SHAPES, config_of
 from ferrule_bench.timing import Request, print_table
 
 
@@ -79,10 +79,10 @@ def run(request: Request) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    wanted = request.only or [*PRECISIONS, *others]
+    wanted = request.only or [*others]
     shapes, precisions = ([name for name in names if name in wanted] for names in (SHAPES, PRECISIONS))
     rows = []
-    if shapes or precisions:
-        shapes = shapes or list(SHAPES)[: 1 if request.quick else None]
-        rows = llamas.compare(shapes, precisions or list(PRECISIONS), request.quick)
+    if shapes or precisions or not request.only:
+        shapes = shapes or list(PUBLISHED)[: 1 if request.quick else None]
+        rows = llamas.compare(shapes, precisions, request.quick)
     return {"speeds": rows} | {name: measure() for name, measure in others.items() if name in wanted}

@@ -31,7 +31,7 @@ FR_EXPORT void fr_torch_unregister(void *registration);
 /* The schema that a slot serves if `op` has a Scalar or a Generator: each is the words of its struct, as an
  * `int[]`. It is "" for any other operator, unless `is_needed`, and belongs to the context. NULL on failure.
  */
-FR_EXPORT const char *fr_torch_carrier_schema(fr_context *ctx, const fr_op *op, bool is_needed);
+FR_EXPORT const char *fr_torch_lowered_schema(fr_context *ctx, const fr_op *op, bool is_needed);
 
 FR_END_C
 
@@ -106,17 +106,17 @@ inline c10::IValue from_words(const char *type, const c10::TypePtr &declared, co
     }
 }
 
-struct Carry final : c10::OperatorKernel {
+struct Lower final : c10::OperatorKernel {
     const fr_op *op;
-    c10::OperatorHandle carrier;
+    c10::OperatorHandle lowered;
 
-    Carry(const fr_op *of, c10::OperatorHandle through) : op(of), carrier(std::move(through)) {}
+    Lower(const fr_op *of, c10::OperatorHandle through) : op(of), lowered(std::move(through)) {}
 
     void operator()(const c10::OperatorHandle &self, c10::DispatchKeySet, torch::jit::Stack *stack) {
         c10::IValue *values = stack->data() + stack->size() - op->argument_count;
         for (int i = 0; i < op->argument_count; i++) values[i] = to_words(op->arguments[i].type, values[i]);
         /* The runtime picks the device's kernel itself, so any key will do. */
-        carrier.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+        lowered.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
         values = stack->data() + stack->size() - op->result_count;
         for (int i = 0; i < op->result_count; i++)
             values[i] = from_words(op->results[i].type, self.schema().returns()[i].type(), values[i]);
@@ -151,9 +151,9 @@ inline bool is_defined(const std::string &name) {
 }
 
 inline void define(fr_context *ctx, const fr_op *op) {
-    const std::string ns(op->name, strcspn(op->name, ":")), carriers = "_ferrule__" + ns;
-    const char *carrier = fr_torch_carrier_schema(ctx, op, false);
-    TORCH_CHECK(carrier, fr_error(ctx));
+    const std::string ns(op->name, strcspn(op->name, ":")), lowered_ns = "_ferrule__" + ns;
+    const char *lowered = fr_torch_lowered_schema(ctx, op, false);
+    TORCH_CHECK(lowered, fr_error(ctx));
     bool writes = false;
     for (int i = 0; i < op->argument_count; i++) writes |= (op->arguments[i].flags & FR_PARAM_WRITTEN) != 0;
     /* One that gives nothing and writes nothing is called for some other effect, so TorchScript must keep it.
@@ -161,7 +161,7 @@ inline void define(fr_context *ctx, const fr_op *op) {
     c10::FunctionSchema schema =
         torch::schema(op->schema, writes || op->result_count ? c10::AliasAnalysisKind::FROM_SCHEMA
                                                              : c10::AliasAnalysisKind::CONSERVATIVE);
-    const c10::OperatorName carrier_name(carriers + "::" + schema.name(), schema.overload_name());
+    const c10::OperatorName lowered_name(lowered_ns + "::" + schema.name(), schema.overload_name());
     std::vector<at::Tag> tags;
     if (op->flags & FR_OP_RANDOM) tags.push_back(at::Tag::nondeterministic_seeded);
     torch::Library &library = fragment(ns).def(std::move(schema), std::as_const(tags));
@@ -169,16 +169,16 @@ inline void define(fr_context *ctx, const fr_op *op) {
                  torch::dispatch(c10::DispatchKey::Autograd,
                                  writes ? torch::CppFunction::makeFromBoxedFunction<&refuse_gradients>()
                                         : torch::autograd::autogradNotImplementedFallback()));
-    if (*carrier) {
-        fragment(carriers).def(carrier);
-        auto kernel = std::make_unique<Carry>(op, *c10::Dispatcher::singleton().findSchema(carrier_name));
+    if (*lowered) {
+        fragment(lowered_ns).def(lowered);
+        auto kernel = std::make_unique<Lower>(op, *c10::Dispatcher::singleton().findSchema(lowered_name));
         library.impl(op->label, torch::dispatch(ANY_DEVICE,
                                                 torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
     }
     const int slot = fr_torch_take_slot();
     TORCH_CHECK(slot >= 0, "this process cannot load more Ferrule operators, such as ", op->name);
     fr_torch_set_slot(slot, op);
-    TORCH_CHECK(fr_torch_register(ctx, slot, (*carrier ? carriers : ns).c_str(), op->label,
+    TORCH_CHECK(fr_torch_register(ctx, slot, (*lowered ? lowered_ns : ns).c_str(), op->label,
                                   "CompositeExplicitAutograd"),
                 fr_error(ctx));
 }

@@ -4,7 +4,7 @@
 
 #include <ferrule/kernel.h>
 
-enum { RUN = 256, ELEMENTS_PER_WORKER = 1 << 15 };
+enum { RUN = 256, ELEMENTS_PER_THREAD = 1 << 15 };
 
 /* A tensor of rank 0 is one row of one element. */
 static inline int64_t width_of(const fr_tensor *t) { return t->rank ? t->sizes[t->rank - 1] : 1; }
@@ -44,7 +44,7 @@ static inline void store_run(const fr_tensor *t, int64_t first, int64_t count, c
 }
 
 static inline fr_status for_each_row(fr_context *ctx, const void *args, const fr_tensor *t, fr_job job) {
-    return fr_parallel(ctx, args, rows_in(t), ELEMENTS_PER_WORKER / (width_of(t) + 1), 0, job);
+    return fr_parallel(ctx, args, rows_in(t), ELEMENTS_PER_THREAD / (width_of(t) + 1), 0, job);
 }
 
 #endif

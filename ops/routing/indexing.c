@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-enum { ELEMENTS_PER_WORKER = 1 << 14 };
+enum { ELEMENTS_PER_THREAD = 1 << 14 };
 
 static const char *row_of(const fr_tensor *t, int64_t row) {
     return fr_at(t, fr_offset(t, t->rank - 1, row));
@@ -17,7 +17,7 @@ static void take_rows(void *data, int64_t begin, int64_t end, int worker) {
 }
 
 fr_status take_rows_cpu(fr_context *ctx, const ferrule_take_rows_args *a) {
-    if (a->D > 0) fr_parallel_for(ctx, fr_numel(&a->ids), ELEMENTS_PER_WORKER / a->D, take_rows, (void *)a);
+    if (a->D > 0) fr_parallel_for(ctx, fr_numel(&a->ids), ELEMENTS_PER_THREAD / a->D, take_rows, (void *)a);
     return FR_OK;
 }
 
@@ -34,7 +34,7 @@ static void take_along(void *data, int64_t begin, int64_t end, int worker) {
 
 fr_status take_along_rows_cpu(fr_context *ctx, const ferrule_take_along_rows_args *a) {
     if (a->K > 0)
-        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / a->K, take_along, (void *)a);
+        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_THREAD / a->K, take_along, (void *)a);
     return FR_OK;
 }
 
@@ -51,7 +51,7 @@ static void put_along(void *data, int64_t begin, int64_t end, int worker) {
 
 fr_status put_along_rows_cpu(fr_context *ctx, const ferrule_put_along_rows_args *a) {
     if (a->N > 0)
-        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_WORKER / (a->N + a->K), put_along,
+        fr_parallel_for(ctx, fr_product(a->ellipsis), ELEMENTS_PER_THREAD / (a->N + a->K), put_along,
                         (void *)a);
     return FR_OK;
 }

@@ -79,7 +79,7 @@ class Recorder(hf.StoppingCriteria):
 
 
 def test_it_takes_drafts_and_runs_no_python_between_tokens(models):
-    same(models, prompt(), max_new_tokens=600)  # past its cache's first two rooms
+    same(models, prompt(), max_new_tokens=600)  # past its cache's first two buffers
     runner = models[1].forward.generation.idle[-1]
     assert runner.engine.counts.accepted > 200 and runner.decoder.python_steps < 10
 

@@ -73,7 +73,7 @@ def test_a_later_turn_goes_on_from_a_state():
     assert rows and all(shapes.startswith("float32[1, 5,") for shapes in rows)
 
 
-def test_generate_rolls_wrong_drafts_back_and_outgrows_its_room(monkeypatch):
+def test_generate_rolls_wrong_drafts_back_and_outgrows_its_buffer(monkeypatch):
     monkeypatch.setattr("ferrule.models.caches.preallocated._LEAST_SPARE_ROWS", 4)
     stock = hybrid("qwen3_5_text")
     fast = ferrule.accelerate(copy.deepcopy(stock), draft=ferrule.accelerate(copy.deepcopy(stock), "int4"))

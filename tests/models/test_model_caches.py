@@ -25,7 +25,7 @@ def test_the_cache_is_written_in_place_and_grows():
     stock, fast = pair()
     got, _ = assert_same_generation(stock, fast, prompt(), max_new_tokens=270)
     layer = got.past_key_values.layers[0]
-    assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.room.capacity
+    assert type(layer) is PreallocatedLayer and layer.keys.shape[2] == 280 < layer.buffer.capacity
     address = layer.keys.data_ptr()
     fast(prompt(1, 1), past_key_values=got.past_key_values)
     assert layer.keys.data_ptr() == address and layer.keys.shape[2] == 281 and is_one_program(fast)
@@ -96,10 +96,10 @@ def test_the_caches_own_methods(change, batch):
 def test_an_int8_cache_grows_and_reorders_without_loss():
     _, fast = pair(options={"kv_cache": "int8"})
     cache = fast(prompt(2)).past_key_values
-    keys, room = cache.layers[1].keys, cache.layers[1].room
+    keys, buffer = cache.layers[1].keys, cache.layers[1].buffer
     cache.reorder_cache(torch.tensor([1, 0]))
     fast(prompt(2, 300), past_key_values=cache)
-    assert cache.layers[1].room is not room and torch.equal(cache.layers[1].keys[:, :, :11], keys.flip(0))
+    assert cache.layers[1].buffer is not buffer and torch.equal(cache.layers[1].keys[:, :, :11], keys.flip(0))
 
 
 def test_a_cache_that_does_not_fit_is_refused_and_left_as_it_was():
@@ -155,7 +155,7 @@ def test_an_int8_cache_bears_outlying_channels(large, length, options):
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache="int8")
     error, cache = error_after_a_prompt(stock, fast, length, **options)
     assert error < 1.5 * error_after_a_prompt(stock, plain, length, **options)[0]
-    assert [layer.room.dtype for layer in cache.layers] == [torch.int8] * 2 and (
+    assert [layer.buffer.dtype for layer in cache.layers] == [torch.int8] * 2 and (
         options or is_one_program(fast)
     )
     kept, twin = cache.layers[0].keys, copy.deepcopy(cache)
@@ -172,8 +172,8 @@ def test_a_layer_that_a_small_cache_would_ruin_keeps_a_wider_one(kv_cache, key_b
     own.k_proj.bias.normal_(0, key_bias), own.q_proj.bias.normal_(0, query_bias)
     fast = ferrule.accelerate(copy.deepcopy(stock), kv_cache=kv_cache)
     error, cache = error_after_a_prompt(stock, fast, 12)
-    assert error < 0.03 and cache.layers[1].room.dtype == getattr(torch, kv_cache)
-    is_wider = cache.layers[0].room.dtype != cache.layers[1].room.dtype
+    assert error < 0.03 and cache.layers[1].buffer.dtype == getattr(torch, kv_cache)
+    is_wider = cache.layers[0].buffer.dtype != cache.layers[1].buffer.dtype
     assert ("but float32 in layer 0" in ferrule.describe(fast)) == is_wider
     assert is_wider == (query_bias == 40 or kv_cache == "float16")
 

@@ -169,7 +169,7 @@ def test_smaller_weights_and_caches_stay_close(name, weights, kv_cache):
     fast(tokens[:, :10], attention_mask=mask[:, :10], past_key_values=cache)
     got, used = with_operators(fast, tokens[:, 10:], attention_mask=mask, past_key_values=cache)
     assert 1e-5 < (got.logits[:, -1] - wanted).norm() / wanted.norm() < 0.05
-    assert cache.layers[1].room.keys.dtype == getattr(torch, kv_cache or "float32")
+    assert cache.layers[1].buffer.keys.dtype == getattr(torch, kv_cache or "float32")
     assert is_one_program(fast) and ("ferrule::quantized_attention" in used) == (kv_cache == "int8")
 
 

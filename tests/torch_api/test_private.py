@@ -33,7 +33,8 @@ def test_no_other_file_uses_a_private_name():
         r"\btorch(?!\.ops\._ferrule)(\.\w+)*(\.| import )_[a-zA-Z]|\._(op|schema|base|version)\b"
     )
     files = [path for folder in ("python", "ops", "examples") for path in (ROOT / folder).rglob("*.py")]
-    assert {path.name for path in files if private.search(path.read_text())} == {"private.py", "inductor.py"}
+    users = [path for path in files if private.search(path.read_text()) and path.parent.name != "private"]
+    assert {path.name for path in users} == {"private.py", "inductor.py"}
 
 
 def test_schemas():

@@ -139,6 +139,11 @@ def channels_first(rank: int) -> list[int]:
     return [0, rank - 1, *range(1, rank - 1)]
 
 
+def _arguments_of(step: Node) -> dict[str, Any]:
+    op, values = step.detail
+    return {p.name: value for p, value in zip(op.definition.signature.arguments, values, strict=True)}
+
+
 def _convolution_under(product: Node) -> list[Node]:
     """The views, the result and the call, if it is a plain convolution's result with channels first."""
     rank = len(product.dims)
@@ -150,18 +155,20 @@ def _convolution_under(product: Node) -> list[Node]:
     result = chain[-1]
     if result.kind != "result" or (result.dims[0], result.dims[-1]) != (last.dims[0], last.dims[-1]):
         return []
-    op, values = result.operands[0].detail
-    if op is builtin("convolution"):
-        is_plain = values[8:11] == ["x0", [], []]
-    else:
-        is_plain = op is builtin("depthwise_convolution") and values[7:9] == ["x0", []]
-    return [*chain, result.operands[0]] if is_plain else []
+    step = result.operands[0]
+    if step.detail[0] not in (builtin("convolution"), builtin("depthwise_convolution")):
+        return []
+    given = _arguments_of(step)
+    is_plain = given["epilogue"] == "x0" and not given["vectors"] and not given.get("residuals")
+    return [*chain, step] if is_plain else []
 
 
 class Linear(NamedTuple):
+    """By the names of the operators' arguments."""
+
     x: Node
     weight: Node
-    width: int
+    out_features: int
     bias: Node | None = None
     format: str | None = None
     input_scales: Node | None = None
@@ -176,15 +183,19 @@ def linear_of(product: Node) -> Linear | None:
     """The plain linear layer that gives this node."""
     if product.kind != "result":
         return None
-    op, values = product.operands[0].detail
-    if op is builtin("linear") and values[4] is None and values[6] is None:
-        layer = Linear(*values[:4])
-    elif op is builtin("quantized_linear"):
-        layer = Linear(*values[:3])._replace(bias=values[5], format=values[3], input_scales=values[4])
-    else:
+    step = product.operands[0]
+    if step.detail[0] not in (builtin("linear"), builtin("quantized_linear")):
         return None
+    given = _arguments_of(step)
+    if given.get("norm_weight") is not None or given.get("residual") is not None:
+        return None
+    layer = Linear(**{name: given[name] for name in Linear._fields if name in given})
     held = layer.weight, layer.bias, layer.input_scales
-    return layer if layer.width > 0 and all(node is None or node.kind == "weight" for node in held) else None
+    return (
+        layer
+        if layer.out_features > 0 and all(node is None or node.kind == "weight" for node in held)
+        else None
+    )
 
 
 def layer_of(product: Node) -> Linear:

@@ -263,7 +263,11 @@ class Lowering:
     def _matrix(self, product: Node) -> list[Any]:
         """The weight, width and bias of a linear layer's result, or of a half of one."""
         layer = layer_of(product)
-        weight, width, bias = self.layout(layer.weight), layer.width, layer.bias and self.layout(layer.bias)
+        weight, width, bias = (
+            self.layout(layer.weight),
+            layer.out_features,
+            layer.bias and self.layout(layer.bias),
+        )
         if product.kind == "view":
             start, width = map(self.sizes.example, (product.detail[2], product.dims[-1]))
             weight = weight.narrow((width // PANEL, *weight.dims[1:]), 0, start // PANEL)

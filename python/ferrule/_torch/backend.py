@@ -12,8 +12,8 @@ import torch
 from ferrule._runtime import abi
 from ferrule._runtime.operators import Param
 from ferrule._torch import private
-from ferrule._torch.carrier import Carrier
 from ferrule._torch.definition import Definition
+from ferrule._torch.lowered import LoweredOperator
 from ferrule._torch.operator import Operator
 from ferrule._torch.signature import tensors
 
@@ -43,7 +43,7 @@ class AtenOperator(Operator):
             )
 
     def define(self) -> None:
-        self.carrier = Carrier(self.twin_namespace, self.definition, self.slot)
+        self.lowered = LoweredOperator(self.twin_namespace, self.definition, self.slot)
         self.defined, self.public = True, private.defined_operator(self.name)
         self.decomposes = private.has_kernel(self.name, "CompositeImplicitAutograd")
 
@@ -77,5 +77,5 @@ class AtenOperator(Operator):
                 return value
             return value.to(signature.device(values))
 
-        assert self.carrier
-        return self.carrier(definition, list(map(converted, signature.arguments, values)))
+        assert self.lowered
+        return self.lowered(definition, list(map(converted, signature.arguments, values)))

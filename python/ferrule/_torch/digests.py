@@ -81,8 +81,8 @@ def of_ferrule() -> str:
     return _digest(
         b"".join(
             path.read_bytes()
-            for room in ("_torch", "compat")
-            for path in sorted((package / room).glob("*.py"))
+            for folder in ("_torch", "compat")
+            for path in sorted((package / folder).rglob("*.py"))
         ),
         True,
     )

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from ferrule._runtime import abi
-from ferrule._torch import carrier, private
+from ferrule._torch import private
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import device_kind
+from ferrule._torch.lowered import LoweredOperator, lowered_schema
 from ferrule._torch.operator import TWIN_PREFIX, Operator
 
 _DEVICES = abi.BACKENDS[:-1]
@@ -61,15 +62,15 @@ class OthersOperator(Operator):
         self.differentiated = {
             key for key in _DEVICES for own in ("", key) if private.has_kernel(self.name, f"Autograd{own}")
         }
-        if carrier.schema_for(self.definition):
-            self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
+        if lowered_schema(self.definition):
+            self.lowered = LoweredOperator(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         if self.definition.describe and not private.has_fake(self.public):
             torch.library.register_fake(self.name, self.fake, lib=self.libraries[0])
 
     def wanted_kernels(self) -> dict[tuple[str, str], Callable[..., Any] | None]:
         """Beside a new kernel, PyTorch would drop a gradient that came from the old one's own calls."""
         moved = self.definition.backends
-        kernels: dict[str, Any] = dict.fromkeys(moved, self.carry if self.carrier else None)
+        kernels: dict[str, Any] = dict.fromkeys(moved, self.call_lowered if self.lowered else None)
         kernels |= {f"Autograd{key}": self.before_the_kernel for key in {*moved} - self.differentiated}
         return {(self.namespace, key): kernel for key, kernel in kernels.items()}
 

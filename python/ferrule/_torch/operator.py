@@ -15,7 +15,6 @@ from ferrule._runtime import abi
 from ferrule._torch import (
     autograd,
     bridge,
-    carrier,
     compiling,
     entries,
     opaque,
@@ -27,6 +26,7 @@ from ferrule._torch import (
 from ferrule._torch.definition import Definition
 from ferrule._torch.encoding import check_shapes, device_kind
 from ferrule._torch.fake import fake_call, resize_out
+from ferrule._torch.lowered import LoweredOperator, lowered_schema
 from ferrule._torch.reference import reference_call
 from ferrule._torch.signature import map_tensors, tensors, without_defaults
 
@@ -64,7 +64,7 @@ class Operator:
         self.twin_namespace = TWIN_PREFIX + self.namespace
         self.slot = -1
         self.defined = False
-        self.carrier: carrier.Carrier | None = None
+        self.lowered: LoweredOperator | None = None
         self.extensions: dict[int, Extension] = {}
         self.libraries: list[torch.library.Library] = []
         self.native_kernels: dict[tuple[str, str], int] = {}
@@ -144,8 +144,8 @@ class Operator:
         own.impl(self.short_name, self.batched, "FuncTorchBatchedDecomposition")
         if self.definition.is_random:
             own.impl(self.short_name, self.random_in_vmap, "FuncTorchVmapMode")
-        if carrier.schema_for(self.definition):
-            self.carrier = carrier.Carrier(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
+        if lowered_schema(self.definition):
+            self.lowered = LoweredOperator(f"{TWIN_PREFIX}_{self.namespace}", self.definition, self.slot)
         for key in private.WATCHING_KEYS:
             twin.impl(self.short_name, self.call_public, key)
         is_random = self.definition.is_random
@@ -165,7 +165,7 @@ class Operator:
     def wanted_kernels(self) -> dict[tuple[str, str], Callable[..., Any] | None]:
         """By namespace and dispatch key. None is the bridge."""
         definition = self.definition
-        native = self.carry if self.carrier else None
+        native = self.call_lowered if self.lowered else None
         own: dict[str, Callable[..., Any] | None] = dict.fromkeys([*definition.backends, COMPOSITE], native)
         if definition.reference and COMPOSITE not in definition.backends:
             own[COMPOSITE] = self.reference
@@ -272,10 +272,10 @@ class Operator:
             [resize_out(out, result).copy_(result) for out, result in zip(outs, results, strict=True)]
         )
 
-    def carry(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.carrier
+    def call_lowered(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.lowered
         definition = self.definition
-        return self.carrier(definition, definition.signature.bind(args, kwargs))
+        return self.lowered(definition, definition.signature.bind(args, kwargs))
 
     def batched(self, *args: Any, **kwargs: Any) -> Any:
         definition = self.definition

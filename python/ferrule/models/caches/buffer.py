@@ -109,7 +109,7 @@ class KVBuffer:
         ]
 
     def forms(self, batch: Any, capacity: Any, axis: int) -> list[tuple[tuple[Any, ...], int | Tensor]]:
-        """For each tensor of `state`: its sizes in another room, and the axis along which that grows, which
+        """For each tensor of `state`: its sizes in another buffer, and the axis along which that grows, which
         for the keys is `axis`. A constant stands for itself."""
         forms: list[tuple[tuple[Any, ...], int | Tensor]] = [
             ((batch, capacity, self.heads, w), axis) for w in self.widths

@@ -45,13 +45,15 @@ class State(NamedTuple):
 
 
 class Pages:
-    """A room for each call of attention, whose batch rows are pages, and a pool for each of a recurrence."""
+    """A buffer for each call of attention, whose batch rows are pages, and a pool for each recurrence."""
 
-    def __init__(self, rooms: Sequence[KVBuffer], pools: Sequence[Tensor] = ()) -> None:
-        self.rooms, self.pools = rooms, pools
-        self.tensors = [pair for room in self.rooms for pair in room.state()]
+    def __init__(self, buffers: Sequence[KVBuffer], pools: Sequence[Tensor] = ()) -> None:
+        self.buffers, self.pools = buffers, pools
+        self.tensors = [pair for buffer in self.buffers for pair in buffer.state()]
         self.tensors += [(pool, tuple(range(pool.ndim))) for pool in pools]
-        self.key = tuple((room.dtype, *(balance is None for balance in room.balances)) for room in self.rooms)
+        self.key = tuple(
+            (buffer.dtype, *(balance is None for balance in buffer.balances)) for buffer in self.buffers
+        )
 
     @storable
     def state(self) -> list[Any]:
@@ -155,24 +157,24 @@ class Batch:
         """Each is [tokens, heads, width]."""
         if isinstance(self.pages, Trial):
             return query + (key + value).repeat_interleave(query.shape[1] // key.shape[1], 1)
-        room, self.calls = self.pages.rooms[self.calls], self.calls + 1
-        key = key if room.key_offsets is None else key - room.key_offsets[0]
+        buffer, self.calls = self.pages.buffers[self.calls], self.calls + 1
+        key = key if buffer.key_offsets is None else key - buffer.key_offsets[0]
         for half, rows in enumerate((key, value)):
-            for new, part in room.rounded(half, rows):
+            for new, part in buffer.rounded(half, rows):
                 ops.update_pages(new, part, *self.places)
         options["prompt_lengths"] = self.prompt_lengths
-        if room.dtype != torch.int8:
-            query = query if query.dtype == room.dtype else query.float()
-            return ops.paged_attention(query, room.keys, room.values, *self.places, scale, **options)
-        queries = ops.quantize_per_token(unbalanced(query.float(), room.balances[0]))
+        if buffer.dtype != torch.int8:
+            query = query if query.dtype == buffer.dtype else query.float()
+            return ops.paged_attention(query, buffer.keys, buffer.values, *self.places, scale, **options)
+        queries = ops.quantize_per_token(unbalanced(query.float(), buffer.balances[0]))
         for name, (_, zero_points, scales) in zip(
-            "qkv", (queries, room.parts(0), room.parts(1)), strict=True
+            "qkv", (queries, buffer.parts(0), buffer.parts(1)), strict=True
         ):
             options |= {f"{name}_zero_points": zero_points, f"{name}_scales": scales}
         out = ops.quantized_paged_attention(
-            queries[0], room.keys, room.values, *self.places, scale, **options
+            queries[0], buffer.keys, buffer.values, *self.places, scale, **options
         )
-        return unbalanced(out, room.balances[1])
+        return unbalanced(out, buffer.balances[1])
 
 
 _batch: contextvars.ContextVar[Batch | None] = contextvars.ContextVar("batch", default=None)
@@ -201,5 +203,5 @@ def attending(batch: Batch) -> Iterator[None]:
         yield
     finally:
         _batch.reset(token)
-    if pages and (batch.calls, batch.recurrences) != (len(pages.rooms), len(pages.pools)):
+    if pages and (batch.calls, batch.recurrences) != (len(pages.buffers), len(pages.pools)):
         raise RuntimeError("the model no longer calls the attention and the recurrences that it did")

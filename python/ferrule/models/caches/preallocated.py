@@ -40,25 +40,29 @@ class _Extent(NamedTuple):
     length: int
     dropped: int
     visible: int
-    is_bound: bool = False  # the trace has the room's tensors
+    is_bound: bool = False  # the trace has the buffer's tensors
     is_updated: bool = False
 
 
 class PreallocatedLayer(DynamicLayer):
-    """`keys` and `values` show the rows in use of a room, which grows by half when it fills. Tensors that
-    are assigned to them move into a new room at the next write. So do the rows of a room of which someone
+    """`keys` and `values` show the rows in use of a buffer, which grows by half when it fills. Tensors that
+    are assigned to them move into a new buffer at the next write. So do the rows of a buffer of which someone
     still holds a view, since in transformers' layers a write leaves earlier tensors alone.
 
     Under a trace, all that it gives comes from `trace.read`, and it grows only by `trace.commit`."""
 
-    room: KVBuffer | None = None
+    buffer: KVBuffer | None = None
     length = 0  # rows in use
     dropped = 0  # positions before the first row
     storage, balances, key_offsets = PLAIN
     model_dtype, device = torch.float32, torch.device("cpu")
     assigned: tuple[Tensor | None, ...] | None = None
-    may_be_shared = False  # the next write must ask the room
+    may_be_shared = False  # the next write must ask the buffer
     copies: tuple[Tensor, ...] | None = None  # of int8 rows, as `keys` and `values` gave them
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """0.2.0 stored the buffer as `room`."""
+        vars(self).update({"buffer" if name == "room" else name: value for name, value in state.items()})
 
     def __copy__(self) -> PreallocatedLayer:
         """A shallow copy would append to the same rows as the original."""
@@ -82,7 +86,7 @@ class PreallocatedLayer(DynamicLayer):
         keys, values = self.assigned or (None, None)
         if self.length and keys is not None and values is not None:
             self.reserve(len(keys), 0, keys.shape[1], (keys.shape[3], values.shape[3]), keys.dtype)
-        return self._counts() + (self.room.state() if self.room else [])
+        return self._counts() + (self.buffer.state() if self.buffer else [])
 
     @storable
     def _reserved(self, *wanted: Any) -> list[Any]:
@@ -111,7 +115,7 @@ class PreallocatedLayer(DynamicLayer):
         length = self.extent(with_rows=True).length
         if self.assigned:
             return self.assigned[index]
-        return self.room.read(index, 0, length, self.model_dtype) if self.room else None
+        return self.buffer.read(index, 0, length, self.model_dtype) if self.buffer else None
 
     def _refuse_trace(self) -> None:
         if tracer.current():
@@ -119,15 +123,15 @@ class PreallocatedLayer(DynamicLayer):
 
     def assign(self, keys: Tensor | None, values: Tensor | None) -> None:
         self._refuse_trace()
-        self.assigned, self.room, self.copies = (keys, values), None, None
+        self.assigned, self.buffer, self.copies = (keys, values), None, None
         self.length = keys.shape[2] if keys is not None and keys.ndim == 4 else 0
 
     def _get(self, index: int) -> Tensor | None:
         if tracer.current():
             return self.half(index)
-        room, self.may_be_shared = self.room, True
-        if room and room.dtype == torch.int8 and not self.copies:
-            self.copies = tuple(room.read(half, 0, self.length, self.model_dtype) for half in range(2))
+        buffer, self.may_be_shared = self.buffer, True
+        if buffer and buffer.dtype == torch.int8 and not self.copies:
+            self.copies = tuple(buffer.read(half, 0, self.length, self.model_dtype) for half in range(2))
         rows, skipped = self.copies[index] if self.copies else self.half(index), self.rows_past_window()
         return rows[:, :, skipped:] if skipped and rows is not None else rows
 
@@ -143,8 +147,8 @@ class PreallocatedLayer(DynamicLayer):
     def take_edits(self) -> None:
         """Copies that were only read are dropped, so that nothing is rounded twice."""
         copies, self.copies = self.copies, None
-        if copies and self.room:
-            held = (self.room.read(half, 0, self.length, self.model_dtype) for half in range(2))
+        if copies and self.buffer:
+            held = (self.buffer.read(half, 0, self.length, self.model_dtype) for half in range(2))
             if not all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(copies, held, strict=True)):
                 self.assign(*copies)
 
@@ -153,19 +157,24 @@ class PreallocatedLayer(DynamicLayer):
 
     def _is_shared(self) -> bool:
         self.take_edits()
-        self.may_be_shared = self.room is not None and self.room.is_shared()
+        self.may_be_shared = self.buffer is not None and self.buffer.is_shared()
         return self.may_be_shared
 
     def reserve(
         self, batch: int, count: int, heads: int, widths: tuple[int, int], dtype: torch.dtype
     ) -> KVBuffer:
-        """A room with `count` free rows after those in use."""
+        """A buffer with `count` free rows after those in use."""
         is_shared = self.may_be_shared and self._is_shared()
-        room = self.room
-        fits = room and self.length + count <= room.capacity and room.batch == batch and room.heads == heads
-        if room and fits and not is_shared:
-            return room
-        held = room.keys.transpose(1, 2) if room else self.half(0)
+        buffer = self.buffer
+        fits = (
+            buffer
+            and self.length + count <= buffer.capacity
+            and buffer.batch == batch
+            and buffer.heads == heads
+        )
+        if buffer and fits and not is_shared:
+            return buffer
+        held = buffer.keys.transpose(1, 2) if buffer else self.half(0)
         if (
             self.length
             and held is not None
@@ -185,14 +194,14 @@ class PreallocatedLayer(DynamicLayer):
             Storage(self.storage, self.balances, self.key_offsets),
             dtype,
         )
-        if self.length and room:
-            new.key_offsets = room.key_offsets
-            for old, part in zip(room.all_parts(), new.all_parts(), strict=True):
+        if self.length and buffer:
+            new.key_offsets = buffer.key_offsets
+            for old, part in zip(buffer.all_parts(), new.all_parts(), strict=True):
                 ops.update_cache(old[:, skipped : self.length], part, 0)
         for half, rows in enumerate(self.assigned or ()):
             if self.length and rows is not None:
                 new.write(half, rows[:, :, skipped:].detach(), 0)
-        self.room, self.assigned, self.model_dtype = new, None, dtype
+        self.buffer, self.assigned, self.model_dtype = new, None, dtype
         self.length, self.dropped = self.length - skipped, self.dropped + skipped
         return new
 
@@ -222,16 +231,16 @@ class PreallocatedLayer(DynamicLayer):
         else:
             self.reserve(*wanted)
             extent = self.extent()
-        room, (length, _, visible, *_) = self.room, extent
-        assert room
-        room.write(0, key_states, length)
-        room.write(1, value_states, length)
+        buffer, (length, _, visible, *_) = self.buffer, extent
+        assert buffer
+        buffer.write(0, key_states, length)
+        buffer.write(1, value_states, length)
         if trace:
             trace.commit(self, PreallocatedLayer._grow, count)
         else:
             self._grow(count)
         keys, values = (
-            room.read(half, length - visible, length + count, key_states.dtype) for half in range(2)
+            buffer.read(half, length - visible, length + count, key_states.dtype) for half in range(2)
         )
         return keys, values
 
@@ -269,19 +278,19 @@ class PreallocatedLayer(DynamicLayer):
     def reorder_cache(self, beam_idx: Any) -> None:
         self._refuse_trace()
         self.take_edits()
-        if not self.room or len(beam_idx) != self.room.batch:
+        if not self.buffer or len(beam_idx) != self.buffer.batch:
             return DynamicLayer.reorder_cache(self, beam_idx)
         self.may_be_shared = True
-        room = self.reserve(self.room.batch, 0, self.room.heads, self.room.widths, self.model_dtype)
+        buffer = self.reserve(self.buffer.batch, 0, self.buffer.heads, self.buffer.widths, self.model_dtype)
         moved = (beam_idx != torch.arange(len(beam_idx))).nonzero()[:, 0]
-        if room.key_offsets is not None and len(room.key_offsets) > 1:  # in a cache that 0.2.0 stored
-            room.key_offsets[moved] = room.key_offsets[beam_idx[moved]]
-        for part in room.all_parts() if len(moved) else ():
+        if buffer.key_offsets is not None and len(buffer.key_offsets) > 1:  # in a cache that 0.2.0 stored
+            buffer.key_offsets[moved] = buffer.key_offsets[beam_idx[moved]]
+        for part in buffer.all_parts() if len(moved) else ():
             part[moved, : self.length] = part[beam_idx[moved], : self.length]
 
 
 class SlidingLayer(PreallocatedLayer, DynamicSlidingWindowLayer):
-    """Rows that have left the window are dropped when the room fills."""
+    """Rows that have left the window are dropped when the buffer fills."""
 
     @property
     def cumulative_length(self) -> int:
@@ -319,7 +328,7 @@ _ADOPTED: dict[type, type[PreallocatedLayer]] = {
     DynamicLayer: PreallocatedLayer,
     DynamicSlidingWindowLayer: SlidingLayer,
 }
-_OF_ROWS = """room length dropped storage balances key_offsets model_dtype assigned may_be_shared copies
+_OF_ROWS = """buffer length dropped storage balances key_offsets model_dtype assigned may_be_shared copies
 is_initialized cumulative_length _sliding_window_tensor"""
 WITH_STATES: dict[str, type] = {}  # the layers that have both rows and states, by their stock classes' names
 # Our classes, before and after the stock one among the bases.
@@ -344,10 +353,10 @@ def _adopt_layer(layer: Any, storage: Storage) -> None:
         layer.dropped = seen - layer.length
     if isinstance(layer, PreallocatedLayer):
         layer.take_edits()
-        if layer.room and not storage.matches(Storage(layer.storage, layer.balances)):
+        if layer.buffer and not storage.matches(Storage(layer.storage, layer.balances)):
             layer.assign(
                 *(
-                    layer.room.read(half, 0, layer.length, layer.model_dtype).to(layer.model_dtype)
+                    layer.buffer.read(half, 0, layer.length, layer.model_dtype).to(layer.model_dtype)
                     for half in range(2)
                 )
             )

@@ -57,7 +57,7 @@ def _describe(record: Record, layers: Sequence[Any], length: Size, capacity: Siz
         symbols |= zip(map(number_of, bound[:3]), (own, 0, visible), strict=True)
         if function is PreallocatedLayer.held:
             raise NotExportable("it reads the rows of its cache before it has added to them")
-        forms = layer.room.forms(arguments[0], capacity, 1) if arguments else []
+        forms = layer.buffer.forms(arguments[0], capacity, 1) if arguments else []
         for index, (node, (dims, held)) in enumerate(zip(bound[3:], forms, strict=True)):
             symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)
             states[node] = held if isinstance(held, Tensor) else ((part, index), held)

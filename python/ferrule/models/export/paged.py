@@ -28,7 +28,7 @@ def _describe(record: Record, parts: Sequence[Any], length: Size, capacity: Size
     symbols: dict[int, Size] = {}
     states: dict[Node, tuple[Hashable, int] | Tensor] = {}
     ((_, _, _, bound),), (pages,) = record.reads, parts
-    forms = [form for room in pages.rooms for form in room.forms(capacity, PAGE_SIZE, 0)]
+    forms = [form for buffer in pages.buffers for form in buffer.forms(capacity, PAGE_SIZE, 0)]
     forms += [((length, *pool.shape[1:]), 0) for pool in pages.pools]
     for index, (node, (dims, held)) in enumerate(zip(bound, forms, strict=True)):
         symbols |= zip(map(number_of, record.first_dims[node]), dims, strict=True)

@@ -1,4 +1,4 @@
-"""One call of `generate` on the engine, whose pages are the rooms of the call's own cache. A hybrid's cache
+"""One call of `generate` on the engine, whose pages are the buffers of the call's own cache. A hybrid's cache
 stays empty, and nobody sees it.
 
 The caller's criteria, streamer and processors see what they would in transformers' loop: a token at a time,
@@ -23,7 +23,7 @@ from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, Slidi
 from ferrule.models.generation import processors, step
 from ferrule.models.generation.decoder import Decoder
 
-ONE_PAGE = 1 << 40  # a page size: each sequence has one, as long as its room
+ONE_PAGE = 1 << 40  # a page size: each sequence has one, as long as its buffer
 
 
 @dataclasses.dataclass
@@ -117,11 +117,11 @@ class Loop:
     def _must_pause(self, decoder: Decoder) -> bool:
         """The caller's code may have changed the model or the cache, and then no draft counts."""
         self.has_changed |= (is_stale := decoder.is_stale())
-        layers = zip(self.layers, self.rooms, strict=True)
+        layers = zip(self.layers, self.buffers, strict=True)
         return (
             not self.unfinished.any()
             or is_stale
-            or any(layer.may_be_shared or layer.room is not room for layer, room in layers)
+            or any(layer.may_be_shared or layer.buffer is not buffer for layer, buffer in layers)
         )
 
     def _choose(self, decoder: Decoder, choice: engine_abi.Choice) -> None:
@@ -137,9 +137,9 @@ class Loop:
         self._add_column()
         choice.stops = self._must_pause(decoder)
 
-    def _request(self, row: int, held: int, room: int, decoder: Decoder) -> Request:
+    def _request(self, row: int, held: int, capacity: int, decoder: Decoder) -> Request:
         prompt, made = self.prompts[row], self.made[row]
-        count = min(self.limit - len(made), 1 if self.has_changed else room - len(prompt) - len(made) + 1)
+        count = min(self.limit - len(made), 1 if self.has_changed else capacity - len(prompt) - len(made) + 1)
         if self.chooses or self.settings is None:
             settings: dict[str, Any] = {"choose": lambda choice: self._choose(decoder, choice)}
         else:
@@ -161,10 +161,10 @@ class Loop:
         for pool in () if self._has_ended(self.made[row]) else self.pools:
             pool[decoder.native.states + row] = pool[state]
 
-    def _run_within_rooms(self, engine: Engine, decoder: Decoder, held: int, room: int) -> None:
+    def _run_within_buffers(self, engine: Engine, decoder: Decoder, held: int, capacity: int) -> None:
         rows = [row for row, made in enumerate(self.made) if not self._has_ended(made)]
         with contextlib.closing(
-            engine.outputs([self._request(row, held, room, decoder) for row in rows])
+            engine.outputs([self._request(row, held, capacity, decoder) for row in rows])
         ) as outputs:
             for place, output in outputs:
                 self.made[rows[place]] += [] if self.chooses else output.tokens
@@ -182,13 +182,13 @@ class Loop:
     def _is_over(self) -> bool:
         return not self.unfinished.any() if self.is_watched else all(map(self._has_ended, self.made))
 
-    def _rooms(self, decoder: Decoder, dtype: torch.dtype) -> paging.Pages:
+    def _buffers(self, decoder: Decoder, dtype: torch.dtype) -> paging.Pages:
         longest = max(len(prompt) + len(made) for prompt, made in zip(self.prompts, self.made, strict=True))
-        self.rooms = [
+        self.buffers = [
             layer.reserve(len(self.made), longest - layer.length, heads, (width, width), dtype)
             for layer, (heads, width, _) in zip(self.layers, decoder.layout.shapes, strict=True)
         ]
-        return paging.Pages(self.rooms, self.pools)
+        return paging.Pages(self.buffers, self.pools)
 
     def _commit(self, count: int) -> None:
         """The cache holds the prompts, and that many of the new tokens."""
@@ -206,15 +206,15 @@ class Loop:
             for layer in windows:
                 layer.record_past = True  # a page drops no row
             while not self._is_over():
-                decoder.use(pages := self._rooms(decoder, dtype))
+                decoder.use(pages := self._buffers(decoder, dtype))
                 lengths = (
                     len(prompt) + len(made) for prompt, made in zip(self.prompts, self.made, strict=True)
                 )
-                room = min((each.capacity for each in pages.rooms), default=2 * max(lengths) + 256)
+                capacity = min((each.capacity for each in pages.buffers), default=2 * max(lengths) + 256)
                 if draft and not self.has_changed:
-                    draft.use(draft.layout.new_pages(len(self.made), room, draft.native.states))
+                    draft.use(draft.layout.new_pages(len(self.made), capacity, draft.native.states))
                 try:
-                    self._run_within_rooms(engine, decoder, held, room)
+                    self._run_within_buffers(engine, decoder, held, capacity)
                 finally:
                     if self.is_watched:
                         self.made = [made[: self.columns] for made in self.made]

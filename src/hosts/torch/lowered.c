@@ -22,7 +22,7 @@ static char *put_params(char *next, const fr_param *params, int count, bool with
     return stpcpy(next, ")");
 }
 
-const char *fr_torch_carrier_schema(fr_context *ctx, const fr_op *op, bool is_needed) {
+const char *fr_torch_lowered_schema(fr_context *ctx, const fr_op *op, bool is_needed) {
     size_t bytes = strlen(op->label) + sizeof "() -> ()";
     for (int i = 0; i < op->argument_count + op->result_count; i++) {
         const fr_param *p = i < op->argument_count ? &op->arguments[i] : &op->results[i - op->argument_count];

@@ -15,12 +15,12 @@ from ferrule._torch.definition import Definition
 _Words = ctypes.c_int64 * (ctypes.sizeof(abi.Scalar) // 8)
 
 
-def schema_for(definition: Definition, is_needed: bool = False) -> str:
+def lowered_schema(definition: Definition, is_needed: bool = False) -> str:
     """That of the private operator, or "" if none is needed."""
     if not (definition.has_contract or is_needed):
         return ""
     with bridge.context() as ctx:
-        schema = bridge.lib.fr_torch_carrier_schema(ctx, ctypes.byref(definition.native), is_needed)
+        schema = bridge.lib.fr_torch_lowered_schema(ctx, ctypes.byref(definition.native), is_needed)
         ctx.check(schema is None)
     return schema.decode()
 
@@ -40,11 +40,11 @@ def _from_words(words: list[int]) -> Any:
     return decode_scalar(abi.Scalar.from_buffer_copy(_Words(*words)))
 
 
-class Carrier:
+class LoweredOperator:
     def __init__(self, namespace: str, definition: Definition, slot: int) -> None:
         name = definition.name.partition("::")[2]
         self.library = private.lasting_library(namespace, "FRAGMENT")
-        self.library.define(schema_for(definition, is_needed=True))
+        self.library.define(lowered_schema(definition, is_needed=True))
         self.op = private.defined_operator(f"{namespace}::{name}")
         with bridge.context() as ctx:
             names = (text.encode() for text in (namespace, name, abi.BACKENDS[-1]))
@@ -53,12 +53,12 @@ class Carrier:
     def __call__(self, definition: Definition, values: list[Any]) -> Any:
         signature = definition.signature
 
-        def carried(param: Param, value: Any) -> Any:
+        def lower(param: Param, value: Any) -> Any:
             if param.code == "G":
                 return random.draw(value, signature.device(values))
             return _map_scalars(_to_words, param.code, value)
 
         # The runtime picks the device's kernel itself, so any key will do.
-        returned = private.call_kernel(self.op, "CPU", list(map(carried, signature.arguments, values)))
+        returned = private.call_kernel(self.op, "CPU", list(map(lower, signature.arguments, values)))
         pairs = zip(signature.results, signature.unpack(returned), strict=True)
         return signature.pack([_map_scalars(_from_words, param.code, value) for param, value in pairs])
