@@ -164,7 +164,7 @@ class Suite:
         """Each prompt takes its turn on each model."""
         seconds, count, lengths = [0.0] * len(models), 0, []
         for text in texts:
-            tokens = models[0]._text.encode_chat([{"role": "user", "content": text}])
+            tokens = models[0]._tokens([{"role": "user", "content": text}])[0]
             stop = models[0].tokenizer.token_to_id("<|im_end|>")
             answers = [_timed(model, tokens, _ANSWER, [stop]) for model in models]
             if any(answer != answers[0][0] for answer, _ in answers):

@@ -116,7 +116,7 @@ static int64_t turn_pages(const item *it, const fr_tensor *cache, block b, int64
             s->offsets[lane] =
                 (char *)row_at(cache, at, it->first_head) - (char *)cache->data - step * tile_step;
             s->ends[lane] = step + (b.step_keys == 1 ? at.run : fr_ceil_div(at.run, FR_LANES));
-            if (s->ends[lane] < b.steps && (lane == 0 || !it->plan->in_order))
+            if (s->ends[lane] < b.steps && !it->plan->in_order)
                 prefetch_bytes(row_at(cache, place_of(p, it->batch, key + at.run), it->first_head),
                                it->plan->ahead);
         }
@@ -131,11 +131,13 @@ static const char *row_of(const item *it, const operand *o, int64_t key) {
     return row_at(o->values, place_of(it->plan->p, it->batch, key), it->first_head);
 }
 
-/* The rows that are read after this sweep, or NULL at the item's end. */
-static const char *rows_after_sweep(const item *it, block b, bool of_values) {
+/* The row that is read `key` rows after a sweep's first: in it, in the next sweep, or past the item's end
+ * NULL. */
+static const char *row_ahead(const item *it, block b, bool of_values, int64_t key) {
     const problem *p = it->plan->p;
-    if (!of_values) return row_of(it, &p->value, b.first);
-    return b.first + b.count < it->keys.end ? row_of(it, &p->key, b.first + b.count) : NULL;
+    if (key < b.count) return row_of(it, of_values ? &p->value : &p->key, b.first + key);
+    if (!of_values) return row_of(it, &p->value, b.first + fr_min(key - b.count, b.count - 1));
+    return b.first + key < it->keys.end ? row_of(it, &p->key, b.first + key) : NULL;
 }
 
 /* Goes through a block's keys to score them, or its values to weigh them. */
@@ -150,21 +152,20 @@ FR_INLINE void sweep(const item *it, block b, fr_dtype dtype, bool of_values) {
     const bool whole = b.count >= FR_LANES && padded == pl->p->width;
     /* Where other heads lie between this item's, the bytes just ahead are not the ones to fetch. */
     const int64_t run = b.step_keys * it->heads * pl->p->width * fr_vwidth(dtype);
-    const int64_t ahead =
-        tile_step == run && !pl->in_order ? pl->ahead : fr_ceil_div(pl->ahead, run) * tile_step;
-    /* One stream is fetched so far ahead that it must turn to the next sweep's rows before this one ends. */
-    const int64_t last_steps = pl->in_order ? fr_max(b.steps - fr_ceil_div(pl->ahead, run), 0) : b.steps;
-    const char *after = rows_after_sweep(it, b, of_values);
+    const int64_t steps_ahead = fr_ceil_div(pl->ahead, run);
+    int64_t ahead = tile_step == run ? pl->ahead : steps_ahead * tile_step;
     streams s;
     s.groups = fr_ceil_div(rows, size);
     for (int64_t step = 0; step < b.steps; step++) {
         if (step == turn) turn = turn_pages(it, cache, b, step, &s);
+        /* One stream is fetched so far ahead that it has often gone on to another page or sweep. */
+        if (pl->in_order) {
+            const char *row = row_ahead(it, b, of_values, (step + steps_ahead) * FR_LANES);
+            ahead = row ? (intptr_t)row - (intptr_t)cache->data - step * tile_step - s.offsets[0] : 0;
+        }
         for (int64_t h = 0; h < it->heads; h++) {
             const char *first = (const char *)cache->data + step * tile_step + h * head_step;
             tile t = {first, s.offsets, padded, first + ahead, s.upcoming};
-            if (step >= last_steps)
-                t.upcoming =
-                    after ? after + ((step - last_steps) * tile_step + h * head_step - s.offsets[0]) : first;
             if (!whole) t = pad_tile(it, t, b.count, padded_offsets);
             for (int64_t row = 0; row < rows; row += size, t.upcoming_offsets += FR_LANES) {
                 float *vectors = (of_values ? it->sums : it->queries) + (h * pl->scored_rows + row) * padded;
@@ -243,10 +244,14 @@ static void prefetch_starts(const item *it, const operand *o, block b) {
     else if (o == &p->key && b.first == it->keys.begin)
         prefetch_bytes(row_of(it, o, b.first), it->plan->ahead);
     if (!o->scales || it->heads > 1 || o->scales->strides[1] != 1) return;
-    const place at = place_of(p, it->batch, b.first);
-    const int64_t count = fr_min(fr_min(b.count, at.run), 256);
-    prefetch_bytes(row_at(o->scales, at, it->first_head), count * (int64_t)sizeof(float));
-    prefetch_bytes(row_at(o->zero_points, at, it->first_head), count);
+    /* Past this, the hardware follows a contiguous cache's numbers by itself. */
+    const int64_t end = p->block_tables ? b.count : fr_min(b.count, 256);
+    for (int64_t done = 0, count; done < end; done += count) {
+        const place at = place_of(p, it->batch, b.first + done);
+        count = fr_min(end - done, at.run);
+        prefetch_bytes(row_at(o->scales, at, it->first_head), count * (int64_t)sizeof(float));
+        prefetch_bytes(row_at(o->zero_points, at, it->first_head), count);
+    }
 }
 
 static void attend_block(const item *it, block b) {
