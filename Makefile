@@ -53,6 +53,7 @@ lint: install c
 	PYTHONPATH=python lint-imports --no-cache
 	python tools/operator_docs.py --check
 	python tools/interface_docs.py --check
+	python tools/performance_docs.py --check
 
 format: $(VENV)/.tools
 	@$(CLANG_FORMAT) -i $(C_FILES)
@@ -62,22 +63,20 @@ format: $(VENV)/.tools
 docs: install
 	python tools/operator_docs.py
 	python tools/interface_docs.py
+	python tools/performance_docs.py
 
 # The peers get an environment of their own, since ExecuTorch's operators would replace those under test.
 bench:
 	$(MAKE) install VENV=$(BUILD)/peers
-	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python matplotlib \
+	$(BUILD)/peers/bin/python -m pip install --quiet apache-tvm-ffi executorch==1.4.1 gguf llama-cpp-python \
 	    onnx onnxruntime onnxruntime-genai onnx-ir openvino peft compressed-tensors ctranslate2 sentencepiece
 	$(BUILD)/peers/bin/python -m pip install --quiet --no-deps --no-build-isolation auto-gptq==0.7.1 autoawq==0.2.9
 	$(BUILD)/peers/bin/python -m pytest tests/peers
-	$(BUILD)/peers/bin/ferrule bench overhead
-	$(BUILD)/peers/bin/ferrule bench hosts
-	$(BUILD)/peers/bin/ferrule bench build
-	$(BUILD)/peers/bin/ferrule bench operators --json $(BUILD)/operators.json
-	$(BUILD)/peers/bin/ferrule bench attention --json $(BUILD)/attention.json --plot $(BUILD)/attention.png
-	$(BUILD)/peers/bin/ferrule bench linear --json $(BUILD)/linear.json
-	$(BUILD)/peers/bin/ferrule bench model --json $(BUILD)/model.json --plot $(BUILD)/model.png
-	$(BUILD)/peers/bin/ferrule bench serve --json $(BUILD)/serve.json
+	mkdir -p $(BUILD)/figures
+	for suite in overhead hosts build operators attention linear model serve; do \
+	    $(BUILD)/peers/bin/ferrule bench $$suite --json $(BUILD)/figures/$$suite.json || exit; done
+	FERRULE_CPU_TIER=avx2 $(BUILD)/peers/bin/ferrule bench attention --op decode --json $(BUILD)/figures/attention-avx2.json
+	$(BUILD)/peers/bin/python tools/performance_docs.py --take $(BUILD)/figures
 
 clean:
 	rm -rf $(BUILD) $(VENV)
