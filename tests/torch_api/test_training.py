@@ -116,7 +116,8 @@ def test_a_gradient_never_shares_a_saved_result(size):
 
 
 def test_the_shortcut_is_only_for_what_the_dispatcher_would_pass_on(lib, monkeypatch):
-    monkeypatch.setattr(private.autograd, "_has_traced_duals", False)  # which another test may have set for good
+    # Another test may have set it for good.
+    monkeypatch.setattr(private.autograd, "_has_traced_duals", False)
     op = registry.operator_named(f"{lib._fr_library.native.name.decode()}::blend")
     x, w = leaves((2, 3), 3)
     assert op.shortcut(x, w, None, 2.0) and op.shortcut(x.detach(), torch.nn.Parameter(w), w, 2.0)
