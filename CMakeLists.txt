@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Ferrule VERSION 0.2.0 DESCRIPTION "PyTorch custom operators in plain C" LANGUAGES C)
+project(Ferrule VERSION 0.3.0 DESCRIPTION "PyTorch custom operators in plain C" LANGUAGES C)
 
 if(SKBUILD)
   set(standalone OFF)

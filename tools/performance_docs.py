@@ -13,8 +13,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-ROOT = Path(__file__).parents[1]
-_STORED, _PAGES = ROOT / "docs/figures.json", ("README.md", "docs/performance.md")
+import operator_docs
+
+_STORED, _PAGES = operator_docs.ROOT / "docs/figures.json", ("README.md", "docs/performance.md")
 _BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _WORK = "decode at 128", "decode at 4096", "prefill 512"
 _GRAPH_PEERS = "ONNX Runtime", "OpenVINO"
@@ -66,6 +67,11 @@ def _lead(ours: Any, peers: list[Any], work: str) -> float:
 
 def _graph_lead(row: Any, ours: str = "Ferrule") -> float:
     return min(row[peer] for peer in _GRAPH_PEERS) / row[ours]
+
+
+def _retrieval_peer(row: Any) -> float:
+    """At its best batch size."""
+    return float(max(row[key] for key in row if key.startswith("peer")))
 
 
 @table
@@ -264,7 +270,7 @@ def retrieval(f: Figures) -> Rows:
     ]
     for task, title in (("embed", "Embedding"), ("rerank", "Reranking")):
         r = f["serve"]["http"][task]
-        speeds = r["32 a request"], r["1 a request"], max(r[key] for key in r if key.startswith("peer"))
+        speeds = r["32 a request"], r["1 a request"], _retrieval_peer(r)
         yield [title, *map(number, speeds), *(f"{r[f'cosine of {key}']:.4f}" for key in ("ours", "peer"))]
 
 
@@ -383,9 +389,8 @@ def _every_lead(f: Figures) -> Iterator[tuple[str, str, float]]:
         yield f"MiniLM-L6, {' x '.join(map(str, r['shape']))}, in int8", "ONNX Runtime", lead
     for task in ("embed", "rerank"):
         r = f["serve"]["http"][task]
-        peer = max(r[key] for key in r if key.startswith("peer"))
         for size in ("32 a request", "1 a request"):
-            yield f"`{task}` over HTTP, {size}", "ONNX Runtime, in process", r[size] / peer
+            yield f"`{task}` over HTTP, {size}", "ONNX Runtime, in process", r[size] / _retrieval_peer(r)
     for r in f["linear"]["linear"]:
         if r["over PyTorch"]:
             yield (
@@ -408,8 +413,7 @@ def behind(f: Figures) -> Rows:
 
 
 def markdown(rows: Rows) -> str:
-    header = next(rows)
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    return operator_docs.table(next(rows), list(rows)) + "\n"
 
 
 def store(folder: Path) -> None:
@@ -431,7 +435,7 @@ def main() -> None:
     if options.take:
         store(options.take)
     figures = json.loads(_STORED.read_bytes())
-    for page in map(ROOT.joinpath, _PAGES):
+    for page in map(operator_docs.ROOT.joinpath, _PAGES):
         old = page.read_text()
         wanted = _BLOCK.sub(lambda block: block[1] + markdown(_TABLES[block[2]](figures)) + block[3], old)
         if not options.check:

@@ -2,6 +2,7 @@
 #ifndef FERRULE_ATTENTION_PREFILL_TILES_H
 #define FERRULE_ATTENTION_PREFILL_TILES_H
 
+#include "../common/floats.h"
 #include "../common/pairs.h"
 
 #include <string.h>
@@ -37,10 +38,7 @@ FR_INLINE void prefetch_some(upcoming *next) {
         next->key += next->key_step;
         next->value += next->value_step;
     }
-    if (next->end_count > 0) {
-        const char *row = next->ends[--next->end_count];
-        for (int64_t line = 0; line < next->end_bytes; line += 64) __builtin_prefetch(row + line, 0, 2);
-    }
+    if (next->end_count > 0) prefetch_for_later(next->ends[--next->end_count], next->end_bytes);
 }
 
 /* A matrix whose entry (column, k) is broadcast. */

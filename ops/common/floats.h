@@ -88,4 +88,9 @@ FR_INLINE void prefetch_bytes(const void *first, int64_t count) {
     for (int64_t line = 0; line < count; line += 64) __builtin_prefetch((const char *)first + line);
 }
 
+/* Into the second cache. Where memory is busy, a burst into the first leaves many lines behind. */
+FR_INLINE void prefetch_for_later(const void *first, int64_t count) {
+    for (int64_t line = 0; line < count; line += 64) __builtin_prefetch((const char *)first + line, 0, 2);
+}
+
 #endif

@@ -158,12 +158,6 @@ FR_INLINE fr_vi pinned(fr_vi v) {
     return v;
 }
 
-/* Into the second cache. Where memory is busy, a burst of prefetches into the first leaves many lines behind.
- */
-FR_INLINE void prefetch_for_later(const char *first, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
-}
-
 /* For a kernel that does no prefetching in its loop. */
 static inline void prefetch_share(const tile *t, const char *const weights[]) {
     for (int64_t i = 0; i < t->panels; i++)

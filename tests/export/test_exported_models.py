@@ -1,6 +1,7 @@
 """Decoders, encoders and classifiers, exported and then run with no PyTorch."""
 
 import concurrent.futures
+import contextlib
 import copy
 import itertools
 import json
@@ -428,3 +429,12 @@ def test_tokens_that_make_much_of_a_rounding_are_drawn_again(unlucky, tmp_path, 
     ferrule.export(stock, tmp_path)
     assert "token_bytes" in json.loads((tmp_path / "ferrule.json").read_text())["generate"]
     assert ferrule.load_model(tmp_path).generate([3, 4, 5], 6) == stock_tokens(stock, [3, 4, 5], 6)
+
+
+@pytest.mark.parametrize(("draws", "is_exported"), [("+", True), ("-++-+", True), ("-+-+-", False)])
+def test_most_draws_must_agree_with_generate(draws, is_exported, tmp_path, monkeypatch):
+    turns = iter(draws)
+    monkeypatch.setattr("ferrule.models.export.decoder.agree", lambda *_: next(turns) == "+")
+    with contextlib.nullcontext() if is_exported else raises("prepares each step in a way", ValueError):
+        ferrule.export(stock_model("llama", num_hidden_layers=1), tmp_path)
+    assert not list(turns)

@@ -213,6 +213,10 @@ def _set_view(view: Tensor, state: dict[str, Any]) -> None:
     torch.utils.swap_tensors(view, state["read"]())
 
 
+def _set_cache_layer(layer: preallocated.PreallocatedLayer, state: dict[str, Any]) -> None:
+    vars(layer).update({"buffer" if name == "room" else name: value for name, value in state.items()})
+
+
 def _unpack(layer: layers.Packed) -> Tensor:
     return packed.PackedWeight(**_weights_of(layer)["weight"]).unpack()
 
@@ -243,12 +247,13 @@ for _path, _names in NAMES.items():
     for _name, _value in _names.items():
         vars(_module).setdefault(_name, _under_old_name(_module, _name, _value))
 
-# Today's pickles and copies never call these.
+# Today's pickles and copies need none of these.
 for _kind, _name, _value in (
     (packed.PackedModule, "__setstate__", _set_module),
     (Method, "__setstate__", _set_method),
     (adapters.MixedForward, "__setstate__", _set_method),
     (WeightView, "__setstate__", _set_view),
+    (preallocated.PreallocatedLayer, "__setstate__", _set_cache_layer),
     (layers.Packed, "unpack", _unpack),
 ):
     setattr(_kind, _name, _value)

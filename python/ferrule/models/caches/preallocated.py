@@ -60,10 +60,6 @@ class PreallocatedLayer(DynamicLayer):
     may_be_shared = False  # the next write must ask the buffer
     copies: tuple[Tensor, ...] | None = None  # of int8 rows, as `keys` and `values` gave them
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """0.2.0 stored the buffer as `room`."""
-        vars(self).update({"buffer" if name == "room" else name: value for name, value in state.items()})
-
     def __copy__(self) -> PreallocatedLayer:
         """A shallow copy would append to the same rows as the original."""
         return copy.deepcopy(self)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
-from ferrule._capture.export import Disagreement, NotExportable, Session, Variant
+from ferrule._capture.export import NotExportable, Session, Variant
 from ferrule._capture.nodes import Node
 from ferrule._capture.record import Record
 from ferrule._capture.sizes import Size, number_of
 from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, SlidingLayer
 from ferrule.models.export import paged
 from ferrule.models.export.forward import parameters_of
-from ferrule.models.export.probes import Probe, Prober, agree, redrawn, tokens_for
+from ferrule.models.export.probes import Probe, Prober, agree, redrawn, tokens_for, usually
 from ferrule.models.forward import CapturedForward
 from ferrule.models.generation.step import context_length
 
@@ -90,7 +90,7 @@ class _Decoder:
         cache = self.new_cache()
         return torch.stack([self.run(piece.contiguous(), cache)[1] for piece in pieces])
 
-    def check_against_generate(self, logits_in_pieces: Callable[[Sequence[Tensor]], Tensor]) -> None:
+    def agrees_with_generate(self, logits_in_pieces: Callable[[Sequence[Tensor]], Tensor]) -> bool:
         """A model may prepare its inputs in a way of its own."""
         prompt = tokens_for(self.model, 1, 6)
         config = GenerationConfig(
@@ -103,9 +103,8 @@ class _Decoder:
             self.model.generation_config = own
         pieces = wanted.sequences.split([6] + [1] * len(wanted.logits), 1)
         with contextlib.suppress(RuntimeError):  # the model's own
-            if agree(self.model, logits_in_pieces(pieces[:-1]), torch.stack(wanted.logits)):
-                return
-        raise Disagreement("its `generate` prepares each step in a way of its own")
+            return agree(self.model, logits_in_pieces(pieces[:-1]), torch.stack(wanted.logits))
+        return False
 
 
 def _refusal(model: Any) -> str | None:
@@ -133,7 +132,8 @@ def add(model: Any, prober: Prober, settings: dict[str, Any]) -> None:
         if isinstance(layout, str):
             raise NotExportable(f"it has recurrent layers, and {layout}")
         run = functools.partial(paged.logits_in_pieces, model, prober.functions, layout)
-    redrawn(decoder.check_against_generate, run)
+    if not usually(lambda: redrawn(decoder.agrees_with_generate, run)):
+        raise NotExportable("its `generate` prepares each step in a way of its own")
     context = context_length(model.config.get_text_config(decoder=True))
     vocabulary = redrawn(lambda: run([tokens_for(model, 1, 5)])).shape[2]
     settings["generate"], facts = {"context": context, "vocabulary": vocabulary}, [0, 0]

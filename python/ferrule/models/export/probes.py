@@ -61,11 +61,16 @@ def agree(model: Any, got: Tensor, wanted: Tensor) -> bool:
 
 def redrawn(probe: Callable[..., _Result], *args: Any) -> _Result:
     """Calls a function that draws its own inputs. On some random tokens, a trained model turns one rounding
-    into another answer. A wrong program disagrees on every draw."""
+    into another answer."""
     for _ in range(_MOST_DRAWS - 1):
         with contextlib.suppress(Disagreement):
             return probe(*args)
     return probe(*args)
+
+
+def usually(holds: Callable[[], bool]) -> bool:
+    """For a check that draws its own inputs. If the first draw fails, most of five must pass."""
+    return holds() or sum(holds() for _ in range(4)) >= 3
 
 
 class Prober:
