@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Stores a library as a release built it, without the binary: record_library.sh CHECKOUT FOLDER
+# Stores a library as a release built it, without the binary, and its manifests: record_library.sh CHECKOUT FOLDER
 # It is that release's tests/zoo in a namespace of its own, with the release's headers and generated files.
 set -euo pipefail
 work=$(mktemp -d)
@@ -11,3 +11,4 @@ sed -i "s/zoo/$name/g; s/ZOO/${name^^}/g" "$work"/tests/zoo/*.{c,yaml}
 mkdir "$work/sources" && mv "$work"/tests/zoo/*.c "$work/sources"
 tar -czf "$2/library.tar.gz" -C "$work" --owner=0 --group=0 --exclude='*.so' --exclude=compile_commands.json \
     --exclude=vec --exclude=simulated built include sources
+git -C "$1" archive -o "$(realpath "$2")/manifests.tar.gz" HEAD 'ops/*.yaml' 'tests/zoo/*.yaml'

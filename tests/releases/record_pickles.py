@@ -82,10 +82,25 @@ def since_0_2():
     yield "container", computing(layers, torch.randn(3, 8), layers[0])
 
 
+def since_0_3():
+    layers = {
+        "num_hidden_layers": 2,
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+    }
+    yield "hybrid", speaking(ferrule.accelerate(causal(hf.Lfm2Config, **layers), "int8"))
+    yield "excluded", speaking(ferrule.accelerate(causal(), "int4", exclude=["lm_head"]))
+    for dims, kind in ((1, nn.Conv1d), (2, nn.Conv2d)):
+        model = ferrule.accelerate(nn.Sequential(kind(4, 6, 3, padding=1), nn.ReLU()))
+        yield f"convolution_{dims}d", computing(model, torch.randn(2, 4, *[5] * dims))
+    weight = next(ferrule.accelerate(nn.Linear(8, 4), "int8").parameters())
+    yield "parameter", {"weight": weight, "values": weight.clone()}
+
+
 def main(folder):
     torch.manual_seed(0)
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    makers = [of_every_release] if ferrule.__version__ == "0.1.0" else [of_every_release, since_0_2]
+    makers = [of_every_release, since_0_2, since_0_3][: int(ferrule.__version__.split(".")[1])]
     with zipfile.ZipFile(folder / "pickles.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=9) as archive:
         for name, sample in (item for maker in makers for item in maker()):
             if "model" in sample:

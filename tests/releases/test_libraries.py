@@ -9,7 +9,7 @@ import ferrule
 from support import ROOT, compiled, raises, run
 
 
-@pytest.fixture(scope="module", params=["0.1.0", "0.2.0"])
+@pytest.fixture(scope="module", params=["0.1.0", "0.2.0", "0.3.0"])
 def old(request, tmp_path_factory):
     folder, name = tmp_path_factory.mktemp("library"), f"zoo_{request.param.replace('.', '_')}"
     shutil.unpack_archive(ROOT / "tests/releases" / request.param / "library.tar.gz", folder, filter="data")

@@ -84,7 +84,7 @@ def check(sample):
 @pytest.mark.parametrize(("release", "name"), SAMPLES)
 def test_a_releases_pickle_opens_and_is_pickled_again_in_todays_form(release, name):
     sample = load(data := stored(release, name))
-    assert our_names(data) <= OLD_NAMES
+    assert our_names(data) <= OLD_NAMES | {REBUILD}
     if name == "functions":
         assert sample == {key: getattr(ferrule.models, key) for key in sample}
         return

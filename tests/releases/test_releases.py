@@ -21,7 +21,7 @@ FORMATS = ["rotated_int8_v1", "rotated_int4_v1", "affine_int4_g32_v1", "affine_i
 FORMATS += ["gguf_int4_0_v1", "gguf_int4_k_v1"]
 
 
-@pytest.fixture(scope="module", params=["0.1.0", "0.2.0"])
+@pytest.fixture(scope="module", params=["0.1.0", "0.2.0", "0.3.0"])
 def release(request):
     return ROOT / "tests/releases" / request.param
 
@@ -115,6 +115,44 @@ def test_a_checkpoint_of_version_1(name, formats, tier):
     assert torch.equal(weights, wanted[f"{name}.weights"])
     logits = model(torch.arange(1, 9)[None]).logits
     assert (logits - wanted[f"{name}.logits"]).norm() < 0.05 * logits.norm()
+
+
+THIRD = ROOT / "tests/releases/0.3.0"
+
+
+@pytest.fixture(scope="module")
+def of_folders():
+    return safetensors.torch.load_file(THIRD / "folders.safetensors")
+
+
+def test_a_checkpoint_with_checksums_and_the_wider_gguf_formats(of_folders, tier):
+    model = ferrule.from_pretrained(THIRD / "checkpoint")
+    names = "int5_0", "int5_1", "int5_k", "int6_k", "int8_0", "mxfp4"
+    assert {weight.format for _, weight in packed_weights(model)} == {
+        "float16",
+        *(f"gguf_{n}_v1" for n in names),
+    }
+    weights = torch.cat([weight.flatten()[::7] for weight in model.state_dict().values()])
+    assert torch.equal(weights, of_folders["weights"])
+    logits = model(torch.arange(1, 9)[None]).logits
+    assert (logits - of_folders["logits"]).norm() < 0.02 * logits.norm()  # inputs are rounded to 8 bits
+
+
+def test_an_exported_hybrid(of_folders):
+    assert (
+        ferrule.load_model(THIRD / "exported").generate([*range(1, 9)], 12)
+        == of_folders["generated"].tolist()
+    )
+
+
+def test_onnx_nodes(of_folders):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    onnxruntime.disable_telemetry_events()
+    ferrule.onnx.register(options := onnxruntime.SessionOptions(), "builtin")
+    (y,) = onnxruntime.InferenceSession(THIRD / "nodes.onnx", options).run(
+        None, {"x": of_folders["x"].numpy()}
+    )
+    torch.testing.assert_close(torch.from_numpy(y), of_folders["y"], rtol=1e-5, atol=1e-5)
 
 
 def test_an_exported_program(release, expected):

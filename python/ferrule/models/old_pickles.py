@@ -58,6 +58,7 @@ NAMES: dict[str, dict[str, Any]] = {
         "Room": KVBuffer,
         "SlidingLayer": preallocated.SlidingLayer,
     },
+    "models.caches.preallocated": {"PreallocatedCache": preallocated.PreallocatedCache},  # the class itself
     "models.conversion": {
         "Settings": Settings,
         "_before_forward": _dropped,
