@@ -346,3 +346,9 @@ def test_a_projection_of_a_long_row(kind, tier, threads):
 def test_attention_to_a_long_constant_context(tier):
     rows = torch.full([1, 300_000, 1, 16], 0.7)
     assert (ferrule.ops.attention(rows[:, :1], rows, rows, 299_999) / 0.7 - 1).abs().max() < 2e-4
+
+
+def test_a_product_with_no_weight_hides_its_nans():
+    fast = ferrule.accelerate(Function(lambda b, x: torch.addmm(b, x, x, alpha=0)))
+    for value in (1.0, 1.0, torch.nan):
+        assert torch.equal(fast(torch.ones(2), torch.full((2, 2), value)), torch.ones(2, 2))

@@ -104,3 +104,11 @@ def test_a_search_for_a_number_is_checked_in_c():
             [6, 8, 10],
         ] and is_one_program(fast)
         assert fast(torch.tensor([[1, 2], [3, 7]])).tolist() == [[2, 3], [4, 8]] and is_one_program(fast)
+
+
+@pytest.mark.filterwarnings("ignore:Ferrule's program gave another result")
+@pytest.mark.parametrize("factor", [2**40, 2**80])
+def test_arithmetic_on_sizes_is_exact_past_64_bits(factor):
+    fast = ferrule.accelerate(Function(lambda _, x: x[:1] * (x.shape[0] * factor % 7)))
+    for length in (3, 3, 5, 2**23 + 1):
+        assert fast(torch.ones(1).expand(length)).item() == length * factor % 7

@@ -94,7 +94,8 @@ def test_storages_on_the_device(toy):
     assert pickle.loads(pickle.dumps(x)).tolist() == [0, 1, 2]
     assert torch.UntypedStorage([1, 2], device=toy).cpu().tolist() == [1, 2]
     assert x.untyped_storage().new().device == toy and torch.UntypedStorage(2).device.type == "cpu"
-    assert x.new_empty(0).set_(x.untyped_storage(), 1, [9])[:2].tolist() == [1, 2]
+    count = 9 if private.SWAPS_STORAGES else 2
+    assert x.new_empty(0).set_(x.untyped_storage(), 1, [count])[:2].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("swaps", {False, private.SWAPS_STORAGES})

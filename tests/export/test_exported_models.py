@@ -19,6 +19,8 @@ import ferrule
 from exported import BERT, bert, c_flags, call, sentence_folder, without_torch
 from ferrule._capture import verification
 from ferrule._run.text import Stream
+from ferrule.cli import main
+from ferrule.models.caches.preallocated import KEYWORD
 from model_support import left_padded, pair, prompt, save_tokenizer, stock_model
 from support import ROOT, cli, python, raises, run
 
@@ -61,7 +63,7 @@ def test_a_decoder_with_no_pytorch(decoder):
     )
     along = stock(torch.tensor([[3, 4, 5, *new]])).logits[0, 2:-1]
     assert len(new) == 280 and (along.amax(1) - along[range(280), new]).max() < 1e-3
-    assert text == words(new[:9]) and answer == words(stock_tokens(stock, [3, 4, 1], 5))
+    assert text == f" {words(new[:9])}" and answer == words(stock_tokens(stock, [3, 4, 1], 5))
     torch.testing.assert_close(
         ferrule.from_pretrained(folder)(tokens).logits, stock(tokens).logits, rtol=0, atol=1e-3
     )
@@ -324,7 +326,7 @@ def test_a_streams_pieces_make_the_whole_text(kind):
     tokenizer.add_special_tokens(["<s>"])
     for _ in range(300):
         tokens = draws.choice([0x41, 0xC3, 0xA9, 0x7F, 0x66, 0xFF, 256, 257], 8).tolist()
-        assert "".join(Stream(tokenizer, tokens[:2], iter(tokens[2:]))) == tokenizer.decode(tokens[2:])
+        assert "".join(Stream(tokenizer, tokens[:2], iter(tokens[2:]), False)) == tokenizer.decode(tokens[2:])
 
 
 def test_a_pipeline_keeps_its_generation_settings(tmp_path):
@@ -334,7 +336,7 @@ def test_a_pipeline_keeps_its_generation_settings(tmp_path):
     pipeline = hf.pipeline("text-generation", stock, tokenizer=tokenizer, **options)
     ferrule.export(pipeline, tmp_path / "model")
     model = ferrule.load_model(tmp_path / "model")
-    wanted = pipeline("w3 w4", return_full_text=False)[0]["generated_text"].strip()
+    wanted = " " + pipeline("w3 w4", return_full_text=False)[0]["generated_text"].strip()
     assert model.generate("w3 w4", no_repeat_ngram_size=0) == "".join(model.stream("w3 w4")) == wanted
     assert wanted != model.generate("w3 w4", repetition_penalty=1) and "logits" in model(
         [[3]], return_dict=True
@@ -438,3 +440,30 @@ def test_most_draws_must_agree_with_generate(draws, is_exported, tmp_path, monke
     with contextlib.nullcontext() if is_exported else raises("prepares each step in a way", ValueError):
         ferrule.export(stock_model("llama", num_hidden_layers=1), tmp_path)
     assert not list(turns)
+
+
+def test_new_text_keeps_the_space_after_a_text_and_not_after_a_chat():
+    names = ["<s>", "▁", "▁sea", "side"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, []))
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence([steps.Replace("▁", " "), steps.Fuse(), steps.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(["<s>"])
+    for old, *new in itertools.product(range(4), repeat=4):
+        joined = tokenizer.decode([0, 2, old]) + "".join(Stream(tokenizer, [0, 2, old], iter(new), False))
+        assert joined == tokenizer.decode([0, 2, old, *new])
+        assert "".join(Stream(tokenizer, [2, old], iter(new), True)) == tokenizer.decode(new)
+
+
+def test_a_decoder_whose_config_denies_it(tmp_path, capsys):
+    sizes = {
+        key: BERT[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
+    }
+    config = hf.GPTNeoXConfig(**sizes, num_hidden_layers=1, initializer_range=0.2, eos_token_id=None)
+    stock = hf.GPTNeoXForCausalLM(config).eval()
+    assert not config.is_decoder
+    ferrule.export(stock, tmp_path / "out")
+    assert ferrule.load_model(tmp_path / "out").generate([3, 4, 5], 6) == stock_tokens(stock, [3, 4, 5], 6)
+    stock.save_pretrained(tmp_path / "in"), save_tokenizer(tmp_path / "in")
+    assert main(["generate", str(tmp_path / "in"), "--prompt", "w3 w4", "--max-new-tokens", "2"]) == 0
+    cache = getattr(ferrule.accelerate(stock, kv_cache="float16")(prompt()), KEYWORD)
+    assert cache.layers[0].keys.dtype == torch.float16

@@ -46,6 +46,7 @@ from torch.distributed.tensor import Partial, DTensor, Replicate, Shard, distrib
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
 mesh, same = init_device_mesh("cpu", (2,)), torch.testing.assert_close
 torch.manual_seed(0)
+writes = torch.__version__ >= "2.11"  # before, DTensor raises for an operator with no result
 x, w = torch.randn(5, 4, 6), torch.randn(6)
 def on(t, place): return distribute_tensor(t.clone(), mesh, [place])
 for place in (Replicate(), Shard(0), Shard(1), Shard(2)):
@@ -56,6 +57,7 @@ for place in (Replicate(), Shard(0), Shard(1), Shard(2)):
     own, plain = on(x, place).requires_grad_(), x.clone().requires_grad_()
     lib.soft(own).square().sum().full_tensor().backward(), lib.soft(plain).square().sum().backward()
     same(own.grad.full_tensor(), plain.grad)
+    if not writes: continue
     if place == Shard(2):
         with pytest.raises(RuntimeError, match="a DTensor that it writes"): lib.soft_(on(x, place))
     else:
@@ -68,7 +70,7 @@ same(lib.look(on(w, Shard(0)), table=whole(w)).full_tensor(), w + w.sum())
 same(lib.look(whole(w), table=whole(w), out=whole(w * 0)).full_tensor(), w + w.sum())
 with pytest.raises(RuntimeError, match="only by keyword"): lib.look(whole(w), table=on(w, Shard(0)))
 with pytest.raises(RuntimeError, match="must have the sizes"): lib.look(whole(w), table=whole(w), out=whole(w[:0]))
-for mode in (torch.enable_grad, torch.inference_mode):
+for mode in (torch.enable_grad, torch.inference_mode) if writes else ():
     loss = (whole(w).requires_grad_() * (own := whole(w))).sum()
     with mode(): lib.soft_(own)
     with pytest.raises(RuntimeError, match="modified by an inplace"): loss.backward()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import pickle
 import subprocess
 import sys
@@ -126,7 +127,10 @@ def test_a_handle_that_a_module_keeps_or_a_compiled_function_makes(lib):
         lib.push(queue, x)
         return lib.pop(queue) + lib.pop(queue)
 
-    for model in (compiled(Delay(), "aot_eager"), ferrule.accelerate(Delay().eval())):
+    models = [compiled(Delay(), "aot_eager")]
+    if importlib.util.find_spec("transformers"):  # which Python 3.10 lacks
+        models.append(ferrule.accelerate(Delay().eval()))
+    for model in models:
         with torch.no_grad():
             assert [model(torch.full((1, 1), float(i))).item() for i in range(4)] == [-1, 0, 1, 2]
     function = compiled(fresh, "aot_eager", fullgraph=False)

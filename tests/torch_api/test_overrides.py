@@ -38,6 +38,7 @@ def test_a_kernel_that_python_never_hears_of(project):
 
 
 def test_a_program_does_not_pass_a_kernel_by(project):
+    pytest.importorskip("transformers")
     scale = project.load().scale
 
     class Model(torch.nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 from ferrule._capture.image import RELATIONS, ROLES, TERMS, Image
 from ferrule._capture.layout import Buffer, Layout
 from ferrule._capture.lowering import Lowering, Step
-from ferrule._capture.nodes import Node
+from ferrule._capture.nodes import Node, Unfit
 from ferrule._capture.sizes import Size, Sizes, terms_of
 from ferrule._torch.encoding import dtype_number
 
@@ -41,6 +41,8 @@ class Assembler:
         return self.image.add(table, **fields) - self._starts[table]
 
     def _term(self, kind: str, a: int, b: int = 0) -> int:
+        if not -(2**63) <= a < 2**63:
+            raise Unfit("it computes a size of more than 64 bits")
         if (kind, a, b) not in self._terms:
             self._terms[kind, a, b] = self._add("terms", kind=TERMS[kind], a=a, b=b)
         return self._terms[kind, a, b]

@@ -87,6 +87,7 @@ def _linear(g: Graph, dtype: Any, input: Node, weight: Node, bias: Node | None =
 def _addmm(
     g: Graph, dtype: Any, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
 ) -> Node:
+    require(alpha != 0)  # PyTorch then passes over the product's NaNs
     terms = [(matmul(g, dtype, batch1, batch2, rounds=False), alpha), (input, beta)]
     scaled = [x if factor == 1 else g.formula("mul", [x, factor], torch.float32) for x, factor in terms]
     return g.formula("add" if beta != 0 else "cast", scaled[: 1 + (beta != 0)], dtype)

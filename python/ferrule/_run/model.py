@@ -12,7 +12,7 @@ from ferrule._run.decoders import Engines
 from ferrule._run.folder import Folder
 from ferrule._run.native import Array
 from ferrule._run.options import options_of, request_of
-from ferrule._run.text import Stream, checked
+from ferrule._run.text import Stream, checked, text_after
 
 _MOST_CACHE_TOKENS = 1 << 20
 
@@ -117,14 +117,17 @@ class Model:
         tokens, is_text = self._tokens(prompt)
         options |= {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
         new = [*self._decode(tokens, options, False)]
-        return self._folder.text.tokenizer.decode(new) if is_text else new
+        if not is_text:
+            return new
+        return text_after(self._folder.text.tokenizer, tokens if isinstance(prompt, str) else [], new)
 
     def stream(self, prompt: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
         """`generate` for a text or messages, which gives the text as it comes."""
         self._folder.need("generate", "generate")
         self._folder.need("text", "read text")
         tokens, _ = self._tokens(prompt)
-        return Stream(self._folder.text.tokenizer, tokens, self._decode(tokens, options, True))
+        new = self._decode(tokens, options, True)
+        return Stream(self._folder.text.tokenizer, tokens, new, is_chat=not isinstance(prompt, str))
 
     def embed(
         self,

@@ -96,13 +96,7 @@ def generate(options: Options) -> None:
         for piece in stream:
             if len(stream.tokens) == len(times):
                 times.append(time.perf_counter())
-            print(
-                stream.gap() if piece and not (options.chat or any(pieces)) else "",
-                piece,
-                sep="",
-                end="",
-                flush=True,
-            )
+            print(piece, end="", flush=True)
             pieces.append(piece)
         print(flush=True)
         report(times, len(stream.prompt), threads)

@@ -125,11 +125,20 @@ class Text:
         return self.encode(self.render(messages), add_special_tokens=False)
 
 
-def _pieces(tokenizer: Any, new: Iterator[int], tokens: list[int]) -> Iterator[str]:
+def text_after(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
+    """Some tokenizers drop a space from the start of a text, which these tokens are not."""
+    decode, tail = tokenizer.decode, before[-4:]
+    alone = decode(tail)
+    first = next(([token] for token in tokens if decode([*tail, token]) != alone), [])
+    text: str = decode(tokens)
+    return f" {text}" if decode(tail + first) == f"{alone} {decode(first)}" else text
+
+
+def _pieces(tokenizer: Any, before: list[int], new: Iterator[int], tokens: list[int]) -> Iterator[str]:
     text, given = "", 0
     for token in new:
         tokens.append(token)
-        text = tokenizer.decode(tokens)
+        text = text_after(tokenizer, before, tokens)
         # A run of byte tokens is decoded as one, and one bad byte spoils it all.
         is_open = BYTE.fullmatch(tokenizer.id_to_token(token) or "") or not tokenizer.decode([token])
         end = given if is_open else max(len(text.rstrip("\ufffd")), given)
@@ -143,24 +152,15 @@ class Stream:
     """Gives a piece of text for each new token. It is empty while later tokens could change it. Dropping the
     stream cancels its request."""
 
-    def __init__(self, tokenizer: Any, prompt: list[int], new: Iterator[int]) -> None:
-        self.prompt, self.tokens, self._tokenizer = prompt, list[int](), tokenizer
-        self._pieces = _pieces(tokenizer, new, self.tokens)
+    def __init__(self, tokenizer: Any, prompt: list[int], new: Iterator[int], is_chat: bool) -> None:
+        self.prompt, self.tokens = prompt, list[int]()
+        self._pieces = _pieces(tokenizer, [] if is_chat else prompt, new, self.tokens)
 
     def __iter__(self) -> Stream:
         return self
 
     def __next__(self) -> str:
         return next(self._pieces)
-
-    def gap(self) -> str:
-        """The space after the prompt, which some tokenizers drop from the start of the new text."""
-        decode = self._tokenizer.decode
-        return (
-            " "
-            if len(decode(self.prompt + self.tokens)) > len(decode(self.prompt)) + len(decode(self.tokens))
-            else ""
-        )
 
 
 def checked(text: Any, name: str) -> str:

@@ -71,6 +71,12 @@ def _on_cpu(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     for t in written:
         own, copy = t.untyped_storage(), copies[id(t)][1]
         if (t.shape, t.stride()) != (copy.shape, copy.stride()):
+            if not (own.nbytes() or private.SWAPS_STORAGES):  # it cannot grow, and has nothing to share
+                key, own = (
+                    private.storage_of(t),
+                    bytes_in(copy.untyped_storage()).to(t.device).untyped_storage(),
+                )
+                storages[key] = own, *storages[key][1:]
             t.set_(own, copy.storage_offset(), copy.shape, copy.stride())
     for own, copy, before in storages.values():  # a batch norm writes what its schema does not mark
         if not torch.equal(after := bytes_in(copy), before):

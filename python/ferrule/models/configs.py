@@ -1,9 +1,11 @@
-"""transformers keeps a model's choice of attention and experts in its config, which others may share."""
+"""A model's config. transformers keeps the choice of attention and experts there, and others may share it."""
 
 from __future__ import annotations
 
 import functools
 import gc
+import inspect
+import re
 import sys
 from typing import Any
 
@@ -60,3 +62,15 @@ def separate_configs(model: nn.Module) -> None:
         places = [(module, *pair) for module in modules for pair in _configs_in(module).items()]
         for module, name, config in places:
             vars(module)[name] = _twin(config, twins)
+
+
+@functools.cache
+def _ignores_is_decoder(kind: type) -> bool:
+    modules = {base.__module__ for base in kind.__mro__ if base.__module__.startswith("transformers.models.")}
+    sources = [inspect.getsource(sys.modules[name]) for name in modules]
+    return bool(sources) and not any(re.search(r"(?m)^(?! *>>>).*\bis_decoder\b", text) for text in sources)
+
+
+def is_decoder(kind: type, config: Any) -> bool:
+    """Some causal models, such as GPT-NeoX, have `is_decoder=False` and never read it."""
+    return getattr(config, "is_decoder", True) or _ignores_is_decoder(kind)

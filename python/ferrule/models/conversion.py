@@ -21,7 +21,7 @@ from ferrule._torch import private
 from ferrule.models import adapters, attention, forward, parallel, reloading, saving
 from ferrule.models.cache_trial import try_storages
 from ferrule.models.caches.preallocated import KEYWORD, adopt
-from ferrule.models.configs import separate_configs
+from ferrule.models.configs import is_decoder, separate_configs
 from ferrule.models.generation import drafts, generate, step
 from ferrule.models.method import Method, replaces
 from ferrule.models.private import HAS_BATCHING
@@ -86,12 +86,11 @@ def _would_make_a_cache(model: Any, given: dict[str, Any]) -> bool:
         return False
     config = model.config
     wanted = getattr(config, "use_cache", False) if given.get("use_cache") is None else given["use_cache"]
-    is_decoder = (
-        getattr(config, "is_decoder", True)
-        and not config.is_encoder_decoder
-        and "encoder_hidden_states" not in given
+    is_plain = not config.is_encoder_decoder and "encoder_hidden_states" not in given
+    return (
+        bool(wanted and is_plain and is_decoder(type(model), config))
+        and KEYWORD in inspect.signature(model.forward).parameters
     )
-    return bool(wanted and is_decoder) and KEYWORD in inspect.signature(model.forward).parameters
 
 
 def _before_forward(

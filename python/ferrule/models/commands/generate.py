@@ -13,6 +13,7 @@ from torch import distributed
 from ferrule._run.terminal import Options, Turns, converse, report
 from ferrule.models.caches.preallocated import KEYWORD
 from ferrule.models.commands.ranks import ranks
+from ferrule.models.configs import is_decoder
 from ferrule.models.loading import from_pretrained, model_class
 from ferrule.models.loading.checkpoint import Checkpoint
 from ferrule.models.settings import use_threads
@@ -33,7 +34,7 @@ class Clock(transformers.StoppingCriteria):
 def _check_kind(checkpoint: Checkpoint) -> None:
     config = checkpoint.config({})[0]
     kind = model_class(checkpoint, config)
-    if not kind.can_generate() or not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
+    if not kind.can_generate() or not (config.is_encoder_decoder or is_decoder(kind, config)):
         raise ValueError(
             f"generate needs a decoder or an encoder-decoder, but {checkpoint.name} is a {kind.__name__}, "
             "which cannot write text"

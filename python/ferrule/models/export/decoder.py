@@ -17,6 +17,7 @@ from ferrule._capture.nodes import Node
 from ferrule._capture.record import Record
 from ferrule._capture.sizes import Size, number_of
 from ferrule.models.caches.preallocated import KEYWORD, PreallocatedLayer, SlidingLayer
+from ferrule.models.configs import is_decoder
 from ferrule.models.export import paged
 from ferrule.models.export.forward import parameters_of
 from ferrule.models.export.probes import Probe, Prober, agree, redrawn, tokens_for, usually
@@ -112,7 +113,7 @@ def _refusal(model: Any) -> str | None:
         return "it has no head that predicts the next token"
     if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return "only a decoder's generation is exported, and it has an encoder"
-    if not getattr(model.config, "is_decoder", True):
+    if not is_decoder(type(model), model.config):
         return "its config says that it is no decoder"
     if KEYWORD not in parameters_of(model) or not isinstance(model.forward, CapturedForward):
         return "it keeps no KV cache"
