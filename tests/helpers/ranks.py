@@ -9,6 +9,7 @@ import transformers as hf
 from torch import distributed
 
 import ferrule
+from ferrule.models.private import HAS_BATCHING
 from ferrule.models.weights.packed import held_bytes
 from gguf_support import small_model, write_gguf
 from model_support import SIZES, assert_logits, assert_same_generation, left_padded, prompt, stock_model
@@ -101,34 +102,40 @@ for config, most in (
         held_bytes(shared) / held_bytes(other),
     )
 
-inputs = [prompt(1, length)[0].tolist() * 3 for length in (1, 5, 30)]
-wanted = [
-    stock.generate(torch.tensor([one]), max_new_tokens=30, pad_token_id=0)[0, len(one) :].tolist()
-    for one in inputs
-]
-for draft in (None, copy.deepcopy(stock)):
-    ferrule.accelerate(fast, draft=draft)
-    outputs = fast.generate_batch(inputs, hf.GenerationConfig(max_new_tokens=30))
-    assert [output.generated_tokens for output in outputs.values()] == wanted
-    assert fast.generate(torch.tensor(inputs[1:2]), max_new_tokens=30)[0, 15:].tolist() == wanted[1]
-    assert "on the engine" in ferrule.describe(fast)
 
-biased = stock_model("llama with biases")
-shared = ferrule.accelerate(copy.deepcopy(biased), tensor_parallel=True)
-config = hf.ContinuousBatchingConfig(page_size=8)
-with shared.continuous_batching_context_manager(continuous_batching_config=config) as manager:
-    for _ in range(2):
-        manager.add_request(inputs[2], max_new_tokens=5)
-        assert (
-            manager.get_result().generated_tokens
-            == biased.generate(torch.tensor(inputs[2:]), max_new_tokens=5)[0, -5:].tolist()
-        )
-        for model in (biased, shared):  # only the first rank has this bias
-            if (bias := model.model.layers[0].self_attn.o_proj.bias) is not None:
-                bias.data *= -1
-    for _ in range(2):
-        with manager.pause():
-            assert_logits(shared(tokens).logits, biased(tokens).logits)
+def check_the_engine():
+    inputs = [prompt(1, length)[0].tolist() * 3 for length in (1, 5, 30)]
+    wanted = [
+        stock.generate(torch.tensor([one]), max_new_tokens=30, pad_token_id=0)[0, len(one) :].tolist()
+        for one in inputs
+    ]
+    for draft in (None, copy.deepcopy(stock)):
+        ferrule.accelerate(fast, draft=draft)
+        outputs = fast.generate_batch(inputs, hf.GenerationConfig(max_new_tokens=30))
+        assert [output.generated_tokens for output in outputs.values()] == wanted
+        assert fast.generate(torch.tensor(inputs[1:2]), max_new_tokens=30)[0, 15:].tolist() == wanted[1]
+        assert "on the engine" in ferrule.describe(fast)
+
+    biased = stock_model("llama with biases")
+    shared = ferrule.accelerate(copy.deepcopy(biased), tensor_parallel=True)
+    config = hf.ContinuousBatchingConfig(page_size=8)
+    with shared.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+        for _ in range(2):
+            manager.add_request(inputs[2], max_new_tokens=5)
+            assert (
+                manager.get_result().generated_tokens
+                == biased.generate(torch.tensor(inputs[2:]), max_new_tokens=5)[0, -5:].tolist()
+            )
+            for model in (biased, shared):  # only the first rank has this bias
+                if (bias := model.model.layers[0].self_attn.o_proj.bias) is not None:
+                    bias.data *= -1
+        for _ in range(2):
+            with manager.pause():
+                assert_logits(shared(tokens).logits, biased(tokens).logits)
+
+
+if HAS_BATCHING:
+    check_the_engine()
 
 with raises("the same input_ids", ValueError):
     fast(torch.tensor([[distributed.get_rank()]]))

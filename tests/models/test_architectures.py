@@ -137,6 +137,7 @@ def test_exported(name, tmp_path, record_property):
 
 
 @pytest.mark.slow
+@newest_transformers
 def test_a_model_whose_result_needs_its_cache_is_not_exported(tmp_path):
     with pytest.raises(ValueError, match="its result changes with use_cache"):
         ferrule.export(small_model("seq2seq-fsmt"), tmp_path)

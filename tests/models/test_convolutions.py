@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import ferrule
 from exported import call, without_torch
-from model_support import is_one_program
+from model_support import is_one_program, newest_transformers
 from programs import assert_agree, both
 from support import raises
 
@@ -185,7 +185,10 @@ def small_wav2vec2():
 
 @pytest.mark.parametrize(
     ("build", "shapes"),
-    [(small_detr, [(2, 3, 40, 33), (2, 3, 40, 33), (1, 3, 24, 50)]), (small_wav2vec2, [(2, 300), (1, 777)])],
+    [
+        (small_detr, [(2, 3, 40, 33), (2, 3, 40, 33), (1, 3, 24, 50)]),
+        pytest.param(small_wav2vec2, [(2, 300), (1, 777)], marks=newest_transformers),
+    ],
 )
 def test_wholly_in_c(build, shapes):
     stock, fast = both(build())

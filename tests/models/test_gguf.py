@@ -38,7 +38,10 @@ def test_each_architecture_in_float32_and_q4_0(name, tmp_path):
     )
     assert "longrope" in name or is_one_program(loaded)  # which writes its frequencies at each call
     loaded.save_pretrained(tmp_path / "saved")
-    assert torch.equal(ferrule.from_pretrained(tmp_path / "saved")(tokens).logits, loaded(tokens).logits)
+    saved = ferrule.from_pretrained(tmp_path / "saved")
+    if "longrope" in name:  # under older transformers, its first call alone sets an attribute
+        saved(tokens)
+    assert torch.equal(saved(tokens).logits, loaded(tokens).logits)
 
 
 @pytest.mark.parametrize(
