@@ -89,7 +89,10 @@ SETTINGS: dict[int, Callable[[], Any]] = {
     )
 }
 # Obstacles in users' code. A library's result does not depend on them, and its warning is given by the trace.
-FOR_LIBRARIES = {id(function) for function in (id, hash, warnings.warn, *private.override_tests())}
+FOR_LIBRARIES = {
+    id(function)
+    for function in (id, hash, warnings.warn, *private.override_tests(), *private.stream_capture_tests())
+}
 # Through these, code gets at objects that nothing holds, or at files.
 FORBIDDEN_NAMES = {"__subclasses__", "tb_frame", "gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -102,6 +103,12 @@ def mode_lister() -> Any:
 def override_tests() -> list[Any]:
     """They are true under any function mode."""
     return [has_overrides, torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic]
+
+
+def stream_capture_tests() -> list[Any]:
+    """A build for CUDA or XPU has them. Libraries ask so as to skip a shortcut that reads a tensor."""
+    names = "_cuda_isCurrentStreamCapturing", "_xpu_isCurrentStreamCapturing"
+    return [test for name in names if inspect.isbuiltin(test := getattr(torch._C, name, None))]
 
 
 ALL_TRUE = "_is_all_true"
