@@ -8,6 +8,7 @@ logits, ⟦slow⟧ says `a` for ever, slowly, and ⟦nan⟧ says two tokens and 
 import ctypes
 import dataclasses
 import functools
+import gc
 import math
 import os
 import re
@@ -178,8 +179,10 @@ class Scripted(engine.Decoder):
 
 def load(worker, options):
     (name,) = options.models
-    while (gate := os.environ.get("GATE")) and not os.path.exists(gate):
-        time.sleep(0.01)
+    if gate := os.environ.get("GATE"):
+        gc.freeze = lambda: time.sleep(0.3)  # a server that is healthy before this step meets its signal here
+        while not os.path.exists(gate):
+            time.sleep(0.01)
     tokenizer, template = tokenizer_of(name), TEMPLATES[name]
     text = Text(tokenizer.to_str().encode(), {"default": template} if template else {}, {})
     config = {"eos_token_id": tokenizer.token_to_id("<|end|>")} | CONFIGS.get(name, {})

@@ -176,7 +176,7 @@ def test_a_key_guards_all_but_health(tmp_path):
             assert fetch(port, path)[0] == fetch(port, path, Authorization="Bearer s3cre")[0] == 401
 
 
-def test_it_is_healthy_only_once_warm(tmp_path):
+def test_it_is_healthy_only_once_warm_and_able_to_stop_gracefully(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, scripted.__file__, "serve", "hermes", f"--port={port}"]

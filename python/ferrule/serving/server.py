@@ -80,16 +80,18 @@ class _Http:
             self.is_up = False
             self.worker.wake()
 
-    def open(self, models: Sequence[Served]) -> None:
+    def warm(self, models: Sequence[Served]) -> None:
         self.catalogue.models = by_name = {own.name: own for own in models}
 
-        async def warm() -> None:
+        async def warm_routes() -> None:
             for path in ROUTES:
                 with contextlib.suppress(Refusal, ValueError):
                     await asyncio.to_thread(reply_to, by_name, path, _SAMPLES.get(path, b"{}"))
-            self.catalogue.is_warm.set()
 
-        asyncio.run_coroutine_threadsafe(warm(), self.loop).result()
+        asyncio.run_coroutine_threadsafe(warm_routes(), self.loop).result()
+
+    def open(self) -> None:
+        self.loop.call_soon_threadsafe(self.catalogue.is_warm.set)
 
     def stop(self, *_: object) -> None:
         """The requests that have begun may end, unless it is called twice."""
@@ -124,10 +126,11 @@ def serve(options: Options, load: Load = load_exported) -> None:
             for own in models:
                 if own.name in options.models and "generate" in own.runners:
                     metrics.watch(own.name, own.generator.engine)
-            http.open(models)
+            http.warm(models)
             gc.freeze()  # or each full collection stalls every request
             sys.setswitchinterval(_SWITCH_SECONDS)
             with _stopping(http):
+                http.open()  # only now does a signal let the requests end
                 url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
                 print(
                     f"Serving {', '.join(own.name for own in models)} at {url}", file=sys.stderr, flush=True
