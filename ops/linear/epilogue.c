@@ -41,13 +41,14 @@ FR_INLINE void write_sums(bool whole, fr_dtype dtype, const pass *s, const block
     const affine *own = &s->p->affine;
     const bool gated = s->p->gated, scales = own->scale || own->shift, clamps = own->clamps;
     const fr_vf low = fr_vsplat(own->low), high = fr_vsplat(own->high);
-    for (const outputs *o = b->vectors; o < b->vectors + b->vector_count; o++) {
+    for (const outputs *o = b->vectors, *last = o + b->vector_count; o < last; o++) {
         const float *sums = t->sums + o->sum;
         const int64_t count = whole ? FR_LANES : o->count;
+        const fr_vf bias = o->bias, scale = o->scale, shift = o->shift; /* or each store would reload them */
         for (int64_t at = first_row * pitch + o->place; at < end; at += pitch, sums += SUMS_PITCH) {
-            fr_vf v = fr_vload(sums) + o->bias;
+            fr_vf v = fr_vload(sums) + bias;
             if (gated) v = v / (1 + fr_vexp(-v)) * (fr_vload(sums + PANEL) + o->up_bias);
-            if (scales) v = v * o->scale + o->shift;
+            if (scales) v = v * scale + shift;
             if (residual.data) v += fr_vload_some(residual.data, at, whole ? dtype : residual.dtype, count);
             fr_vstore_some(out.data, at, dtype, count, clamps ? clamped(v, low, high) : v);
         }

@@ -8,6 +8,16 @@ static bool is_pointwise(const window_axis *along) {
     return along->kernel == 1 && along->stride == 1 && along->inputs == along->outputs;
 }
 
+/* The last vector overlaps the one before, since a partial load is slow without masks. */
+FR_INLINE void widen_taps(fr_dtype dtype, const void *from, int64_t count, float *to) {
+    const int64_t last = count - FR_LANES;
+    for (int64_t i = 0; i < last; i += FR_LANES) fr_vstore(to + i, fr_vload_as(from, i, dtype));
+    if (last >= 0)
+        fr_vstore(to + last, fr_vload_as(from, last, dtype));
+    else
+        widen_row_of(dtype, from, count, to);
+}
+
 rows gather_window(const pass *s, int64_t pixel, float *line) {
     const windows *w = s->p->windows;
     if (is_pointwise(&w->down) && is_pointwise(&w->across)) return rows_after(s->x, pixel * w->channels);
@@ -23,7 +33,7 @@ rows gather_window(const pass *s, int64_t pixel, float *line) {
         const int64_t start =
             (image * w->down.inputs + down.start + i * w->down.dilation) * w->across.inputs + across.start;
         for (int64_t k = across.first; k < across.end; k += run)
-            WITH_FLOAT(s->x.dtype, widen_row_of,
+            WITH_FLOAT(s->x.dtype, widen_taps,
                        (const char *)s->x.data + (start + k * w->across.dilation) * w->channels * bytes,
                        run * each, line + (i * kernel + k) * each);
     }
