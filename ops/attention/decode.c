@@ -312,15 +312,14 @@ static void run_item(const plan *pl, int64_t index, int worker) {
 
 enum { MOST_KEYS_IN_A_PART = 16384 }; /* a part is summed in order, so its error grows with its length */
 
-/* Short streams read slowly, so short parts are worth it only while the items are few. */
-enum { FEW_ITEMS = 8, SHORT_PART = 256, ENOUGH_ITEMS = 32, LONG_PART = 1024 };
+/* Longer parts read a little faster on two cores, but leave a large machine's threads idle. */
+enum { ENOUGH_ITEMS = 32, LEAST_KEYS_IN_A_PART = 256 };
 
 /* For a cache in which each head's rows lie together, as a model's do. They depend on neither the threads nor
  * the batch, so a sequence's bits do not. A power of two shares out evenly. */
 static int64_t steady_splits(const problem *p, int64_t keys) {
     int64_t splits = 1;
-    while (splits * p->kv_heads < FEW_ITEMS && keys >= 2 * splits * SHORT_PART) splits *= 2;
-    while (splits * p->kv_heads < ENOUGH_ITEMS && keys >= 2 * splits * LONG_PART) splits *= 2;
+    while (splits * p->kv_heads < ENOUGH_ITEMS && keys >= 2 * splits * LEAST_KEYS_IN_A_PART) splits *= 2;
     return splits;
 }
 
