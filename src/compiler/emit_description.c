@@ -122,11 +122,13 @@ static const char *describe_params(arena *memory, params list) {
         PUSH(memory, items,
              format(memory,
                     "{\"name\": \"%s\", \"length\": %lld, \"pattern\": %s, \"each\": %s, \"forms\": %s, "
-                    "\"strides\": %s, \"target\": %s}",
+                    "\"strides\": %s, \"target\": %s, \"if\": %s, \"times\": %s}",
                     p->symbol ? p->symbol->field : p->name, (long long)required(p->declared->type)->length,
                     text_or_null(memory, given ? given->text : NULL), truth(given && given->each),
                     list_of(memory, forms), text_or_null(memory, given ? strides_of(memory, given) : NULL),
-                    given && given->target ? describe_form(memory, given->target) : "null"));
+                    given && given->target ? describe_form(memory, given->target) : "null",
+                    text_or_null(memory, given ? given->condition.text : NULL),
+                    text_or_null(memory, given ? given->count.text : NULL)));
     }
     return list_of(memory, items);
 }

@@ -158,10 +158,20 @@ CHANGES = {
     ("size > 0", "size > 1"): "it now requires size > 1",
     ("T[N, D]", "T[N, D] nocopy"): "x may now be refused for its layout",
     ("T[N, D]", "T[N, 2 * D]"): "x was T[N, D], and must be T[N, 2 * D]",
-    ("D // size", "'cdiv(D, size)'"): "its result out was",
+    (
+        "D // size",
+        "'cdiv(D, size)'",
+    ): "its result out was T[N, Half] with Half = D // size, and is T[N, Half] with Half = cdiv(D, size)",
     ("{x: reference}", "{x: None}"): "x no longer has a gradient",
     ("out: true", "out: false"): "it no longer takes out=",
 }
+
+
+def diff(old, new, folder, capsys):
+    (folder / "ref.py").write_text("def f(): pass")
+    for name, text in (("old.yaml", old), ("new.yaml", new)):
+        (folder / name).write_text(text)
+    return main(["diff", str(folder / "old.yaml"), str(folder / "new.yaml")]), capsys.readouterr()
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: change[1])
@@ -171,9 +181,34 @@ def test_diff(change, tmp_path, capsys):
         new = re.sub(
             rf"(?<!\w){re.escape(before)}(?!\w)" if before.isalpha() else re.escape(before), after, new
         )
-    (tmp_path / "ref.py").write_text("def f(): pass")
-    for name, text in (("old.yaml", RELEASE), ("new.yaml", new)):
-        (tmp_path / name).write_text(text)
-    status, said = main(["diff", str(tmp_path / "old.yaml"), str(tmp_path / "new.yaml")]), capsys.readouterr()
+    status, said = diff(RELEASE, new, tmp_path, capsys)
     assert new != RELEASE and status == bool(CHANGES[change]), said
     assert (f"BREAKS lib::pool: {CHANGES[change]}" if status else "0 breaks") in said.out, said
+
+
+OPTIONAL_RESULTS = """namespace: lib
+ops:
+  - func: parts(Tensor x, bool whole, int k) -> (Tensor? all, Tensor[] some)
+    tensors:
+      x: float32[N]
+      all: float32[N] if whole
+      some: float32[N] times k + N
+    device_check: NoCheck
+    reference: ref.py:f
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("if whole", "if not whole", "its result all came if whole, and comes if not whole"),
+        ("k + N", "k + 1", "its result some came times k + N, and comes times k + 1"),
+        ("NoCheck", "ExactSame", "it no longer takes tensors on different devices"),
+        ("N", "Rows", None),
+    ],
+)
+def test_diff_of_which_results_come_and_where(before, after, expected, tmp_path, capsys):
+    new = re.sub(rf"\b{re.escape(before)}\b", after, OPTIONAL_RESULTS)
+    status, said = diff(OPTIONAL_RESULTS, new, tmp_path, capsys)
+    assert new != OPTIONAL_RESULTS and status == bool(expected), said
+    assert (f"BREAKS lib::parts: {expected}" if expected else "0 breaks") in said.out, said

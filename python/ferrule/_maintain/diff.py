@@ -42,6 +42,13 @@ class _Release:
 
         return _WORD.sub(word, text)
 
+    def spelled(self, text: str | None) -> str | None:
+        """With the values of its names, which may be all that has changed."""
+        names = self.entry["names"]
+        used = dict.fromkeys(word for word in re.findall(r"\w+", text or "") if word in names)
+        lets = [f"{name} = {names[name]['text']}" for name in used if names[name]["text"] not in (None, name)]
+        return f"{text} with {' and '.join(lets)}" if lets else text
+
     def dtypes(self, number: int) -> set[str]:
         """Of a dtype variable. Empty for any."""
         name = next((name for name, own in self.numbers.items() if own == number), None)
@@ -81,7 +88,9 @@ def _of_schemas(old: Any, new: Any) -> Iterator[str]:
 
 
 def _of_contracts(old: _Release, new: _Release) -> Iterator[str]:
-    was, now = ({p["name"]: p["pattern"] for p in each.entry["arguments"]} for each in (old, new))
+    was, now = (
+        {p["name"]: each.spelled(p["pattern"]) for p in each.entry["arguments"]} for each in (old, new)
+    )
     for name, pattern in new.patterns.items():
         if name in was and old.patterns.get(name) != pattern:
             yield f"{name} was {was[name] or 'any tensor'}, and must be {now[name]}"
@@ -97,10 +106,14 @@ def _of_contracts(old: _Release, new: _Release) -> Iterator[str]:
     for index, (given, after) in enumerate(zip(old.results, new.results, strict=False)):
         first, second = (each.entry["results"][index] for each in (old, new))
         if given and given != after:
-            pattern = second["pattern"] or "not described"
-            yield f"its result {second['name']} was {first['pattern']}, and is {pattern}"
+            pattern = new.spelled(second["pattern"]) or "not described"
+            yield f"its result {second['name']} was {old.spelled(first['pattern'])}, and is {pattern}"
         elif first.get("strides") and old.plain(first["strides"]) != new.plain(second.get("strides", "")):
             yield f"its result {second['name']} was {first['strides']}, and is {second.get('strides')}"
+        for key in ("if", "times"):
+            if first.get(key) and old.plain(first[key]) != new.plain(second.get(key) or ""):
+                rule = f"{key} {new.spelled(second[key])}" if second.get(key) else "otherwise"
+                yield f"its result {second['name']} came {key} {old.spelled(first[key])}, and comes {rule}"
         if first["name"] not in old.constants and second["name"] in new.constants:
             yield f"its result {second['name']} no longer has a gradient"
     defaults = {
@@ -134,6 +147,8 @@ def _of_operator(old: _Release, new: _Release) -> Iterator[str]:
         yield f"{name} no longer takes a number"
     if old.entry.get("autocast", new.entry.get("autocast")) != new.entry.get("autocast"):
         yield "it is cast differently under autocast"
+    if old.native.flags & ~new.native.flags & abi.MIXED_DEVICES:
+        yield "it no longer takes tensors on different devices"
     if old.entry["out"] and not new.entry["out"]:
         yield "it no longer takes out="
 
