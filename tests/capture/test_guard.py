@@ -230,6 +230,18 @@ def test_a_setting_of_pytorchs_is_guarded(threads):
             assert fast(torch.ones(1)).item() == count + 10 * is_enabled and is_one_program(fast)
 
 
+@torch.no_grad()
+def test_code_may_ask_whether_it_is_being_compiled():
+    def call(self, x):
+        return x + 10 * torch.compiler.is_compiling() + 100 * torch.compiler.is_exporting()
+
+    fast, x = ferrule.accelerate(Function(call)), torch.ones(1)
+    assert fast(x).item() == 1 and is_one_program(fast)
+    assert torch.compile(fast, backend="eager")(x).item() == 11
+    assert torch.export.export(fast, (x,)).module()(x).item() == 111
+    assert fast(x).item() == 1 and is_one_program(fast)
+
+
 @pytest.mark.parametrize(
     ("read", "change"),
     [

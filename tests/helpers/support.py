@@ -16,6 +16,7 @@ from ferrule._build import tools
 ROOT = Path(__file__).resolve().parents[2]
 
 BEFORE_2_13 = torch.__version__ < "2.13"
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from PyTorch 2.16")
 
 
 def raises_before(release):

@@ -17,7 +17,7 @@ import ferrule
 from ferrule.models.weights import aliases
 from ferrule.models.weights.packed import packed_weights
 from model_support import CONFIGS, assert_logits, is_one_program, pair, prompt, stock_model, with_operators
-from support import raises
+from support import needs_torchscript, raises
 
 REFUSAL = "a packed weight cannot be changed"
 
@@ -267,6 +267,7 @@ def test_an_exported_model_follows_a_load_or_raises(weights):
         torch.testing.assert_close(exported(x), other(x))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused(models):
     with raises("use torch.export"):

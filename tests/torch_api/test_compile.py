@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import ferrule
 from ferrule._torch.inductor import SWAPS_OUTS
-from support import BEFORE_2_13, GraphLog, compiled, python, raises
+from support import BEFORE_2_13, GraphLog, compiled, needs_torchscript, python, raises
 
 
 def test_opcheck(zoo, demo):
@@ -202,7 +202,7 @@ def test_fx_traces_a_call_whose_only_proxy_is_no_tensor(function):
         assert torch.equal(traced(x), function(x, seed))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from PyTorch 2.16")
+@needs_torchscript
 def test_jit_trace_does_not_take_a_traced_size_for_a_constant():
     def function(x, seed):
         return ferrule.ops.random([x.shape[0]], seed, "rand")

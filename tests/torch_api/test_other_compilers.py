@@ -7,7 +7,7 @@ import torch
 
 import ferrule
 from ferrule import ops
-from support import GraphLog, raises
+from support import GraphLog, needs_torchscript, raises
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -60,6 +60,7 @@ class Block(torch.nn.Module):
         return ops.prepare_softmax_online(y, dim=-1)[1]
 
 
+@needs_torchscript
 def test_a_scripted_module_calls_the_operators():
     x, file = torch.randn(4, requires_grad=False), io.BytesIO()
     torch.jit.save(torch.jit.script(Block()), file)

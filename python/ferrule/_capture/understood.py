@@ -180,6 +180,7 @@ UNOBSERVED: dict[int, tuple[str, ...]] = {
         torch.overrides.handle_torch_function,
         torch.nn.Module.__init__,
         private.mode_lister(),  # no program runs under one
+        *private.session_tests(),  # which are settings
         inspect.unwrap(sdpa_kernel),
         *(
             vars(kind)[name]

@@ -92,7 +92,13 @@ def pure_functions() -> list[Any]:
 def setting_functions() -> list[Callable[[], Any]]:
     native: Any = torch._C
     own = native._get_tracing_state, native._get_mkldnn_enabled, native._get_deterministic_algorithms
-    return [*own, is_jit_tracing, transforms_active]
+    return [*own, is_jit_tracing, transforms_active, *session_tests()]
+
+
+def session_tests() -> list[Any]:
+    """Those that read a thread's state in C, as newer releases do. The older ones read a global."""
+    names = "is_compiling", "is_exporting", "_is_non_strict_tracing"
+    return [getattr(torch.compiler, name) for name in names if hasattr(torch.compiler, "_IS_KEY_IN_TLS")]
 
 
 def mode_lister() -> Any:
