@@ -111,7 +111,8 @@ def test_another_head_is_named_and_constants_are_passed_over(tmp_path):
     stock.config.save_pretrained(tmp_path)
     more = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "h.0.attn.masked_bias": torch.tensor(-1e4)}
     tensors = stock.transformer.state_dict() | more | {"score.weight": torch.ones(2, 64)}
-    torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    as_zip = torch.__version__ >= "2.15"  # the newest releases refuse the older form
+    torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=as_zip)
     with pytest.warns(UserWarning, match="1 tensors of .* such as score.weight"):
         assert_logits(ferrule.from_pretrained(tmp_path)(tokens).logits, stock(tokens).logits)
 
