@@ -70,7 +70,7 @@ FR_HOST_DEVICE static inline float fr_from_float8_e8m0fnu(uint8_t bits) {
 
 FR_HOST_DEVICE static inline uint8_t fr_to_float8_e8m0fnu(float value) {
     const uint32_t bits = fr_float_bits(value) & 0x7FFFFFFF;
-    return (uint8_t)(bits <= 0x400000 ? 0 : fr_min((bits + 0x400000) >> 23, 0xFF));
+    return (uint8_t)(bits < 0x600000 ? 0 : fr_min((bits + 0x400000) >> 23, 0xFF));
 }
 
 /* Half of an element of float4_e2m1fn_x2, whose low half comes first. It saturates at 6, and has no NaN. */

@@ -320,8 +320,9 @@ def test_softmax_of_integers(dtype):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8], ids=str)
 def test_fma_takes_python_numbers(dtype):
     x = torch.arange(3).to(dtype)
+    unit = 1 if dtype == torch.bfloat16 and hasattr(torch, "bcomplex32") else 1j  # which has no arithmetic
     for fma in (ops.fma, torch.ops.ferrule.fma, torch.ops.ferrule.fma.default):
-        for a, b, c in [(x, 2, x), (x, 0.5, 1), (True, x, 1j), (x[1], 2.5, x), (x[2], 3, 1)]:
+        for a, b, c in [(x, 2, x), (x, 0.5, 1), (True, x, unit), (x[1], 2.5, x), (x[2], 3, 1)]:
             assert_same(fma(a, b=b, c=c), a * b + c)
     assert_same(ops.fma(2, 2.5, 1), torch.tensor(6.0))
     assert_same(ops.fma(x, 2, 1, out=torch.empty_like(x)), x * 2 + 1)

@@ -67,6 +67,11 @@ def test_each_dtype_has_its_own_build_and_converts_as_pytorch_does(typed, name):
     if name == "float8_e4m3fn":  # releases of PyTorch differ in whether it saturates
         assert typed.convert(torch.tensor([1e9]), x[:1].to(dtype))[0].item() == 448
         x = x.clamp(-448, 448)
+    if name == "float8_e8m0fnu":  # older releases round up from just above its least value
+        least = 2.0**-127
+        nearest = typed.convert(least * torch.tensor([1.01, 1.49, 1.5]), x[:3].to(dtype))[0]
+        assert nearest.view(torch.uint8).tolist() == [0, 0, 1]
+        x = x[~((x.abs() > least) & (x.abs() < 1.5 * least))]
     like = torch.arange(len(x)).to(torch.uint8).view(dtype) if name in SMALL else x.to(dtype)
     narrow, wide, sizes = typed.convert(x, like)
     torch.testing.assert_close(

@@ -111,7 +111,7 @@ fr_status unbox(const site *at, const char *type, boxed value, fr_value *out) {
     case FR_TYPE_DTYPE:
         out->dtype = dtype_from_torch((int32_t)value);
         return out->dtype ? FR_OK
-                          : refuse(at, "is a quantized or packed dtype, which Ferrule does not support");
+                          : refuse(at, "is a dtype that Ferrule does not support, such as a quantized one");
     case FR_TYPE_DEVICE:
         out->device = (fr_device){device_from_torch((int32_t)(value >> 32)), (int32_t)value};
         return FR_OK;

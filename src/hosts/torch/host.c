@@ -27,7 +27,7 @@ const char *read_tensor(void *handle, bool written, fr_tensor *t) {
     t->dtype = dtype_from_torch(dtype);
     t->device.type = device_from_torch(device);
     t->handle = handle;
-    if (t->dtype == FR_NO_DTYPE) return "has a quantized or packed dtype, which Ferrule does not support";
+    if (t->dtype == FR_NO_DTYPE) return "has a dtype that Ferrule does not support, such as a quantized one";
     /* Asking for a const pointer keeps a copy-on-write tensor shared. */
     if ((written ? shim.torch_get_mutable_data_ptr : shim.torch_get_const_data_ptr)(handle, &t->data))
         return "has no memory that a kernel can reach";
