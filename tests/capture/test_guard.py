@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import datetime
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -228,6 +229,16 @@ def test_a_setting_of_pytorchs_is_guarded(threads):
         threads(count)
         with torch.set_grad_enabled(is_enabled):
             assert fast(torch.ones(1)).item() == count + 10 * is_enabled and is_one_program(fast)
+
+
+@torch.no_grad()
+def test_a_size_that_a_frozen_object_keeps_is_a_plain_integer():
+    sizes = []
+    fast = ferrule.accelerate(Function(lambda self, x: (sizes.append(x.shape[0]), x * 2)[1]))
+    gc.freeze()
+    for rows in (3, 4, 5):
+        fast(torch.ones(rows))
+    assert sizes == [3, 4, 5] and {*map(type, sizes)} == {int}
 
 
 @torch.no_grad()

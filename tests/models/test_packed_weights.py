@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import pickle
 
@@ -204,6 +205,26 @@ def test_a_weight_of_which_a_view_is_held_is_not_packed(take):
     for view in views:
         view *= 3
     assert_same(stock, fast, x, packed=1)
+
+
+def test_a_holder_is_found_after_the_heap_was_frozen():
+    stock, x = layers(), torch.randn(3, 8)
+    fast = copy.deepcopy(stock)
+    views = [model[0].weight[2] for model in (stock, fast)]
+    gc.freeze()
+    with pytest.warns(UserWarning, match="such as 0.weight, are not packed"):
+        ferrule.accelerate(fast)(x)
+    for view in views:
+        view *= 3
+    assert_same(stock, fast, x, packed=1)
+
+
+def test_a_model_that_shares_the_config_is_found_after_the_heap_was_frozen():
+    config = CONFIGS["llama"]()
+    fast, other = hf.LlamaForCausalLM(config), hf.LlamaForCausalLM(config)
+    gc.freeze()
+    ferrule.accelerate(fast)
+    assert other.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("kind", ["array", "arrays in a dict", "bytes", "mapped array"])

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ferrule._capture import heap
 from ferrule._capture.sizes import Size, Sizes
 from ferrule._torch import private
 
@@ -186,8 +187,8 @@ def _replace(pairs: list[tuple[Any, Any]]) -> None:
     new, own = {id(old): value for old, value in pairs}, {id(pair) for pair in pairs}
     olds = tuple(old for old, _ in pairs)
     tuples = []
-    for holder in gc.get_referrers(*olds) if olds else ():
-        if holder is olds or id(holder) in own:
+    for holder in heap.holders(olds) if olds else ():
+        if id(holder) in own:
             continue
         if isinstance(holder, tuple):
             tuples.append(

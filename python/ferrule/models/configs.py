@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ferrule._capture import heap
 from ferrule.models import private
 
 
@@ -52,7 +52,7 @@ def _is_shared(modules: list[nn.Module]) -> bool:
     # Two more references are those of `configs` and of the argument.
     if all(sys.getrefcount(configs[key]) <= held.count(key) + 2 for key in configs):
         return False
-    models = {value for value in gc.get_objects() if issubclass(type(value), PreTrainedModel)} - {*modules}
+    models = {value for value in heap.objects() if issubclass(type(value), PreTrainedModel)} - {*modules}
     return any(id(vars(model).get("config")) in configs for model in models)
 
 

@@ -17,6 +17,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from ferrule._capture import heap
 from ferrule._torch import private
 
 _BUFFERS = {numpy.ndarray, numpy.memmap, numpy.matrix, bytearray, array.array}
@@ -50,7 +51,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 def _sharing_with_tensors(parameters: list[Tensor]) -> list[Tensor]:
     sharers: dict[int, list[Tensor]] = collections.defaultdict(list)
-    for value in gc.get_objects():
+    for value in heap.objects():
         if type(value) in (Tensor, nn.Parameter) and _has_memory(value):
             sharers[private.storage_of(value)].append(value)
     return [
@@ -63,7 +64,7 @@ def _sharing_with_tensors(parameters: list[Tensor]) -> list[Tensor]:
 def _live_buffers() -> Iterator[Any]:
     """The collector tracks neither them, nor running frames, nor a dict or tuple that holds only such."""
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
-    held = gc.get_referents(*gc.get_objects()) + [v for frame in frames for v in [*frame.f_locals.values()]]
+    held = gc.get_referents(*heap.objects()) + [v for frame in frames for v in [*frame.f_locals.values()]]
     while held:
         yield from (value for value in held if type(value) in _BUFFERS)
         held = gc.get_referents(*(v for v in held if type(v) in (dict, tuple) and not gc.is_tracked(v)))
@@ -110,7 +111,7 @@ def _referred_to_elsewhere(model: nn.Module, parameters: list[Tensor]) -> list[T
 
 def _in_other_modules(model: nn.Module, parameters: list[Tensor]) -> list[Tensor]:
     own = {*map(id, model.modules())}
-    modules = [v for v in gc.get_objects() if issubclass(type(v), nn.Module) and id(v) not in own]
+    modules = [v for v in heap.objects() if issubclass(type(v), nn.Module) and id(v) not in own]
     held = set[int]()
     for module in modules:
         with contextlib.suppress(AttributeError):  # it is still being built
