@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -26,6 +27,13 @@ def _private_caches(tmp_path_factory):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor-cache"))
     if not os.environ.get("FERRULE_TEST_CHECKPOINTS"):
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Imports leave a million objects, which each full collection would visit again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

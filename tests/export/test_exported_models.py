@@ -223,6 +223,7 @@ def states_of(stock, text):
     return stock(torch.tensor([[int(word[1:]) for word in text.split()]])).last_hidden_state[0]
 
 
+@pytest.mark.slow
 def test_an_embedder_has_its_own_pooling_stages_prompts_and_length(tmp_path):
     stock, dense = bert(), torch.nn.Linear(6 * 32, 10).requires_grad_(False)
     modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
@@ -414,6 +415,7 @@ def test_ctrl_c_leaves_the_model_usable(decoder):
 
 @pytest.mark.filterwarnings("error:export")
 @pytest.mark.parametrize("unlucky", [3, 4])
+@pytest.mark.slow
 def test_tokens_that_make_much_of_a_rounding_are_drawn_again(unlucky, tmp_path, monkeypatch):
     real, turns = verification.verify, itertools.cycle([False] * unlucky + [True])
 
@@ -434,6 +436,7 @@ def test_tokens_that_make_much_of_a_rounding_are_drawn_again(unlucky, tmp_path, 
 
 
 @pytest.mark.parametrize(("draws", "is_exported"), [("+", True), ("-++-+", True), ("-+-+-", False)])
+@pytest.mark.slow
 def test_most_draws_must_agree_with_generate(draws, is_exported, tmp_path, monkeypatch):
     turns = iter(draws)
     monkeypatch.setattr("ferrule.models.export.decoder.agree", lambda *_: next(turns) == "+")

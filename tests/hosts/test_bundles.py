@@ -183,6 +183,7 @@ def test_a_wheel_from_cmake(tmp_path):
     assert alone(program, tmp_path / "site") == "0.25 [0.5]\n"
 
 
+@pytest.mark.slow
 def test_kernelize_puts_its_layer_in_a_llama(tmp_path):
     pytest.importorskip("kernels")
     cli("build", EXAMPLE, "-o", tmp_path / "kernel", "--layout", "kernels")

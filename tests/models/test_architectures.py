@@ -144,11 +144,13 @@ def test_a_model_whose_result_needs_its_cache_is_not_exported(tmp_path):
 
 
 @newest_transformers
+@pytest.mark.slow
 def test_attention_that_chooses_blocks_of_keys():
     assert_like_stock("causal-minimax_m3_vl_text", layer_types=["indexed_attention"] * 3, index_n_heads=2)
 
 
 @newest_transformers
+@pytest.mark.slow
 def test_a_model_that_adds_to_its_mask():
     assert_like_stock("causal-deepseek_v4")
 

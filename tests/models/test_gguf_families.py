@@ -16,6 +16,7 @@ def formats(model):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_each_family_in_float32_and_q8_0(name, tmp_path):
     stock, tokens = small_model(name), prompt(1, 20)
     loaded = ferrule.from_pretrained(write_gguf(tmp_path / "F32.gguf", name, stock))

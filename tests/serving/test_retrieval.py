@@ -148,6 +148,7 @@ def test_reranking(rag):
     assert fetch(rag.client.base_url.port, "/v1/rerank", long | {"truncate": True})[0] == 200
 
 
+@pytest.mark.slow
 def test_an_embedder_that_is_not_exported(rag, tmp_path):
     with serving(rag.source, log=tmp_path / "log") as (_, client):
         got = client.embeddings.create(model=str(rag.source), input="w9 w8").data[0].embedding

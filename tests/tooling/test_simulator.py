@@ -29,6 +29,7 @@ def device():
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++-14"])
+@pytest.mark.slow
 def test_ordinary_cuda_passes(compiler):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
