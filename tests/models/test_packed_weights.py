@@ -196,23 +196,14 @@ def test_a_list_of_weights_from_before_follows_the_model():
 @pytest.mark.parametrize(
     "take", [lambda w: w[2], lambda w: w.data, lambda w: w.detach().T, lambda w: w.detach().numpy()]
 )
-def test_a_weight_of_which_a_view_is_held_is_not_packed(take):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_weight_of_which_a_view_is_held_is_not_packed(take, is_frozen):
     stock, x = layers(), torch.randn(3, 8)
     fast = copy.deepcopy(stock)
     views = [take(model[0].weight) for model in (stock, fast)]
+    if is_frozen:
+        gc.freeze()
     with pytest.warns(UserWarning, match="67% of the weights, such as 0.weight, are not packed"):
-        ferrule.accelerate(fast)(x)
-    for view in views:
-        view *= 3
-    assert_same(stock, fast, x, packed=1)
-
-
-def test_a_holder_is_found_after_the_heap_was_frozen():
-    stock, x = layers(), torch.randn(3, 8)
-    fast = copy.deepcopy(stock)
-    views = [model[0].weight[2] for model in (stock, fast)]
-    gc.freeze()
-    with pytest.warns(UserWarning, match="such as 0.weight, are not packed"):
         ferrule.accelerate(fast)(x)
     for view in views:
         view *= 3
